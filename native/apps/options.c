@@ -1,0 +1,88 @@
+#include "apps/options.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ggsmith.h"
+
+void die(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    fputs("error: ", stderr);
+    vfprintf(stderr, format, arguments);
+    fputc('\n', stderr);
+    va_end(arguments);
+    exit(EXIT_FAILURE);
+}
+
+void require(bool succeeded) {
+    if (!succeeded) die("%s", gs_error());
+}
+
+void *allocate(int64_t count, int64_t item_bytes) {
+    void *memory = calloc(count + 1, item_bytes);
+    if (!memory) die("out of memory.");
+    return memory;
+}
+
+void flush_output(void) {
+    if (fflush(stdout)) die("cannot write the output: %s.", strerror(errno));
+}
+
+static void print_help(const char *usage, const option *options) {
+    printf("%s\n\n", usage);
+    for (const option *o = options; o->long_name; o++)
+        printf("  %-2s%s %-18s %s\n", o->short_name ? o->short_name : "", o->short_name ? "," : " ", o->long_name,
+               o->help);
+}
+
+static const option *find_option(const option *options, const char *word) {
+    size_t length = strcspn(word, "=");
+    for (const option *o = options; o->long_name; o++)
+        if ((o->short_name && !strcmp(word, o->short_name)) ||
+            (strlen(o->long_name) == length && !strncmp(word, o->long_name, length)))
+            return o;
+    die("%s is not an option. See --help.", word);
+}
+
+void parse_options(int argc, char **argv, const char *usage, const option *options) {
+    uint64_t given = 0;
+    for (int i = 1; i < argc; i++) {
+        bool wants_help = !strcmp(argv[i], "-h") || !strcmp(argv[i], "--help");
+        if (wants_help || !strcmp(argv[i], "--version")) {
+            wants_help ? print_help(usage, options) : (void)printf("ggsmith %s\n", gs_version());
+            exit(EXIT_SUCCESS);
+        }
+        const option *o = find_option(options, argv[i]);
+        const char *equals = strchr(argv[i], '='), *value = equals ? equals + 1 : argv[++i];
+        if (!value) die("%s needs a value. See --help.", o->long_name);
+        if (o->is_list && (given >> (o - options) & 1)) {
+            size_t size = strlen(*o->value) + strlen(value) + 2;
+            char *joined = allocate(size, 1);
+            snprintf(joined, size, "%s,%s", *o->value, value);
+            value = joined;
+        }
+        *o->value = value;
+        given |= UINT64_C(1) << (o - options);
+    }
+}
+
+int64_t parse_integer(const char *name, const char *text, int64_t lowest, int64_t highest) {
+    char *end;
+    errno = 0;
+    int64_t value = strtoll(text, &end, 10);
+    if (end == text || *end || errno || value < lowest || value > highest)
+        die("%s is \"%s\"; give a whole number from %" PRId64 " to %" PRId64 ".", name, text, lowest, highest);
+    return value;
+}
+
+float parse_real(const char *name, const char *text) {
+    char *end;
+    float value = strtof(text, &end);
+    if (end == text || *end) die("%s is \"%s\"; give a number.", name, text);
+    return value;
+}

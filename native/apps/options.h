@@ -1,0 +1,28 @@
+/* The programs' command lines. Unlike the library, this code exits on bad input. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct {
+    const char *short_name, *long_name; /* the short one may be NULL */
+    const char *help;
+    const char **value; /* keeps its default unless the option is given */
+    bool is_list;       /* giving it again appends, after a comma */
+} option;
+
+/* `options` ends with a row of zeros. Answers -h and --version itself. */
+void parse_options(int argc, char **argv, const char *usage, const option *options);
+
+int64_t parse_integer(const char *name, const char *text, int64_t lowest, int64_t highest);
+float parse_real(const char *name, const char *text);
+
+__attribute__((format(printf, 1, 2))) _Noreturn void die(const char *format, ...);
+
+/* Exits with the library's message unless `succeeded`. */
+void require(bool succeeded);
+
+/* Zeroed memory, or an exit. */
+void *allocate(int64_t count, int64_t item_bytes);
+
+void flush_output(void);

@@ -1,0 +1,102 @@
+/* ggsmith-run: continues a text. Only the generated text goes to stdout. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "apps/options.h"
+#include "ggsmith.h"
+
+typedef struct {
+    const char *model, *prompt;
+    int32_t limit;
+    gs_context_options context;
+    gs_sampling sampling;
+} settings;
+
+static settings read_settings(int argc, char **argv) {
+    settings s = {.context = GS_CONTEXT_DEFAULTS, .sampling = GS_SAMPLING_DEFAULTS};
+    const char *limit = "-1", *length = "0", *threads = "0", *seed = "-1";
+    const char *temperature = NULL, *top_k = NULL, *top_p = NULL, *min_p = NULL, *penalty = NULL, *last_n = NULL;
+    const option options[] = {
+        {"-m", "--model", "the GGUF file", &s.model},
+        {"-p", "--prompt", "the text to continue", &s.prompt},
+        {"-n", "--n-predict", "most tokens to generate (default: until the model or the context ends)", &limit},
+        {"-c", "--ctx-size", "context length (default: the model's, up to 32768)", &length},
+        {"-t", "--threads", "default: all available", &threads},
+        {NULL, "--temp", "0 is greedy (default 0.8)", &temperature},
+        {NULL, "--top-k", "0 is off (default 40)", &top_k},
+        {NULL, "--top-p", "1 is off (default 0.95)", &top_p},
+        {NULL, "--min-p", "0 is off (default 0.05)", &min_p},
+        {NULL, "--repeat-penalty", "1 is off (default 1)", &penalty},
+        {NULL, "--repeat-last-n", "tokens that the penalty looks at; -1 is all (default 64)", &last_n},
+        {"-s", "--seed", "default: random", &seed},
+        {0},
+    };
+    parse_options(argc, argv, "usage: ggsmith-run -m GGUF -p TEXT [options]", options);
+    if (!s.model || !s.prompt) die("give a model with -m and a prompt with -p. See --help.");
+    s.limit = parse_integer("-n", limit, -1, INT32_MAX);
+    s.context.length = parse_integer("-c", length, 0, INT32_MAX);
+    s.context.threads = parse_integer("-t", threads, 0, INT32_MAX);
+    if (temperature) s.sampling.temperature = parse_real("--temp", temperature);
+    if (top_k) s.sampling.top_k = parse_integer("--top-k", top_k, 0, INT32_MAX);
+    if (top_p) s.sampling.top_p = parse_real("--top-p", top_p);
+    if (min_p) s.sampling.min_p = parse_real("--min-p", min_p);
+    if (penalty) s.sampling.repeat_penalty = parse_real("--repeat-penalty", penalty);
+    if (last_n) s.sampling.repeat_last_n = parse_integer("--repeat-last-n", last_n, -1, INT32_MAX);
+    int64_t chosen = parse_integer("--seed", seed, -1, INT64_MAX);
+    s.sampling.seed = chosen < 0 ? (uint64_t)time(NULL) << 32 ^ (uint64_t)getpid() : (uint64_t)chosen;
+    return s;
+}
+
+/* Appends tokens to the context, and gets the logits of the last one. */
+static void feed(gs_context *context, const int32_t *tokens, int64_t count, float *logits) {
+    gs_input *inputs = allocate(count, sizeof *inputs);
+    for (int64_t i = 0; i < count; i++) inputs[i] = (gs_input){.token = tokens[i], .wants_logits = i == count - 1};
+    require(gs_eval(context, inputs, count, logits));
+    free(inputs);
+}
+
+static void generate(const gs_model *model, gs_context *context, const settings *s) {
+    const int32_t vocab_size = gs_model_property(model, GS_VOCAB_SIZE), room = gs_context_length(context);
+    const size_t capacity = strlen(s->prompt) + 2;
+    int32_t *tokens = allocate(capacity + room, sizeof *tokens);
+    float *logits = allocate(vocab_size, sizeof *logits);
+    int64_t fed = 0, count = gs_tokenize(model, s->prompt, strlen(s->prompt), GS_ADD_SPECIAL | GS_PARSE_SPECIAL, tokens,
+                                         capacity);
+    require(count >= 0);
+    if (!count) die("the prompt has no tokens. Give some text with -p.");
+    for (int32_t made = 0; made != s->limit; made++) {
+        if (made && count > room) {
+            fprintf(stderr, "\nwarning: stopped because the context of %d tokens is full. Set a larger one with -c.\n",
+                    room);
+            break;
+        }
+        feed(context, tokens + fed, count - fed, logits);
+        fed = count;
+        int32_t token = gs_sample(&s->sampling, logits, vocab_size, tokens, count);
+        require(token >= 0);
+        tokens[count++] = token;
+        if (gs_token_flags(model, token) & GS_TOKEN_END) break;
+        size_t length;
+        const char *bytes = gs_token_bytes(model, token, &length);
+        if (!(gs_token_flags(model, token) & GS_TOKEN_CONTROL)) fwrite(bytes, 1, length, stdout);
+        flush_output();
+    }
+    putchar('\n');
+    flush_output();
+    free(logits);
+    free(tokens);
+}
+
+int main(int argc, char **argv) {
+    const settings s = read_settings(argc, argv);
+    gs_model *model = gs_model_open(s.model);
+    require(model);
+    gs_context *context = gs_context_create(model, &s.context);
+    require(context);
+    generate(model, context, &s);
+    gs_context_free(context);
+    gs_model_close(model);
+}

@@ -1,0 +1,25 @@
+/* Arenas, and mapped files. Failures set the error message. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Allocations that are freed together. Starts as {0}. */
+typedef struct {
+    struct gs_allocation *newest;
+} gs_arena;
+
+/* Zeroed memory aligned to a cache line. Pages of a large allocation cost nothing until they are touched. */
+void *gs_arena_alloc(gs_arena *arena, size_t count, size_t item_bytes);
+void gs_arena_free(gs_arena *arena);
+
+#define GS_NEW(arena, type, count) ((type *)gs_arena_alloc(arena, count, sizeof(type)))
+
+typedef struct {
+    const uint8_t *bytes; /* NULL for an empty file */
+    size_t size;
+} gs_mapping;
+
+bool gs_map_file(gs_mapping *mapping, const char *path);
+void gs_unmap_file(gs_mapping *mapping);

@@ -1,0 +1,118 @@
+#include "base/threads.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdalign.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/numbers.h"
+#include "ggsmith.h"
+
+/* A waiting thread spins for a few microseconds, then offers its core for about a millisecond, then sleeps. The
+ * middle stage keeps more threads than cores from collapsing, and spans the pause between two generated tokens. */
+enum { SPINS = 200, YIELDS = 3000 };
+
+struct gs_team {
+    alignas(64) atomic_int arrived;
+    alignas(64) atomic_uint barriers_passed;
+    alignas(64) atomic_int tasks_taken;
+    alignas(64) atomic_int count, sleepers;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    gs_job *job; /* NULL tells the threads to end */
+    void *argument;
+    gs_worker *workers;
+    pthread_t *threads;
+    gs_arena arena;
+};
+
+static void await_release(gs_team *team, unsigned passed) {
+    for (int i = 0; i < SPINS + YIELDS; i++) {
+        if (team->barriers_passed != passed) return;
+        if (i < SPINS) __builtin_ia32_pause();
+        else sched_yield();
+    }
+    pthread_mutex_lock(&team->lock);
+    team->sleepers++;
+    while (team->barriers_passed == passed) pthread_cond_wait(&team->wake, &team->lock);
+    team->sleepers--;
+    pthread_mutex_unlock(&team->lock);
+}
+
+static void barrier(const gs_worker *worker) {
+    gs_team *team = worker->team;
+    unsigned passed = team->barriers_passed;
+    int arrived = ++team->arrived;
+    if (arrived < team->count) {
+        await_release(team, passed);
+        return;
+    }
+    atomic_store_explicit(&team->arrived, 0, memory_order_relaxed);
+    atomic_store_explicit(&team->tasks_taken, 0, memory_order_relaxed);
+    team->barriers_passed++;
+    if (team->sleepers) {
+        pthread_mutex_lock(&team->lock);
+        pthread_cond_broadcast(&team->wake);
+        pthread_mutex_unlock(&team->lock);
+    }
+}
+
+static void *serve(void *argument) {
+    const gs_worker *worker = argument;
+    for (barrier(worker); worker->team->job; barrier(worker)) {
+        worker->team->job(worker, worker->team->argument);
+        barrier(worker);
+    }
+    return NULL;
+}
+
+void gs_team_run(gs_team *team, gs_job *job, void *argument) {
+    team->job = job;
+    team->argument = argument;
+    barrier(team->workers);
+    job(team->workers, argument);
+    barrier(team->workers);
+}
+
+gs_team *gs_team_create(int count) {
+    gs_arena arena = {0};
+    gs_team *team = GS_NEW(&arena, gs_team, 1);
+    gs_worker *workers = GS_NEW(&arena, gs_worker, count);
+    pthread_t *threads = GS_NEW(&arena, pthread_t, count);
+    if (!team || !workers || !threads) {
+        gs_arena_free(&arena);
+        return NULL;
+    }
+    *team = (gs_team){.count = count, .workers = workers, .threads = threads, .arena = arena};
+    pthread_mutex_init(&team->lock, NULL);
+    pthread_cond_init(&team->wake, NULL);
+    for (int i = 0; i < count; i++) {
+        workers[i] = (gs_worker){i, count, barrier, &team->tasks_taken, team};
+        int error = i ? pthread_create(&threads[i], NULL, serve, &workers[i]) : 0;
+        if (error) {
+            team->count = i;
+            gs_team_free(team);
+            gs_fail("cannot start thread %d of %d: %s. Use fewer threads.", i + 1, count, strerror(error));
+            return NULL;
+        }
+    }
+    return team;
+}
+
+void gs_team_free(gs_team *team) {
+    if (!team) return;
+    team->job = NULL;
+    barrier(team->workers);
+    for (int i = 1; i < team->count; i++) pthread_join(team->threads[i], NULL);
+    pthread_cond_destroy(&team->wake);
+    pthread_mutex_destroy(&team->lock);
+    gs_arena arena = team->arena;
+    gs_arena_free(&arena);
+}
+
+int32_t gs_default_threads(void) {
+    cpu_set_t allowed;
+    return sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : GS_MIN(CPU_COUNT(&allowed), GS_MAX_THREADS);
+}

@@ -1,0 +1,54 @@
+#include "cpu/product.h"
+
+static float quantize_run(const float *values, int8_t *codes) {
+    vfloat largest = splat(0), poison = splat(0); /* 0 * x keeps a NaN or an infinity from vanishing in the codes */
+    GS_UNROLL
+    for (int i = 0; i < RUN; i += LANES) {
+        largest = larger(largest, magnitude(load(values + i)));
+        poison = multiply_add(load(values + i), splat(0), poison);
+    }
+    float limit = largest_lane(largest), inverse = limit > 1e-30f ? 127 / limit : 0;
+    for (int at = 0; at < RUN; at += VECTOR_BYTES) {
+        vint rounded[4];
+        GS_UNROLL
+        for (int i = 0; i < 4; i++) rounded[i] = nearest_int(load(values + at + i * LANES) * inverse);
+        store_bits(codes + at, narrow_to_bytes(rounded));
+    }
+    return limit * (1.f / 127) + sum_of_lanes(poison);
+}
+
+/* The dot product of each half of LANES runs with a constant code. */
+GS_INLINE void times_constant(const int8_t *codes, int code, partial halves[2]) {
+    partial pieces[8];
+    GS_UNROLL
+    for (int i = 0; i < 8; i++)
+        pieces[i] = dot4(code * 0x01010101 + (vint){0}, load_bits(codes + i * VECTOR_BYTES), false);
+    sum_halves(pieces, false, halves);
+}
+
+static void add_run_sums(gs_type type, activations *a) {
+    for (int first = 0; first < SPAN_RUNS; first += LANES) {
+        partial halves[2];
+        if (gs_layout_of(type).has_mins) {
+            times_constant(a->codes + first * RUN, 1, halves);
+            store(a->total + first,
+                  finish_partial(add_partials(halves[0], halves[1], false), false) * load(a->scale + first));
+        }
+        if (kernel_zero(type)) {
+            times_constant(a->codes + first * RUN, kernel_zero(type), halves);
+            if (groups_per_run(type) == 1) halves[0] = add_partials(halves[0], halves[1], false);
+            for (int h = 0; h < 2; h++) store_bits(a->start[h] + first, subtract_narrow((partial){0}, halves[h]));
+        }
+    }
+}
+
+void gs_quantize_token(gs_type type, int columns, const operand *x, int token, activations *all) {
+    for (int at = 0; at < columns; at += SPAN) {
+        activations *a = all + (size_t)(at / SPAN) * padded_tokens(x->tokens) + token;
+        int runs = token < x->tokens ? GS_MIN(SPAN, columns - at) / RUN : 0;
+        if (runs < SPAN_RUNS) memset(a, 0, sizeof *a);
+        for (int run = 0; run < runs; run++)
+            a->scale[run] = quantize_run(x->values + (size_t)token * columns + at + run * RUN, a->codes + run * RUN);
+        add_run_sums(type, a);
+    }
+}

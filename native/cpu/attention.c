@@ -1,0 +1,144 @@
+/* The F16 KV cache: RoPE writes it, and attention reads it a page at a time with an online softmax.
+ *
+ * Each sequence, layer and KV head has its own row of pages. A page holds 64 tokens as keys[width][64], then
+ * values[64][width], where `width` is the head size padded to a tile. With the keys transposed, both of attention's
+ * products broadcast one side and leave no sum across lanes. */
+#include "cpu/float_tiles.h"
+#include "cpu/steps.h"
+
+enum { PAGE = 64, QUERIES = 32 };
+
+/* The queries that share one pass over a KV head: several heads of several consecutive tokens. */
+typedef struct {
+    float q[QUERIES * GS_MAX_HEAD_SIZE], out[QUERIES * GS_MAX_HEAD_SIZE]; /* [query][width] */
+    float scores[QUERIES][PAGE];
+    float highest[QUERIES], total[QUERIES]; /* the softmax so far: out is a sum weighted by e^(score - highest) */
+    int visible[QUERIES];                   /* how many cached tokens the query may see */
+} queries;
+
+static int padded_width(const gs_attention *a) { return GS_ROUND_UP(a->head_size, FLOAT_TILE_COLUMNS); }
+static size_t page_values(const gs_attention *a) { return 2 * PAGE * padded_width(a); }
+static size_t head_values(const gs_frame *frame) {
+    return GS_CEIL_DIV(frame->length, PAGE) * page_values(&frame->plan->attention);
+}
+
+void gs_measure_attention(gs_frame *frame) {
+    const gs_attention *a = &frame->plan->attention;
+    frame->cache_bytes = (size_t)a->layers * a->kv_heads * head_values(frame) * sizeof(gs_half);
+    frame->worker_bytes = GS_MAX(frame->worker_bytes, sizeof(queries));
+}
+
+static gs_half *pages_of(const gs_frame *frame, int sequence, int layer, int kv_head) {
+    gs_half *cache = (gs_half *)(frame->cache + sequence * frame->cache_bytes);
+    return cache + ((size_t)layer * frame->plan->attention.kv_heads + kv_head) * head_values(frame);
+}
+
+static void rotate(float *restrict head, const float *restrict turn, int pairs) {
+    for (int i = 0; i < 2 * pairs; i += 2) {
+        float x = head[i], y = head[i + 1];
+        head[i] = x * turn[i] - y * turn[i + 1];
+        head[i + 1] = x * turn[i + 1] + y * turn[i];
+    }
+}
+
+static void cache_token(const gs_attention *a, gs_half *pages, int index, const float *key, const float *value) {
+    const int width = padded_width(a);
+    gs_half *keys = pages + index / PAGE * page_values(a), *values = keys + PAGE * width;
+    for (int i = 0; i < a->head_size; i += LANES) {
+        gs_half halves[LANES];
+        store_halves(halves, load_some(key + i, a->head_size - i));
+        for (int lane = 0; lane < LANES; lane++) keys[(i + lane) * PAGE + index % PAGE] = halves[lane];
+        store_halves(values + index % PAGE * width + i, load_some(value + i, a->head_size - i));
+    }
+}
+
+void gs_rope(const gs_step *step, const gs_frame *frame, const gs_worker *worker) {
+    const gs_attention *a = &frame->plan->attention;
+    const int tokens = frame->batch->count, group = a->heads / a->kv_heads;
+    const gs_range mine = gs_share(worker, a->kv_heads * tokens);
+    for (int item = mine.first; item < mine.end; item++) {
+        const int kv_head = item / tokens, t = item % tokens;
+        const gs_row *row = &frame->batch->rows[t];
+        const float *turn = gs_frame_row(frame, step->in, t);
+        float *q = gs_frame_row(frame, step->out, t), *key = q + (a->heads + kv_head) * a->head_size;
+        for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
+            rotate(q + head * a->head_size, turn, a->rope_pairs);
+        rotate(key, turn, a->rope_pairs);
+        cache_token(a, pages_of(frame, row->sequence, step->layer, kv_head), row->index, key,
+                    key + a->kv_heads * a->head_size);
+    }
+}
+
+/* Turns a page's scores into weights, and rescales what came before if the highest score has risen. */
+static void weigh_scores(queries *w, int query, int visible, int width) {
+    float *scores = w->scores[query];
+    vfloat top = splat(w->highest[query]), total = splat(0);
+    for (int i = 0; i < PAGE; i += LANES) {
+        store(scores + i, pick(lane_numbers() + i < visible, load(scores + i), splat(-INFINITY)));
+        top = larger(top, load(scores + i));
+    }
+    const float highest = largest_lane(top);
+    for (int i = 0; i < PAGE; i += LANES) {
+        store(scores + i, exponential(load(scores + i) - highest));
+        total += load(scores + i);
+    }
+    if (highest > w->highest[query]) {
+        vfloat shrink = exponential(splat(w->highest[query] - highest));
+        for (float *out = w->out + query * width, *end = out + width; out < end; out += LANES)
+            store(out, load(out) * shrink);
+        w->total[query] *= shrink[0];
+        w->highest[query] = highest;
+    }
+    w->total[query] += sum_of_lanes(total);
+}
+
+static void attend_pages(const gs_attention *a, queries *w, int count, const gs_half *pages) {
+    const int width = padded_width(a), length = w->visible[count - 1];
+    for (int first = 0; first < length; first += PAGE, pages += page_values(a)) {
+        const int filled = GS_MIN(PAGE, length - first);
+        memset(w->scores, 0, count * sizeof *w->scores);
+        multiply_dense(GS_F16, (dense_product){*w->scores, w->q, pages, PAGE, width, PAGE, a->head_size}, count,
+                       GS_ROUND_UP(filled, FLOAT_TILE_COLUMNS));
+        for (int i = 0; i < count; i++) weigh_scores(w, i, w->visible[i] - first, width);
+        multiply_dense(GS_F16, (dense_product){w->out, *w->scores, pages + PAGE * width, width, PAGE, width, filled},
+                       count, width);
+    }
+}
+
+/* Query i of a KV head is head i % group of its group, in token i / group. */
+static void attend_queries(const gs_step *step, const gs_frame *frame, queries *w, int kv_head, int first, int count) {
+    const gs_attention *a = &frame->plan->attention;
+    const int group = a->heads / a->kv_heads, width = padded_width(a);
+    memset(w->out, 0, count * width * sizeof(float));
+    for (int i = 0; i < count; i++) {
+        const int t = (first + i) / group, head = kv_head * group + (first + i) % group;
+        const float *q = gs_frame_row(frame, step->in, t) + head * a->head_size;
+        for (int k = 0; k < a->head_size; k++) w->q[i * width + k] = q[k] * a->scale;
+        w->highest[i] = -INFINITY;
+        w->total[i] = 0;
+        w->visible[i] = frame->batch->rows[t].index + 1;
+    }
+    attend_pages(a, w, count, pages_of(frame, frame->batch->rows[first / group].sequence, step->layer, kv_head));
+    for (int i = 0; i < count; i++) {
+        const int t = (first + i) / group, head = kv_head * group + (first + i) % group;
+        float *out = gs_frame_row(frame, step->out, t) + head * a->head_size, inverse = 1 / w->total[i];
+        for (int k = 0; k < a->head_size; k++) out[k] = w->out[i * width + k] * inverse;
+    }
+}
+
+void gs_attend(const gs_step *step, const gs_frame *frame, const gs_worker *worker) {
+    const gs_attention *a = &frame->plan->attention;
+    const gs_batch *batch = frame->batch;
+    const int group = a->heads / a->kv_heads;
+    int task = gs_take_task(worker), earlier_tasks = 0;
+    for (int first = 0, end = 0; first < batch->count; first = end) { /* each stretch of one sequence */
+        while (end < batch->count && batch->rows[end].sequence == batch->rows[first].sequence) end++;
+        const int count = (end - first) * group, blocks = GS_CEIL_DIV(count, QUERIES);
+        for (; task < earlier_tasks + a->kv_heads * blocks; task = gs_take_task(worker)) {
+            const int kv_head = (task - earlier_tasks) / blocks, skipped = (task - earlier_tasks) % blocks * QUERIES;
+            attend_queries(step, frame, gs_own_scratch(frame, worker), kv_head, first * group + skipped,
+                           GS_MIN(QUERIES, count - skipped));
+        }
+        earlier_tasks += a->kv_heads * blocks;
+    }
+}

@@ -1,0 +1,19 @@
+#include "cpu/steps.h"
+
+static void measure(gs_frame *frame) {
+    gs_measure_matmul(frame);
+    gs_measure_attention(frame);
+}
+
+__attribute__((visibility("default"))) const gs_kernels gs_cpu_kernels = {
+    .measure = measure,
+    .steps[GS_STEP_GATHER] = gs_gather,
+    .steps[GS_STEP_ANGLES] = gs_angles,
+    .steps[GS_STEP_NORM] = gs_norm,
+    .steps[GS_STEP_MATMUL] = gs_matmul,
+    .steps[GS_STEP_GATED] = gs_matmul,
+    .steps[GS_STEP_ROPE] = gs_rope,
+    .steps[GS_STEP_ATTENTION] = gs_attend,
+    .steps[GS_STEP_SELECT] = gs_select,
+    .quantize = gs_encode,
+};

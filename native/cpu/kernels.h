@@ -1,0 +1,36 @@
+/* What a variant's library gives the runtime. All of cpu/ is compiled once per variant. */
+#pragma once
+
+#include "base/threads.h"
+#include "plan/plan.h"
+
+/* The memory of one context. The kernels decide the layout of the cache and the scratch areas. */
+typedef struct {
+    const gs_plan *plan;
+    const gs_batch *batch;
+    float *buffers[GS_MAX_BUFFERS];
+    int length;     /* tokens per sequence */
+    uint8_t *cache; /* [sequence][cache_bytes] */
+    uint8_t *shared_scratch;
+    uint8_t *worker_scratch; /* [worker][worker_bytes] */
+    size_t cache_bytes, shared_bytes, worker_bytes;
+} gs_frame;
+
+static inline float *gs_frame_row(const gs_frame *frame, int buffer, int row) {
+    return frame->buffers[buffer] + (size_t)row * frame->plan->widths[buffer];
+}
+
+/* Every worker of the team calls it, and a barrier follows. No result depends on the number of workers. */
+typedef void gs_kernel(const gs_step *step, const gs_frame *frame, const gs_worker *worker);
+
+typedef enum { GS_ENCODED, GS_NOT_FINITE, GS_TOO_LARGE } gs_encoding;
+
+typedef struct {
+    /* Fills in the frame's three sizes from its plan and length. */
+    void (*measure)(gs_frame *frame);
+    gs_kernel *steps[GS_STEP_KINDS];
+    gs_encoding (*quantize)(gs_type source_type, const void *source, size_t count, gs_type target_type, void *target);
+} gs_kernels;
+
+/* The one symbol that a variant's library exports: a const gs_kernels. */
+#define GS_KERNELS_SYMBOL "gs_cpu_kernels"

@@ -1,0 +1,95 @@
+/* The matmul and gated steps: shares the rows out, and finishes each product with its bias, gate or residual. */
+#include "cpu/product.h"
+#include "cpu/steps.h"
+
+typedef struct {
+    float sums[2][GS_MAX_BATCH][PANEL_ROWS];
+    activations few[]; /* [part][span][FEW_TOKENS] */
+} worker_memory;
+
+void gs_measure_matmul(gs_frame *frame) {
+    for (const gs_step *step = frame->plan->steps; step < frame->plan->steps + frame->plan->step_count; step++) {
+        if (step->kind != GS_STEP_MATMUL && step->kind != GS_STEP_GATED) continue;
+        size_t token_bytes = step->part_count * GS_CEIL_DIV(step->parts->columns, SPAN) * sizeof(activations);
+        frame->shared_bytes = GS_MAX(frame->shared_bytes, GS_MAX_BATCH * token_bytes);
+        frame->worker_bytes = GS_MAX(frame->worker_bytes, sizeof(worker_memory) + FEW_TOKENS * token_bytes);
+    }
+}
+
+typedef struct {
+    const gs_step *step;
+    const gs_frame *frame;
+    worker_memory *own;
+    int tokens;
+    operand operands[GS_MAX_PARTS];
+} job;
+
+/* Quantizes the input once for each type among the parts. For a few tokens every worker makes its own copy, which
+ * is quicker than meeting at a barrier. */
+static void prepare_operands(job *j, const gs_worker *worker) {
+    const bool shared = j->tokens > FEW_TOKENS;
+    const int padded = padded_tokens(j->tokens), columns = j->step->parts->columns;
+    const gs_range mine = shared ? gs_share(worker, padded) : (gs_range){0, padded};
+    activations *unused = shared ? (activations *)j->frame->shared_scratch : j->own->few;
+    for (int p = 0; p < j->step->part_count; p++) {
+        const gs_type type = j->step->parts[p].type;
+        if (p && type == j->step->parts[p - 1].type) {
+            j->operands[p] = j->operands[p - 1];
+            continue;
+        }
+        j->operands[p] = (operand){j->tokens, j->frame->buffers[j->step->in], unused};
+        if (gs_is_float(type)) continue;
+        for (int t = mine.first; t < mine.end; t++) gs_quantize_token(type, columns, &j->operands[p], t, unused);
+        unused += (size_t)GS_CEIL_DIV(columns, SPAN) * padded;
+    }
+    if (shared) worker->barrier(worker);
+}
+
+static void multiply_part(const job *j, int part, int first, int count, float (*sums)[PANEL_ROWS]) {
+    const gs_matrix *matrix = &j->step->parts[part];
+    (j->tokens > FEW_TOKENS ? gs_multiply_panel : gs_multiply_rows)(matrix, first, count, &j->operands[part], sums);
+    for (int t = 0; matrix->bias && t < j->tokens; t++)
+        for (int i = 0; i < count; i++) sums[t][i] += matrix->bias[first + i];
+}
+
+/* Computes `count` rows of a part, which starts at `column` of the output. */
+static void compute_rows(const job *j, int part, int column, int first, int count) {
+    const bool gated = j->step->kind == GS_STEP_GATED;
+    multiply_part(j, part, first, count, j->own->sums[0]);
+    if (gated) multiply_part(j, 1, first, count, j->own->sums[1]);
+    for (int t = 0; t < j->tokens; t++) {
+        float *out = gs_frame_row(j->frame, j->step->out, t) + column + first;
+        for (int i = 0; i < count; i += LANES) {
+            vfloat v = load(&j->own->sums[0][t][i]);
+            if (gated) v = v / (1 + exponential(-v)) * load(&j->own->sums[1][t][i]);
+            if (j->step->accumulates) v += load_some(out + i, count - i);
+            store_some(out + i, v, count - i);
+        }
+    }
+}
+
+void gs_matmul(const gs_step *step, const gs_frame *frame, const gs_worker *worker) {
+    job j = {
+        .step = step, .frame = frame, .own = gs_own_scratch(frame, worker), .tokens = gs_step_rows(step, frame->batch)};
+    prepare_operands(&j, worker);
+    const int parts = step->kind == GS_STEP_GATED ? 1 : step->part_count;
+    int task = j.tokens > FEW_TOKENS ? gs_take_task(worker) : 0, earlier_tasks = 0;
+    for (int part = 0, column = 0; part < parts; column += step->parts[part++].rows) {
+        const int rows = step->parts[part].rows, tiles = GS_CEIL_DIV(rows, TILE_ROWS);
+        if (j.tokens <= FEW_TOKENS) { /* one contiguous stream for each worker */
+            const gs_range mine = gs_share(worker, tiles);
+            for (int first = mine.first * TILE_ROWS, end = GS_MIN(mine.end * TILE_ROWS, rows); first < end;
+                 first += PANEL_ROWS)
+                compute_rows(&j, part, column, first, GS_MIN(PANEL_ROWS, end - first));
+            continue;
+        }
+        /* Panels go to whoever is free, and shrink until each worker can expect four. */
+        const int size = GS_MIN(GS_MAX(tiles / (4 * worker->count), 1) * TILE_ROWS, PANEL_ROWS),
+                  tasks = GS_CEIL_DIV(rows, size);
+        for (; task < earlier_tasks + tasks; task = gs_take_task(worker)) {
+            const int first = (task - earlier_tasks) * size;
+            compute_rows(&j, part, column, first, GS_MIN(size, rows - first));
+        }
+        earlier_tasks += tasks;
+    }
+}

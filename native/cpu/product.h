@@ -1,0 +1,40 @@
+/* Products of a weight matrix with a batch of tokens, a few rows at a time. */
+#pragma once
+
+#include "cpu/decode.h"
+#include "plan/plan.h"
+
+enum {
+    PANEL_ROWS = 64, /* the most weight rows in one call */
+    TILE_ROWS = 2 * LANES,
+    TILE_TOKENS = 4,
+    FEW_TOKENS = 4, /* up to here, reading the weights in place beats unpacking them */
+};
+
+/* One token's span as int8, with a scale for each run. */
+typedef struct {
+    int8_t codes[SPAN];
+    float scale[SPAN_RUNS];
+    float total[SPAN_RUNS];      /* the sum of the run's values, which a weight's base multiplies */
+    int32_t start[2][SPAN_RUNS]; /* partials that take kernel_zero off each group's sum */
+} activations;
+
+typedef struct {
+    int tokens;
+    const float *values;          /* [tokens][columns] */
+    const activations *quantized; /* [span][padded_tokens]; only for quantized weights */
+} operand;
+
+GS_INLINE int padded_tokens(int tokens) { return tokens > FEW_TOKENS ? GS_ROUND_UP(tokens, TILE_TOKENS) : tokens; }
+
+/* Quantizes one token of the operand into `all`, for weights of this type. A padding token becomes zeros. */
+void gs_quantize_token(gs_type type, int columns, const operand *x, int token, activations *all);
+
+/* sums[token][i] = row `first` + i times the token, for i below `count`. The rest of sums[padded_tokens] is scratch. */
+typedef void product(const gs_matrix *matrix, int first, int count, const operand *x, float (*sums)[PANEL_ROWS]);
+
+/* For generation, which waits on memory: each row is read once, front to back. */
+product gs_multiply_rows;
+
+/* For prompts, which wait on arithmetic: a panel of rows is unpacked once, for all tokens. */
+product gs_multiply_panel;

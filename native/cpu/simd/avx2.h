@@ -1,0 +1,120 @@
+/* The primitives of portable.h with AVX2, FMA and F16C. Included by simd.h. */
+#pragma once
+
+#include <immintrin.h>
+
+#define PIN(vector) __asm__("" : "+x"(vector))
+
+/* Intrinsics of one and two integer operands, on our vector type. */
+#define AVX1(name, a) (vint) _mm256_##name((__m256i)(a))
+#define AVX2(name, a, b) (vint) _mm256_##name((__m256i)(a), (__m256i)(b))
+
+/* Floats */
+
+GS_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
+GS_INLINE vfloat larger(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
+GS_INLINE vfloat smaller(vfloat a, vfloat b) { return _mm256_min_ps(a, b); }
+
+GS_INLINE float sum_of_lanes(vfloat v) {
+    __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1), two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+}
+
+GS_INLINE float largest_lane(vfloat v) {
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return GS_MAX(two[0], two[1]);
+}
+
+/* Changing widths */
+
+GS_INLINE vint widen_bytes(uint64_t bytes) { return (vint)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)bytes)); }
+GS_INLINE vint widen_shorts(const void *from) { return (vint)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
+GS_INLINE vfloat splat_half(gs_half half) { return _mm256_cvtph_ps(_mm_set1_epi16((int16_t)half)); }
+GS_INLINE vfloat load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+GS_INLINE void store_halves(gs_half *to, vfloat v) {
+    _mm_storeu_si128((void *)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+GS_INLINE vfloat gather_halves(const uint8_t *from, int stride, int count) {
+    gs_half __attribute__((vector_size(16))) halves = {0};
+    GS_UNROLL
+    for (int i = 0; i < LANES; i++)
+        if (i < count) halves[i] = *(const gs_half *)(from + i * stride);
+    return _mm256_cvtph_ps((__m128i)halves);
+}
+
+GS_INLINE vint narrow_to_bytes(const vint v[4]) {
+    vint shuffled = AVX2(packs_epi16, AVX2(packs_epi32, v[0], v[1]), AVX2(packs_epi32, v[2], v[3]));
+    return __builtin_shufflevector(shuffled, shuffled, 0, 4, 1, 5, 2, 6, 3, 7);
+}
+
+GS_INLINE vint low_sides(vint a, vint b) {
+    return (vint)_mm256_inserti128_si256((__m256i)a, _mm256_castsi256_si128((__m256i)b), 1);
+}
+GS_INLINE vint high_sides(vint a, vint b) { return (vint)_mm256_permute2x128_si256((__m256i)a, (__m256i)b, 0x31); }
+
+GS_INLINE void transpose(vint v[LANES]) {
+    vint quads[LANES];
+    GS_UNROLL
+    for (int i = 0; i < LANES; i += 4) {
+        vint a = AVX2(unpacklo_epi32, v[i], v[i + 1]), b = AVX2(unpacklo_epi32, v[i + 2], v[i + 3]);
+        vint c = AVX2(unpackhi_epi32, v[i], v[i + 1]), d = AVX2(unpackhi_epi32, v[i + 2], v[i + 3]);
+        quads[i] = AVX2(unpacklo_epi64, a, b);
+        quads[i + 1] = AVX2(unpackhi_epi64, a, b);
+        quads[i + 2] = AVX2(unpacklo_epi64, c, d);
+        quads[i + 3] = AVX2(unpackhi_epi64, c, d);
+    }
+    GS_UNROLL
+    for (int i = 0; i < 4; i++) {
+        v[i] = low_sides(quads[i], quads[i + 4]);
+        v[i + 4] = high_sides(quads[i], quads[i + 4]);
+    }
+}
+
+/* Codes of a block of 32. One vector holds them all, so `at` is 0. */
+
+GS_INLINE vint low_nibbles(const uint8_t low[16], int at) {
+    (void)at;
+    vuint twice = (vuint)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)low));
+    return (vint)(twice >> (vuint){0, 0, 0, 0, 4, 4, 4, 4}) & 0x0f0f0f0f;
+}
+
+GS_INLINE vint fifth_bits(const uint8_t high[4], int at) {
+    (void)at;
+    const vint bits = (vint)_mm256_set1_epi64x((int64_t)0x8040201008040201),
+               byte_numbers = (lane_numbers() >> 1) * 0x01010101;
+    return AVX2(cmpeq_epi8, AVX2(shuffle_epi8, splat_word(high), byte_numbers) & bits, bits) & 0x10101010;
+}
+
+/* Dot products of bytes */
+
+typedef vint partial;
+
+GS_INLINE vint add_pairs(vint v) { return AVX2(madd_epi16, v, _mm256_set1_epi16(1)); }
+
+/* maddubs takes one side unsigned, and saturates. Neither 2 * 63 * 127 nor 2 * 128 * 127 reaches 32768. */
+GS_INLINE partial dot4(vint codes, vint activations, bool wide) {
+    if (!wide) return AVX2(maddubs_epi16, codes, activations);
+    return add_pairs(AVX2(maddubs_epi16, AVX1(abs_epi8, codes), AVX2(sign_epi8, activations, codes)));
+}
+
+GS_INLINE partial add_partials(partial a, partial b, bool wide) { return wide ? a + b : AVX2(add_epi16, a, b); }
+GS_INLINE partial subtract_narrow(partial a, partial b) { return AVX2(sub_epi16, a, b); }
+GS_INLINE vfloat finish_partial(partial sum, bool wide) { return to_float(wide ? sum : add_pairs(sum)); }
+
+GS_INLINE void sum_halves(const partial pieces[8], bool wide, partial halves[2]) {
+    partial twos[4], fours[2];
+    GS_UNROLL
+    for (int i = 0; i < 4; i++) {
+        partial a = pieces[2 * i], b = pieces[2 * i + 1];
+        twos[i] = add_partials(AVX2(unpacklo_epi32, a, b), AVX2(unpackhi_epi32, a, b), wide);
+    }
+    GS_UNROLL
+    for (int i = 0; i < 2; i++) {
+        partial a = twos[2 * i], b = twos[2 * i + 1];
+        fours[i] = add_partials(AVX2(unpacklo_epi64, a, b), AVX2(unpackhi_epi64, a, b), wide);
+    }
+    halves[0] = low_sides(fours[0], fours[1]);
+    halves[1] = high_sides(fours[0], fours[1]);
+}

@@ -1,0 +1,119 @@
+/* GGUF's tensor types and the layouts of their blocks.
+ *
+ * Every quantized type that we run is one formula over groups of 16 or 32 values:
+ *     value = d * scales[group] * (code - zero) - dmin * mins[group]                                              */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "base/numbers.h"
+
+/* The types that we run and write, by their numbers in GGUF. */
+typedef enum {
+    GS_F32 = 0,
+    GS_F16 = 1,
+    GS_Q4_0 = 2,
+    GS_Q4_1 = 3,
+    GS_Q5_0 = 6,
+    GS_Q5_1 = 7,
+    GS_Q8_0 = 8,
+    GS_Q4_K = 12,
+    GS_Q5_K = 13,
+    GS_Q6_K = 14,
+    GS_BF16 = 30,
+} gs_type;
+
+/* Kernels expand these into a switch, so that each type gets its own specialized copy. */
+#define GS_EACH_FLOAT_TYPE(X) X(GS_F32) X(GS_F16) X(GS_BF16)
+#define GS_EACH_QUANTIZED_TYPE(X)                                                                                      \
+    X(GS_Q4_0) X(GS_Q4_1) X(GS_Q5_0) X(GS_Q5_1) X(GS_Q8_0) X(GS_Q4_K) X(GS_Q5_K) X(GS_Q6_K)
+
+/* Blocks of 32. low[i] holds value i in its low nibble and value i + 16 in its high one. Bit i of `high` is value
+ * i's fifth bit. `base` is the value of code 0. */
+typedef struct {
+    gs_half d;
+    uint8_t low[16];
+} gs_q4_0;
+
+typedef struct {
+    gs_half d, base;
+    uint8_t low[16];
+} gs_q4_1;
+
+typedef struct {
+    gs_half d;
+    uint8_t high[4], low[16];
+} gs_q5_0;
+
+typedef struct {
+    gs_half d, base;
+    uint8_t high[4], low[16];
+} gs_q5_1;
+
+typedef struct {
+    gs_half d;
+    int8_t codes[32];
+} gs_q8_0;
+
+/* Eight groups of 32. Groups 2c and 2c + 1 are the low and high nibbles of low[c]; bit g of high[i] is the fifth bit
+ * of group g's value i. Scales and mins have 6 bits: those of groups 0-3 fill the bottom of packed[0-3] and [4-7].
+ * Groups 4-7 put their low nibbles in packed[8-11], and their top bits above those of groups 0-3. */
+typedef struct {
+    gs_half d, dmin;
+    uint8_t packed[12], low[4][32];
+} gs_q4_k;
+
+typedef struct {
+    gs_half d, dmin;
+    uint8_t packed[12], high[32], low[4][32];
+} gs_q5_k;
+
+/* Sixteen groups of 16. In half h of the block, the q-th run of 32 values has its low four bits in nibble q / 2 of
+ * low[h][q % 2], and its top two in bit pair q of high[h]. */
+typedef struct {
+    uint8_t low[2][2][32], high[2][32];
+    int8_t scales[16];
+    gs_half d;
+} gs_q6_k;
+
+typedef struct {
+    int values, bytes; /* per block; 0 for a type that we do not run */
+    int bits, group, zero;
+    bool has_mins;
+} gs_layout;
+
+static inline gs_layout gs_layout_of(gs_type type) {
+    switch (type) {
+    case GS_F32: return (gs_layout){1, 4, 32, 0, 0, false};
+    case GS_F16:
+    case GS_BF16: return (gs_layout){1, 2, 16, 0, 0, false};
+    case GS_Q4_0: return (gs_layout){32, sizeof(gs_q4_0), 4, 32, 8, false};
+    case GS_Q4_1: return (gs_layout){32, sizeof(gs_q4_1), 4, 32, 0, true};
+    case GS_Q5_0: return (gs_layout){32, sizeof(gs_q5_0), 5, 32, 16, false};
+    case GS_Q5_1: return (gs_layout){32, sizeof(gs_q5_1), 5, 32, 0, true};
+    case GS_Q8_0: return (gs_layout){32, sizeof(gs_q8_0), 8, 32, 0, false};
+    case GS_Q4_K: return (gs_layout){256, sizeof(gs_q4_k), 4, 32, 0, true};
+    case GS_Q5_K: return (gs_layout){256, sizeof(gs_q5_k), 5, 32, 0, true};
+    case GS_Q6_K: return (gs_layout){256, sizeof(gs_q6_k), 6, 16, 32, false};
+    }
+    return (gs_layout){0};
+}
+
+static inline bool gs_is_float(gs_type type) { return gs_layout_of(type).values == 1; }
+
+/* The bytes of `count` values, a whole number of blocks. */
+static inline size_t gs_bytes_of(gs_type type, size_t count) {
+    return count / gs_layout_of(type).values * gs_layout_of(type).bytes;
+}
+
+/* A quantized block of any type, as the terms of the formula. Blocks of 32 have one group, with scale and min 1. */
+typedef struct {
+    gs_half d, dmin;
+    int8_t scales[16], mins[16], codes[256];
+} gs_block_fields;
+
+void gs_pack_block(gs_type type, const gs_block_fields *fields, void *block);
+
+/* Plain code for any type that we run: the reference for the kernels' decoders. */
+void gs_dequantize(gs_type type, const void *blocks, size_t count, float *values);

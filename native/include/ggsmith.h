@@ -1,0 +1,139 @@
+/* libggsmith: runs GGUF language models.
+ *
+ * A call that fails returns NULL, false or -1, and gs_error() says why. No input makes the library exit.
+ * A model may be shared between threads. A context serves one call at a time.
+ * Option structs start with their own size, so that they can grow: begin from the GS_*_DEFAULTS initializer. */
+#ifndef GGSMITH_H
+#define GGSMITH_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GS_API __attribute__((visibility("default")))
+
+/* The library and this machine */
+
+GS_API const char *gs_version(void);
+
+/* The calling thread's last failure, valid until its next one. */
+GS_API const char *gs_error(void);
+
+/* The CPU variant in use: the best one present that this CPU runs, or the one that GGSMITH_VARIANT names. */
+GS_API const char *gs_variant(void);
+
+GS_API int32_t gs_default_threads(void);
+
+/* JSON text, as `ggsmith info --json` and `ggsmith inspect --json` print it. Release it with gs_free. */
+GS_API char *gs_describe_system(void);
+GS_API char *gs_describe_file(const char *path);
+GS_API void gs_free(char *description);
+
+/* Models */
+
+typedef struct gs_model gs_model;
+
+/* Maps a GGUF file. The file must not change while the model is open. */
+GS_API gs_model *gs_model_open(const char *path);
+GS_API void gs_model_close(gs_model *model);
+
+typedef enum {
+    GS_VOCAB_SIZE = 0,
+    GS_TRAINED_CONTEXT = 1,
+    GS_PARAMETER_COUNT = 2,
+    GS_WEIGHT_BYTES = 3,
+    GS_BOS_TOKEN = 4, /* -1 when the model has none */
+    GS_EOS_TOKEN = 5, /* likewise */
+} gs_property;
+
+GS_API int64_t gs_model_property(const gs_model *model, gs_property property);
+
+/* A string in the file's metadata, or NULL. It lives as long as the model and has no terminating zero. */
+GS_API const char *gs_model_string(const gs_model *model, const char *key, size_t *length);
+
+/* Tokens */
+
+enum {
+    GS_ADD_SPECIAL = 1,   /* add the BOS and EOS tokens that the model asks for */
+    GS_PARSE_SPECIAL = 2, /* read text such as <|im_end|> as the control token */
+};
+
+/* Writes the ids of UTF-8 text and returns their count. A capacity of length + 2 is always enough. */
+GS_API int64_t gs_tokenize(const gs_model *model, const char *text, size_t length, uint32_t flags, int32_t *ids,
+                           size_t capacity);
+
+/* A token's bytes, which may be part of a character. They live as long as the model, with no terminating zero. */
+GS_API const char *gs_token_bytes(const gs_model *model, int32_t token, size_t *length);
+
+enum {
+    GS_TOKEN_CONTROL = 1, /* markup or padding, not text to show */
+    GS_TOKEN_END = 2,     /* ends generation */
+};
+
+GS_API uint32_t gs_token_flags(const gs_model *model, int32_t token);
+
+/* Contexts: threads, working memory and the KV cache of one or more sequences */
+
+typedef struct gs_context gs_context;
+
+typedef struct {
+    size_t size;
+    int32_t length;    /* tokens per sequence; 0 is the model's trained length, up to 32,768 */
+    int32_t sequences; /* independent texts that can share a batch */
+    int32_t threads;   /* 0 is gs_default_threads() */
+} gs_context_options;
+
+#define GS_CONTEXT_DEFAULTS {sizeof(gs_context_options), 0, 1, 0}
+
+/* The model must outlive the context. NULL options are the defaults. */
+GS_API gs_context *gs_context_create(const gs_model *model, const gs_context_options *options);
+GS_API void gs_context_free(gs_context *context);
+GS_API int32_t gs_context_length(const gs_context *context);
+
+typedef struct {
+    int32_t token;
+    int32_t sequence;
+    bool wants_logits;
+} gs_input;
+
+/* Appends each input to its sequence. `logits` gets one row of GS_VOCAB_SIZE floats for each input that wants them,
+ * in order. A refused call changes no sequence. */
+GS_API bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, float *logits);
+
+/* Forgets all but the first `length` tokens of a sequence. */
+GS_API bool gs_truncate(gs_context *context, int32_t sequence, int32_t length);
+
+/* Sampling. The stages run in the order of these fields. */
+
+typedef struct {
+    size_t size;
+    float repeat_penalty;  /* 1 is off */
+    int32_t repeat_last_n; /* how far back the penalty looks; -1 is the whole history */
+    int32_t top_k;         /* 0 is off */
+    float top_p;           /* 1 is off */
+    float min_p;           /* 0 is off */
+    float temperature;     /* 0 is greedy */
+    uint64_t seed;
+} gs_sampling;
+
+#define GS_SAMPLING_DEFAULTS {sizeof(gs_sampling), 1.0f, 64, 40, 0.95f, 0.05f, 0.8f, 0}
+
+/* Picks the token that follows `history`. The draw depends only on the seed and the history's length, so a
+ * sequence repeats whatever else is sampled in between. */
+GS_API int32_t gs_sample(const gs_sampling *sampling, const float *logits, int32_t vocab_size, const int32_t *history,
+                         size_t history_length);
+
+/* Quantizing */
+
+/* Encodes `count` values, a whole number of blocks. Types are GGUF's numbers; the source is F32 (0), F16 (1) or
+ * BF16 (30). Every variant gives the same bytes. Fails on a value that is not finite or that the target cannot hold. */
+GS_API bool gs_quantize(int32_t source_type, const void *source, size_t count, int32_t target_type, void *target);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,71 @@
+/* The public face of a model and its tokens. */
+#include "model/model.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+
+const char *gs_version(void) { return GS_VERSION; }
+
+gs_model *gs_model_open(const char *path) {
+    gs_model *model = calloc(1, sizeof *model);
+    if (model && gs_gguf_open(&model->file, path) && gs_load_decoder(model)) return model;
+    if (!model) gs_fail("%s: out of memory.", path);
+    gs_model_close(model);
+    return NULL;
+}
+
+void gs_model_close(gs_model *model) {
+    if (model) gs_gguf_close(&model->file);
+    free(model);
+}
+
+int64_t gs_model_property(const gs_model *model, gs_property property) {
+    int64_t total = 0;
+    switch (property) {
+    case GS_VOCAB_SIZE: return model->vocab.size;
+    case GS_TRAINED_CONTEXT: return model->trained_context;
+    case GS_BOS_TOKEN: return model->vocab.bos;
+    case GS_EOS_TOKEN: return model->vocab.eos;
+    case GS_PARAMETER_COUNT:
+    case GS_WEIGHT_BYTES:
+        for (size_t i = 0; i < model->file.tensor_count; i++)
+            total += property == GS_WEIGHT_BYTES ? model->file.tensors[i].bytes : model->file.tensors[i].values;
+        return total;
+    }
+    gs_fail("this library has no model property %d.", (int)property);
+    return -1;
+}
+
+const char *gs_model_string(const gs_model *model, const char *key, size_t *length) {
+    const gs_entry *entry = gs_gguf_entry(&model->file, key);
+    if (!entry || entry->is_array || entry->type != GS_VALUE_STRING) {
+        gs_fail("%s: has no string named %s.", model->file.path, key);
+        return NULL;
+    }
+    gs_text text = gs_next_string(&(const uint8_t *){entry->items});
+    *length = text.length;
+    return text.bytes;
+}
+
+int64_t gs_tokenize(const gs_model *model, const char *text, size_t length, uint32_t flags, int32_t *ids,
+                    size_t capacity) {
+    return gs_vocab_encode(&model->vocab, (gs_text){length ? text : "", length}, flags, ids, capacity);
+}
+
+bool gs_check_token(const gs_model *model, int32_t token) {
+    return (token >= 0 && token < model->vocab.size) ||
+           gs_fail("%s: has no token %d. Ids go from 0 to %d.", model->file.path, token, model->vocab.size - 1);
+}
+
+const char *gs_token_bytes(const gs_model *model, int32_t token, size_t *length) {
+    if (!gs_check_token(model, token)) return NULL;
+    *length = model->vocab.tokens[token].bytes.length;
+    return model->vocab.tokens[token].bytes.bytes;
+}
+
+uint32_t gs_token_flags(const gs_model *model, int32_t token) {
+    if (!gs_check_token(model, token)) return 0;
+    const gs_token *found = &model->vocab.tokens[token];
+    return (found->is_control ? GS_TOKEN_CONTROL : 0) | (found->is_end ? GS_TOKEN_END : 0);
+}

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "format/vocab.h"
+#include "ggsmith.h"
+#include "plan/plan.h"
+
+enum { GS_MAX_CONTEXT = 1 << 24 };
+
+struct gs_model {
+    gs_gguf file; /* its arena holds the vocabulary and the plan */
+    gs_vocab vocab;
+    gs_plan plan;
+    int32_t trained_context;
+};
+
+/* Reads the vocabulary and builds the plan of a decoder-only text model, from its open file. */
+bool gs_load_decoder(gs_model *model);
+
+/* Sets the error for an id outside the vocabulary. */
+bool gs_check_token(const gs_model *model, int32_t token);

@@ -1,0 +1,22 @@
+/* Hands a file's tensors to a plan, each checked against the shape that the metadata implies. */
+#pragma once
+
+#include "format/gguf.h"
+#include "plan/plan.h"
+
+typedef struct {
+    gs_gguf *file;
+    bool *taken;     /* [tensor_count] */
+    char prefix[32]; /* put before each name, such as "blk.3." */
+} gs_weights;
+
+gs_weights gs_weights_of(gs_gguf *file);
+
+/* Takes NAME.weight, and NAME.bias where the file has one. A fault marks the file as failed. */
+gs_matrix gs_take_matrix(gs_weights *weights, const char *name, int rows, int columns);
+
+/* Takes an F32 vector; NULL when absent. */
+const float *gs_take_vector(gs_weights *weights, const char *name, int length, bool required);
+
+/* A tensor that no step uses would change the answer in an engine that knows it, so it is refused. */
+bool gs_all_weights_taken(gs_weights *weights);

@@ -1,0 +1,97 @@
+/* Contexts: keeps each sequence's length, and cuts inputs into batches for the back end. */
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "model/model.h"
+#include "runtime/cpu_backend.h"
+
+enum { MAX_SEQUENCES = 256, LONGEST_DEFAULT_CONTEXT = 32768 };
+
+struct gs_context {
+    const gs_model *model;
+    gs_context_options options;
+    int32_t used[MAX_SEQUENCES];
+    gs_batch batch;
+    gs_cpu_backend cpu;
+};
+
+static bool in_range(const char *what, int32_t value, int32_t lowest, int32_t highest) {
+    return (value >= lowest && value <= highest) ||
+           gs_fail("%s is %d; it must be from %d to %d.", what, value, lowest, highest);
+}
+
+static bool settle_options(gs_context_options *options, const gs_model *model) {
+    if (options->size != sizeof *options) return gs_fail("context options must start from GS_CONTEXT_DEFAULTS.");
+    if (!options->length) options->length = GS_MIN(model->trained_context, LONGEST_DEFAULT_CONTEXT);
+    if (!options->threads) options->threads = gs_default_threads();
+    return in_range("the context length", options->length, 1, GS_MAX_CONTEXT) &&
+           in_range("the number of sequences", options->sequences, 1, MAX_SEQUENCES) &&
+           in_range("the number of threads", options->threads, 1, GS_MAX_THREADS);
+}
+
+gs_context *gs_context_create(const gs_model *model, const gs_context_options *given) {
+    gs_context_options options = given ? *given : (gs_context_options)GS_CONTEXT_DEFAULTS;
+    if (!settle_options(&options, model)) return NULL;
+    gs_context *context = calloc(1, sizeof *context);
+    if (!context) {
+        gs_fail("out of memory.");
+        return NULL;
+    }
+    context->model = model;
+    context->options = options;
+    if (gs_cpu_open(&context->cpu, &model->plan, options.sequences, options.length, options.threads)) return context;
+    gs_context_free(context);
+    return NULL;
+}
+
+void gs_context_free(gs_context *context) {
+    if (context) gs_cpu_close(&context->cpu);
+    free(context);
+}
+
+int32_t gs_context_length(const gs_context *context) { return context->options.length; }
+
+static bool check_sequence(const gs_context *context, int32_t sequence) {
+    return in_range("the sequence", sequence, 0, context->options.sequences - 1);
+}
+
+static bool check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits) {
+    size_t added[MAX_SEQUENCES] = {0};
+    for (const gs_input *input = inputs; input < inputs + count; input++) {
+        if (!gs_check_token(context->model, input->token) || !check_sequence(context, input->sequence)) return false;
+        if (input->wants_logits && !logits) return gs_fail("an input wants logits, but there is no buffer for them.");
+        added[input->sequence]++;
+    }
+    for (int i = 0; i < context->options.sequences; i++)
+        if (context->used[i] + added[i] > (size_t)context->options.length)
+            return gs_fail(
+                "the prompt has %zu tokens, but the context holds %d. Shorten it, or set a larger context (-c).",
+                context->used[i] + added[i], context->options.length);
+    return true;
+}
+
+bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, float *logits) {
+    if (!count) return true;
+    if (!check_inputs(context, inputs, count, logits)) return false;
+    gs_batch *batch = &context->batch;
+    for (size_t done = 0; done < count; done += batch->count) {
+        batch->count = (int)GS_MIN(count - done, GS_MAX_BATCH);
+        batch->selected_count = 0;
+        for (int i = 0; i < batch->count; i++) {
+            const gs_input *input = &inputs[done + i];
+            int32_t index = context->used[input->sequence]++;
+            batch->rows[i] = (gs_row){input->token, input->sequence, index, {index, index, index}};
+            if (input->wants_logits) batch->selected[batch->selected_count++] = i;
+        }
+        gs_cpu_run(&context->cpu, batch, logits);
+        if (logits) logits += (size_t)batch->selected_count * context->model->vocab.size;
+    }
+    return true;
+}
+
+bool gs_truncate(gs_context *context, int32_t sequence, int32_t length) {
+    if (!check_sequence(context, sequence) || !in_range("the length to keep", length, 0, context->used[sequence]))
+        return false;
+    context->used[sequence] = length;
+    return true;
+}
