@@ -1,0 +1,1 @@
+"""Turns Hugging Face checkpoints into GGUF files. `pipeline` is the way in."""

@@ -1,0 +1,49 @@
+"""What `-hf REPO[:TYPE]` stands for: the repository's own GGUF file, or its checkpoint, converted once."""
+
+import os
+import re
+from pathlib import Path
+
+from . import _native
+from ._convert.source import HubModel
+from ._converting import DEFAULT_TYPE
+from ._errors import Error
+from ._progress import progress_display
+
+
+def _cache_folder() -> Path:
+    general = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("GGSMITH_CACHE") or general / "ggsmith")
+
+
+def _converted(repo: HubModel, type_name: str) -> Path:
+    """Keyed by the commit and by our version, so that neither new weights nor a corrected converter is missed."""
+    from ._convert import mixes, pipeline
+
+    name = f"{mixes.check_type_name(type_name)}-{_native.library().gs_version().decode()}.gguf"
+    path = _cache_folder() / repo.location.replace("/", "--") / repo.commit / name
+    if not path.is_file():
+        conversion = pipeline.plan(repo, path, type_name, force=True)  # another process may finish first
+        with progress_display(conversion) as progress:
+            pipeline.write(conversion, progress=progress)
+    return path
+
+
+def _ready_made(repo: HubModel, names: list[str], type_name: str) -> Path:
+    wanted = type_name or DEFAULT_TYPE
+    matches = [name for name in names if re.search(rf"(^|[-_./]){re.escape(wanted)}\.gguf$", name, re.IGNORECASE)]
+    if len(found := matches or ([] if type_name else names)) != 1:
+        raise Error(
+            f"{repo.location} has {len(matches)} GGUF files of the type {wanted}. "
+            f"Put the end of one name after a colon, as in {repo.location}:q8_0. It has: {', '.join(names)}."
+        )
+    return repo.require(found[0])
+
+
+def fetch(reference: str) -> Path:
+    location, _, type_name = reference.partition(":")
+    repo = HubModel(location)
+    ready = [name for name in repo.file_names if name.endswith(".gguf") and "mmproj" not in name]
+    if ready and not any(name.endswith(".safetensors") for name in repo.file_names):
+        return _ready_made(repo, ready, type_name)
+    return _converted(repo, type_name or DEFAULT_TYPE)

@@ -1,0 +1,54 @@
+"""The plain-text forms of `inspect`, `info` and `convert --dry-run`."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """A file's names and values must not drive the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, list):
+        shown = ", ".join(map(_brief, value[:4]))
+        return f"[{shown}]" if len(value) <= 4 else f"[{shown}, ...] ({len(value):,} items)"
+    if isinstance(value, float):
+        return f"{value:.7g}"
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def tensor_report(tensors: list[dict[str, Any]], file_bytes: int) -> str:
+    rows = [(t["name"], t["type"], " x ".join(map(str, t["shape"])), f"{t['bytes']:,} bytes") for t in tensors]
+    types = ", ".join(f"{count} {name}" for name, count in Counter(t["type"] for t in tensors).most_common())
+    weights = sum(math.prod(t["shape"]) for t in tensors)
+    return f"{table(rows)}\n\n{len(tensors)} tensors ({types}), {weights:,} weights, {file_bytes:,} bytes"
+
+
+def file_report(file: dict[str, Any]) -> str:
+    metadata = table((key, _brief(value)) for key, value in file["metadata"].items())
+    return f"GGUF version {file['version']}\n\n{metadata}\n\n{tensor_report(file['tensors'], file['bytes'])}"
+
+
+def system_report(system: dict[str, Any]) -> str:
+    present = (v["name"] if v["supported"] else f"{v['name']} (not for this CPU)" for v in system["variants"])
+    return table(
+        [
+            ("version", system["version"]),
+            ("cpu", system["cpu"]),
+            ("features", " ".join(system["features"])),
+            ("threads", system["threads"]),
+            ("variants", ", ".join(present)),
+            ("chosen", system["variant"]),
+        ]
+    )
