@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <stdalign.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -17,7 +16,6 @@ enum { SPINS = 200, YIELDS = 3000 };
 struct gs_team {
     alignas(64) atomic_int arrived;
     alignas(64) atomic_uint barriers_passed;
-    alignas(64) atomic_int tasks_taken;
     alignas(64) atomic_int count, sleepers;
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -41,8 +39,10 @@ static void await_release(gs_team *team, unsigned passed) {
     pthread_mutex_unlock(&team->lock);
 }
 
-static void barrier(const gs_worker *worker) {
+static void barrier(gs_worker *worker) {
     gs_team *team = worker->team;
+    worker->phase ^= 1;
+    atomic_store_explicit(&worker->tasks_taken[worker->phase], 0, memory_order_relaxed);
     unsigned passed = team->barriers_passed;
     int arrived = ++team->arrived;
     if (arrived < team->count) {
@@ -50,7 +50,6 @@ static void barrier(const gs_worker *worker) {
         return;
     }
     atomic_store_explicit(&team->arrived, 0, memory_order_relaxed);
-    atomic_store_explicit(&team->tasks_taken, 0, memory_order_relaxed);
     team->barriers_passed++;
     if (team->sleepers) {
         pthread_mutex_lock(&team->lock);
@@ -60,7 +59,7 @@ static void barrier(const gs_worker *worker) {
 }
 
 static void *serve(void *argument) {
-    const gs_worker *worker = argument;
+    gs_worker *worker = argument;
     for (barrier(worker); worker->team->job; barrier(worker)) {
         worker->team->job(worker, worker->team->argument);
         barrier(worker);
@@ -89,7 +88,7 @@ gs_team *gs_team_create(int count) {
     pthread_mutex_init(&team->lock, NULL);
     pthread_cond_init(&team->wake, NULL);
     for (int i = 0; i < count; i++) {
-        workers[i] = (gs_worker){i, count, barrier, &team->tasks_taken, team};
+        workers[i] = (gs_worker){i, count, barrier, team};
         int error = i ? pthread_create(&threads[i], NULL, serve, &workers[i]) : 0;
         if (error) {
             team->count = i;

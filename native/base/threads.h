@@ -1,24 +1,23 @@
 /* A team of threads that stay alive and run one job together. */
 #pragma once
 
+#include <stdalign.h>
 #include <stdatomic.h>
 
 enum { GS_MAX_THREADS = 1024 };
 
 typedef struct gs_team gs_team;
 
-/* One thread's view of its team. Variant libraries link nothing of ours, so the barrier comes as a pointer. */
+/* One thread's view of its team, in an array of them all. Variant libraries link nothing of ours, so the barrier
+ * comes as a pointer. */
 typedef struct gs_worker {
-    int index, count;
-    void (*barrier)(const struct gs_worker *worker);
-    atomic_int *tasks_taken; /* every barrier resets it */
+    alignas(64) int index;
+    int count;
+    void (*barrier)(struct gs_worker *worker);
     gs_team *team;
+    alignas(64) int phase; /* flips at each barrier */
+    atomic_int tasks_taken[2]; /* from this worker's share, by phase */
 } gs_worker;
-
-/* Hands out 0, 1, 2... across the team. */
-static inline int gs_take_task(const gs_worker *worker) {
-    return atomic_fetch_add_explicit(worker->tasks_taken, 1, memory_order_relaxed);
-}
 
 typedef struct {
     int first, end;
@@ -30,7 +29,19 @@ static inline gs_range gs_share(const gs_worker *worker, int items) {
                       (int)((long long)items * (worker->index + 1) / worker->count)};
 }
 
-typedef void gs_job(const gs_worker *worker, void *argument);
+/* Hands out each of 0 to tasks - 1 once, then -1. There is one such round between two barriers. A worker goes through
+ * its own share in order, which keeps its memory stream unbroken, and then helps a few neighbours with theirs. */
+static inline int gs_take_task(gs_worker *worker, int tasks) {
+    for (int i = 0; i < worker->count && i < 4; i++) {
+        gs_worker *owner = worker - worker->index + (worker->index + i) % worker->count;
+        const gs_range share = gs_share(owner, tasks);
+        int task = share.first + atomic_fetch_add_explicit(&owner->tasks_taken[worker->phase], 1, memory_order_relaxed);
+        if (task < share.end) return task;
+    }
+    return -1;
+}
+
+typedef void gs_job(gs_worker *worker, void *argument);
 
 gs_team *gs_team_create(int count);
 void gs_team_free(gs_team *team);

@@ -52,7 +52,7 @@ static void cache_token(const gs_attention *a, gs_half *pages, int index, const 
     }
 }
 
-void gs_rope(const gs_step *step, const gs_frame *frame, const gs_worker *worker) {
+void gs_rope(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_attention *a = &frame->plan->attention;
     const int tokens = frame->batch->count, group = a->heads / a->kv_heads;
     const gs_range mine = gs_share(worker, a->kv_heads * tokens);
@@ -126,19 +126,20 @@ static void attend_queries(const gs_step *step, const gs_frame *frame, queries *
     }
 }
 
-void gs_attend(const gs_step *step, const gs_frame *frame, const gs_worker *worker) {
+void gs_attend(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_attention *a = &frame->plan->attention;
     const gs_batch *batch = frame->batch;
     const int group = a->heads / a->kv_heads;
-    int task = gs_take_task(worker), earlier_tasks = 0;
-    for (int first = 0, end = 0; first < batch->count; first = end) { /* each stretch of one sequence */
-        while (end < batch->count && batch->rows[end].sequence == batch->rows[first].sequence) end++;
-        const int count = (end - first) * group, blocks = GS_CEIL_DIV(count, QUERIES);
-        for (; task < earlier_tasks + a->kv_heads * blocks; task = gs_take_task(worker)) {
-            const int kv_head = (task - earlier_tasks) / blocks, skipped = (task - earlier_tasks) % blocks * QUERIES;
-            attend_queries(step, frame, gs_own_scratch(frame, worker), kv_head, first * group + skipped,
-                           GS_MIN(QUERIES, count - skipped));
-        }
-        earlier_tasks += a->kv_heads * blocks;
+    gs_range blocks[GS_MAX_BATCH]; /* of consecutive tokens of one sequence */
+    int count = 0;
+    for (int t = 0; t < batch->count; t++) {
+        bool joins = t && batch->rows[t].sequence == batch->rows[t - 1].sequence && t - blocks[count - 1].first < QUERIES;
+        if (!joins) blocks[count++].first = t;
+        blocks[count - 1].end = t + 1;
+    }
+    for (int task; (task = gs_take_task(worker, a->kv_heads * count)) >= 0;) {
+        const gs_range block = blocks[task % count];
+        for (int first = block.first * group, end = block.end * group; first < end; first += QUERIES)
+            attend_queries(step, frame, gs_own_scratch(frame, worker), task / count, first, GS_MIN(QUERIES, end - first));
     }
 }

@@ -60,14 +60,16 @@ typedef struct {
 } run_scales;
 
 GS_INLINE run_scales decode_six_bit_scales(const gs_q4_k *block, int first) {
-    uint32_t words[3];
-    memcpy(words, block->packed, sizeof words);
-    uint64_t scales = (words[0] & 0x3f3f3f3f) | (uint64_t)((words[2] & 0x0f0f0f0f) | (words[0] >> 2 & 0x30303030))
-                                                    << 32;
-    uint64_t mins = (words[1] & 0x3f3f3f3f) | (uint64_t)((words[2] >> 4 & 0x0f0f0f0f) | (words[1] >> 2 & 0x30303030))
-                                                  << 32;
-    return (run_scales){.scale = {to_float(widen_bytes(scales >> 8 * first)) * splat_half(block->d)},
-                        .base = to_float(widen_bytes(mins >> 8 * first)) * -splat_half(block->dmin)};
+    uint64_t first_four; /* of the scales, then of the mins */
+    uint32_t nibbles;
+    memcpy(&first_four, block->packed, sizeof first_four);
+    memcpy(&nibbles, block->packed + 8, sizeof nibbles);
+    const uint64_t last_four = ((nibbles | (uint64_t)(nibbles >> 4) << 32) & 0x0f0f0f0f0f0f0f0f) | (first_four >> 2 & 0x3030303030303030);
+    first_four &= 0x3f3f3f3f3f3f3f3f;
+    const uint64_t scales = (uint32_t)first_four | last_four << 32, mins = first_four >> 32 | last_four >> 32 << 32;
+    const vfloat units = load_halves(block); /* d, dmin, and lanes that mean nothing */
+    return (run_scales){.scale = {to_float(widen_bytes(scales >> 8 * first)) * units[0]},
+                        .base = -(to_float(widen_bytes(mins >> 8 * first)) * units[1])};
 }
 
 /* The scales of LANES runs from `first` on. Those past the span's `runs` are 0. */

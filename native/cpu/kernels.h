@@ -21,7 +21,7 @@ static inline float *gs_frame_row(const gs_frame *frame, int buffer, int row) {
 }
 
 /* Every worker of the team calls it, and a barrier follows. No result depends on the number of workers. */
-typedef void gs_kernel(const gs_step *step, const gs_frame *frame, const gs_worker *worker);
+typedef void gs_kernel(const gs_step *step, const gs_frame *frame, gs_worker *worker);
 
 typedef enum { GS_ENCODED, GS_NOT_FINITE, GS_TOO_LARGE } gs_encoding;
 

@@ -26,7 +26,7 @@ typedef struct {
 
 /* Quantizes the input once for each type among the parts. For a few tokens every worker makes its own copy, which
  * is quicker than meeting at a barrier. */
-static void prepare_operands(job *j, const gs_worker *worker) {
+static void prepare_operands(job *j, gs_worker *worker) {
     const bool shared = j->tokens > FEW_TOKENS;
     const int padded = padded_tokens(j->tokens), columns = j->step->parts->columns;
     const gs_range mine = shared ? gs_share(worker, padded) : (gs_range){0, padded};
@@ -68,28 +68,19 @@ static void compute_rows(const job *j, int part, int column, int first, int coun
     }
 }
 
-void gs_matmul(const gs_step *step, const gs_frame *frame, const gs_worker *worker) {
+void gs_matmul(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     job j = {
         .step = step, .frame = frame, .own = gs_own_scratch(frame, worker), .tokens = gs_step_rows(step, frame->batch)};
     prepare_operands(&j, worker);
     const int parts = step->kind == GS_STEP_GATED ? 1 : step->part_count;
-    int task = j.tokens > FEW_TOKENS ? gs_take_task(worker) : 0, earlier_tasks = 0;
-    for (int part = 0, column = 0; part < parts; column += step->parts[part++].rows) {
-        const int rows = step->parts[part].rows, tiles = GS_CEIL_DIV(rows, TILE_ROWS);
-        if (j.tokens <= FEW_TOKENS) { /* one contiguous stream for each worker */
-            const gs_range mine = gs_share(worker, tiles);
-            for (int first = mine.first * TILE_ROWS, end = GS_MIN(mine.end * TILE_ROWS, rows); first < end;
-                 first += PANEL_ROWS)
-                compute_rows(&j, part, column, first, GS_MIN(PANEL_ROWS, end - first));
-            continue;
-        }
-        /* Panels go to whoever is free, and shrink until each worker can expect four. */
-        const int size = GS_MIN(GS_MAX(tiles / (4 * worker->count), 1) * TILE_ROWS, PANEL_ROWS),
-                  tasks = GS_CEIL_DIV(rows, size);
-        for (; task < earlier_tasks + tasks; task = gs_take_task(worker)) {
-            const int first = (task - earlier_tasks) * size;
-            compute_rows(&j, part, column, first, GS_MIN(size, rows - first));
-        }
-        earlier_tasks += tasks;
+    /* Panels shrink until each worker can expect four. */
+    const int tiles = frame->plan->widths[step->out] / TILE_ROWS;
+    const int size = GS_MIN(GS_MAX(tiles / (4 * worker->count), 1) * TILE_ROWS, PANEL_ROWS);
+    int tasks = 0;
+    for (int part = 0; part < parts; part++) tasks += GS_CEIL_DIV(step->parts[part].rows, size);
+    for (int task; (task = gs_take_task(worker, tasks)) >= 0;) {
+        int part = 0, column = 0, first = task * size;
+        for (; first >= step->parts[part].rows; column += step->parts[part++].rows) first -= GS_ROUND_UP(step->parts[part].rows, size);
+        compute_rows(&j, part, column, first, GS_MIN(size, step->parts[part].rows - first));
     }
 }

@@ -77,19 +77,35 @@ GS_INLINE void dot_group(gs_type type, const tile_run *w, const activations *a, 
     }
 }
 
+/* Every value of a run has the same base, so the bases are a small product of their own, with the runs' totals. */
+GS_INLINE void add_bases(const tile_run *w, int runs, const activations *a, float *sums) {
+    vfloat held[TILE_TOKENS * TILE_VECTORS];
+    GS_UNROLL
+    for (int i = 0; i < GS_COUNT(held); i++) held[i] = load(sums + i / TILE_VECTORS * PANEL_ROWS + i % TILE_VECTORS * LANES);
+    for (int run = 0; run < runs; run++) {
+        GS_UNROLL
+        for (int i = 0; i < GS_COUNT(held); i++) held[i] = multiply_add(w[run].base[i % TILE_VECTORS], splat(a[i / TILE_VECTORS].total[run]), held[i]);
+    }
+    GS_UNROLL
+    for (int i = 0; i < GS_COUNT(held); i++) store(sums + i / TILE_VECTORS * PANEL_ROWS + i % TILE_VECTORS * LANES, held[i]);
+}
+
 GS_INLINE void add_tile(gs_type type, const tile_run *w, int runs, const activations *a, float *sums) {
+    if (gs_layout_of(type).has_mins) add_bases(w, runs, a, sums);
     for (int run = 0; run < runs; run++, w++) {
         GS_UNROLL
         for (int group = 0; group < groups_per_run(type); group++) {
             partial dots[TILE_TOKENS][TILE_VECTORS];
             dot_group(type, w, a, run, group, dots);
+            const vfloat scales[TILE_VECTORS] = {w->scale[group][0], w->scale[group][1]};
             GS_UNROLL
-            for (int i = 0; i < TILE_TOKENS * TILE_VECTORS; i++) {
-                const int t = i / TILE_VECTORS, v = i % TILE_VECTORS;
-                float *to = sums + t * PANEL_ROWS + v * LANES;
-                vfloat scaled = finish_partial(dots[t][v], is_wide(type)) * w->scale[group][v];
-                vfloat sum = multiply_add(scaled, splat(a[t].scale[run]), load(to));
-                store(to, gs_layout_of(type).has_mins ? multiply_add(w->base[v], splat(a[t].total[run]), sum) : sum);
+            for (int t = 0; t < TILE_TOKENS; t++) {
+                const vfloat token_scale = splat(a[t].scale[run]);
+                GS_UNROLL
+                for (int v = 0; v < TILE_VECTORS; v++) {
+                    float *to = sums + t * PANEL_ROWS + v * LANES;
+                    store(to, multiply_add(finish_partial(dots[t][v], is_wide(type)), scales[v] * token_scale, load(to)));
+                }
             }
         }
     }

@@ -2,7 +2,7 @@
 #include "cpu/product.h"
 
 /* The file is mapped in small pages, and the CPU's own prefetcher stops at the end of each. */
-enum { PREFETCH_BYTES = 4096, CACHE_LINE = 64 };
+enum { PREFETCH_BYTES = 8192, CACHE_LINE = 64 };
 
 GS_INLINE void prefetch_ahead(const uint8_t *at, int bytes) {
     GS_UNROLL

@@ -2,7 +2,7 @@
 #include "cpu/decode.h"
 #include "cpu/steps.h"
 
-void gs_gather(const gs_step *step, const gs_frame *frame, const gs_worker *worker) {
+void gs_gather(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_matrix *table = step->parts;
     const gs_range mine = gs_share(worker, frame->batch->count);
     for (int t = mine.first; t < mine.end; t++)
@@ -10,7 +10,7 @@ void gs_gather(const gs_step *step, const gs_frame *frame, const gs_worker *work
                       gs_frame_row(frame, step->out, t));
 }
 
-void gs_angles(const gs_step *step, const gs_frame *frame, const gs_worker *worker) {
+void gs_angles(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_range mine = gs_share(worker, frame->batch->count);
     for (int t = mine.first; t < mine.end; t++) {
         float *out = gs_frame_row(frame, step->out, t);
@@ -22,7 +22,7 @@ void gs_angles(const gs_step *step, const gs_frame *frame, const gs_worker *work
     }
 }
 
-void gs_norm(const gs_step *step, const gs_frame *frame, const gs_worker *worker) {
+void gs_norm(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const int width = frame->plan->widths[step->in];
     const gs_range mine = gs_share(worker, gs_step_rows(step, frame->batch));
     for (int t = mine.first; t < mine.end; t++) {
@@ -39,7 +39,7 @@ void gs_norm(const gs_step *step, const gs_frame *frame, const gs_worker *worker
 }
 
 /* Rows move up in order, so each worker takes its own columns of all of them. */
-void gs_select(const gs_step *step, const gs_frame *frame, const gs_worker *worker) {
+void gs_select(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_range mine = gs_share(worker, frame->plan->widths[step->out]);
     for (int t = 0; t < frame->batch->selected_count; t++)
         if (frame->batch->selected[t] != t)

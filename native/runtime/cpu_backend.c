@@ -22,7 +22,7 @@ void gs_cpu_close(gs_cpu_backend *cpu) {
     gs_arena_free(&cpu->arena);
 }
 
-static void run_steps(const gs_worker *worker, void *argument) {
+static void run_steps(gs_worker *worker, void *argument) {
     const gs_cpu_backend *cpu = argument;
     const gs_plan *plan = cpu->frame.plan;
     for (const gs_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
