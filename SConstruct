@@ -10,8 +10,8 @@ env = options.configure()
 SetOption("num_jobs", len(os.sched_getaffinity(0)))
 
 Default(Alias("engine", engine.library(env) + engine.variant_libraries(env) + engine.programs(env)))
-Alias("test-programs", ["engine", *engine.test_programs(env)])
-Alias("ceilings", engine.ceilings(env))
+ceilings = Alias("ceilings", engine.ceilings(env))
+Alias("test-programs", ["engine", ceilings, *engine.test_programs(env)])
 
 Help("""
 Targets:

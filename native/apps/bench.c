@@ -7,7 +7,6 @@
 #include <time.h>
 
 #include "apps/options.h"
-#include "base/json.h"
 #include "ggsmith.h"
 
 enum { MAX_ITEMS = 256, MAX_REPETITIONS = 1000, MAX_TOKENS = 1 << 22 };
@@ -87,30 +86,25 @@ static statistic summarize(const test *t, double (*sample)(const test *, int)) {
     return (statistic){mean, t->repetitions > 1 ? sqrt(squares / (t->repetitions - 1)) : 0};
 }
 
-static void write_samples(gs_json *json, const test *t, const char *unit, int decimals,
-                          double (*sample)(const test *, int)) {
+static void print_samples(const test *t, const char *unit, int decimals, double (*sample)(const test *, int)) {
     statistic s = summarize(t, sample);
-    gs_json_printf(json, ",\"avg_%s\":%.*f,\"stddev_%s\":%.*f,\"samples_%s\":[", unit, decimals, s.mean, unit, decimals,
-                   s.deviation, unit);
-    for (int i = 0; i < t->repetitions; i++) gs_json_printf(json, "%s%.*f", i ? "," : "", decimals, sample(t, i));
-    gs_json_printf(json, "]");
+    printf(",\"avg_%s\":%.*f,\"stddev_%s\":%.*f,\"samples_%s\":[", unit, decimals, s.mean, unit, decimals, s.deviation,
+           unit);
+    for (int i = 0; i < t->repetitions; i++) printf("%s%.*f", i ? "," : "", decimals, sample(t, i));
+    printf("]");
 }
 
 static void print_json(const test *t, const char *before, const char *after) {
-    gs_json json = {0};
-    gs_json_printf(&json, "{\"model_filename\":");
-    gs_json_string(&json, gs_text_of(t->path));
-    gs_json_printf(
-        &json, ",\"model_size\":%" PRId64 ",\"model_n_params\":%" PRId64 ",\"backends\":\"CPU\",\"variant\":\"%s\"",
-        gs_model_property(t->model, GS_WEIGHT_BYTES), gs_model_property(t->model, GS_PARAMETER_COUNT), gs_variant());
-    gs_json_printf(&json, ",\"n_threads\":%d,\"n_prompt\":%d,\"n_gen\":%d,\"n_depth\":%d", t->threads, t->prompt,
-                   t->generated, t->depth);
-    write_samples(&json, t, "ns", 0, nanoseconds);
-    write_samples(&json, t, "ts", 6, rate);
-    char *text = gs_json_finish(&json);
-    if (!text) die("out of memory.");
-    printf("%s%s}%s", before, text, after);
-    free(text);
+    printf("%s{\"model_filename\":\"", before);
+    for (const unsigned char *c = (const unsigned char *)t->path; *c; c++)
+        printf(*c < ' ' || strchr("\"\\", *c) ? "\\u%04x" : "%c", *c);
+    printf("\",\"model_size\":%" PRId64 ",\"model_n_params\":%" PRId64 ",\"backends\":\"CPU\",\"variant\":\"%s\"",
+           gs_model_property(t->model, GS_WEIGHT_BYTES), gs_model_property(t->model, GS_PARAMETER_COUNT), gs_variant());
+    printf(",\"n_threads\":%d,\"n_prompt\":%d,\"n_gen\":%d,\"n_depth\":%d", t->threads, t->prompt, t->generated,
+           t->depth);
+    print_samples(t, "ns", 0, nanoseconds);
+    print_samples(t, "ts", 6, rate);
+    printf("}%s", after);
 }
 
 static void print_table_row(const test *t, bool is_first) {

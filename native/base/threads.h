@@ -15,7 +15,7 @@ typedef struct gs_worker {
     int count;
     void (*barrier)(struct gs_worker *worker);
     gs_team *team;
-    alignas(64) int phase; /* flips at each barrier */
+    alignas(64) int phase;     /* flips at each barrier */
     atomic_int tasks_taken[2]; /* from this worker's share, by phase */
 } gs_worker;
 

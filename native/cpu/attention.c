@@ -133,13 +133,15 @@ void gs_attend(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     gs_range blocks[GS_MAX_BATCH]; /* of consecutive tokens of one sequence */
     int count = 0;
     for (int t = 0; t < batch->count; t++) {
-        bool joins = t && batch->rows[t].sequence == batch->rows[t - 1].sequence && t - blocks[count - 1].first < QUERIES;
+        bool joins =
+            t && batch->rows[t].sequence == batch->rows[t - 1].sequence && t - blocks[count - 1].first < QUERIES;
         if (!joins) blocks[count++].first = t;
         blocks[count - 1].end = t + 1;
     }
     for (int task; (task = gs_take_task(worker, a->kv_heads * count)) >= 0;) {
         const gs_range block = blocks[task % count];
         for (int first = block.first * group, end = block.end * group; first < end; first += QUERIES)
-            attend_queries(step, frame, gs_own_scratch(frame, worker), task / count, first, GS_MIN(QUERIES, end - first));
+            attend_queries(step, frame, gs_own_scratch(frame, worker), task / count, first,
+                           GS_MIN(QUERIES, end - first));
     }
 }

@@ -64,7 +64,8 @@ GS_INLINE run_scales decode_six_bit_scales(const gs_q4_k *block, int first) {
     uint32_t nibbles;
     memcpy(&first_four, block->packed, sizeof first_four);
     memcpy(&nibbles, block->packed + 8, sizeof nibbles);
-    const uint64_t last_four = ((nibbles | (uint64_t)(nibbles >> 4) << 32) & 0x0f0f0f0f0f0f0f0f) | (first_four >> 2 & 0x3030303030303030);
+    const uint64_t last_four =
+        ((nibbles | (uint64_t)(nibbles >> 4) << 32) & 0x0f0f0f0f0f0f0f0f) | (first_four >> 2 & 0x3030303030303030);
     first_four &= 0x3f3f3f3f3f3f3f3f;
     const uint64_t scales = (uint32_t)first_four | last_four << 32, mins = first_four >> 32 | last_four >> 32 << 32;
     const vfloat units = load_halves(block); /* d, dmin, and lanes that mean nothing */

@@ -80,7 +80,8 @@ void gs_matmul(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     for (int part = 0; part < parts; part++) tasks += GS_CEIL_DIV(step->parts[part].rows, size);
     for (int task; (task = gs_take_task(worker, tasks)) >= 0;) {
         int part = 0, column = 0, first = task * size;
-        for (; first >= step->parts[part].rows; column += step->parts[part++].rows) first -= GS_ROUND_UP(step->parts[part].rows, size);
+        for (; first >= step->parts[part].rows; column += step->parts[part++].rows)
+            first -= GS_ROUND_UP(step->parts[part].rows, size);
         compute_rows(&j, part, column, first, GS_MIN(size, step->parts[part].rows - first));
     }
 }

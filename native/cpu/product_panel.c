@@ -81,13 +81,16 @@ GS_INLINE void dot_group(gs_type type, const tile_run *w, const activations *a, 
 GS_INLINE void add_bases(const tile_run *w, int runs, const activations *a, float *sums) {
     vfloat held[TILE_TOKENS * TILE_VECTORS];
     GS_UNROLL
-    for (int i = 0; i < GS_COUNT(held); i++) held[i] = load(sums + i / TILE_VECTORS * PANEL_ROWS + i % TILE_VECTORS * LANES);
+    for (int i = 0; i < GS_COUNT(held); i++)
+        held[i] = load(sums + i / TILE_VECTORS * PANEL_ROWS + i % TILE_VECTORS * LANES);
     for (int run = 0; run < runs; run++) {
         GS_UNROLL
-        for (int i = 0; i < GS_COUNT(held); i++) held[i] = multiply_add(w[run].base[i % TILE_VECTORS], splat(a[i / TILE_VECTORS].total[run]), held[i]);
+        for (int i = 0; i < GS_COUNT(held); i++)
+            held[i] = multiply_add(w[run].base[i % TILE_VECTORS], splat(a[i / TILE_VECTORS].total[run]), held[i]);
     }
     GS_UNROLL
-    for (int i = 0; i < GS_COUNT(held); i++) store(sums + i / TILE_VECTORS * PANEL_ROWS + i % TILE_VECTORS * LANES, held[i]);
+    for (int i = 0; i < GS_COUNT(held); i++)
+        store(sums + i / TILE_VECTORS * PANEL_ROWS + i % TILE_VECTORS * LANES, held[i]);
 }
 
 GS_INLINE void add_tile(gs_type type, const tile_run *w, int runs, const activations *a, float *sums) {
@@ -104,7 +107,8 @@ GS_INLINE void add_tile(gs_type type, const tile_run *w, int runs, const activat
                 GS_UNROLL
                 for (int v = 0; v < TILE_VECTORS; v++) {
                     float *to = sums + t * PANEL_ROWS + v * LANES;
-                    store(to, multiply_add(finish_partial(dots[t][v], is_wide(type)), scales[v] * token_scale, load(to)));
+                    store(to,
+                          multiply_add(finish_partial(dots[t][v], is_wide(type)), scales[v] * token_scale, load(to)));
                 }
             }
         }

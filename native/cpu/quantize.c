@@ -4,18 +4,6 @@
  * either, every variant rounds alike and writes the same bytes. */
 #include "cpu/decode.h"
 #include "cpu/steps.h"
-#ifndef FLAT
-#define FLAT 2.f
-#endif
-#ifndef TRIES
-#define TRIES 8
-#endif
-#ifndef STRIDE
-#define STRIDE 0.15f
-#endif
-#ifndef REACH
-#define REACH 1
-#endif
 
 /* Values that share a scale, and the range of their codes less the type's zero. */
 typedef struct {
@@ -45,7 +33,8 @@ GS_INLINE vfloat round_to_half(vfloat v) {
     return load_halves(halves);
 }
 
-/* Large weights matter more to a model's answers than their squared error says, so they count for more. */
+/* Large weights matter more to a model's answers than their squared error says, so they count for more. The mean
+ * keeps that mild: with less of it, the plain squared error rises above llama-quantize's. */
 GS_INLINE void describe_group(group *g, gs_type type, const vfloat *x) {
     const gs_layout layout = gs_layout_of(type);
     g->x = x, g->count = layout.group, g->has_min = layout.has_mins;
@@ -54,7 +43,7 @@ GS_INLINE void describe_group(group *g, gs_type type, const vfloat *x) {
     for (int i = 0; i < g->count; i++) mean += magnitude(x[i]) * (1.f / layout.group);
     g->sum_w = g->sum_wx = splat(0);
     for (int i = 0; i < g->count; i++) {
-        g->sum_w += g->w[i] = FLAT * mean + magnitude(x[i]);
+        g->sum_w += g->w[i] = 2 * mean + magnitude(x[i]);
         g->sum_wx += g->wx[i] = g->w[i] * x[i];
     }
 }
@@ -96,7 +85,10 @@ GS_INLINE void keep_better(grid *best, vfloat *least, grid candidate, vfloat err
     *least = pick(better, error, *least);
 }
 
-/* Stretches the group's range over a little more or less than all the codes, and refits each rounding. */
+enum { STRETCHES = 8 };
+#define STRETCH_IN_CODES 0.15f
+
+/* Stretches the group's range over a little more or less than all the codes, and fits a grid to each rounding. */
 GS_INLINE grid search_grid(const group *g) {
     vfloat low = splat(0), high = splat(0);
     for (int i = 0; i < g->count; i++) low = smaller(low, g->x[i]), high = larger(high, g->x[i]);
@@ -104,8 +96,8 @@ GS_INLINE grid search_grid(const group *g) {
     const float steps = g->has_min ? g->highest : -g->lowest;
     grid best = {range / steps, min};
     vfloat least = error_of(g, round_onto(g, best), best);
-    for (int i = -TRIES; i <= TRIES; i++) {
-        moments m = round_onto(g, (grid){range / (steps + (float)i * STRIDE), min});
+    for (int i = -STRETCHES; i <= STRETCHES; i++) {
+        moments m = round_onto(g, (grid){range / (steps + (float)i * STRETCH_IN_CODES), min});
         grid fitted = best_grid(g, m);
         keep_better(&best, &least, fitted, error_of(g, m, fitted));
     }
@@ -119,7 +111,7 @@ GS_INLINE grid search_multiples(const group *g, grid wanted, grid unit) {
                        nearest(clamp(ratio(wanted.min, unit.min), 0, 63))};
     grid best = near;
     vfloat least = splat(INFINITY);
-    for (int i = -REACH; i <= REACH; i++)
+    for (int i = -1; i <= 1; i++)
         for (int j = -g->has_min; j <= g->has_min; j++) {
             grid multiples = {clamp(near.scale + (float)i, lowest, highest), clamp(near.min + (float)j, 0, 63)};
             grid on = {multiples.scale * unit.scale, multiples.min * unit.min};

@@ -65,20 +65,26 @@ def _client(env: Environment, target: str, *sources: str) -> list[Node]:
 
 
 def programs(env: Environment) -> list[Node]:
-    options, json = "native/apps/options.c", ("native/base/json.c", "native/base/error.c")
     return [
-        *_client(env, "$OUT/bin/ggsmith-run", "native/apps/run.c", options),
-        *_client(env, "$OUT/bin/ggsmith-bench", "native/apps/bench.c", options, *json),
+        program
+        for name in ("run", "bench")
+        for program in _client(env, f"$OUT/bin/ggsmith-{name}", f"native/apps/{name}.c", "native/apps/options.c")
     ]
 
 
+def _insider(env: Environment, target: str, *sources: str, wraps: tuple[str, ...] = ()) -> list[Node]:
+    """A test that reaches inside the library. It links the objects, and sits in lib/ to find the variants."""
+    flags = [*env["LINKFLAGS"], *(f"-Wl,--wrap={function}" for function in wraps)]
+    objects = _common(env, *sources) + _library_objects(env)
+    return list(env.Program(f"$OUT/lib/{target}", objects, LIBS=["m", "dl"], LINKFLAGS=flags))
+
+
 def test_programs(env: Environment) -> list[Node]:
-    """The kernel test reaches inside the library, so it links the objects, and sits in lib/ to find the variants."""
-    kernel_sources = _common(env, "tests/native/cpu/check_steps.c", "native/plan/reference.c")
     return [
-        *env.Program("$OUT/lib/check-steps", kernel_sources + _library_objects(env), LIBS=["m", "dl"]),
+        *_insider(env, "check-steps", "tests/native/cpu/check_steps.c", "native/plan/reference.c"),
+        *_insider(env, "dequantize", "tests/native/format/dequantize.c"),
+        *_insider(env, "load-mutants", "tests/native/format/load_mutants.c", wraps=("gs_map_file", "gs_unmap_file")),
         *_client(env, "$OUT/tests/check-api", "tests/native/runtime/check_api.c"),
-        *_client(env, "$OUT/tests/load-mutants", "tests/native/format/load_mutants.c"),
     ]
 
 

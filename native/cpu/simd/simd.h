@@ -8,7 +8,14 @@
 #include "base/numbers.h"
 
 #define GS_INLINE static inline __attribute__((always_inline))
+
+/* For loops whose bounds become constant once inlined. Given a count, clang would unroll before it knows them. */
+#ifdef __clang__
+#define GS_UNROLL _Pragma("clang loop unroll(full)")
+#pragma clang diagnostic ignored "-Wpass-failed"
+#else
 #define GS_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 #ifdef __AVX2__
 enum { LANES = 8 };
