@@ -72,7 +72,10 @@ class _Tokens:
             while texts[id_] in self.ids:
                 texts[id_] += "_"
         "".join(texts.values()).encode()  # JSON can spell lone surrogates, which are not text
-        return {"tokenizer.ggml.tokens": [texts[i] for i in range(rows)], "tokenizer.ggml.token_type": list(kinds)}
+        return {
+            "tokenizer.ggml.tokens": [texts[i] for i in range(rows)],
+            "tokenizer.ggml.token_type": list(map(int, kinds)),
+        }
 
 
 def _merges(path: Path, model: dict[str, Any]) -> list[str]:

@@ -55,8 +55,8 @@ def _open_model(args: argparse.Namespace, **options: Any) -> Model:
 
 
 def _run(args: argparse.Namespace) -> None:
-    settings = {field.name: getattr(args, field.name) for field in dataclasses.fields(Sampling)}
-    sampling = Sampling(**settings | {"seed": None if args.seed == -1 else args.seed})
+    args.seed = None if args.seed == -1 else args.seed
+    sampling = Sampling(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sampling)})
     with _open_model(args, context=args.ctx_size, threads=args.threads) as model:
         prompt = model.chat_prompt([{"role": "user", "content": args.prompt}]) if args.chat else args.prompt
         for piece in model.stream(
@@ -75,7 +75,7 @@ def _bench(arguments: list[str]) -> NoReturn:
     """Hands over to the native program, which knows every flag but -hf."""
     while found := [i for i, word in enumerate(arguments[:-1]) if word in ("-hf", "--hf-repo")]:
         arguments[found[0] : found[0] + 2] = ["-m", str(_fetch(arguments[found[0] + 1]))]
-    program = _native.engine_folder() / "bin/ggsmith-bench"
+    program = str(_native.engine_folder() / "bin/ggsmith-bench")
     os.execv(program, [program, *arguments])
 
 

@@ -92,7 +92,7 @@ class Model:
         return int(self._call_context("gs_context_length"))
 
     def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
-        """`add_special` adds the BOS or EOS that the model asks for. `parse_special` reads control tokens in the text."""
+        """`add_special` adds the BOS or EOS that the model asks for. `parse_special` reads control tokens."""
         encoded = _utf8(text)
         ids = (ctypes.c_int32 * (len(encoded) + 2))()
         flags = _native.ADD_SPECIAL * add_special | _native.PARSE_SPECIAL * parse_special
@@ -111,8 +111,10 @@ class Model:
         template = self._bytes("gs_model_string", b"tokenizer.chat_template")
         if template is None:
             raise Error(f"{self._path} has no chat template. Use an instruction-tuned model, or leave out --chat.")
-        for message in messages:
-            _utf8("".join(message.values()))
+        for field, text in (item for message in messages for item in message.items()):
+            if not isinstance(text, str):
+                raise Error(f"a message's {field} is a {type(text).__name__}. Give it as text.")
+            _utf8(text)
         roles = {"bos_token": _native.BOS_TOKEN, "eos_token": _native.EOS_TOKEN}
         named = {
             name: self.detokenize([id_])
@@ -141,7 +143,7 @@ class Model:
 
     def _append(self, ids: Sequence[int], wanted: int, logits: Any) -> None:
         """Gets the logits of the last `wanted` ids."""
-        inputs = [(whole("a token id", int(id_)), 0, i >= len(ids) - wanted) for i, id_ in enumerate(ids)]
+        inputs = [_native.Input(whole("a token id", int(id_)), 0, i >= len(ids) - wanted) for i, id_ in enumerate(ids)]
         with self._lock:
             self._call_context("gs_eval", (_native.Input * len(ids))(*inputs), len(ids), logits)
             self._changes += 1
