@@ -1,0 +1,143 @@
+"""Measures conversion against llama-quantize, and the engine against this CPU's ceilings.
+
+Each round runs everything once, so that a ratio compares runs from the same minutes. Run it from the checkout, with
+ggsmith installed: python -m tools.bench.benchmark --llama-quantize PATH
+"""
+
+import argparse
+import json
+import math
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ggsmith
+
+CHECKOUT = Path(__file__).parents[2]
+GGSMITH = [sys.executable, "-m", "ggsmith"]
+
+
+@dataclass(frozen=True)
+class Run:
+    output: str
+    seconds: float
+    peak_bytes: int
+
+
+def run(*command: object) -> Run:
+    words = list(map(str, command))
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
+        start = time.monotonic()
+        try:
+            process = subprocess.Popen(words, stdout=output, stderr=log)
+        except OSError as error:
+            sys.exit(f"error: {words[0]}: {error.strerror}. Check the path.")
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        seconds = time.monotonic() - start
+        stream = log if process.returncode else output
+        stream.seek(0)
+        text = stream.read().decode(errors="replace")
+    if process.returncode:
+        sys.exit(f"error: {shlex.join(words)} failed:\n{text[-2000:]}")
+    return Run(text, seconds, usage.ru_maxrss * 1024)
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one token costs in the weight matrices. Attention is left out, so shares of a ceiling are lower bounds."""
+
+    prompt_multiply_adds: int
+    generation_bytes: int
+
+
+def work_per_token(file: dict[str, Any]) -> Work:
+    tensors = {tensor["name"]: tensor for tensor in file["tensors"]}
+    last = file["metadata"][f"{file['metadata']['general.architecture']}.block_count"] - 1
+    skipped = (f"blk.{last}.attn_output", f"blk.{last}.ffn_")  # a prompt needs these for its final token alone
+    matrices = [t for name, t in tensors.items() if name.startswith("blk.") and len(t["shape"]) == 2]
+    output = tensors.get("output.weight", tensors["token_embd.weight"])
+    return Work(
+        sum(math.prod(t["shape"]) for t in matrices if not t["name"].startswith(skipped)),
+        sum(t["bytes"] for t in [*matrices, output]),
+    )
+
+
+def _rates(program: list[str], file: Path, args: argparse.Namespace) -> tuple[float, float]:
+    flags = ["-m", file, "-p", args.prompt, "-n", args.generate, "-t", args.threads, "-r", 2, "-o", "json"]
+    text = run(*program, *flags).output
+    prompt, generation = (test["avg_ts"] for test in json.loads(text[text.index("[\n") :]))
+    return prompt, generation
+
+
+def _conversion_round(args: argparse.Namespace, f16: Path, ours: Path) -> dict[str, float]:
+    theirs = ours.with_name("peer.gguf")
+    for path in (ours, theirs):
+        path.unlink(missing_ok=True)
+    peer = run(args.llama_quantize, f16, theirs, "Q4_K_M", args.threads)
+    own = run(*GGSMITH, "convert", args.model, "-o", ours, "--type", "q4_k_m", "-t", args.threads)
+    return {
+        "Checkpoint to Q4_K_M, s": own.seconds,
+        "llama-quantize from F16, s": peer.seconds,
+        "Conversion time / llama-quantize's": own.seconds / peer.seconds,
+        "Conversion peak RSS, MB": own.peak_bytes / 1e6,
+    }
+
+
+def _engine_round(args: argparse.Namespace, file: Path) -> dict[str, float]:
+    ceilings = json.loads(run(CHECKOUT / "build/bench/ceilings", args.threads).output)
+    multiply_adds, memory = ceilings["multiply_adds_per_second"], ceilings["bytes_per_second"]
+    (prompt, generation), work = _rates([*GGSMITH, "bench"], file, args), work_per_token(ggsmith.inspect(file))
+    figures = {
+        "Prompt, tokens/s": prompt,
+        "Multiply-add ceiling, G/s": multiply_adds / 1e9,
+        "Prompt, % of the ceiling": 100 * prompt * work.prompt_multiply_adds / multiply_adds,
+        "Generation, tokens/s": generation,
+        "Memory ceiling, GB/s": memory / 1e9,
+        "Generation, % of the ceiling": 100 * generation * work.generation_bytes / memory,
+    }
+    if args.peer_bench:
+        peer_prompt, peer_generation = _rates(shlex.split(args.peer_bench), file, args)
+        figures |= {"Prompt / peer's": prompt / peer_prompt, "Generation / peer's": generation / peer_generation}
+    return figures
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("give 1 or more")
+    return int(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--llama-quantize", required=True, metavar="PATH", help="one that was built for this CPU")
+    parser.add_argument("--peer-bench", metavar="COMMAND", help="a peer's llama-bench, with any flags of its own")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a folder or a hub id")
+    for name, default in (("threads", 2), ("rounds", 5), ("prompt", 512), ("generate", 64)):
+        parser.add_argument(f"--{name}", type=_positive, default=default, help="default %(default)s")
+    args = parser.parse_args()
+
+    system = ggsmith.info()
+    if "avx2" not in system["features"]:
+        sys.exit("error: the ceilings are measured with AVX2, which this CPU lacks. Use `ggsmith bench`.")
+    run(sys.executable, "-m", "SCons", "-C", CHECKOUT, "ceilings")
+    with tempfile.TemporaryDirectory(dir=CHECKOUT / "build") as folder:
+        f16, ours = Path(folder, "f16.gguf"), Path(folder, "q4_k_m.gguf")
+        run(*GGSMITH, "convert", args.model, "-o", f16, "--type", "f16")  # also downloads, and warms the file cache
+        rounds = [_conversion_round(args, f16, ours) | _engine_round(args, ours) for _ in range(args.rounds)]
+
+    print(f"{args.model}, {args.threads} threads, {system['variant']} on {system['cpu']}, {args.rounds} rounds\n")
+    print("| Figure | Median | Lowest | Highest |\n|---|---:|---:|---:|")
+    for name in rounds[0]:
+        values = [figures[name] for figures in rounds]
+        print(f"| {name} | {statistics.median(values):.3g} | {min(values):.3g} | {max(values):.3g} |")
+
+
+if __name__ == "__main__":
+    main()
