@@ -1,0 +1,79 @@
+"""An output appears whole or not at all, and nothing else changes."""
+
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from types import SimpleNamespace
+
+import pytest
+
+import ggsmith
+from tests.support.commands import GGSMITH, assert_refused, output_of, run
+
+
+def test_existing_output_is_kept_unless_forced(tiny, tiny_as, tmp_path):
+    (output := tmp_path / "out.gguf").write_text("mine")
+    assert_refused(run(*GGSMITH, "convert", tiny, "-o", output), output, "--force")
+    assert output.read_text() == "mine"
+    output_of(*GGSMITH, "convert", tiny, "-o", output, "--force")
+    assert output.read_bytes() == tiny_as("q4_k_m").read_bytes()
+
+
+def test_output_that_appears_meanwhile_is_kept(tiny, tmp_path):
+    output = tmp_path / "out.gguf"
+    with pytest.raises(ggsmith.Error, match="exists"):
+        ggsmith.convert(tiny, output, progress=lambda done, total: output.write_text("mine"))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_an_input_is_never_the_output(checkpoint, name):
+    before = (checkpoint / name).read_bytes()
+    with pytest.raises(ggsmith.Error, match="checkpoint's own files"):
+        ggsmith.convert(checkpoint, checkpoint / ".." / checkpoint.name / name, force=True)
+    assert (checkpoint / name).read_bytes() == before
+
+
+def test_lack_of_space_is_found_before_the_work(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(ggsmith.Error, match="Free some space"):
+        ggsmith.convert(tiny, tmp_path, progress=lambda done, total: pytest.fail("the work started"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_write_keeps_the_old_output(tiny, tmp_path):
+    (output := tmp_path / "out.gguf").write_text("mine")
+
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    assert_refused(run(*GGSMITH, "convert", tiny, "-o", output, "--force", preexec_fn=limit_file_size), output)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_no_output(smol, tmp_path, number):
+    command = [*GGSMITH, "convert", smol, "-o", tmp_path / "out.gguf", "-t", "1"]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 - a background job inherits it ignored
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=restore) as process:
+        while process.poll() is None and not any(path.stat().st_size for path in tmp_path.iterdir()):
+            time.sleep(0.005)
+        process.send_signal(number)
+        assert b"Traceback" not in process.stderr.read()
+    assert process.returncode != 0
+    assert [path.suffix for path in tmp_path.iterdir()] == [".partial"] * (number == signal.SIGKILL)
+
+
+def test_dry_run_gives_the_exact_size_and_writes_nothing(tiny, tiny_as, tmp_path):
+    assert f"{tiny_as('q4_k_m').stat().st_size:,} bytes" in output_of(
+        *GGSMITH, "convert", tiny, "--dry-run", cwd=tmp_path
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def test_flags_of_convert_hf_to_gguf(tiny, tiny_as, tmp_path):
+    result = run(*GGSMITH, "convert", tiny, "--outfile", tmp_path / "new" / "x-{FTYPE}.gguf", "--outtype", "auto")
+    assert (tmp_path / "new" / "x-BF16.gguf").read_bytes() == tiny_as("bf16").read_bytes()
+    assert (result.stdout, result.stderr.splitlines()[0]) == ("", "converting: 100%")

@@ -1,0 +1,100 @@
+import pytest
+from gguf import TokenType
+from tokenizers import AddedToken, normalizers, processors
+
+import ggsmith
+from tests.support.checkpoints import END, PAD, START, TURN, VOCAB, edit_json, split_by, train_tokenizer
+from tests.support.files import metadata_of
+from tests.support.judges import source_ids, stock_ids
+
+
+def converted(folder, tokenizer=None):
+    if tokenizer:
+        tokenizer.save(str(folder / "tokenizer.json"))
+    return ggsmith.convert(folder, folder.parent, type="f16")
+
+
+def assert_ids_agree(folder, file, text):
+    assert ggsmith.Model(file).tokenize(text) == stock_ids(file, text) == source_ids(folder, text)
+
+
+def test_added_tokens_are_matched_and_spare_rows_get_unique_padding(checkpoint):
+    tokenizer = train_tokenizer()
+    tokenizer.add_tokens(["keeper", "keepers", "two words", "é", "[PAD440]"])
+    file = converted(checkpoint, tokenizer)
+    assert_ids_agree(checkpoint, file, "keepers<|end|> bookkeeper, two words [PAD441] [PAD440] café")
+    metadata = metadata_of(file)
+    assert len(set(metadata["tokenizer.ggml.tokens"])) == VOCAB
+    kinds = metadata["tokenizer.ggml.token_type"]
+    assert [kinds[i] for i in (END, 100, tokenizer.token_to_id("two words"), VOCAB - 1)] == [
+        TokenType.CONTROL,
+        TokenType.NORMAL,
+        TokenType.USER_DEFINED,
+        TokenType.UNUSED,
+    ]
+    assert ggsmith.Model(file).tokenize("韩") == source_ids(checkpoint, "韩")  # its first byte is spelled é
+
+
+@pytest.mark.parametrize("single", ["<|start|> $A", "$A <|end|>", "<|turn|> $A <|end|>"])
+def test_post_processor_decides_what_wraps_a_text(checkpoint, single):
+    tokenizer, specials = train_tokenizer(), [("<|start|>", START), ("<|end|>", END), ("<|turn|>", TURN)]
+    tokenizer.post_processor = processors.Sequence(
+        [processors.ByteLevel(), processors.TemplateProcessing(single, special_tokens=specials)]
+    )
+    file = converted(checkpoint, tokenizer)
+    assert ggsmith.Model(file).tokenize("storms") == source_ids(checkpoint, "storms")
+    if not single.startswith("$A"):  # llama-tokenize adds an EOS only where it adds a BOS
+        assert stock_ids(file, "storms") == source_ids(checkpoint, "storms")
+    assert not {START, END, TURN} & set(ggsmith.Model(file).tokenize("storms", add_special=False))
+
+
+def test_every_end_token_is_kept(checkpoint, caplog):
+    edit_json(checkpoint / "generation_config.json", eos_token_id=[TURN, PAD, 50])
+    metadata = metadata_of(converted(checkpoint))
+    assert [metadata[f"tokenizer.ggml.{name}_token_id"] for name in ("eos", "eot", "eom")] == [END, TURN, PAD]
+    assert metadata["tokenizer.ggml.eos_token_ids"] == [END, TURN, PAD, 50]
+    assert "may not stop at [50]" in caplog.text
+
+
+def test_an_end_token_marked_as_normal_becomes_a_control_token(checkpoint):
+    edit_json(checkpoint / "tokenizer.json", lambda content: content["added_tokens"][END].update(special=False))
+    assert metadata_of(converted(checkpoint))["tokenizer.ggml.token_type"][END] == TokenType.CONTROL
+
+
+def test_merges_as_strings_equal_merges_as_pairs(checkpoint, tiny_as):
+    edit_json(
+        checkpoint / "tokenizer.json", lambda t: t["model"].update(merges=list(map(" ".join, t["model"]["merges"])))
+    )
+    assert converted(checkpoint).read_bytes() == tiny_as("f16").read_bytes()
+
+
+def test_template_file_wins_and_loses_its_byte_order_mark(checkpoint):
+    (checkpoint / "chat_template.jinja").write_bytes("\ufeff«a»\r\nb".encode())
+    assert metadata_of(converted(checkpoint))["tokenizer.chat_template"] == "«a»\nb"
+
+
+def test_default_template_is_taken_from_a_named_list(checkpoint):
+    templates = [{"name": "rag", "template": "other"}, {"name": "default", "template": "wanted"}]
+    edit_json(checkpoint / "tokenizer_config.json", chat_template=templates)
+    assert metadata_of(converted(checkpoint))["tokenizer.chat_template"] == "wanted"
+
+
+TWO_PREFIXES = processors.TemplateProcessing("<|start|> <|start|> $A", special_tokens=[("<|start|>", START)])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda t: setattr(t, "pre_tokenizer", split_by(r"\w+|\W")), r"pre-tokenizer \\w\+"),
+        (lambda t: setattr(t.pre_tokenizer, "add_prefix_space", True), "add_prefix_space"),
+        (lambda t: setattr(t, "normalizer", normalizers.Lowercase()), "normalizer Lowercase"),
+        (lambda t: setattr(t, "post_processor", TWO_PREFIXES), "post_processor"),
+        (lambda t: setattr(t.model, "byte_fallback", True), "SentencePiece"),
+        (lambda t: setattr(t.model, "ignore_merges", True), "ignore_merges"),
+        (lambda t: t.add_tokens([AddedToken("<mask>", lstrip=True)]), "'<mask>' has lstrip"),
+    ],
+)
+def test_a_tokenizer_that_would_give_other_ids_is_refused(checkpoint, change, cause):
+    change(tokenizer := train_tokenizer())
+    with pytest.raises(ggsmith.Error, match=rf"tokenizer\.json.*{cause}"):
+        converted(checkpoint, tokenizer)

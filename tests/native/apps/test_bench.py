@@ -1,0 +1,46 @@
+import json
+import shutil
+import statistics
+
+import pytest
+
+from tests.support.commands import GGSMITH, assert_refused, output_of, run
+from tests.support.judges import stock_tool
+
+
+def test_matrix_and_fields_are_llama_benchs(tiny_as, tmp_path):
+    file = shutil.copy(tiny_as("q8_0"), tmp_path / 'a "quoted" name.gguf')
+    flags = ["-m", file, "-p", "8,0", "-p", 16, "-n", 4, "-d", "0,5", "-t", "1,2", "-r", 3, "-o", "json"]
+    ours, stock = (
+        json.loads(output_of(*program, *flags)) for program in ([*GGSMITH, "bench"], [stock_tool("llama-bench")])
+    )
+    same = ["model_filename", "model_size", "model_n_params", "n_threads", "n_depth", "n_prompt", "n_gen"]
+    assert [[test[name] for name in same] for test in ours] == [[test[name] for name in same] for test in stock]
+    for test in ours:
+        assert test.keys() - stock[0].keys() == {"variant"}
+        rates = [1e9 * (test["n_prompt"] + test["n_gen"]) / time for time in test["samples_ns"]]
+        assert len(rates) == 3
+        assert (test["avg_ts"], test["stddev_ts"]) == pytest.approx(
+            (statistics.mean(rates), statistics.stdev(rates)), 1e-2
+        )
+
+
+def test_default_output_is_a_table_of_pp512_and_tg128(tiny_as):
+    rows = output_of(*GGSMITH, "bench", "-m", tiny_as("f16")).splitlines()
+    assert [row.split(" | ")[4] for row in rows[2:]] == ["pp512", "tg128"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["-p", "8,x"], '-p is "x"'),
+        (["-r", 0], "-r"),
+        (["-o", "xml"], "xml"),
+        (["--fast"], "--fast"),
+        (["-n"], "needs a value"),
+        (["-p", 0, "-n", 0], "nothing to time"),
+        (["-m", "absent.gguf"], "absent.gguf"),
+    ],
+)
+def test_bad_arguments_get_one_message(tiny_as, flags, cause):
+    assert_refused(run(*GGSMITH, "bench", "-m", tiny_as("f16"), *flags), cause)

@@ -1,0 +1,209 @@
+/* Holds the chosen variant's kernels to the plain reference, at awkward sizes and thread counts. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "ggsmith.h"
+#include "plan/reference.h"
+#include "runtime/cpu_backend.h"
+
+enum { IN, OUT, THIRD, UNUSED_OUTPUT, SEQUENCES = 3, LENGTH = 300 };
+
+static gs_arena arena;
+static gs_batch batch;
+static int checks, failures;
+
+static uint32_t random_below(uint32_t limit) {
+    static uint64_t counter;
+    return gs_mix64(++counter) % limit;
+}
+
+static float random_real(void) { return (float)random_below(20001) / 10000 - 1; }
+
+static float *random_floats(size_t count) {
+    float *values = GS_NEW(&arena, float, count);
+    for (size_t i = 0; i < count; i++) values[i] = random_real();
+    return values;
+}
+
+/* The back end and the reference, on the same plan and the same random buffers. */
+typedef struct {
+    gs_cpu_backend cpu;
+    gs_reference reference;
+} pair;
+
+static void fill(pair *p, int buffer) {
+    size_t count = (size_t)batch.count * p->reference.plan->widths[buffer];
+    for (size_t i = 0; i < count; i++)
+        p->cpu.frame.buffers[buffer][i] = p->reference.buffers[buffer][i] = random_real();
+}
+
+static void open_pair(pair *p, gs_plan *plan) {
+    plan->output = UNUSED_OUTPUT;
+    if (!gs_cpu_open(&p->cpu, plan, SEQUENCES, LENGTH, 1 + random_below(6))) exit(printf("%s\n", gs_error()) > 0);
+    const gs_attention *a = &plan->attention;
+    p->reference =
+        (gs_reference){plan, .length = LENGTH,
+                       .cache = GS_NEW(&arena, float, SEQUENCES * LENGTH * 2 * a->layers * a->kv_heads * a->head_size)};
+    for (int buffer = 0; buffer < UNUSED_OUTPUT; buffer++) {
+        p->reference.buffers[buffer] = GS_NEW(&arena, float, GS_MAX_BATCH * plan->widths[buffer]);
+        fill(p, buffer);
+    }
+}
+
+static void close_pair(pair *p) {
+    gs_cpu_close(&p->cpu);
+    gs_arena_free(&arena);
+}
+
+/* The tolerance is a share of the largest expected value. */
+static void compare(pair *p, const char *what, int buffer, double tolerance) {
+    const gs_plan *plan = p->reference.plan;
+    gs_cpu_run(&p->cpu, &batch, NULL);
+    for (int i = 0; i < plan->step_count; i++) gs_reference_step(&p->reference, &plan->steps[i], &batch);
+    const float *got = p->cpu.frame.buffers[buffer], *want = p->reference.buffers[buffer];
+    double largest = 0, error = 0;
+    for (int i = 0; i < batch.count * plan->widths[buffer]; i++) {
+        largest = fmax(largest, fabsf(want[i]));
+        error = fmax(error, isnan(got[i] - want[i]) ? INFINITY : fabsf(got[i] - want[i]));
+    }
+    checks++;
+    if (largest > 0 && error <= tolerance * largest) return;
+    printf("%s, %d tokens, widths %d and %d: error %g of %g\n", what, batch.count, plan->widths[IN], plan->widths[OUT],
+           error, largest);
+    failures++;
+}
+
+/* Extreme weights have their highest or lowest code nearly everywhere, which is where int16 sums could overflow. */
+static gs_matrix random_matrix(gs_type type, int rows, int columns, bool extreme) {
+    const size_t count = (size_t)rows * columns;
+    float *values = random_floats(count);
+    for (size_t i = 0; extreme && i < count; i++)
+        values[i] = (i % 16 && i / columns % 2 ? 1.f : -1.f) * (i / columns % 4 < 2 ? 1 : -1);
+    uint8_t *data = malloc(gs_bytes_of(type, count)); /* exactly sized, so that a sanitizer sees any read past it */
+    if (!gs_quantize(GS_F32, values, count, type, data)) exit(printf("%s\n", gs_error()) > 0);
+    for (size_t i = 0; extreme && type == GS_Q8_0 && i < count / 32; i += 3)
+        memset(((gs_q8_0 *)data)[i].codes, -128, 32);
+    return (gs_matrix){type, rows, columns, data, random_below(2) ? random_floats(rows) : NULL};
+}
+
+/* The reference gets values that int8 holds exactly. Kernels that quantize get them off by under half a step, and
+ * must round back to them. */
+static void fill_with_steps(pair *p, bool quantizes, bool extreme) {
+    const int columns = p->reference.plan->widths[IN];
+    for (int t = 0; t < batch.count; t++)
+        for (int first = 0; first < columns; first += 32) {
+            const float step = (1.5f + random_real()) / 127;
+            const int peak = (int)random_below(32);
+            for (int i = 0; i < GS_MIN(32, columns - first); i++) {
+                const float code = extreme || i == peak ? (t % 2 ? -127 : 127) : (float)random_below(253) - 126;
+                const float noise = quantizes && fabsf(code) < 127 ? 0.45f * random_real() : 0;
+                p->reference.buffers[IN][t * columns + first + i] = code * step;
+                p->cpu.frame.buffers[IN][t * columns + first + i] = (code + noise) * step;
+            }
+        }
+}
+
+static void check_product(gs_step_kind kind, const gs_type *types, int count, int rows, int columns, bool extreme) {
+    gs_step step = {kind, IN, OUT, .part_count = count, .accumulates = kind == GS_STEP_MATMUL && random_below(2)};
+    gs_plan plan = {&step, 1, {[IN] = columns}};
+    bool quantizes = true;
+    for (int i = 0; i < count; i++) {
+        step.parts[i] = random_matrix(types[i], kind == GS_STEP_GATED ? rows : rows + 5 * i, columns, extreme);
+        if (!i || kind == GS_STEP_MATMUL) plan.widths[OUT] += step.parts[i].rows;
+        quantizes &= !gs_is_float(types[i]);
+    }
+    char what[64];
+    snprintf(what, sizeof what, "%s of type %d",
+             kind == GS_STEP_GATED ? "gated"
+             : extreme             ? "extreme matmul"
+                                   : "matmul",
+             *types);
+    pair p;
+    open_pair(&p, &plan);
+    fill_with_steps(&p, quantizes, extreme);
+    compare(&p, what, OUT, 2e-5);
+    close_pair(&p);
+    for (int i = 0; i < count; i++) free((void *)step.parts[i].data);
+}
+
+#define LISTED(type) type,
+static const gs_type TYPES[] = {GS_EACH_FLOAT_TYPE(LISTED) GS_EACH_QUANTIZED_TYPE(LISTED)};
+
+static void check_products(void) {
+    static const int TOKENS[] = {1, 2, 4, 5, 8, 23}, ROWS[] = {7, 16, 61, 531};
+    for (int t = 0; t < GS_COUNT(TOKENS); t++)
+        for (int i = 0; i < GS_COUNT(TYPES); i++) {
+            batch.count = TOKENS[t];
+            const int block = gs_layout_of(TYPES[i]).values;
+            for (int r = 0; r < GS_COUNT(ROWS); r++)
+                check_product(GS_STEP_MATMUL, &TYPES[i], 1, ROWS[r], block * (1 + random_below(600 / block)), false);
+            check_product(GS_STEP_MATMUL, &TYPES[i], 1, 20, 512, true);
+            const gs_type mixed[] = {TYPES[i], TYPES[t % 2 ? i : (int)random_below(GS_COUNT(TYPES))],
+                                     TYPES[random_below(GS_COUNT(TYPES))]};
+            check_product(GS_STEP_MATMUL, mixed, 3, 43, 512, false);
+            check_product(GS_STEP_GATED, mixed, 2, 77, 256, false);
+        }
+    batch.count = GS_MAX_BATCH;
+    check_product(GS_STEP_GATED, (gs_type[]){GS_Q4_K, GS_Q8_0}, 2, 9, 256, false);
+}
+
+static void check_attention(gs_attention a) {
+    const float *frequencies = random_floats(a.rope_pairs);
+    uint8_t *axes = GS_NEW(&arena, uint8_t, a.rope_pairs);
+    for (int i = 0; i < a.rope_pairs; i++) axes[i] = random_below(GS_POSITION_AXES);
+    gs_step steps[] = {
+        {GS_STEP_ANGLES, .out = THIRD, .frequencies = frequencies, .axes = axes},
+        {GS_STEP_ROPE, THIRD, IN, .layer = 1},
+        {GS_STEP_ATTENTION, IN, OUT, .layer = 1},
+    };
+    gs_plan plan = {steps,
+                    GS_COUNT(steps),
+                    {(a.heads + 2 * a.kv_heads) * a.head_size, a.heads * a.head_size, 2 * a.rope_pairs},
+                    .attention = a};
+    pair p;
+    open_pair(&p, &plan);
+    static const int COUNTS[] = {1, 70, 3, 1, 130, 40, 2};
+    int used[SEQUENCES] = {0};
+    for (int i = 0; i < GS_COUNT(COUNTS); i++) {
+        batch.count = COUNTS[i];
+        for (int t = 0; t < batch.count; t++) { /* mostly sequence 1, with the others in between */
+            const int sequence = batch.count > 100 || random_below(6) ? 1 : (int)random_below(SEQUENCES);
+            batch.rows[t] = (gs_row){0, sequence, used[sequence]++, {random_below(99999), random_below(50), t}};
+        }
+        fill(&p, IN);
+        compare(&p, "attention", OUT, 2e-5);
+    }
+    close_pair(&p);
+}
+
+static void check_row_steps(gs_type type, int tokens) {
+    const int width = gs_is_float(type) ? 77 : 256;
+    batch = (gs_batch){.count = tokens};
+    for (int t = 0; t < tokens; t++) {
+        batch.rows[t].token = random_below(10);
+        if (random_below(2)) batch.selected[batch.selected_count++] = t;
+    }
+    gs_step steps[] = {
+        {GS_STEP_GATHER, .out = IN, .parts = {random_matrix(type, 10, width, false)}},
+        {GS_STEP_NORM, IN, OUT, .gain = random_floats(width), .epsilon = 0.01f},
+        {GS_STEP_SELECT, .out = OUT, .selected = true},
+    };
+    gs_plan plan = {steps, GS_COUNT(steps), {width, width}};
+    pair p;
+    open_pair(&p, &plan);
+    compare(&p, "gather, norm and select", OUT, 1e-6);
+    close_pair(&p);
+    free((void *)steps->parts->data);
+}
+
+int main(void) {
+    check_products();
+    check_attention((gs_attention){2, 4, 4, 64, 32, 0.5f});
+    check_attention((gs_attention){2, 9, 3, 22, 7, 2.0f});
+    check_attention((gs_attention){3, 40, 1, 2, 1, 9.0f});
+    check_attention((gs_attention){2, 2, 1, 152, 76, 0.1f});
+    for (int i = 0; i < GS_COUNT(TYPES); i++) check_row_steps(TYPES[i], 1 + 3 * i);
+    printf("%s: %d checks, %d failed\n", gs_variant(), checks, failures);
+    return failures > 0;
+}

@@ -1,0 +1,102 @@
+/* load-mutants GGUF SEED COUNT: damages a valid file in many ways, and uses each result as far as the library allows.
+ *
+ * The linker sends the library's file mapping here, and it gets an exactly sized heap copy: AddressSanitizer does not
+ * see a read past the end of a mapping. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/numbers.h"
+#include "format/gguf.h"
+#include "ggsmith.h"
+
+enum { SECONDS_PER_MUTANT = 20 };
+
+static gs_mapping mutant;
+static uint64_t counter;
+
+bool __real_gs_map_file(gs_mapping *mapping, const char *path);
+
+bool __wrap_gs_map_file(gs_mapping *mapping, const char *path) {
+    if (!mutant.bytes) return __real_gs_map_file(mapping, path);
+    *mapping = mutant;
+    return true;
+}
+
+void __wrap_gs_unmap_file(gs_mapping *mapping) { (void)mapping; }
+
+static size_t random_below(size_t limit) { return gs_mix64(++counter) % limit; }
+
+/* Most bytes are token text and weights, so most damage is aimed at the fields around the names. */
+static size_t pick_offset(const gs_gguf *valid) {
+    const uint8_t *start = valid->mapping.bytes;
+    const size_t aim = random_below(10);
+    if (aim == 0) return random_below(24);
+    if (aim == 1) return random_below(valid->mapping.size);
+    if (aim == 2) return random_below(valid->tensors->data - start);
+    const gs_text name = aim < 8 ? valid->entries[random_below(valid->entry_count)].name
+                                 : valid->tensors[random_below(valid->tensor_count)].name;
+    const size_t at = (const uint8_t *)name.bytes - start;
+    return random_below(8) ? at + name.length + 4 * random_below(aim < 8 ? 3 : 8)
+                           : at - 8 + random_below(8 + name.length);
+}
+
+static void damage(const gs_gguf *valid, uint8_t *bytes, size_t size) {
+    static const uint64_t EDGES[] = {
+        0,         1,        2,          3,          8,          9,          31,        32,         255,
+        256,       512,      1024,       1 << 16,    1 << 18,    1 << 22,    1 << 24,   0x7f800000, 0x7fc00000,
+        INT32_MAX, 1u << 31, UINT32_MAX, 1ull << 32, 1ull << 47, 1ull << 61, INT64_MAX, 1ull << 63, UINT64_MAX - 31,
+        UINT64_MAX};
+    const size_t at = pick_offset(valid), width = 1 << random_below(4);
+    uint64_t value = 0;
+    if (at + width > size) return;
+    memcpy(&value, bytes + at, width);
+    switch (random_below(4)) {
+    case 0: value ^= 1ull << random_below(8 * width); break;
+    case 1: value += random_below(9) - 4; break;
+    case 2: value = random_below(42); break;
+    default: value = EDGES[random_below(GS_COUNT(EDGES))];
+    }
+    memcpy(bytes + at, &value, width);
+}
+
+static void use(const gs_model *model) {
+    static const char TEXT[] = "It's 12 naïve 你好 words,\n\n  <|end|> and a few more of them.";
+    int32_t ids[sizeof TEXT + 2], vocab_size = gs_model_property(model, GS_VOCAB_SIZE);
+    gs_input inputs[7];
+    const int64_t count =
+        gs_tokenize(model, TEXT, sizeof TEXT - 1, GS_ADD_SPECIAL | GS_PARSE_SPECIAL, ids, GS_COUNT(ids));
+    for (int i = 0; i < GS_COUNT(inputs); i++) inputs[i] = (gs_input){i < count ? ids[i] : vocab_size - 1, 0, i == 5};
+    gs_context_options options = GS_CONTEXT_DEFAULTS;
+    options.threads = 1;
+    gs_context *context = gs_context_create(model, &options);
+    float *logits = malloc(vocab_size * sizeof *logits);
+    if (context && gs_eval(context, inputs, GS_COUNT(inputs), logits))
+        gs_token_bytes(model, gs_sample(&(gs_sampling)GS_SAMPLING_DEFAULTS, logits, vocab_size, ids, count),
+                       &(size_t){0});
+    free(logits);
+    gs_context_free(context);
+}
+
+int main(int argc, char **argv) {
+    static gs_gguf valid;
+    if (argc != 4 || !gs_gguf_open(&valid, argv[1])) return 2;
+    counter = (uint64_t)atoi(argv[2]) << 32;
+    int loaded = 0, refused = 0;
+    while (loaded + refused < atoi(argv[3])) {
+        alarm(SECONDS_PER_MUTANT);
+        const size_t size = random_below(10) ? valid.mapping.size : GS_MIN(pick_offset(&valid) + 1, valid.mapping.size);
+        uint8_t *bytes = memcpy(malloc(size), valid.mapping.bytes, size);
+        for (size_t i = random_below(3) ? 1 : 2 + random_below(3); i--;) damage(&valid, bytes, size);
+        mutant = (gs_mapping){bytes, size};
+        gs_free(gs_describe_file("mutant"));
+        gs_model *model = gs_model_open("mutant");
+        if (model) use(model);
+        else if (strncmp(gs_error(), "mutant: ", 8))
+            return printf("the message does not name the file: %s\n", gs_error()) > 0;
+        ++*(model ? &loaded : &refused);
+        gs_model_close(model);
+        free(bytes);
+    }
+    printf("{\"loaded\": %d, \"refused\": %d}\n", loaded, refused);
+}

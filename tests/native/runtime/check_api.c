@@ -1,0 +1,76 @@
+/* check-api GGUF: the parts of ggsmith.h that the Python API does not reach, used as a C program would. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ggsmith.h"
+
+#define CHECK(condition)                                                                                               \
+    ((condition) ? (void)0 : exit(printf("line %d: %s (%s)\n", __LINE__, #condition, gs_error()) > 0))
+#define REFUSED(call, words) CHECK(!(call) && strstr(gs_error(), words))
+
+enum { SEQUENCES = 3, TOKENS = 9, LENGTH = 12 };
+
+static int32_t vocab_size;
+
+static int32_t token_at(int sequence, int index) { return 10 + 31 * sequence + 7 * index; }
+
+static bool are_close(const float *a, const float *b) {
+    float largest = 0, error = 0;
+    for (int i = 0; i < vocab_size; i++)
+        largest = fmaxf(largest, fabsf(a[i])), error += fabsf(a[i] - b[i]) / vocab_size;
+    return largest > 0 && error < 1e-3f * largest;
+}
+
+/* Sequences that share a batch get the logits that each gets alone. */
+static void check_sequences(gs_context *context, float *together, float *alone) {
+    gs_input inputs[SEQUENCES * TOKENS];
+    for (int i = 0; i < SEQUENCES * TOKENS; i++)
+        inputs[i] = (gs_input){token_at(i % SEQUENCES, i / SEQUENCES), i % SEQUENCES, i / SEQUENCES == TOKENS - 1};
+    CHECK(gs_eval(context, inputs, SEQUENCES * TOKENS, together));
+    for (int sequence = 0; sequence < SEQUENCES; sequence++) {
+        CHECK(gs_truncate(context, 0, 0));
+        for (int i = 0; i < TOKENS; i++) CHECK(gs_eval(context, &(gs_input){token_at(sequence, i), 0, true}, 1, alone));
+        CHECK(are_close(alone, together + sequence * vocab_size));
+        CHECK(!are_close(alone, together + (sequence + 1) % SEQUENCES * vocab_size));
+    }
+}
+
+/* After refused calls and a step back, sequence 1 repeats its last logits. */
+static void check_refusals(gs_context *context, const float *together, float *logits) {
+    const gs_input last = {token_at(1, TOKENS - 1), 1, true};
+    REFUSED(gs_eval(context, (gs_input[]){{5, 1}, {5, 1}, {5, 1}, {5, 1}}, 4, NULL),
+            "13 tokens, but the context holds 12");
+    REFUSED(gs_eval(context, (gs_input[]){{5, 1}, {vocab_size, 1}}, 2, NULL), "has no token");
+    REFUSED(gs_eval(context, (gs_input[]){{5, 1}, {5, SEQUENCES}}, 2, NULL), "sequence is 3");
+    REFUSED(gs_eval(context, &last, 1, NULL), "no buffer");
+    REFUSED(gs_truncate(context, 1, TOKENS + 1), "from 0 to 9");
+    CHECK(gs_truncate(context, 1, TOKENS - 1) && gs_eval(context, &last, 1, logits));
+    CHECK(are_close(logits, together + vocab_size));
+}
+
+int main(int argc, char **argv) {
+    gs_model *model = gs_model_open(argv[argc - 1]);
+    CHECK(model);
+    vocab_size = gs_model_property(model, GS_VOCAB_SIZE);
+    REFUSED(gs_context_create(model, &(gs_context_options){0}), "GS_CONTEXT_DEFAULTS");
+    int32_t ids[2];
+    REFUSED(gs_tokenize(model, "a b c d e", 9, 0, ids, 2) >= 0, "room for 2");
+    REFUSED(gs_tokenize(model, "a\xff", 2, 0, ids, 2) >= 0, "not UTF-8 at byte 1");
+    REFUSED(gs_quantize(0, ids, 2, 12, ids), "whole blocks of 256");
+    REFUSED(gs_quantize(0, ids, 2, 999, ids), "type 999");
+
+    gs_context_options options = GS_CONTEXT_DEFAULTS;
+    options.sequences = SEQUENCES;
+    options.length = LENGTH;
+    gs_context *context = gs_context_create(model, &options);
+    float *logits = calloc((SEQUENCES + 1) * vocab_size, sizeof *logits);
+    CHECK(context && logits);
+    check_sequences(context, logits + vocab_size, logits);
+    check_refusals(context, logits + vocab_size, logits);
+    free(logits);
+    gs_context_free(context);
+    gs_model_close(model);
+    puts("ok");
+}

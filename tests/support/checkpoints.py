@@ -1,0 +1,73 @@
+"""Tiny random checkpoints, saved by transformers itself, and ways to edit them."""
+
+import json
+
+import safetensors.torch
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+PROSE = (
+    "The lighthouse keeper didn't count ships; she'd counted 1,204 storms by 1987, and IT'S said she'll count more. "
+    "Her log reads: «naïve façade», 北极星 at 03:15, ветер 40 км/ч 🌊.\n\n\tdef tide(t):  return 2**t  # metres\r\n"
+)
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}\n{{ m.role }}: {{ m.content | trim }}{{ eos_token }}\n{% endfor %}\n"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+PAD, START, END, TURN = range(4)
+VOCAB = 448
+
+# As they stand in the tokenizer.json of Llama 3 and of Qwen2.
+LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN2_PATTERN = LLAMA3_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")
+
+
+def split_by(pattern):
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes])
+
+
+def train_tokenizer(texts=(PROSE,), size=400, pre_tokenizer=None):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizer or pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    specials, alphabet = ["<|pad|>", "<|start|>", "<|end|>", "<|turn|>"], pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+def save_checkpoint(folder, tokenizer=None, dtype=torch.bfloat16, shard_size="1GB", **config):
+    """The weights are large and the norms uneven, or a wrong RoPE or a swapped norm would not move the logits."""
+    torch.manual_seed(7)
+    shape = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
+    rest = {"initializer_range": 0.15, "bos_token_id": START, "eos_token_id": END}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape | rest | config))
+    with torch.no_grad():
+        for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
+            vector.add_(torch.randn_like(vector), alpha=0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    (tokenizer or train_tokenizer()).save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<|start|>", "eos_token": "<|end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def edit_json(path, change=None, **fields):
+    content = json.loads(path.read_bytes()) | fields
+    if change:
+        change(content)
+    path.write_text(json.dumps(content))
+
+
+def edit_weights(folder, change):
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    change(weights)
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})

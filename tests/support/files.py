@@ -1,0 +1,49 @@
+"""Reads and rewrites GGUF files with the gguf library."""
+
+import functools
+
+import gguf
+
+
+@functools.lru_cache(4)
+def _parsed(path, version):
+    return gguf.GGUFReader(path)
+
+
+def _reader(path):
+    """The library takes seconds over a real vocabulary, so recent files are kept."""
+    return _parsed(path, (path.stat().st_ino, path.stat().st_mtime_ns))
+
+
+def metadata_of(path):
+    return {name: field.contents() for name, field in _reader(path).fields.items()}
+
+
+def weights_of(path):
+    return {t.name: gguf.dequantize(t.data, t.tensor_type) for t in _reader(path).tensors}
+
+
+def types_of(path):
+    return {t.name: t.tensor_type.name for t in _reader(path).tensors}
+
+
+def rewrite(source, target, metadata=None, tensors=None):
+    """Copies a file with changes; None removes a key or a tensor. A tensor is (array, type)."""
+    reader = _reader(source)
+    fields = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+    fields |= metadata or {}
+    writer = gguf.GGUFWriter(target, fields.pop("general.architecture"))
+    for name, value in fields.items():
+        if value is not None:
+            is_count = type(value) is int and value >= 0
+            writer.add_key_value(
+                name, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            )
+    for name, tensor in ({t.name: (t.data, t.tensor_type) for t in reader.tensors} | (tensors or {})).items():
+        if tensor is not None:
+            writer.add_tensor(name, tensor[0], raw_dtype=tensor[1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target

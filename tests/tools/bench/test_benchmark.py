@@ -1,0 +1,26 @@
+"""The benchmark's bookkeeping. No test judges a speed."""
+
+import sys
+
+import pytest
+
+import ggsmith
+from tests.support.commands import CHECKOUT, output_of
+from tests.support.judges import stock_tool
+from tools.bench.benchmark import Work, work_per_token
+
+
+def test_work_counts_what_a_token_really_needs(tiny_as):
+    qkv, rest, output = 64 * (64 + 32 + 32), 64 * 64 + 3 * 64 * 96, 64 * 448
+    assert work_per_token(ggsmith.inspect(tiny_as("f16"))) == Work(2 * qkv + rest, 2 * (2 * (qkv + rest) + output))
+
+
+def test_one_round_reports_ratios_of_its_own_figures(wide):
+    peers = ["--llama-quantize", stock_tool("llama-quantize"), "--peer-bench", stock_tool("llama-bench")]
+    report = output_of(
+        sys.executable, "-m", "tools.bench.benchmark", *peers, "--model", wide, "--rounds", 1, cwd=CHECKOUT
+    )
+    figures = {cells[1].strip(): float(cells[2]) for cells in (row.split("|") for row in report.splitlines()[4:])}
+    ratio = figures["Checkpoint to Q4_K_M, s"] / figures["llama-quantize from F16, s"]
+    assert figures["Conversion time / llama-quantize's"] == pytest.approx(ratio, rel=0.02)
+    assert len(figures) == 12 and min(figures.values()) > 0
