@@ -59,18 +59,10 @@ typedef struct {
     vfloat scale[2], base;
 } run_scales;
 
-GS_INLINE run_scales decode_six_bit_scales(const gs_q4_k *block, int first) {
-    uint64_t first_four; /* of the scales, then of the mins */
-    uint32_t nibbles;
-    memcpy(&first_four, block->packed, sizeof first_four);
-    memcpy(&nibbles, block->packed + 8, sizeof nibbles);
-    const uint64_t last_four =
-        ((nibbles | (uint64_t)(nibbles >> 4) << 32) & 0x0f0f0f0f0f0f0f0f) | (first_four >> 2 & 0x3030303030303030);
-    first_four &= 0x3f3f3f3f3f3f3f3f;
-    const uint64_t scales = (uint32_t)first_four | last_four << 32, mins = first_four >> 32 | last_four >> 32 << 32;
-    const vfloat units = load_halves(block); /* d, dmin, and lanes that mean nothing */
-    return (run_scales){.scale = {to_float(widen_bytes(scales >> 8 * first)) * units[0]},
-                        .base = -(to_float(widen_bytes(mins >> 8 * first)) * units[1])};
+GS_INLINE run_scales decode_six_bit_scales(const uint8_t *block, int first) {
+    const vint both = six_bit_pairs(block, first);
+    const vfloat units = load_halves(block) * (vfloat){1.f / 16, -1.f / 16}; /* d and dmin; other lanes mean nothing */
+    return (run_scales){.scale = {to_float(both & 0xffff) * units[0]}, .base = to_float(both >> 16) * units[1]};
 }
 
 /* The scales of LANES runs from `first` on. Those past the span's `runs` are 0. */
@@ -83,7 +75,7 @@ GS_INLINE run_scales decode_scales(gs_type type, const uint8_t *span, int first,
         s.scale[0] = to_float(shift_left(pairs, 24) >> 24) * splat_half(block->d);
         s.scale[1] = to_float(shift_left(pairs, 16) >> 24) * splat_half(block->d);
     } else if (layout.values == SPAN) {
-        s = decode_six_bit_scales((const void *)span, first); /* Q5_K starts as Q4_K does */
+        s = decode_six_bit_scales(span, first);
     } else if (first < runs) {
         s.scale[0] = gather_halves(span + first * layout.bytes, layout.bytes, runs - first);
         if (layout.has_mins)

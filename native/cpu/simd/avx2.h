@@ -28,7 +28,6 @@ GS_INLINE float largest_lane(vfloat v) {
 
 /* Changing widths */
 
-GS_INLINE vint widen_bytes(uint64_t bytes) { return (vint)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)bytes)); }
 GS_INLINE vint widen_shorts(const void *from) { return (vint)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
 GS_INLINE vfloat splat_half(gs_half half) { return _mm256_cvtph_ps(_mm_set1_epi16((int16_t)half)); }
 GS_INLINE vfloat load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
@@ -85,6 +84,18 @@ GS_INLINE vint fifth_bits(const uint8_t high[4], int at) {
     const vint bits = (vint)_mm256_set1_epi64x((int64_t)0x8040201008040201),
                byte_numbers = (lane_numbers() >> 1) * 0x01010101;
     return AVX2(cmpeq_epi8, AVX2(shuffle_epi8, splat_word(high), byte_numbers) & bits, bits) & 0x10101010;
+}
+
+/* Scales of a block of 256. One vector holds them all, so `first` is 0. */
+
+/* Each lane fetches the bytes that its two fields touch, masks them, and shifts and joins them by multiplying. */
+GS_INLINE vint six_bit_pairs(const uint8_t header[16], int first) {
+    (void)first;
+    const vint twice = (vint)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)header));
+    const vint sources = {0x080004, 0x090005, 0x0a0006, 0x0b0007, 0x080c040c, 0x090d050d, 0x0a0e060e, 0x0b0f070f};
+    const vuint masks = {0x3f003f, 0x3f003f, 0x3f003f, 0x3f003f, 0xc0f0c00f, 0xc0f0c00f, 0xc0f0c00f, 0xc0f0c00f};
+    const vint factors = {0x100010, 0x100010, 0x100010, 0x100010, 0x04010410, 0x04010410, 0x04010410, 0x04010410};
+    return AVX2(maddubs_epi16, AVX2(shuffle_epi8, twice, sources) & (vint)masks, factors);
 }
 
 /* Dot products of bytes */

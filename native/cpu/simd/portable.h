@@ -25,11 +25,7 @@ GS_INLINE float largest_lane(vfloat v) {
 
 /* Changing widths */
 
-/* The low LANES bytes, and LANES 16-bit values, one to a lane without sign. */
-GS_INLINE vint widen_bytes(uint64_t bytes) {
-    return (vint){bytes & 255, bytes >> 8 & 255, bytes >> 16 & 255, bytes >> 24 & 255};
-}
-
+/* LANES 16-bit values, one to a lane without sign. */
 GS_INLINE vint widen_shorts(const void *from) {
     uint64_t __attribute__((vector_size(VECTOR_BYTES))) shorts = {0};
     uint64_t four;
@@ -86,6 +82,16 @@ GS_INLINE vint fifth_bits(const uint8_t high[4], int at) {
     vbyte spread =
         (vbyte)(vuint){two[0] * 0x01010101u, two[0] * 0x01010101u, two[1] * 0x01010101u, two[1] * 0x01010101u};
     return (vint)((spread & bits) == bits) & 0x10101010;
+}
+
+/* Scales of a block of 256 */
+
+GS_INLINE vint widen_bytes(const uint8_t *from) { return (vint){from[0], from[1], from[2], from[3]}; }
+
+/* From the start of a Q4_K or Q5_K block: for each group from `first` on, 16 * its scale | 16 * its min << 16. */
+GS_INLINE vint six_bit_pairs(const uint8_t header[16], int first) {
+    const vint early = widen_bytes(header + 4) | widen_bytes(header + 8) << 16, nibbles = widen_bytes(header + 12);
+    return (first ? ((nibbles | nibbles << 12) & 0x000f000f) | (early >> 2 & 0x00300030) : early & 0x003f003f) << 4;
 }
 
 /* Dot products of bytes
