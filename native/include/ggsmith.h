@@ -1,7 +1,7 @@
 /* libggsmith: runs GGUF language models.
  *
  * A call that fails returns NULL, false or -1, and gs_error() says why. No input makes the library exit.
- * A model may be shared between threads. A context serves one call at a time.
+ * A model may be shared between threads. A context serves one call at a time, in the process that made it.
  * Option structs start with their own size, so that they can grow: begin from the GS_*_DEFAULTS initializer. */
 #ifndef GGSMITH_H
 #define GGSMITH_H
@@ -101,7 +101,7 @@ typedef struct {
 } gs_input;
 
 /* Appends each input to its sequence. `logits` gets one row of GS_VOCAB_SIZE floats for each input that wants them,
- * in order. A refused call changes no sequence. */
+ * in order. Logits that are not finite are a failure. A failed call changes no sequence. */
 GS_API bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, float *logits);
 
 /* Forgets all but the first `length` tokens of a sequence. */

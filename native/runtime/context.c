@@ -1,4 +1,6 @@
 /* Contexts: keeps each sequence's length, and cuts inputs into batches for the back end. */
+#include <float.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/error.h"
@@ -70,23 +72,37 @@ static bool check_inputs(const gs_context *context, const gs_input *inputs, size
     return true;
 }
 
+static bool are_finite(const float *values, size_t count) {
+    int unbounded = 0;
+    for (size_t i = 0; i < count; i++) unbounded |= !(fabsf(values[i]) <= FLT_MAX);
+    return !unbounded;
+}
+
+/* Returns the number of logits written. */
+static size_t run_batch(gs_context *context, const gs_input *inputs, int count, float *logits) {
+    gs_batch *batch = &context->batch;
+    batch->count = count;
+    batch->selected_count = 0;
+    for (int i = 0; i < count; i++) {
+        int32_t index = context->used[inputs[i].sequence]++;
+        batch->rows[i] = (gs_row){inputs[i].token, inputs[i].sequence, index, {index, index, index}};
+        if (inputs[i].wants_logits) batch->selected[batch->selected_count++] = i;
+    }
+    gs_cpu_run(&context->cpu, batch, logits);
+    return (size_t)batch->selected_count * context->model->vocab.size;
+}
+
 bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, float *logits) {
     if (!count) return true;
     if (!check_inputs(context, inputs, count, logits)) return false;
-    gs_batch *batch = &context->batch;
-    for (size_t done = 0; done < count; done += batch->count) {
-        batch->count = (int)GS_MIN(count - done, GS_MAX_BATCH);
-        batch->selected_count = 0;
-        for (int i = 0; i < batch->count; i++) {
-            const gs_input *input = &inputs[done + i];
-            int32_t index = context->used[input->sequence]++;
-            batch->rows[i] = (gs_row){input->token, input->sequence, index, {index, index, index}};
-            if (input->wants_logits) batch->selected[batch->selected_count++] = i;
-        }
-        gs_cpu_run(&context->cpu, batch, logits);
-        if (logits) logits += (size_t)batch->selected_count * context->model->vocab.size;
-    }
-    return true;
+    size_t written = 0;
+    for (size_t done = 0; done < count; done += GS_MAX_BATCH)
+        written += run_batch(context, inputs + done, (int)GS_MIN(count - done, GS_MAX_BATCH),
+                             logits ? logits + written : NULL);
+    if (are_finite(logits, written)) return true;
+    for (size_t i = 0; i < count; i++) context->used[inputs[i].sequence]--;
+    return gs_fail("%s: the logits are not finite, so its weights are damaged." GS_REMEDY_DAMAGED,
+                   context->model->file.path);
 }
 
 bool gs_truncate(gs_context *context, int32_t sequence, int32_t length) {

@@ -102,7 +102,7 @@ int32_t gs_sample(const gs_sampling *sampling, const float *logits, int32_t voca
     }
     int32_t token = -1;
     if (broken || !any_allowed) {
-        gs_fail("the logits are not finite, so the model's weights are damaged. Download or convert it again.");
+        gs_fail("the logits hold NaN or infinity, or allow no token. Leave at least one finite.");
     } else {
         penalize(sampling, logits, all, vocab_size, history, history_length);
         token = draw(sampling, all, vocab_size, history_length);

@@ -26,7 +26,7 @@ def stop(message: str) -> NoReturn:
 def _declare() -> Variables:
     options = Variables(args=ARGUMENTS)
     options.Add("variants", f"all, or some of {','.join(v.name for v in variants.VARIANTS)}", "all")
-    options.Add("CC", "the C compiler: gcc 12 or clang 14, or later", os.environ.get("CC", "cc"))
+    options.Add("CC", "the C compiler: gcc 11 or clang 14, or later", os.environ.get("CC", "cc"))
     options.Add("build_dir", "where everything is written", "build")
     options.Add("sanitize", "sanitizers to build with, such as address,undefined", "")
     options.Add(BoolVariable("werror", "treat warnings as errors", False))

@@ -29,6 +29,11 @@ def _utf8(text: str) -> bytes:
         raise Error("the text is not valid UTF-8. Save it as UTF-8.") from None
 
 
+def _free_context(context: int, process: int) -> None:
+    if process == os.getpid():
+        _native.library().gs_context_free(context)
+
+
 class Model:
     """A GGUF model and the one sequence that it is working on.
 
@@ -49,7 +54,7 @@ class Model:
         self._release.atexit = False  # a daemon thread may still be inside the library
         self._model = checked(self._library.gs_model_open(os.fsencode(path)))
         self._resources.callback(self._library.gs_model_close, self._model)
-        self._context: int | None = None
+        self._context = self._context_process = 0
         self._changes = 0
 
     def close(self) -> None:
@@ -72,9 +77,10 @@ class Model:
     def _call_context(self, name: str, *arguments: Any) -> Any:
         """The same with the context, which is made on first use: tokenizing needs no threads and no cache."""
         with self._lock:
-            if self._context is None or not self._release.alive:
+            if self._context_process != os.getpid() or not self._release.alive:  # threads do not survive a fork
                 self._context = checked(self._call("gs_context_create", ctypes.byref(self._options)))
-                self._resources.callback(self._library.gs_context_free, self._context)
+                self._context_process = os.getpid()
+                self._resources.callback(_free_context, self._context, self._context_process)
             return checked(getattr(self._library, name)(self._context, *arguments))
 
     def _bytes(self, name: str, argument: Any) -> bytes | None:

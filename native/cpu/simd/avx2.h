@@ -45,7 +45,7 @@ GS_INLINE vfloat gather_halves(const uint8_t *from, int stride, int count) {
 
 GS_INLINE vint narrow_to_bytes(const vint v[4]) {
     vint shuffled = AVX2(packs_epi16, AVX2(packs_epi32, v[0], v[1]), AVX2(packs_epi32, v[2], v[3]));
-    return __builtin_shufflevector(shuffled, shuffled, 0, 4, 1, 5, 2, 6, 3, 7);
+    return SHUFFLE(shuffled, shuffled, 0, 4, 1, 5, 2, 6, 3, 7);
 }
 
 GS_INLINE vint low_sides(vint a, vint b) {

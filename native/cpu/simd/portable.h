@@ -19,7 +19,7 @@ GS_INLINE vfloat smaller(vfloat a, vfloat b) { return pick(a < b, a, b); }
 GS_INLINE float sum_of_lanes(vfloat v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 
 GS_INLINE float largest_lane(vfloat v) {
-    v = larger(v, __builtin_shufflevector(v, v, 2, 3, 0, 1));
+    v = larger(v, (vfloat)SHUFFLE((vint)v, (vint)v, 2, 3, 0, 1));
     return GS_MAX(v[0], v[1]);
 }
 
@@ -31,7 +31,7 @@ GS_INLINE vint widen_shorts(const void *from) {
     uint64_t four;
     memcpy(&four, from, sizeof four);
     shorts[0] = four;
-    return (vint)__builtin_shufflevector((vushort)shorts, (vushort){0}, 0, 8, 1, 9, 2, 10, 3, 11);
+    return (vint)SHUFFLE((vushort)shorts, (vushort){0}, 0, 8, 1, 9, 2, 10, 3, 11);
 }
 
 GS_INLINE vfloat splat_half(gs_half half) { return splat(gs_half_to_float(half)); }
@@ -63,12 +63,12 @@ GS_INLINE vint narrow_to_bytes(const vint v[4]) {
 
 /* Lane j of v[i] trades places with lane i of v[j]. */
 GS_INLINE void transpose(vint v[LANES]) {
-    vint a = __builtin_shufflevector(v[0], v[1], 0, 4, 1, 5), b = __builtin_shufflevector(v[0], v[1], 2, 6, 3, 7);
-    vint c = __builtin_shufflevector(v[2], v[3], 0, 4, 1, 5), d = __builtin_shufflevector(v[2], v[3], 2, 6, 3, 7);
-    v[0] = __builtin_shufflevector(a, c, 0, 1, 4, 5);
-    v[1] = __builtin_shufflevector(a, c, 2, 3, 6, 7);
-    v[2] = __builtin_shufflevector(b, d, 0, 1, 4, 5);
-    v[3] = __builtin_shufflevector(b, d, 2, 3, 6, 7);
+    vint a = SHUFFLE(v[0], v[1], 0, 4, 1, 5), b = SHUFFLE(v[0], v[1], 2, 6, 3, 7);
+    vint c = SHUFFLE(v[2], v[3], 0, 4, 1, 5), d = SHUFFLE(v[2], v[3], 2, 6, 3, 7);
+    v[0] = SHUFFLE(a, c, 0, 1, 4, 5);
+    v[1] = SHUFFLE(a, c, 2, 3, 6, 7);
+    v[2] = SHUFFLE(b, d, 0, 1, 4, 5);
+    v[3] = SHUFFLE(b, d, 2, 3, 6, 7);
 }
 
 /* Codes of a block of 32, one to a byte, from value `at` on */

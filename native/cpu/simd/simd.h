@@ -17,6 +17,13 @@
 #define GS_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+/* Picks lanes by number from the integer vectors a, then b. */
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
+#endif
+
 #ifdef __AVX2__
 enum { LANES = 8 };
 #else

@@ -112,5 +112,5 @@ def test_nan_weights_give_an_error_not_text(tiny_as, tmp_path, type_name):
     gain = np.ones(64, np.float32)
     gain[3] = np.nan
     file = rewrite(tiny_as(type_name), tmp_path / "nan.gguf", tensors={"blk.0.ffn_norm.weight": (gain, Type.F32)})
-    with pytest.raises(ggsmith.Error, match="not finite"):
+    with pytest.raises(ggsmith.Error, match=r"nan\.gguf.*not finite"):
         ggsmith.Model(file).generate("storms")

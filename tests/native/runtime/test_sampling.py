@@ -60,6 +60,11 @@ def test_greedy_takes_the_first_of_the_best_after_the_penalty():
     assert sample(logits, history, temperature=0, repeat_penalty=2) == 1
 
 
+@pytest.mark.parametrize("logits", [[1, np.nan], [np.inf, 1], [-np.inf, -np.inf]])
+def test_logits_with_no_distribution_are_refused(logits):
+    assert sample(np.array(logits, np.float32)) == -1
+
+
 def test_one_seed_draws_afresh_at_each_position():
     assert len({sample(history=np.zeros(length, np.int32), seed=1, **OFF) for length in range(100)}) > 8
 

@@ -45,6 +45,16 @@ def test_threads_can_share_a_model(tiny_as):
         assert list(pool.map(generate, range(16))) == list(map(generate, range(16)))
 
 
+def test_a_forked_process_can_use_and_close_a_model(tiny_as):
+    program = (
+        "import ggsmith, os, signal, sys; model = ggsmith.Model(sys.argv[1], threads=2);"
+        "say = lambda: print(model.reset(), model.eval([5, 6]).sum(), flush=True);"
+        "say(); os.fork() and os.wait(); signal.alarm(60); say(); model.close()"
+    )
+    first, *others = output_of(sys.executable, "-c", program, tiny_as("f16")).splitlines()
+    assert others == [first, first]
+
+
 @pytest.mark.parametrize(
     ("ids", "cause"),
     [
