@@ -18,6 +18,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gguf
+import numpy as np
+
 import ggsmith
 
 CHECKOUT = Path(__file__).parents[2]
@@ -76,8 +79,19 @@ def _rates(program: list[str], file: Path, args: argparse.Namespace) -> tuple[fl
     return prompt, generation
 
 
-def _conversion_round(args: argparse.Namespace, f16: Path, ours: Path) -> dict[str, float]:
-    theirs = ours.with_name("peer.gguf")
+def weight_error(source: Path, quantized: Path) -> float:
+    """The norm of the error over all weights, as a share of their own norm. The gguf library does the decoding."""
+    wanted = {tensor.name: tensor.data for tensor in gguf.GGUFReader(source).tensors}
+    error = total = 0.0
+    for tensor in gguf.GGUFReader(quantized).tensors:
+        if len(tensor.shape) == 2:
+            want = wanted[tensor.name].astype(np.float32)
+            error += float(np.square(gguf.dequantize(tensor.data, tensor.tensor_type) - want).sum(dtype=np.float64))
+            total += float(np.square(want).sum(dtype=np.float64))
+    return math.sqrt(error / total)
+
+
+def _conversion_round(args: argparse.Namespace, f16: Path, ours: Path, theirs: Path) -> dict[str, float]:
     for path in (ours, theirs):
         path.unlink(missing_ok=True)
     peer = run(args.llama_quantize, f16, theirs, "Q4_K_M", args.threads)
@@ -128,15 +142,20 @@ def main() -> None:
         sys.exit("error: the ceilings are measured with AVX2, which this CPU lacks. Use `ggsmith bench`.")
     run(sys.executable, "-m", "SCons", "-C", CHECKOUT, "ceilings")
     with tempfile.TemporaryDirectory(dir=CHECKOUT / "build") as folder:
-        f16, ours = Path(folder, "f16.gguf"), Path(folder, "q4_k_m.gguf")
+        f16, ours, theirs = (Path(folder, f"{name}.gguf") for name in ("f16", "ours", "theirs"))
         run(*GGSMITH, "convert", args.model, "-o", f16, "--type", "f16")  # also downloads, and warms the file cache
-        rounds = [_conversion_round(args, f16, ours) | _engine_round(args, ours) for _ in range(args.rounds)]
+        rounds = [_conversion_round(args, f16, ours, theirs) | _engine_round(args, ours) for _ in range(args.rounds)]
+        # Last, because a child's peak RSS starts from this process's.
+        files = [
+            f"{path.stat().st_size:,} bytes, weight error {weight_error(f16, path):.3%}" for path in (ours, theirs)
+        ]
 
     print(f"{args.model}, {args.threads} threads, {system['variant']} on {system['cpu']}, {args.rounds} rounds\n")
     print("| Figure | Median | Lowest | Highest |\n|---|---:|---:|---:|")
     for name in rounds[0]:
         values = [figures[name] for figures in rounds]
         print(f"| {name} | {statistics.median(values):.3g} | {min(values):.3g} | {max(values):.3g} |")
+    print(f"\nOur file: {files[0]}. llama-quantize's: {files[1]}.")
 
 
 if __name__ == "__main__":

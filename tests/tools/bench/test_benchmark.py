@@ -7,7 +7,7 @@ import pytest
 import ggsmith
 from tests.support.commands import CHECKOUT, output_of
 from tests.support.judges import stock_tool
-from tools.bench.benchmark import Work, work_per_token
+from tools.bench.benchmark import Work, weight_error, work_per_token
 
 
 def test_work_counts_what_a_token_really_needs(tiny_as):
@@ -15,12 +15,17 @@ def test_work_counts_what_a_token_really_needs(tiny_as):
     assert work_per_token(ggsmith.inspect(tiny_as("f16"))) == Work(2 * qkv + rest, 2 * (2 * (qkv + rest) + output))
 
 
+def test_weight_error_is_what_rounding_to_eight_bits_predicts(wide_as):
+    """A step is 1/127 of the largest of 32 normal values, whose RMS is 2.39, and rounding errs by step / sqrt(12)."""
+    assert weight_error(wide_as("f16"), wide_as("q8_0")) == pytest.approx(2.39 / 127 / 12**0.5, rel=0.03)
+
+
 def test_one_round_reports_ratios_of_its_own_figures(wide):
     peers = ["--llama-quantize", stock_tool("llama-quantize"), "--peer-bench", stock_tool("llama-bench")]
     report = output_of(
         sys.executable, "-m", "tools.bench.benchmark", *peers, "--model", wide, "--rounds", 1, cwd=CHECKOUT
     )
-    figures = {cells[1].strip(): float(cells[2]) for cells in (row.split("|") for row in report.splitlines()[4:])}
+    figures = {cells[1].strip(): float(cells[2]) for cells in (row.split("|") for row in report.splitlines()[4:-2])}
     ratio = figures["Checkpoint to Q4_K_M, s"] / figures["llama-quantize from F16, s"]
     assert figures["Conversion time / llama-quantize's"] == pytest.approx(ratio, rel=0.02)
     assert len(figures) == 12 and min(figures.values()) > 0
