@@ -104,10 +104,16 @@ def _conversion_round(args: argparse.Namespace, f16: Path, ours: Path, theirs: P
     }
 
 
+def _ceilings(threads: int) -> list[float]:
+    found = json.loads(run(CHECKOUT / "build/bench/ceilings", threads).output)
+    return [found["multiply_adds_per_second"], found["bytes_per_second"]]
+
+
 def _engine_round(args: argparse.Namespace, file: Path) -> dict[str, float]:
-    ceilings = json.loads(run(CHECKOUT / "build/bench/ceilings", args.threads).output)
-    multiply_adds, memory = ceilings["multiply_adds_per_second"], ceilings["bytes_per_second"]
+    """A shared machine's ceilings move within a minute, so the higher of two probes around the engine's run counts."""
+    before = _ceilings(args.threads)
     (prompt, generation), work = _rates([*GGSMITH, "bench"], file, args), work_per_token(ggsmith.inspect(file))
+    multiply_adds, memory = map(max, before, _ceilings(args.threads))
     figures = {
         "Prompt, tokens/s": prompt,
         "Multiply-add ceiling, G/s": multiply_adds / 1e9,

@@ -9,9 +9,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
 enum { MAX_THREADS = 1024, ROUNDS = 24, RUNS = 32, PASSES = 50000, SUMS = 8, MEMORY_BYTES = 1 << 30 };
+enum { HUGE_PAGE = 2 << 20 };
 
 static int threads;
 static pthread_barrier_t together;
@@ -105,8 +107,9 @@ static double best_rate(int reads, double work) {
 int main(int argc, char **argv) {
     threads = argc == 2 ? atoi(argv[1]) : 0;
     if (threads < 1 || threads > MAX_THREADS) return fputs("usage: ceilings THREADS\n", stderr), EXIT_FAILURE;
-    if (!(memory = aligned_alloc(4096, MEMORY_BYTES + 4096)))
+    if (!(memory = aligned_alloc(HUGE_PAGE, MEMORY_BYTES + HUGE_PAGE)))
         return fputs("error: out of memory.\n", stderr), EXIT_FAILURE;
+    madvise(memory, MEMORY_BYTES, MADV_HUGEPAGE); /* a mapped model may have them, so the ceiling must too */
     pthread_barrier_init(&together, NULL, threads);
     for (intptr_t i = 1; i < threads; i++)
         if (pthread_create(&(pthread_t){0}, NULL, measure, (void *)i))
