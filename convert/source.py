@@ -121,8 +121,14 @@ class HubModel(Folder):
     def _locate(self, name: str) -> Path | None:
         from huggingface_hub import hf_hub_download
 
+        if name not in self.file_names:
+            return None
+        # The cache records the branch, which finds these files offline, only for a download that asks by branch.
+        revision = self.commit if self.files_used else None
         with _reaching_hub(self.location):
-            return Path(hf_hub_download(self.location, name, revision=self.commit)) if name in self.file_names else None
+            path = Path(hf_hub_download(self.location, name, revision=revision))
+        self.commit = path.parents[name.count("/")].name  # snapshots/<commit>/<name>
+        return path
 
 
 def open_source(model: str | os.PathLike[str]) -> Folder:

@@ -12,12 +12,13 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def test_a_checkpoint_is_converted_once_and_answers(smol_as, tmp_path):
     command = [*GGSMITH, "run", "-hf", SMOL, "--chat", "-p", "What is the capital of France?", "--temp", 0]
-    first = run(*command, env={"GGSMITH_CACHE": tmp_path})
+    empty_caches = {"GGSMITH_CACHE": tmp_path, "HF_HUB_CACHE": tmp_path / "hub"}
+    first = run(*command, env=empty_caches)
     assert "Paris" in first.stdout and "wrote" in first.stderr
     (cached,) = tmp_path.rglob("*.gguf")
     assert cached.read_bytes() == smol_as("q4_k_m").read_bytes()
     for offline in (0, 1):
-        again = run(*command, env={"GGSMITH_CACHE": tmp_path, "HF_HUB_OFFLINE": offline})
+        again = run(*command, env=empty_caches | {"HF_HUB_OFFLINE": offline})
         assert again.stdout == first.stdout and "wrote" not in again.stderr
 
 
