@@ -46,10 +46,8 @@ def _fetch(reference: str) -> Path:
 
 def _open_model(args: argparse.Namespace, **options: Any) -> Model:
     path = args.model if args.hf is None else _fetch(args.hf)
-    for number in (
-        signal.SIGINT,
-        signal.SIGTERM,
-    ):  # nothing is left to clean up, and a handler would wait for the engine
+    # Nothing is left to clean up, and a handler would wait for the engine.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     return Model(path, **options)
 
@@ -59,9 +57,8 @@ def _run(args: argparse.Namespace) -> None:
     sampling = Sampling(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sampling)})
     with _open_model(args, context=args.ctx_size, threads=args.threads) as model:
         prompt = model.chat_prompt([{"role": "user", "content": args.prompt}]) if args.chat else args.prompt
-        for piece in model.stream(
-            prompt, max_tokens=None if args.n_predict == -1 else args.n_predict, sampling=sampling
-        ):
+        limit = None if args.n_predict == -1 else args.n_predict
+        for piece in model.stream(prompt, max_tokens=limit, sampling=sampling):
             print(piece, end="", flush=True)
     print()
 

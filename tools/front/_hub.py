@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from . import _native
+from ._convert import mixes, pipeline
 from ._convert.source import HubModel
 from ._converting import DEFAULT_TYPE
 from ._errors import Error
@@ -18,8 +19,6 @@ def _cache_folder() -> Path:
 
 def _converted(repo: HubModel, type_name: str) -> Path:
     """Keyed by the commit and by our version, so that neither new weights nor a corrected converter is missed."""
-    from ._convert import mixes, pipeline
-
     name = f"{mixes.check_type_name(type_name)}-{_native.library().gs_version().decode()}.gguf"
     path = _cache_folder() / repo.location.replace("/", "--") / repo.commit / name
     if not path.is_file():
