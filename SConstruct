@@ -1,21 +1,52 @@
 """`scons` builds the engine into build/. `scons -h` lists the options."""
 
 import os
+import sys
 
-from SCons.Script import Alias, Default, Help, SetOption
+from SCons.Script import ARGUMENTS, COMMAND_LINE_TARGETS, Default, GetOption, SetOption
 
-from tools.build import engine, options
+from tools.build import checks, engine, options, usage
+from tools.build.project import Project
+from tools.release import package, rules
 
-env = options.configure()
+TARGETS = {
+    "engine": "the libraries, ggsmith-run, ggsmith-bench and compile_commands.json (the default)",
+    "install": "copies the engine to DESTDIR and PREFIX",
+    "audit": "checks the instructions, glibc version, run paths, needed libraries and exports of every binary",
+    "release": "an audited archive, a wheel for Linux, and checksums; built with zig unless CC is given",
+    "test": "the linters and every test, through tests/run",
+    "test-programs": "the engine, and the C programs that the tests drive",
+    "kernel-test": "the engine, and check-steps beside its library, to try the kernels on another machine",
+    "ceilings": "the benchmark's probe of this CPU's limits",
+    "header-cxx": "compiles a user of ggsmith.h as C++",
+    "header-cuda": "the same as CUDA",
+    "header-sycl": "the same as SYCL",
+}
+
+settings = options.read(ARGUMENTS, os.environ)
+if GetOption("help"):
+    print(usage.explain(settings, TARGETS))
+    sys.exit()
+usage.check_targets(COMMAND_LINE_TARGETS, TARGETS)
 SetOption("num_jobs", len(os.sched_getaffinity(0)))
 
-Default(Alias("engine", engine.library(env) + engine.variant_libraries(env) + engine.programs(env)))
-ceilings = Alias("ceilings", engine.ceilings(env))
-Alias("test-programs", ["engine", ceilings, *engine.test_programs(env)])
+project = Project(settings, is_release="release" in COMMAND_LINE_TARGETS)
+built, commands = engine.build(project), project.commands
+Default(commands.alias("engine", [*built.files, commands.write_database(project.out / "compile_commands.json")]))
 
-Help("""
-Targets:
-  engine         libggsmith, its variants, ggsmith-run and ggsmith-bench (the default)
-  test-programs  the engine and the C programs that the tests drive
-  ceilings       the benchmark's probe of this CPU's limits
-""")
+commands.task("audit", built.files, lambda: rules.audit(project, built))
+commands.task("release", built.files, lambda: package.release(project, built))
+commands.task("test", [], checks.run_all)
+
+# These are declared only on demand, because each may need a compiler or a folder that other builds do not.
+ON_DEMAND = {
+    "install": lambda: engine.install(project, built),
+    "test-programs": lambda: [*built.files, *checks.test_programs(project, built)],
+    "kernel-test": lambda: [*built.files, checks.kernel_test(project)],
+    "ceilings": lambda: [checks.ceilings(project)],
+    "header-cxx": lambda: [checks.header_as_cxx(project)],
+    "header-cuda": lambda: [checks.header_as_cuda(project)],
+    "header-sycl": lambda: [checks.header_as_sycl(project)],
+}
+for name in ON_DEMAND.keys() & COMMAND_LINE_TARGETS:
+    commands.alias(name, ON_DEMAND[name]())

@@ -1,5 +1,9 @@
-"""Runs SCons when the package is built, and puts the engine inside it."""
+"""Runs SCons when the package is built, and puts the engine inside it.
 
+`scons release` comes the other way: GGSMITH_ENGINE is then its audited build, and GGSMITH_PLATFORM the wheel's tag.
+"""
+
+import os
 import shutil
 import subprocess
 import sys
@@ -12,24 +16,27 @@ from setuptools.command.build_py import build_py
 
 class BuildWithEngine(build_py):
     def run(self) -> None:
-        subprocess.run([sys.executable, "-m", "SCons", "-Q"], check=True)
+        if not (engine := os.environ.get("GGSMITH_ENGINE")):
+            engine = "build"
+            subprocess.run([sys.executable, "-m", "SCons", "-Q", f"build_dir={engine}"], check=True)
         if self.editable_mode:  # the package then uses the checkout's build/ directly
             return
         package = Path(self.build_lib, "ggsmith")
         shutil.rmtree(package, ignore_errors=True)
         super().run()
         for pattern in ("bin/*", "lib/*.so", "include/*"):
-            for product in Path("build").glob(pattern):
+            for product in Path(engine).glob(pattern):
                 folder = package / "_engine" / product.parent.name
                 folder.mkdir(parents=True, exist_ok=True)
-                shutil.copy(product, folder)
+                shutil.copyfile(product, folder / product.name)
+                (folder / product.name).chmod(0o644 if folder.name == "include" else 0o755)
 
 
 class WheelForAnyPython(bdist_wheel):
     """The engine is loaded through ctypes, so it depends on the platform alone."""
 
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+        return "py3", "none", os.environ.get("GGSMITH_PLATFORM") or super().get_tag()[2]
 
 
 class NativeDistribution(Distribution):

@@ -21,7 +21,8 @@ static list split_list(const char *name, const char *text) {
     list items = {0};
     for (char *rest = strcpy(allocate(strlen(text), 1), text); rest; items.count++) {
         if (items.count == MAX_ITEMS) die("%s has more than %d values. Give fewer.", name, MAX_ITEMS);
-        items.texts[items.count] = strsep(&rest, ",");
+        items.texts[items.count] = rest;
+        if ((rest = strchr(rest, ','))) *rest++ = 0;
     }
     return items;
 }

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "apps/console.h"
 #include "ggsmith.h"
 
 void die(const char *format, ...) {
@@ -51,6 +52,7 @@ static const option *find_option(const option *options, const char *word) {
 
 void parse_options(int argc, char **argv, const char *usage, const option *options) {
     uint64_t given = 0;
+    use_utf8(&argc, &argv);
     for (int i = 1; i < argc; i++) {
         bool wants_help = !strcmp(argv[i], "-h") || !strcmp(argv[i], "--help");
         if (wants_help || !strcmp(argv[i], "--version")) {

@@ -1,5 +1,6 @@
 #include "base/json.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -40,6 +41,15 @@ void gs_json_string(gs_json *json, gs_text text) {
         else append(json, text.bytes + start, at - start);
     }
     append(json, "\"", 1);
+}
+
+void gs_json_real(gs_json *json, double value) {
+    char text[64] = "null";
+    if (isfinite(value)) snprintf(text, sizeof text, "%.17g", value);
+    /* The host program's locale may have a decimal point of its own. */
+    const int whole = (int)strspn(text, "0123456789+-enul");
+    const char *fraction = strpbrk(text + whole, "0123456789");
+    gs_json_printf(json, "%.*s%s%s", whole, text, fraction ? "." : "", fraction ? fraction : "");
 }
 
 void gs_json_next(gs_json *json) {

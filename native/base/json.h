@@ -15,6 +15,9 @@ __attribute__((format(printf, 2, 3))) void gs_json_printf(gs_json *json, const c
 /* Quotes and escapes. Malformed UTF-8 becomes U+FFFD. */
 void gs_json_string(gs_json *json, gs_text text);
 
+/* Null when it is not finite. */
+void gs_json_real(gs_json *json, double value);
+
 /* Writes a comma, unless an array or object has just been opened. */
 void gs_json_next(gs_json *json);
 

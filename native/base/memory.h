@@ -1,4 +1,4 @@
-/* Arenas, and mapped files. Failures set the error message. */
+/* Arenas. Failures set the error message. */
 #pragma once
 
 #include <stdbool.h>
@@ -15,11 +15,3 @@ void *gs_arena_alloc(gs_arena *arena, size_t count, size_t item_bytes);
 void gs_arena_free(gs_arena *arena);
 
 #define GS_NEW(arena, type, count) ((type *)gs_arena_alloc(arena, count, sizeof(type)))
-
-typedef struct {
-    const uint8_t *bytes; /* NULL for an empty file */
-    size_t size;
-} gs_mapping;
-
-bool gs_map_file(gs_mapping *mapping, const char *path);
-void gs_unmap_file(gs_mapping *mapping);

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/numbers.h"
+#include "base/system.h"
 #include "ggsmith.h"
 
 /* A waiting thread spins for a few microseconds, then offers its core for about a millisecond, then sleeps. The
@@ -26,10 +27,18 @@ struct gs_team {
     gs_arena arena;
 };
 
+static void relax(void) {
+#ifdef __aarch64__
+    __asm__ volatile("isb"); /* `yield` takes no time on most cores */
+#else
+    __builtin_ia32_pause();
+#endif
+}
+
 static void await_release(gs_team *team, unsigned passed) {
     for (int i = 0; i < SPINS + YIELDS; i++) {
         if (team->barriers_passed != passed) return;
-        if (i < SPINS) __builtin_ia32_pause();
+        if (i < SPINS) relax();
         else sched_yield();
     }
     pthread_mutex_lock(&team->lock);
@@ -112,6 +121,6 @@ void gs_team_free(gs_team *team) {
 }
 
 int32_t gs_default_threads(void) {
-    cpu_set_t allowed;
-    return sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : GS_MIN(CPU_COUNT(&allowed), GS_MAX_THREADS);
+    const int usable = gs_usable_processors();
+    return GS_MIN(GS_MAX(usable, 1), GS_MAX_THREADS);
 }

@@ -21,8 +21,7 @@ static float quantize_run(const float *values, int8_t *codes) {
 GS_INLINE void times_constant(const int8_t *codes, int code, partial halves[2]) {
     partial pieces[8];
     GS_UNROLL
-    for (int i = 0; i < 8; i++)
-        pieces[i] = dot4(code * 0x01010101 + (vint){0}, load_bits(codes + i * VECTOR_BYTES), false);
+    for (int i = 0; i < 8; i++) pieces[i] = dot4(splat_byte(code), load_bits(codes + i * VECTOR_BYTES), false);
     sum_halves(pieces, false, halves);
 }
 
@@ -32,12 +31,12 @@ static void add_run_sums(gs_type type, activations *a) {
         if (gs_layout_of(type).has_mins) {
             times_constant(a->codes + first * RUN, 1, halves);
             store(a->total + first,
-                  finish_partial(add_partials(halves[0], halves[1], false), false) * load(a->scale + first));
+                  to_float(finish_partial(add_partials(halves[0], halves[1], false), false)) * load(a->scale + first));
         }
         if (kernel_zero(type)) {
             times_constant(a->codes + first * RUN, kernel_zero(type), halves);
             if (groups_per_run(type) == 1) halves[0] = add_partials(halves[0], halves[1], false);
-            for (int h = 0; h < 2; h++) store_bits(a->start[h] + first, subtract_narrow((partial){0}, halves[h]));
+            for (int h = 0; h < 2; h++) store_bits(a->start[h] + first, negate_partial(halves[h], false));
         }
     }
 }

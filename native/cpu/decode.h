@@ -17,8 +17,11 @@ GS_INLINE bool is_wide(gs_type type) { return gs_layout_of(type).bits == 8; }
 GS_INLINE int groups_per_run(gs_type type) { return RUN / gs_layout_of(type).group; }
 
 /* What the kernels take off every code. Five-bit codes need that to fit 16 products in int16 (16 * 16 * 127 < 32768),
- * so the types that have no zero of their own get one, and their mins make up for it. */
-GS_INLINE int kernel_zero(gs_type type) { return gs_layout_of(type).bits == 5 ? 16 : gs_layout_of(type).zero; }
+ * so the types that have no zero of their own get one, and their mins make up for it. VNNI needs wide codes unsigned.
+ */
+GS_INLINE int kernel_zero(gs_type type) {
+    return HAS_VNNI && is_wide(type) ? 128 : gs_layout_of(type).bits == 5 ? 16 : gs_layout_of(type).zero;
+}
 
 /* `count` bits from bit `from` of each byte, moved to bit `to`. */
 GS_INLINE vint bit_field(const uint8_t *bytes, int from, int count, int to) {
@@ -50,7 +53,7 @@ GS_INLINE vint decode_codes(gs_type type, const uint8_t *span, int run, int at) 
     case GS_Q6_K:
         return bit_field(b.q6_k->low[run / 4][run % 2] + at, run % 4 / 2 * 4, 4, 0) |
                bit_field(b.q6_k->high[run / 4] + at, run % 4 * 2, 2, 4);
-    default: return load_bits(b.q8_0[run].codes + at);
+    default: return load_bits(b.q8_0[run].codes + at) ^ splat_byte(kernel_zero(type));
     }
 }
 
@@ -81,7 +84,7 @@ GS_INLINE run_scales decode_scales(gs_type type, const uint8_t *span, int first,
         if (layout.has_mins)
             s.base = gather_halves(span + first * layout.bytes + sizeof(gs_half), layout.bytes, runs - first);
     }
-    if (kernel_zero(type) != layout.zero) s.base = multiply_add(s.scale[0], splat(kernel_zero(type)), s.base);
+    if (layout.has_mins && kernel_zero(type)) s.base = multiply_add(s.scale[0], splat(kernel_zero(type)), s.base);
     return s;
 }
 

@@ -5,7 +5,8 @@ static void measure(gs_frame *frame) {
     gs_measure_attention(frame);
 }
 
-__attribute__((visibility("default"))) const gs_kernels gs_cpu_kernels = {
+__attribute__((visibility("default"))) const gs_kernels PER_VARIANT(gs_kernels) = {
+    .version = GS_VERSION,
     .measure = measure,
     .steps[GS_STEP_GATHER] = gs_gather,
     .steps[GS_STEP_ANGLES] = gs_angles,

@@ -25,12 +25,11 @@ typedef void gs_kernel(const gs_step *step, const gs_frame *frame, gs_worker *wo
 
 typedef enum { GS_ENCODED, GS_NOT_FINITE, GS_TOO_LARGE } gs_encoding;
 
+/* The one symbol that a variant's library exports, as gs_kernels_<variant>. */
 typedef struct {
+    const char *version; /* stays first, so that any release can refuse another's table */
     /* Fills in the frame's three sizes from its plan and length. */
     void (*measure)(gs_frame *frame);
     gs_kernel *steps[GS_STEP_KINDS];
     gs_encoding (*quantize)(gs_type source_type, const void *source, size_t count, gs_type target_type, void *target);
 } gs_kernels;
-
-/* The one symbol that a variant's library exports: a const gs_kernels. */
-#define GS_KERNELS_SYMBOL "gs_cpu_kernels"

@@ -1,6 +1,5 @@
 /* The matmul and gated steps: shares the rows out, and finishes each product with its bias, gate or residual. */
 #include "cpu/product.h"
-#include "cpu/steps.h"
 
 typedef struct {
     float sums[2][GS_MAX_BATCH][PANEL_ROWS];

@@ -2,13 +2,12 @@
 #pragma once
 
 #include "cpu/decode.h"
-#include "plan/plan.h"
+#include "cpu/simd/tile.h"
+#include "cpu/steps.h"
 
 enum {
     PANEL_ROWS = 64, /* the most weight rows in one call */
-    TILE_ROWS = 2 * LANES,
-    TILE_TOKENS = 4,
-    FEW_TOKENS = 4, /* up to here, reading the weights in place beats unpacking them */
+    FEW_TOKENS = 4,  /* up to here, reading the weights in place beats unpacking them */
 };
 
 /* One token's span as int8, with a scale for each run. */
@@ -26,6 +25,10 @@ typedef struct {
 } operand;
 
 GS_INLINE int padded_tokens(int tokens) { return tokens > FEW_TOKENS ? GS_ROUND_UP(tokens, TILE_TOKENS) : tokens; }
+
+#define gs_quantize_token PER_VARIANT(gs_quantize_token)
+#define gs_multiply_rows PER_VARIANT(gs_multiply_rows)
+#define gs_multiply_panel PER_VARIANT(gs_multiply_panel)
 
 /* Quantizes one token of the operand into `all`, for weights of this type. A padding token becomes zeros. */
 void gs_quantize_token(gs_type type, int columns, const operand *x, int token, activations *all);

@@ -5,12 +5,12 @@
 #include "cpu/float_tiles.h"
 #include "cpu/product.h"
 
-enum { QUADS = RUN / 4, TILE_VECTORS = TILE_ROWS / LANES, FLOAT_SPAN = 64, CACHE_LINE = 64 };
+enum { QUADS = RUN / 4, FLOAT_SPAN = 64, CACHE_LINE = 64 };
 
 /* One run of TILE_ROWS rows. */
 typedef struct {
-    vint codes[QUADS][TILE_VECTORS]; /* a lane has four consecutive codes of its row */
-    vfloat scale[2][TILE_VECTORS], base[TILE_VECTORS];
+    tile_quad codes[QUADS];
+    float scale[2][TILE_ROWS], base[TILE_ROWS];
 } tile_run;
 
 /* Rows past `count` repeat the last one, and their sums are never used. */
@@ -26,19 +26,20 @@ GS_INLINE void prefetch_next_span(const uint8_t *const rows[LANES], int span_byt
             __builtin_prefetch((const void *)((uintptr_t)rows[i] + span_bytes + at), 0, 2);
 }
 
-GS_INLINE void unpack_codes(gs_type type, const uint8_t *const rows[LANES], int runs, tile_run *to, int side) {
+GS_INLINE void unpack_codes(gs_type type, const uint8_t *const rows[LANES], int runs, tile_run *to, int row) {
     for (int run = 0; run < runs; run++)
         for (int piece = 0; piece < RUN_VECTORS; piece++) {
             vint v[LANES];
             GS_UNROLL
             for (int i = 0; i < LANES; i++) v[i] = decode_codes(type, rows[i], run, piece * VECTOR_BYTES);
             transpose(v);
+            arrange_quads(v);
             GS_UNROLL
-            for (int i = 0; i < LANES; i++) to[run].codes[piece * LANES + i][side] = v[i];
+            for (int i = 0; i < LANES; i++) store_bits(to[run].codes[piece * LANES + i] + row, v[i]);
         }
 }
 
-GS_INLINE void unpack_scales(gs_type type, const uint8_t *const rows[LANES], int runs, tile_run *to, int side) {
+GS_INLINE void unpack_scales(gs_type type, const uint8_t *const rows[LANES], int runs, tile_run *to, int row) {
     for (int first = 0; first < runs; first += LANES) {
         vint scale[2][LANES], base[LANES];
         for (int i = 0; i < LANES; i++) {
@@ -47,72 +48,49 @@ GS_INLINE void unpack_scales(gs_type type, const uint8_t *const rows[LANES], int
         }
         for (int g = 0; g < groups_per_run(type); g++) {
             transpose(scale[g]);
-            for (int i = 0; i < LANES; i++) to[first + i].scale[g][side] = (vfloat)scale[g][i];
+            for (int i = 0; i < LANES; i++) store_bits(to[first + i].scale[g] + row, scale[g][i]);
         }
         if (!gs_layout_of(type).has_mins) continue;
         transpose(base);
-        for (int i = 0; i < LANES; i++) to[first + i].base[side] = (vfloat)base[i];
+        for (int i = 0; i < LANES; i++) store_bits(to[first + i].base + row, base[i]);
     }
 }
 
-/* The integer sums of one group of a run, for TILE_TOKENS tokens: eight registers. */
-GS_INLINE void dot_group(gs_type type, const tile_run *w, const activations *a, int run, int group,
-                         partial dots[TILE_TOKENS][TILE_VECTORS]) {
-    const int quads = QUADS / groups_per_run(type), first = group * quads;
-    GS_UNROLL
-    for (int quad = first; quad < first + quads; quad++) {
-        vint codes[TILE_VECTORS] = {w->codes[quad][0], w->codes[quad][1]};
-        GS_UNROLL
-        for (int t = 0; t < TILE_TOKENS; t++) {
-            vint four = splat_word(a[t].codes + run * RUN + quad * 4);
-            GS_UNROLL
-            for (int v = 0; v < TILE_VECTORS; v++) {
-                partial sum = dot4(codes[v], four, is_wide(type));
-                if (quad > first) sum = add_partials(sum, dots[t][v], is_wide(type));
-                else if (kernel_zero(type)) sum = add_partials(sum, splat_word(&a[t].start[group][run]), false);
-                PIN(sum);
-                dots[t][v] = sum;
-            }
-        }
+/* Runs its statement for each token t and each vector v of a tile. */
+#define EACH_IN_TILE(...)                                                                                              \
+    GS_UNROLL                                                                                                          \
+    for (int i = 0; i < TILE_TOKENS * TILE_VECTORS; i++) {                                                             \
+        const int t = i / TILE_VECTORS, v = i % TILE_VECTORS;                                                          \
+        __VA_ARGS__;                                                                                                   \
     }
+
+typedef tile_float tile_sums[TILE_TOKENS][TILE_VECTORS];
+
+/* Adds one group of a run: in integers first, and then by the scales of both sides. */
+GS_INLINE void add_group(gs_type type, const tile_run *w, const activations *a, int run, int group, tile_sums sums) {
+    const int quads = QUADS / groups_per_run(type);
+    const int8_t *tokens[TILE_TOKENS];
+    tile_partial dots[TILE_TOKENS][TILE_VECTORS];
+    EACH_IN_TILE(tokens[t] = a[t].codes + run * RUN + group * quads * 4;
+                 dots[t][v] = tile_splat_partial(kernel_zero(type) ? a[t].start[group][run] : 0))
+    tile_add_dots(dots, w->codes + group * quads, quads, tokens, is_wide(type));
+    EACH_IN_TILE(const tile_float scale = tile_load(w->scale[group] + v * TILE_LANES) * a[t].scale[run];
+                 sums[t][v] = tile_multiply_add(tile_finish(dots[t][v], is_wide(type)), scale, sums[t][v]))
 }
 
-/* Every value of a run has the same base, so the bases are a small product of their own, with the runs' totals. */
-GS_INLINE void add_bases(const tile_run *w, int runs, const activations *a, float *sums) {
-    vfloat held[TILE_TOKENS * TILE_VECTORS];
-    GS_UNROLL
-    for (int i = 0; i < GS_COUNT(held); i++)
-        held[i] = load(sums + i / TILE_VECTORS * PANEL_ROWS + i % TILE_VECTORS * LANES);
+GS_INLINE void add_tile(gs_type type, const tile_run *w, int runs, const activations *a, float *out) {
+    tile_sums sums;
+    EACH_IN_TILE(sums[t][v] = tile_load(out + t * PANEL_ROWS + v * TILE_LANES))
+    /* Every value of a run has the same base, so the bases are a small product of their own, with the runs' totals. */
+    for (int run = 0; gs_layout_of(type).has_mins && run < runs; run++) {
+        EACH_IN_TILE(sums[t][v] = tile_multiply_add(tile_load(w[run].base + v * TILE_LANES),
+                                                    tile_splat(a[t].total[run]), sums[t][v]))
+    }
     for (int run = 0; run < runs; run++) {
         GS_UNROLL
-        for (int i = 0; i < GS_COUNT(held); i++)
-            held[i] = multiply_add(w[run].base[i % TILE_VECTORS], splat(a[i / TILE_VECTORS].total[run]), held[i]);
+        for (int group = 0; group < groups_per_run(type); group++) add_group(type, w + run, a, run, group, sums);
     }
-    GS_UNROLL
-    for (int i = 0; i < GS_COUNT(held); i++)
-        store(sums + i / TILE_VECTORS * PANEL_ROWS + i % TILE_VECTORS * LANES, held[i]);
-}
-
-GS_INLINE void add_tile(gs_type type, const tile_run *w, int runs, const activations *a, float *sums) {
-    if (gs_layout_of(type).has_mins) add_bases(w, runs, a, sums);
-    for (int run = 0; run < runs; run++, w++) {
-        GS_UNROLL
-        for (int group = 0; group < groups_per_run(type); group++) {
-            partial dots[TILE_TOKENS][TILE_VECTORS];
-            dot_group(type, w, a, run, group, dots);
-            const vfloat scales[TILE_VECTORS] = {w->scale[group][0], w->scale[group][1]};
-            GS_UNROLL
-            for (int t = 0; t < TILE_TOKENS; t++) {
-                const vfloat token_scale = splat(a[t].scale[run]);
-                GS_UNROLL
-                for (int v = 0; v < TILE_VECTORS; v++) {
-                    float *to = sums + t * PANEL_ROWS + v * LANES;
-                    store(to,
-                          multiply_add(finish_partial(dots[t][v], is_wide(type)), scales[v] * token_scale, load(to)));
-                }
-            }
-        }
-    }
+    EACH_IN_TILE(tile_store(out + t * PANEL_ROWS + v * TILE_LANES, sums[t][v]))
 }
 
 GS_INLINE void quantized_panel(gs_type type, const gs_matrix *matrix, int first, int count, const operand *x,
@@ -122,12 +100,12 @@ GS_INLINE void quantized_panel(gs_type type, const gs_matrix *matrix, int first,
     const activations *a = x->quantized;
     for (int at = 0; at < matrix->columns; at += SPAN, a += tokens) {
         const int runs = GS_MIN(SPAN, matrix->columns - at) / RUN;
-        for (int i = 0; i < tiles * TILE_VECTORS; i++) {
+        for (int row = 0; row < tiles * TILE_ROWS; row += LANES) {
             const uint8_t *rows[LANES];
-            find_rows(matrix, first, count, i * LANES, gs_bytes_of(type, at), rows);
+            find_rows(matrix, first, count, row, gs_bytes_of(type, at), rows);
             prefetch_next_span(rows, gs_bytes_of(type, SPAN));
-            unpack_codes(type, rows, runs, panel[i / TILE_VECTORS], i % TILE_VECTORS);
-            unpack_scales(type, rows, runs, panel[i / TILE_VECTORS], i % TILE_VECTORS);
+            unpack_codes(type, rows, runs, panel[row / TILE_ROWS], row % TILE_ROWS);
+            unpack_scales(type, rows, runs, panel[row / TILE_ROWS], row % TILE_ROWS);
         }
         for (int t = 0; t < tokens; t += TILE_TOKENS)
             for (int tile = 0; tile < tiles; tile++)

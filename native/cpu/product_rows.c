@@ -31,7 +31,7 @@ GS_INLINE void add_runs(gs_type type, const uint8_t *span, int first, int runs, 
         GS_UNROLL
         for (int g = 0; g < groups_per_run(type); g++) {
             if (kernel_zero(type)) halves[g] = add_partials(halves[g], load_bits(a->start[g] + first), wide);
-            vfloat dot = finish_partial(halves[g], wide);
+            vfloat dot = to_float(finish_partial(halves[g], wide));
             scaled = g ? multiply_add(dot, scales.scale[g], scaled) : dot * scales.scale[g];
         }
         sums[t] = multiply_add(scaled, load(a->scale + first), sums[t]);

@@ -1,7 +1,7 @@
 /* Encodes floats as any type that we run.
  *
  * A lane holds a whole block, so the search reads like scalar code and never mixes lanes. With no fused multiply-add
- * either, every variant rounds alike and writes the same bytes. */
+ * and no fast math either, every variant rounds alike and writes the same bytes. */
 #include "cpu/decode.h"
 #include "cpu/steps.h"
 
@@ -24,6 +24,7 @@ typedef struct {
     vfloat c, cc, cx;
 } moments;
 
+GS_INLINE vfloat nearest(vfloat v) { return v + ROUNDER - ROUNDER; }
 GS_INLINE vfloat ratio(vfloat a, vfloat b) { return pick(b != 0, a / b, splat(0)); }
 GS_INLINE vfloat farther_from_zero(vfloat a, vfloat b) { return pick(magnitude(b) > magnitude(a), b, a); }
 

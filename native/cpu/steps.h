@@ -3,6 +3,22 @@
 
 #include "cpu/kernels.h"
 
+/* A static library holds every variant, so each global name ends in the variant's, which the build defines. */
+#define JOIN(name, variant) name##_##variant
+#define JOIN_EXPANDED(name, variant) JOIN(name, variant)
+#define PER_VARIANT(name) JOIN_EXPANDED(name, GS_VARIANT)
+
+#define gs_gather PER_VARIANT(gs_gather)
+#define gs_angles PER_VARIANT(gs_angles)
+#define gs_norm PER_VARIANT(gs_norm)
+#define gs_select PER_VARIANT(gs_select)
+#define gs_matmul PER_VARIANT(gs_matmul)
+#define gs_rope PER_VARIANT(gs_rope)
+#define gs_attend PER_VARIANT(gs_attend)
+#define gs_measure_matmul PER_VARIANT(gs_measure_matmul)
+#define gs_measure_attention PER_VARIANT(gs_measure_attention)
+#define gs_encode PER_VARIANT(gs_encode)
+
 gs_kernel gs_gather, gs_angles, gs_norm, gs_select, gs_matmul, gs_rope, gs_attend;
 
 /* Each raises the frame's sizes to what its steps need. */

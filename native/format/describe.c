@@ -1,7 +1,5 @@
 /* A GGUF file's header as JSON. */
 #include <inttypes.h>
-#include <locale.h>
-#include <math.h>
 #include <stdlib.h>
 
 #include "base/json.h"
@@ -16,8 +14,7 @@ static void write_number(gs_json *json, const gs_entry *entry, size_t index) {
     if (entry->type == GS_VALUE_U64) gs_json_printf(json, "%" PRIu64, exact);
     else if (entry->type == GS_VALUE_I64) gs_json_printf(json, "%" PRId64, (int64_t)exact);
     else if (entry->type == GS_VALUE_BOOL) gs_json_printf(json, "%s", value ? "true" : "false");
-    else if (!isfinite(value)) gs_json_printf(json, "null");
-    else gs_json_printf(json, "%.17g", value);
+    else gs_json_real(json, value);
 }
 
 static void write_entry(gs_json *json, const gs_entry *entry) {
@@ -44,15 +41,11 @@ static void write_tensor(gs_json *json, const gs_gguf *file, const gs_tensor *te
 
 static char *describe(const gs_gguf *file) {
     gs_json json = {0};
-    /* The host program's locale may write decimal commas. */
-    locale_t plain = newlocale(LC_NUMERIC_MASK, "C", (locale_t)0), previous = uselocale(plain);
     gs_json_printf(&json, "{\"version\":%" PRIu32 ",\"bytes\":%zu,\"metadata\":{", file->version, file->mapping.size);
     for (size_t i = 0; i < file->entry_count; i++) write_entry(&json, &file->entries[i]);
     gs_json_printf(&json, "},\"tensors\":[");
     for (size_t i = 0; i < file->tensor_count; i++) write_tensor(&json, file, &file->tensors[i]);
     gs_json_printf(&json, "]}");
-    uselocale(previous);
-    if (plain) freelocale(plain);
     return gs_json_finish(&json);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/memory.h"
+#include "base/system.h"
 #include "base/text.h"
 
 /* Metadata types, by their numbers in GGUF. */

@@ -14,7 +14,11 @@
 extern "C" {
 #endif
 
+#ifdef __GNUC__
 #define GS_API __attribute__((visibility("default")))
+#else
+#define GS_API
+#endif
 
 /* The library and this machine */
 

@@ -1,92 +1,127 @@
 """Builds the engine. `bin/`, `lib/` and `include/` in the build folder form a tree that can be moved anywhere."""
 
+import re
+from dataclasses import dataclass
 from pathlib import Path
 
-from SCons.Node import Node
-from SCons.Script import Environment
+from SCons.Script import GetOption
 
-from .variants import BASELINE, HASWELL, VARIANTS, Variant, loader_table
+from ..audit import cpus
+from ..audit.cpus import Variant
+from . import consumers, variants
+from .errors import stop
+from .project import Project
 
 LIBRARY_FOLDERS = ("base", "format", "model", "runtime")
 
+# The run path that leads from bin/ to lib/. Windows has none, and keeps its libraries in bin/.
+_RUN_PATHS = {"linux": "$ORIGIN/../lib", "macos": "@loader_path/../lib"}
 
-def _compile(env: Environment, folder: str, variant: Variant, *patterns: str) -> list[Node]:
-    """Compiles the matching sources for a variant's CPU, into one folder of the build."""
+
+@dataclass(frozen=True)
+class Engine:
+    library: Path
+    modules: dict[Variant, Path]
+    programs: list[Path]
+    archive: Path
+    objects: dict[Path, Variant]  # all that the binaries are made of
+    link_name: Path  # what a program links with: the library, or on Windows its import library
+    files: list[Path]  # the whole tree
+
+
+def _library_path(project: Project, name: str) -> Path:
+    return project.out / project.system.library_folder / f"lib{name}{project.system.library_suffix}"
+
+
+def public_functions(project: Project) -> list[str]:
+    header = (project.sources / "include/ggsmith.h").read_text("utf-8")
+    return re.findall(r"^GS_API .*?(\w+)\(", header, re.MULTILINE)
+
+
+def kernel_table(variant: Variant) -> str:
+    return f"gs_kernels_{variant.name}"
+
+
+def _shared(project: Project, path: Path, objects: list[Path], exports: list[str], libraries: list[str]) -> Path:
+    """Returns what a program links with. Elsewhere visibility decides the exports, but Windows needs a list."""
+    if project.system.os != "windows":
+        name = f"-soname,{path.name}" if project.system.os == "linux" else f"-install_name,@rpath/{path.name}"
+        return project.link(path, objects, ["-shared", f"-Wl,{name}", *libraries])
+    listing = project.commands.write(project.out / f"generated/{path.stem}.def", "\n".join(["EXPORTS", *exports, ""]))
+    stubs = project.out / ("lib" if path.stem == "libggsmith" else "generated") / f"{path.name}.a"
+    project.link(path, [*objects, listing], ["-shared", f"-Wl,--out-implib,{stubs}"], stubs)
+    return stubs
+
+
+def dynamic_loading(project: Project) -> list[str]:
+    return ["-ldl"] * (project.system.os == "linux")
+
+
+def library_objects(project: Project, static: bool = False) -> list[Path]:
+    folders = [*LIBRARY_FOLDERS, "base/windows" if project.system.os == "windows" else "base/posix"]
     return [
-        env.SharedObject(
-            env["OUT"].File(f"{folder}/{source.with_suffix('.o')}"),
-            str(source),
-            CCFLAGS=variant.flags,
-            CPPPATH=[*env["CPPPATH"], env["OUT"].Dir("generated")],
-        )[0]
-        for pattern in patterns
-        for source in sorted(Path().glob(pattern))
+        project.compile(source, form="STATIC" if static and source.stem == "variants" else "")
+        for folder in folders
+        for source in sorted(project.sources.glob(f"{folder}/*.c"))
+        if not (static and source.stem == "libraries")
     ]
 
 
-def _common(env: Environment, *patterns: str) -> list[Node]:
-    return _compile(env, "common", BASELINE, *patterns)
+def _kernel_objects(project: Project, variant: Variant) -> list[Path]:
+    sources = sorted(project.sources.glob("cpu/*.c"))
+    return [project.compile(source, variant, exact=source.stem == "quantize") for source in sources]
 
 
-def variant_libraries(env: Environment) -> list[Node]:
-    """Builds each chosen variant in its own folder, and leaves exactly those in lib/."""
-    installed = []
-    for variant in VARIANTS:
-        name = f"libggsmith-{variant.name}.so"
-        if variant not in env["VARIANTS"]:  # one left from an earlier build may not fit today's library
-            if not (env.GetOption("no_exec") or env.GetOption("help")):
-                Path(env["OUT"].abspath, "lib", name).unlink(missing_ok=True)
-            continue
-        objects = _compile(env, variant.name, variant, "native/cpu/*.c", "native/format/blocks.c")
-        installed += env.Install("$OUT/lib", env.SharedLibrary(f"$OUT/{variant.name}/{name}", objects))
-    return installed
+def _modules(project: Project) -> dict[Variant, Path]:
+    """Builds each chosen variant in its own folder, and leaves exactly those beside the library."""
+    modules = {}
+    for variant in cpus.libraries(project.system.arch):
+        path = _library_path(project, f"ggsmith-{variant.name}")
+        if variant in project.variants:
+            objects = [*_kernel_objects(project, variant), project.compile(project.sources / "format/blocks.c")]
+            _shared(project, project.out / variant.name / path.name, objects, [kernel_table(variant)], [])
+            modules[variant] = project.copy(project.out / variant.name / path.name, path)
+        elif not GetOption("no_exec"):  # one left from an earlier build may not fit today's library
+            path.unlink(missing_ok=True)
+    return modules
 
 
-def _library_objects(env: Environment) -> list[Node]:
-    return _common(env, *(f"native/{folder}/*.c" for folder in LIBRARY_FOLDERS))
+def client(project: Project, path: str, sources: list[Path], link_name: Path, archive: Path) -> Path:
+    """A program that uses only the public library."""
+    output, objects = project.out / f"{path}{project.system.program_suffix}", list(map(project.compile, sources))
+    if project.options.static:  # zig has no static glibc, and the other systems no static C library at all
+        has_static_libc = project.system.os == "linux" and project.compiler.family != "zig"
+        return project.link(output, [*objects, archive], ["-static"] * has_static_libc)
+    run_path = _RUN_PATHS.get(project.system.os)
+    return project.link(output, [*objects, link_name], [f"-Wl,-rpath,{run_path}"] if run_path else [])
 
 
-def library(env: Environment) -> list[Node]:
-    env.Textfile("$OUT/generated/variant_table.h", [env.Value(loader_table())])
-    shared = env.SharedLibrary(
-        "$OUT/lib/ggsmith",
-        _library_objects(env),
-        LIBS=["m", "dl"],
-        LINKFLAGS=[*env["LINKFLAGS"], "-Wl,-soname,libggsmith.so"],
-    )
-    return [*shared, *env.Install("$OUT/include", "native/include/ggsmith.h")]
+def build(project: Project) -> Engine:
+    table = variants.loader_table(project.system, project.variants, project.options.simde)
+    project.commands.write(project.out / "generated/variant_table.h", table)
 
+    library = _library_path(project, "ggsmith")
+    link_name = _shared(project, library, library_objects(project), public_functions(project), dynamic_loading(project))
+    modules = _modules(project)
 
-def _client(env: Environment, target: str, *sources: str) -> list[Node]:
-    """A program that uses the public library, and finds it from its own place."""
-    rpath = [env.Literal("\\$$ORIGIN/../lib")]
-    program = env.Program(target, _common(env, *sources), LIBS=["ggsmith", "m"], LIBPATH=["$OUT/lib"], RPATH=rpath)
-    return list(program)
+    members = library_objects(project, static=True)
+    members += [each for variant in project.variants for each in _kernel_objects(project, variant)]
+    archive = project.archive(project.out / "lib/libggsmith.a", members)
 
-
-def programs(env: Environment) -> list[Node]:
-    return [
-        program
+    apps = project.sources / "apps"
+    programs = [
+        client(project, f"bin/ggsmith-{name}", [apps / f"{name}.c", apps / "options.c"], link_name, archive)
         for name in ("run", "bench")
-        for program in _client(env, f"$OUT/bin/ggsmith-{name}", f"native/apps/{name}.c", "native/apps/options.c")
     ]
+    header = project.copy(project.sources / "include/ggsmith.h", project.out / "include/ggsmith.h")
+    files = {library, link_name, *modules.values(), *programs, archive, header}
+    files |= set(consumers.describe(project, library, link_name, archive))
+    return Engine(library, modules, programs, archive, dict(project.objects), link_name, sorted(files))
 
 
-def _insider(env: Environment, target: str, *sources: str, wraps: tuple[str, ...] = ()) -> list[Node]:
-    """A test that reaches inside the library. It links the objects, and sits in lib/ to find the variants."""
-    flags = [*env["LINKFLAGS"], *(f"-Wl,--wrap={function}" for function in wraps)]
-    objects = _common(env, *sources) + _library_objects(env)
-    return list(env.Program(f"$OUT/lib/{target}", objects, LIBS=["m", "dl"], LINKFLAGS=flags))
-
-
-def test_programs(env: Environment) -> list[Node]:
-    return [
-        *_insider(env, "check-steps", "tests/native/cpu/check_steps.c", "native/plan/reference.c"),
-        *_insider(env, "dequantize", "tests/native/format/dequantize.c"),
-        *_insider(env, "load-mutants", "tests/native/format/load_mutants.c", wraps=("gs_map_file", "gs_unmap_file")),
-        *_client(env, "$OUT/tests/check-api", "tests/native/runtime/check_api.c"),
-    ]
-
-
-def ceilings(env: Environment) -> list[Node]:
-    return list(env.Program("$OUT/bench/ceilings", _compile(env, "haswell", HASWELL, "tools/bench/ceilings.c")))
+def install(project: Project, built: Engine) -> list[Path]:
+    prefix = Path(project.options.PREFIX).expanduser().absolute()
+    root = Path(project.options.DESTDIR or "/").expanduser() / prefix.relative_to("/")
+    if root.resolve() == project.out.resolve():
+        stop(f"{root} is the build folder. Give another PREFIX.")
+    return [project.copy(path, root / path.relative_to(project.out)) for path in built.files]

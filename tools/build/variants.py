@@ -1,79 +1,50 @@
-"""The CPU variants. Compiler flags, the loader's run-time check and the emulator's CPU model all derive from here."""
+"""What the build derives from the table of variants: which to build, their flags, and the loader's table."""
 
-from dataclasses import dataclass
-
-AVX_STATE = 0b110  # XCR0: the OS saves the SSE and AVX registers
-
-
-@dataclass(frozen=True)
-class Feature:
-    """An instruction set, named as in gcc's -m flags, and where CPUID reports it."""
-
-    name: str
-    leaf: int
-    register: str
-    bit: int
-    saved_state: int = 0
+from ..audit import cpus
+from ..audit.cpus import ARM, Variant
+from .errors import stop
+from .systems import System
 
 
-FEATURES = (
-    Feature("sse3", 1, "ECX", 0),
-    Feature("ssse3", 1, "ECX", 9),
-    Feature("sse4.1", 1, "ECX", 19),
-    Feature("sse4.2", 1, "ECX", 20),
-    Feature("popcnt", 1, "ECX", 23),
-    Feature("avx", 1, "ECX", 28, AVX_STATE),
-    Feature("f16c", 1, "ECX", 29, AVX_STATE),
-    Feature("fma", 1, "ECX", 12, AVX_STATE),
-    Feature("avx2", 7, "EBX", 5, AVX_STATE),
-    Feature("bmi2", 7, "EBX", 8),
-)
+def select(names: list[str], arch: str) -> list[Variant]:
+    """The libraries that serve these names. `native` becomes a named one here, before any cache sees it."""
+    try:
+        wanted = {cpus.find(name, arch).library for name in names or [""] if name != "all"}
+    except ValueError as error:
+        stop(f"{error} `all` builds every one, and `native` this machine's.")
+    return [variant for variant in cpus.libraries(arch) if variant in wanted or "all" in names]
 
 
-@dataclass(frozen=True)
-class Variant:
-    name: str
-    emulated_as: str  # qemu's name for the oldest CPU that runs it
-    extends: "Variant | None" = None
-    adds: tuple[str, ...] = ()
-
-    @property
-    def features(self) -> tuple[str, ...]:
-        return (self.extends.features if self.extends else ()) + self.adds
-
-    @property
-    def flags(self) -> list[str]:
-        return ["-march=x86-64", *(f"-m{feature}" for feature in self.features)]
+def stand_in(variant: Variant) -> Variant:
+    """With SIMDe, the CPU that a variant really needs."""
+    return variant if variant.emulated_as else cpus.HASWELL
 
 
-X64 = Variant("x64", emulated_as="Opteron_G1")
-HASWELL = Variant(
-    "haswell",
-    emulated_as="Haswell",
-    extends=X64,
-    adds=("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "f16c", "fma", "avx2", "bmi2"),
-)
-
-VARIANTS = (X64, HASWELL)  # the loader prefers later ones
-BASELINE = X64
-
-
-def select(names: str) -> list[Variant]:
-    """The variants that `all` or a comma-separated list stands for."""
-    wanted = {name.strip() for name in names.split(",")}
-    known = [variant.name for variant in VARIANTS]
-    if unknown := wanted - {"all", *known}:
-        raise ValueError(f"{min(unknown)!r} is not a variant. Use all, or any of: {', '.join(known)}.")
-    return [variant for variant in VARIANTS if wanted & {"all", variant.name}]
+def cpu_flags(variant: Variant, family: str) -> list[str]:
+    """They name the whole CPU, so that no default of the compiler adds to it."""
+    names = [feature.name for feature in variant.features]
+    if family == "zig":
+        base = "generic" if variant.arch == ARM else "x86_64"
+        return ["+".join([f"-mcpu={base}", *(name.replace(".", "_") for name in names)])]
+    if variant.arch == ARM:  # gcc has the dot product only on top of Armv8.2, which brings the other three
+        extensions = [name for name in names if name not in ("crc", "lse", "rdm")]
+        return ["+".join(["-march=armv8.2-a" if names else "-march=armv8-a", *extensions]), "-mno-outline-atomics"]
+    return ["-march=x86-64", *(f"-m{name}" for name in names)]
 
 
-def loader_table() -> str:
-    """The header that native/runtime/variants.c includes."""
-    bits = {feature.name: 1 << index for index, feature in enumerate(FEATURES)}
-    features = (f'{{"{f.name}", {f.leaf}, {f.register}, {f.bit}, {f.saved_state}}}' for f in FEATURES)
-    variants = (f'{{"{v.name}", {sum(bits[name] for name in v.features):#x}}}' for v in VARIANTS)
-    return (
-        f"#define GS_FEATURE_ROWS {', '.join(features)}\n"
-        f"#define GS_VARIANT_ROWS {', '.join(variants)}\n"
-        f'#define GS_VARIANT_NAMES "{", ".join(v.name for v in VARIANTS)}"\n'
-    )
+def loader_table(system: System, built: list[Variant], simde: bool) -> str:
+    """The header that native/runtime/variants.c and processor.c include."""
+    features, libraries, names = cpus.FEATURES[system.arch], cpus.libraries(system.arch), cpus.named(system.arch)
+
+    def needs(variant: Variant) -> int:
+        return sum(1 << features.index(feature) for feature in (stand_in(variant) if simde else variant).features)
+
+    macros = {
+        "GS_EACH_FEATURE(X)": [f'X("{f.name}", {", ".join(map(str, f.probe))})' for f in features],
+        "GS_EACH_VARIANT(X)": [f"X({variant.name}, {needs(variant):#x})" for variant in libraries],
+        "GS_EACH_BUILT_VARIANT(X)": [f"X({variant.name}, {libraries.index(variant)})" for variant in built],
+        "GS_NAME_ROWS": [f'{{"{name}", {libraries.index(variant.library)}}},' for name, variant in names.items()],
+        "GS_NAME_LIST": [f'"{", ".join(names)}"'],
+        "GS_LIBRARY_SUFFIX": [f'"{system.library_suffix}"'],
+    }
+    return "".join(f"#define {name} {' '.join(rows)}\n" for name, rows in macros.items())

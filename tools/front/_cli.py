@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from . import _native, _reports
+from ._auditing import audit
 from ._converting import DEFAULT_TYPE
 from ._errors import Error, naming_files
 from ._model import Model
@@ -85,6 +86,14 @@ def _info(args: argparse.Namespace) -> None:
     print(json.dumps(_native.info()) if args.json else _reports.system_report(_native.info()))
 
 
+def _audit(args: argparse.Namespace) -> None:
+    rules = {name: getattr(args, name) for name in ("glibc", "relocatable", "libraries", "exports")}
+    report = audit(args.file, args.variant, **rules)
+    print(json.dumps(report) if args.json else _reports.audit_report(args.file, report), flush=True)
+    if report["faults"]:
+        sys.exit(1)
+
+
 def _prompt_text(argument: str) -> str:
     """Prompts are UTF-8, whatever the locale says."""
     return os.fsencode(argument).decode(errors="surrogateescape")
@@ -140,6 +149,17 @@ def _add_run_options(command: argparse.ArgumentParser) -> None:
         )
 
 
+def _add_audit_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("file", metavar="FILE", help="a program, a shared library or an object file")
+    command.add_argument("--variant", required=True, metavar="NAME", help="the CPU that it must run on")
+    command.add_argument("--glibc", metavar="VERSION", help="also fail if it needs a newer glibc")
+    command.add_argument("--relocatable", action="store_true", help="also fail on a run path without $ORIGIN")
+    for flag, subject in (("--libraries", "a needed library"), ("--exports", "an exported symbol")):
+        explanation = f"also fail on {subject} that matches none of these"
+        command.add_argument(flag, type=lambda text: text.split(","), metavar="PATTERN,...", help=explanation)
+    command.add_argument("--json", action="store_true")
+
+
 def _parser() -> argparse.ArgumentParser:
     # An abbreviation that works today would stop working when a flag is added.
     parser = argparse.ArgumentParser(
@@ -157,6 +177,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_run_options(command("run", _run, "continue a text, or answer it with --chat"))
     _add_model_and_prompt(command("tokenize", _tokenize, "print a text's token ids as JSON"))
     command("bench", None, "time prompts and generation")
+    _add_audit_options(command("audit", _audit, "find the instructions in a binary that a CPU lacks"))
     inspect = command("inspect", _inspect, "show a GGUF file's metadata and tensors")
     inspect.add_argument("file", metavar="GGUF")
     for reporter in (inspect, command("info", _info, "show this CPU, the variants present and the chosen one")):

@@ -1,4 +1,4 @@
-"""The plain-text forms of `inspect`, `info` and `convert --dry-run`."""
+"""The plain-text forms of `inspect`, `info`, `audit` and `convert --dry-run`."""
 
 import json
 import math
@@ -38,6 +38,15 @@ def tensor_report(tensors: list[dict[str, Any]], file_bytes: int) -> str:
 def file_report(file: dict[str, Any]) -> str:
     metadata = table((key, _brief(value)) for key, value in file["metadata"].items())
     return f"GGUF version {file['version']}\n\n{metadata}\n\n{tensor_report(file['tensors'], file['bytes'])}"
+
+
+def audit_report(file: str, report: dict[str, Any]) -> str:
+    lists = {"run paths": "run_paths", "needed libraries": "needed", "exported symbols": "exports"}
+    rows = [(label, " ".join(report[key]) or "none") for label, key in lists.items()]
+    count = len(report["faults"])
+    verdict = f"{file} {'fails' if count else 'passes'} as {report['variant']}" + f": {count} faults" * (count > 1)
+    lines = [*(f"fault: {fault}" for fault in report["faults"]), verdict]
+    return "\n".join([table([("glibc needed", report["glibc"] or "none"), *rows]), "", *map(printable, lines)])
 
 
 def system_report(system: dict[str, Any]) -> str:

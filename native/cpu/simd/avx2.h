@@ -1,9 +1,7 @@
-/* The primitives of portable.h with AVX2, FMA and F16C. Included by simd.h. */
+/* The primitives of simd.h with AVX2, FMA and F16C, and with either form of VNNI if present. */
 #pragma once
 
 #include <immintrin.h>
-
-#define PIN(vector) __asm__("" : "+x"(vector))
 
 /* Intrinsics of one and two integer operands, on our vector type. */
 #define AVX1(name, a) (vint) _mm256_##name((__m256i)(a))
@@ -83,7 +81,7 @@ GS_INLINE vint fifth_bits(const uint8_t high[4], int at) {
     (void)at;
     const vint bits = (vint)_mm256_set1_epi64x((int64_t)0x8040201008040201),
                byte_numbers = (lane_numbers() >> 1) * 0x01010101;
-    return AVX2(cmpeq_epi8, AVX2(shuffle_epi8, splat_word(high), byte_numbers) & bits, bits) & 0x10101010;
+    return AVX2(cmpeq_epi8, AVX2(shuffle_epi8, load_word(high) + (vint){0}, byte_numbers) & bits, bits) & 0x10101010;
 }
 
 /* Scales of a block of 256. One vector holds them all, so `first` is 0. */
@@ -100,19 +98,21 @@ GS_INLINE vint six_bit_pairs(const uint8_t header[16], int first) {
 
 /* Dot products of bytes */
 
-typedef vint partial;
-
 GS_INLINE vint add_pairs(vint v) { return AVX2(madd_epi16, v, _mm256_set1_epi16(1)); }
 
-/* maddubs takes one side unsigned, and saturates. Neither 2 * 63 * 127 nor 2 * 128 * 127 reaches 32768. */
-GS_INLINE partial dot4(vint codes, vint activations, bool wide) {
-    if (!wide) return AVX2(maddubs_epi16, codes, activations);
-    return add_pairs(AVX2(maddubs_epi16, AVX1(abs_epi8, codes), AVX2(sign_epi8, activations, codes)));
+GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool wide) {
+#if HAS_VNNI && defined(__AVXVNNI__)
+    return (void)wide, (vint)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)codes, (__m256i)activations);
+#elif HAS_VNNI
+    return (void)wide, (vint)_mm256_dpbusd_epi32((__m256i)sum, (__m256i)codes, (__m256i)activations);
+#else
+    /* maddubs takes one side unsigned, and saturates. Neither 2 * 63 * 127 nor 2 * 128 * 127 reaches 32768. */
+    if (!wide) return add_partials(sum, AVX2(maddubs_epi16, codes, activations), false);
+    return sum + add_pairs(AVX2(maddubs_epi16, AVX1(abs_epi8, codes), AVX2(sign_epi8, activations, codes)));
+#endif
 }
 
-GS_INLINE partial add_partials(partial a, partial b, bool wide) { return wide ? a + b : AVX2(add_epi16, a, b); }
-GS_INLINE partial subtract_narrow(partial a, partial b) { return AVX2(sub_epi16, a, b); }
-GS_INLINE vfloat finish_partial(partial sum, bool wide) { return to_float(wide ? sum : add_pairs(sum)); }
+GS_INLINE vint finish_partial(partial sum, bool wide) { return is_paired(wide) ? add_pairs(sum) : sum; }
 
 GS_INLINE void sum_halves(const partial pieces[8], bool wide, partial halves[2]) {
     partial twos[4], fours[2];

@@ -1,5 +1,5 @@
-/* Vectors of the variant's own width. Arithmetic uses the compiler's vector operators; an instruction set supplies
- * only the primitives that those cannot express. portable.h says what each of them does. */
+/* Vectors of the variant's own width. Arithmetic uses the compiler's vector operators. An instruction set supplies
+ * only the primitives that those cannot express, which are declared here. */
 #pragma once
 
 #include <math.h>
@@ -24,10 +24,22 @@
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
 #endif
 
-#ifdef __AVX2__
-enum { LANES = 8 };
+/* PIN keeps a value in a register, which stops the compiler from reordering sums until they spill. */
+#if defined(__aarch64__)
+#define PIN(vector) __asm__("" : "+w"(vector))
 #else
-enum { LANES = 4 };
+#define PIN(vector) __asm__("" : "+v"(vector))
+#endif
+
+#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#if LANES == 8 && (defined(__AVXVNNI__) || (defined(__AVX512VNNI__) && defined(__AVX512VL__)))
+#define HAS_VNNI 1
+#else
+#define HAS_VNNI 0
 #endif
 enum { VECTOR_BYTES = 4 * LANES };
 
@@ -35,6 +47,7 @@ enum { VECTOR_BYTES = 4 * LANES };
 typedef float vfloat __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t vint __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vuint __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t vushort __attribute__((vector_size(VECTOR_BYTES)));
 typedef vfloat any_vfloat __attribute__((may_alias, aligned(1)));
 typedef vint any_vint __attribute__((may_alias, aligned(1)));
 
@@ -43,12 +56,12 @@ GS_INLINE void store(float *to, vfloat v) { *(any_vfloat *)to = v; }
 GS_INLINE vint load_bits(const void *from) { return *(const any_vint *)from; }
 GS_INLINE void store_bits(void *to, vint v) { *(any_vint *)to = v; }
 GS_INLINE vfloat splat(float value) { return value - (vfloat){0}; }
+GS_INLINE vint splat_byte(uint8_t value) { return (vint)(value * 0x01010101u + (vuint){0}); }
 
-/* Four bytes in every lane. */
-GS_INLINE vint splat_word(const void *from) {
+GS_INLINE int32_t load_word(const void *from) {
     int32_t word;
     memcpy(&word, from, sizeof word);
-    return word + (vint){0};
+    return word;
 }
 
 GS_INLINE vint lane_numbers(void) {
@@ -63,16 +76,72 @@ GS_INLINE vint pick_bits(vint mask, vint yes, vint no) { return (mask & yes) | (
 GS_INLINE vfloat pick(vint mask, vfloat yes, vfloat no) { return (vfloat)pick_bits(mask, (vint)yes, (vint)no); }
 GS_INLINE vfloat magnitude(vfloat v) { return (vfloat)((vint)v & INT32_MAX); }
 
-/* Floats near 1.5 * 2^23 are spaced by 1, so adding it rounds to nearest even. Both need |v| < 2^22. */
+/* Floats near 1.5 * 2^23 are spaced by 1, so adding it rounds to nearest even. Needs |v| < 2^22. */
 #define ROUNDER 0x1.8p23f
-GS_INLINE vfloat nearest(vfloat v) { return v + ROUNDER - ROUNDER; }
 GS_INLINE vint nearest_int(vfloat v) { return (vint)((vuint)(v + ROUNDER) - gs_float_bits(ROUNDER)); }
 
-#ifdef __AVX2__
+/* Primitives: floats */
+
+GS_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c);
+GS_INLINE vfloat larger(vfloat a, vfloat b); /* both give b when either is NaN, or when they are equal */
+GS_INLINE vfloat smaller(vfloat a, vfloat b);
+GS_INLINE float sum_of_lanes(vfloat v);
+GS_INLINE float largest_lane(vfloat v);
+
+/* Primitives: changing widths */
+
+GS_INLINE vint widen_shorts(const void *from); /* LANES 16-bit values, without sign */
+GS_INLINE vfloat splat_half(gs_half half);
+GS_INLINE vfloat load_halves(const void *from);
+GS_INLINE void store_halves(gs_half *to, vfloat v);
+GS_INLINE vfloat gather_halves(const uint8_t *from, int stride, int count); /* one every `stride` bytes, then zeros */
+GS_INLINE vint narrow_to_bytes(const vint v[4]);                            /* values within int8, in order */
+GS_INLINE void transpose(vint v[LANES]); /* lane j of v[i] trades places with lane i of v[j] */
+
+/* Primitives: blocks */
+
+/* The codes of a block of 32, one to a byte, from value `at` on. A fifth bit that is set gives 16. */
+GS_INLINE vint low_nibbles(const uint8_t low[16], int at);
+GS_INLINE vint fifth_bits(const uint8_t high[4], int at);
+
+/* From the start of a Q4_K or Q5_K block: for each group from `first` on, 16 * its scale | 16 * its min << 16. */
+GS_INLINE vint six_bit_pairs(const uint8_t header[16], int first);
+
+/* Primitives: dot products of bytes
+ *
+ * A lane of a `partial` is a running sum of products, four at a time. It is one int32, except for narrow codes
+ * (unsigned, of up to 6 bits) on x86 without VNNI: there it is two int16, which may wrap around as long as they end in
+ * range. Wide codes are whole bytes: signed, or with 128 added where VNNI needs them unsigned. */
+typedef vint partial;
+
+#if defined(__aarch64__) || HAS_VNNI
+GS_INLINE bool is_paired(bool wide) { return (void)wide, false; }
+#else
+GS_INLINE bool is_paired(bool wide) { return !wide; }
+#endif
+
+GS_INLINE partial add_partials(partial a, partial b, bool wide) {
+    return is_paired(wide) ? (vint)((vushort)a + (vushort)b) : a + b;
+}
+GS_INLINE partial negate_partial(partial a, bool wide) { return is_paired(wide) ? (vint)(-(vushort)a) : -a; }
+
+GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool wide);
+GS_INLINE vint finish_partial(partial sum, bool wide);
+
+/* `pieces` covers LANES runs of 32 values. Lane j of halves[h] becomes the sum of half h of run j. */
+GS_INLINE void sum_halves(const partial pieces[8], bool wide, partial halves[2]);
+
+#if defined(__aarch64__)
+#include "cpu/simd/neon.h"
+#elif LANES == 8
 #include "cpu/simd/avx2.h"
 #else
-#include "cpu/simd/portable.h"
+#include "cpu/simd/sse.h"
 #endif
+
+GS_INLINE partial dot4(vint codes, vint activations, bool wide) {
+    return add_dot4((partial){0}, codes, activations, wide);
+}
 
 GS_INLINE vfloat clamp(vfloat v, float lowest, float highest) {
     return smaller(larger(v, splat(lowest)), splat(highest));
@@ -80,12 +149,14 @@ GS_INLINE vfloat clamp(vfloat v, float lowest, float highest) {
 
 /* e^x within 3e-7, flushed to 0 below e^-87 and capped at e^88: 2^n times a Taylor series on |r| <= ln(2) / 2. */
 GS_INLINE vfloat exponential(vfloat x) {
-    vfloat bounded = smaller(splat(88), larger(splat(-87), x)); /* in this order NaN passes through */
-    vfloat n = nearest(bounded * (float)M_LOG2E);
-    vfloat r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), bounded));
+    const vfloat bounded = smaller(splat(88), larger(splat(-87), x)); /* in this order NaN passes through */
+    const vint n = nearest_int(bounded * (float)M_LOG2E);
+    vfloat r = multiply_add(to_float(n), splat(-0.693359375f), bounded);
+    PIN(r); /* ln(2) comes in two parts, which fast math would join */
+    r = multiply_add(to_float(n), splat(2.12194440e-4f), r);
     static const float TERMS[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
     vfloat series = splat(1 / 720.f);
     GS_UNROLL
     for (int i = 0; i < GS_COUNT(TERMS); i++) series = multiply_add(series, r, splat(TERMS[i]));
-    return pick(x < -87, splat(0), series * (vfloat)shift_left(nearest_int(n + 127), 23));
+    return pick(x < -87, splat(0), series * (vfloat)(((vuint)n + 127) << 23));
 }

@@ -1,0 +1,44 @@
+#include "base/system.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/error.h"
+
+static bool map_descriptor(gs_mapping *mapping, int descriptor, const char *path) {
+    struct stat status;
+    if (fstat(descriptor, &status) || !S_ISREG(status.st_mode)) return gs_fail(GS_NOT_A_FILE, path);
+    if (!status.st_size) return true;
+    void *bytes = mmap(NULL, status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
+    if (bytes == MAP_FAILED)
+        return gs_fail("%s: cannot be mapped: %s. Copy it to a local disk.", path, strerror(errno));
+    *mapping = (gs_mapping){bytes, status.st_size};
+    return true;
+}
+
+bool gs_map_file(gs_mapping *mapping, const char *path) {
+    *mapping = (gs_mapping){0};
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe with no writer would block */
+    if (descriptor < 0) return gs_fail("%s: %s. Check the path.", path, strerror(errno));
+    bool mapped = map_descriptor(mapping, descriptor, path);
+    close(descriptor);
+    return mapped;
+}
+
+void gs_unmap_file(gs_mapping *mapping) {
+    if (mapping->bytes) munmap((void *)mapping->bytes, mapping->size);
+    *mapping = (gs_mapping){0};
+}
+
+int gs_usable_processors(void) {
+#ifdef __linux__
+    cpu_set_t allowed;
+    if (!sched_getaffinity(0, sizeof allowed, &allowed)) return CPU_COUNT(&allowed);
+#endif
+    return (int)sysconf(_SC_NPROCESSORS_ONLN);
+}

@@ -1,0 +1,29 @@
+/* What differs between operating systems: posix/ and windows/ each define all of it. Paths are UTF-8 on Windows.
+ * Failures set the error message. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct {
+    const uint8_t *bytes; /* NULL for an empty file */
+    size_t size;
+} gs_mapping;
+
+bool gs_map_file(gs_mapping *mapping, const char *path);
+void gs_unmap_file(gs_mapping *mapping);
+
+#define GS_NOT_A_FILE "%s: not a regular file. Give a GGUF file; `ggsmith convert` makes one from a folder."
+
+int gs_usable_processors(void);
+
+/* Libraries beside our own, by file name. These are an object apart, which a static program never links. */
+
+enum { GS_PATH_BYTES = 4096 };
+
+const char *gs_library_folder(void);
+bool gs_library_exists(const char *name);
+
+/* Opens the library for the life of the process. */
+const void *gs_library_symbol(const char *name, const char *symbol);

@@ -1,0 +1,53 @@
+/* The primitives that SSE and NEON share, in the compiler's own operators on 16-byte vectors. */
+#pragma once
+
+typedef uint8_t vbyte __attribute__((vector_size(VECTOR_BYTES)));
+
+GS_INLINE float sum_of_lanes(vfloat v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+
+GS_INLINE float largest_lane(vfloat v) {
+    v = larger(v, (vfloat)SHUFFLE((vint)v, (vint)v, 2, 3, 0, 1));
+    return GS_MAX(v[0], v[1]);
+}
+
+GS_INLINE vfloat gather_halves(const uint8_t *from, int stride, int count) {
+    vushort halves = {0};
+    GS_UNROLL
+    for (int i = 0; i < LANES; i++)
+        if (i < count) halves[i] = *(const gs_half *)(from + i * stride);
+    return load_halves(&halves);
+}
+
+GS_INLINE void transpose(vint v[LANES]) {
+    vint a = SHUFFLE(v[0], v[1], 0, 4, 1, 5), b = SHUFFLE(v[0], v[1], 2, 6, 3, 7);
+    vint c = SHUFFLE(v[2], v[3], 0, 4, 1, 5), d = SHUFFLE(v[2], v[3], 2, 6, 3, 7);
+    v[0] = SHUFFLE(a, c, 0, 1, 4, 5);
+    v[1] = SHUFFLE(a, c, 2, 3, 6, 7);
+    v[2] = SHUFFLE(b, d, 0, 1, 4, 5);
+    v[3] = SHUFFLE(b, d, 2, 3, 6, 7);
+}
+
+GS_INLINE vint low_nibbles(const uint8_t low[16], int at) { return shift_right(load_bits(low), at / 4) & 0x0f0f0f0f; }
+
+GS_INLINE vint fifth_bits(const uint8_t high[4], int at) {
+    const vbyte bits = {1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128};
+    const vbyte spread = (vbyte)SHUFFLE(splat_byte(high[at / 8]), splat_byte(high[at / 8 + 1]), 0, 1, 4, 5);
+    return (vint)((spread & bits) == bits) & 0x10101010;
+}
+
+GS_INLINE vint widen_bytes(const uint8_t from[4]);
+
+GS_INLINE vint six_bit_pairs(const uint8_t header[16], int first) {
+    const vint early = widen_bytes(header + 4) | widen_bytes(header + 8) << 16, nibbles = widen_bytes(header + 12);
+    return (first ? ((nibbles | nibbles << 12) & 0x000f000f) | (early >> 2 & 0x00300030) : early & 0x003f003f) << 4;
+}
+
+/* The sums of neighbouring lanes: a's two, then b's two. */
+GS_INLINE partial add_neighbours(partial a, partial b, bool wide);
+
+GS_INLINE void sum_halves(const partial pieces[8], bool wide, partial halves[2]) {
+    GS_UNROLL
+    for (int h = 0; h < 2; h++)
+        halves[h] = add_neighbours(add_neighbours(pieces[h], pieces[2 + h], wide),
+                                   add_neighbours(pieces[4 + h], pieces[6 + h], wide), wide);
+}

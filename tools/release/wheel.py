@@ -1,0 +1,36 @@
+"""The manylinux wheel: setuptools packs the Python package around an engine that was already built and audited."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from ..build.errors import StepError
+from ..build.project import Project
+from .archives import timestamp
+
+_PACKAGING = ("pyproject.toml", "setup.py", "README.md", "convert/**/*.py", "tools/audit/*.py", "tools/front/*.*")
+
+
+def build(project: Project, folder: Path) -> None:
+    """It works in a copy, so that nothing left in the checkout gets in, and nothing is left there."""
+    tag = f"manylinux_{str(project.system.glibc).replace('.', '_')}_{project.system.arch}"
+    settings = {"GGSMITH_ENGINE": project.out.absolute(), "GGSMITH_PLATFORM": tag, "SOURCE_DATE_EPOCH": timestamp()}
+    program = "import sys, setuptools.build_meta as backend; backend.build_wheel(sys.argv[1])"
+    with tempfile.TemporaryDirectory() as copy:
+        for path in (path for pattern in _PACKAGING for path in Path().glob(pattern)):
+            (copy / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy / path)
+        result = subprocess.run(
+            [sys.executable, "-c", program, folder.absolute()],
+            cwd=copy,
+            env=os.environ | {name: str(value) for name, value in settings.items()},
+            umask=0o022,
+            capture_output=True,
+            text=True,
+        )
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2]
+        raise StepError(f"setuptools could not make the wheel: {cause}. Run `pip install '.[release]'`.")
