@@ -44,7 +44,7 @@ def _announce(target: list[Node], source: list[Node], env: Environment) -> str:
 
 
 class Commands:
-    """Adds steps to the build. A step runs again when its inputs' contents or its key change, but not when they move."""
+    """Adds steps to the build. One runs again when its key or its inputs change, but not when they only move."""
 
     def __init__(self, options: Options, out: Path) -> None:
         DefaultEnvironment(tools=[])
