@@ -6,38 +6,49 @@ import pytest
 from huggingface_hub import snapshot_download
 
 import ggsmith
-from tools.build.variants import VARIANTS
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.checkpoints import save_checkpoint  # noqa: E402
-from tests.support.commands import CHECKOUT, scons  # noqa: E402
+from tests.support.commands import CHECKOUT, built  # noqa: E402
+from tests.support.variants import ON_HARDWARE, SANITIZED  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def _build(folder, *options):
-    result = scons("test-programs", "werror=1", f"build_dir={folder}", *options)
-    assert result.returncode == 0, result.stderr
-    return CHECKOUT / folder
-
-
 @pytest.fixture(scope="session", autouse=True)
 def build():
-    return _build("build")
+    built("test-programs", "--cache-force")
+    return CHECKOUT / "build"
 
 
 @pytest.fixture(scope="session")
 def sanitized_build():
-    return _build("build/sanitized", "sanitize=address,undefined")
+    """Sanitizers are slow to compile, so it has one variant for each shape of tile, and VNNI for its own sums."""
+    built("test-programs", "build_dir=build/sanitized", "sanitize=address,undefined", f"variants={','.join(SANITIZED)}")
+    return CHECKOUT / "build/sanitized"
 
 
-@pytest.fixture(params=VARIANTS, ids=lambda variant: variant.name)
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """Builds a target's release once, with check-steps in build/<target>. Returns the archive, unpacked and moved."""
+
+    @functools.cache
+    def unpacked(target):
+        dist = tmp_path_factory.getbasetemp() / "dist"
+        built("release", *["kernel-test"] * ("macos" not in target), f"target={target}", f"dist_dir={dist}")
+        (archive,) = dist.glob(f"ggsmith-*-{target}.*")
+        shutil.unpack_archive(archive, folder := tmp_path_factory.mktemp("unpacked"))
+        (top,) = folder.iterdir()
+        return top.rename(tmp_path_factory.mktemp("elsewhere") / "moved")
+
+    return unpacked
+
+
+@pytest.fixture(params=[variant.name for variant in ON_HARDWARE])
 def variant(request):
-    """The environment that forces each variant in turn."""
-    if not set(request.param.features) <= set(ggsmith.info()["features"]):
-        pytest.skip(f"this CPU does not run {request.param.name}")
-    return {"GGSMITH_VARIANT": request.param.name}
+    """The environment that forces each variant that this CPU runs. test_kernels.py emulates the others."""
+    return {"GGSMITH_VARIANT": request.param}
 
 
 def _converter(folder, tmp_path_factory):

@@ -27,7 +27,7 @@ GS_INLINE void add_runs(gs_type type, const uint8_t *span, int first, int runs, 
             pieces[i] = dot4(codes[i], load_bits(a->codes + first * RUN + i * VECTOR_BYTES), wide);
         sum_halves(pieces, wide, halves);
         if (groups_per_run(type) == 1) halves[0] = add_partials(halves[0], halves[1], wide);
-        vfloat scaled;
+        vfloat scaled = {0};
         GS_UNROLL
         for (int g = 0; g < groups_per_run(type); g++) {
             if (kernel_zero(type)) halves[g] = add_partials(halves[g], load_bits(a->start[g] + first), wide);

@@ -10,6 +10,7 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[2]
 GGSMITH = (sys.executable, "-m", "ggsmith")
+SHARED_OPTIONS = ("werror=1", f"cache_dir={CHECKOUT}/build/cache")
 
 
 def run(*command, env=None, **options):
@@ -31,11 +32,39 @@ def assert_refused(result, *words):
     assert all(str(word) in result.stderr for word in words), result.stderr
 
 
-def scons(*arguments):
-    return run(sys.executable, "-m", "SCons", "-Q", *arguments, cwd=CHECKOUT)
+def scons(*arguments, cwd=CHECKOUT, **options):
+    return run(sys.executable, "-m", "SCons", "-Q", *arguments, cwd=cwd, timeout=1200, **options)
+
+
+def built(*arguments, **options):
+    """What SCons prints for a build that must succeed. Objects that another test has compiled come from a cache."""
+    result = scons(*SHARED_OPTIONS, *arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def _missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
 
 
 def find_tool(name, folder=None):
-    if path := shutil.which(name, path=folder):
-        return Path(path)
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return Path(shutil.which(name, path=folder) or _missing(name))
+
+
+def find_folder(path, package):
+    return Path(path) if Path(path).is_dir() else _missing(package)
+
+
+def emulator(cpu, arch="x86_64"):
+    """The words that run a program under qemu, as exactly this CPU."""
+    libraries = ["-L", find_folder("/usr/aarch64-linux-gnu/lib", "libc6-arm64-cross").parent] if arch == "aarch64" else []
+    return [find_tool(f"qemu-{arch}"), *libraries, "-cpu", cpu]
+
+
+def copy_checkout(folder):
+    """The checkout's files, without anything that was built."""
+    names = output_of(find_tool("git"), "ls-files", "-coz", "--exclude-standard", cwd=CHECKOUT).split("\0")
+    for name in (name for name in names if (CHECKOUT / name).is_file()):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(CHECKOUT / name, folder / name)
+    return folder

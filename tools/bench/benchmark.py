@@ -23,33 +23,9 @@ import numpy as np
 
 import ggsmith
 
-CHECKOUT = Path(__file__).parents[2]
+from .rounds import CHECKOUT, positive, print_table, run
+
 GGSMITH = [sys.executable, "-m", "ggsmith"]
-
-
-@dataclass(frozen=True)
-class Run:
-    output: str
-    seconds: float
-    peak_bytes: int
-
-
-def run(*command: object) -> Run:
-    words = list(map(str, command))
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
-        start = time.monotonic()
-        try:
-            process = subprocess.Popen(words, stdout=output, stderr=log)
-        except OSError as error:
-            sys.exit(f"error: {words[0]}: {error.strerror}. Check the path.")
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        seconds = time.monotonic() - start
-        stream = log if process.returncode else output
-        stream.seek(0)
-        text = stream.read().decode(errors="replace")
-    if process.returncode:
-        sys.exit(f"error: {shlex.join(words)} failed:\n{text[-2000:]}")
-    return Run(text, seconds, usage.ru_maxrss * 1024)
 
 
 @dataclass(frozen=True)
@@ -128,19 +104,13 @@ def _engine_round(args: argparse.Namespace, file: Path) -> dict[str, float]:
     return figures
 
 
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("give 1 or more")
-    return int(text)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--llama-quantize", required=True, metavar="PATH", help="one that was built for this CPU")
     parser.add_argument("--peer-bench", metavar="COMMAND", help="a peer's llama-bench, with any flags of its own")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a folder or a hub id")
     for name, default in (("threads", 2), ("rounds", 5), ("prompt", 512), ("generate", 64)):
-        parser.add_argument(f"--{name}", type=_positive, default=default, help="default %(default)s")
+        parser.add_argument(f"--{name}", type=positive, default=default, help="default %(default)s")
     args = parser.parse_args()
 
     system = ggsmith.info()
@@ -157,10 +127,7 @@ def main() -> None:
         ]
 
     print(f"{args.model}, {args.threads} threads, {system['variant']} on {system['cpu']}, {args.rounds} rounds\n")
-    print("| Figure | Median | Lowest | Highest |\n|---|---:|---:|---:|")
-    for name in rounds[0]:
-        values = [figures[name] for figures in rounds]
-        print(f"| {name} | {statistics.median(values):.3g} | {min(values):.3g} | {max(values):.3g} |")
+    print_table(rounds)
     print(f"\nOur file: {files[0]}. llama-quantize's: {files[1]}.")
 
 

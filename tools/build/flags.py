@@ -20,6 +20,7 @@ _WARNINGS = (
     ("-Wbidi-chars=any -Wuse-after-free=3", ("gcc",), 12, False),
     ("-Wunreachable-code-break -Wunreachable-code-return", _CLANGS, 0, False),
     ("-Wcast-function-type-strict", _CLANGS, 16, False),
+    ("-Wno-overriding-option", _CLANGS, 18, False),  # our last flags override earlier ones on purpose
 )
 
 # On a link line these add start-up code that flushes subnormals to zero, in any process that loads the library.

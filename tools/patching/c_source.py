@@ -73,6 +73,7 @@ def _type(tokens: Tokens) -> str:
     text = re.sub(r"\[[^]]*\]", "*", " ".join(words), count=1)
     text = re.sub(r"^([\w ]+?) const\b", r"const \1", text)
     text = re.sub(r"\b(unsigned|long|short) int\b", r"\1", text).removesuffix(" const")
+    text = re.sub(r" ?(::|<) ?| ([>,)])|(\() ", r"\1\2\3", text)
     return text if re.search(r"[*&]", text) else text.removeprefix("const ")
 
 
@@ -89,7 +90,7 @@ def _function(tokens: Tokens) -> Function | None:
         end = _closing(tokens, index + 1)
         inside = tokens[index + 2 : end]
         if not token.isupper() and token not in ("__attribute__", "__declspec"):
-            if not result or not token.isidentifier() or inside[:1] == ["*"] or result[-1] == "::":
+            if not result or not token.isidentifier() or inside[:1] == ["*"] or result[-1] in ("::", "~"):
                 return None
             types = [word for word in result if word.isidentifier() and word not in (*_IGNORED, "const")]
             kept = [word for word in types if not word.isupper()] or types[-1:]

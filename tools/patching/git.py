@@ -50,7 +50,8 @@ class Mirror:
     def _require(self, *words: object, **variables: object) -> str:
         succeeded, text = self._run(*words, **variables)
         if not succeeded:
-            raise Error(f"{self._origin}: git {words[0]} failed: {text.strip().splitlines()[0]} Check the source.")
+            cause = text.strip().partition("\n")[0].strip(" .")
+            raise Error(f"{self._origin}: git {words[0]} failed: {cause}. Check the location, and your access.")
         return text
 
     def _commit(self, rev: str) -> str | None:
@@ -83,7 +84,7 @@ class Mirror:
 
     def moves(self, old: str, new: str) -> dict[str, str | None]:
         """Each file that is gone, and where it went: by its contents, or else by a name that only one new file has."""
-        words = iter(self._require("diff-tree", "-rz", "-M", "-l0", "--name-status", old, new).split("\0")[:-1])
+        words = iter(self._require("diff-tree", "-r", "-z", "-M", "-l0", "--name-status", old, new).split("\0")[:-1])
         changes = [(status[0], next(words), next(words) if status[0] == "R" else None) for status in words]
         added: dict[str, list[str]] = {}
         for status, path, _ in changes:

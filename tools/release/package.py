@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,8 @@ def _manifest(project: Project, files: dict[str, Path]) -> dict[str, Any]:
         "tested": project.system.tested,
         "glibc": project.system.glibc,
         "compilers": {"c": " ".join([project.compiler.description, *project.compiler.target_flags])},
-        "flags": {"c": project.c_flags(project.baseline), "link": project.link_flags},
-        "variants": {variant.name: project.c_flags(variant, exact=False) for variant in project.variants},
+        "flags": {"c": shlex.join(project.c_flags(project.baseline)), "link": shlex.join(project.link_flags)},
+        "variants": {each.name: shlex.join(project.c_flags(each, exact=False)) for each in project.variants},
         "patches": [{"name": patch.name, "sha256": _digest(patch)} for patch in project.patches],
         "files": {name: _digest(path) for name, path in files.items()},
     }

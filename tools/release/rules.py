@@ -43,11 +43,14 @@ def _rules(project: Project, built: Engine) -> Iterator[tuple[Path, "Rules"]]:
 def audit(project: Project, built: Engine) -> None:
     if not all(map(importlib.util.find_spec, ("capstone", "iced_x86", "lief"))):
         raise StepError("the audit needs ggsmith's own dependencies. Run `pip install '.[release]'`.")
-    from ..audit import report
+    from ..audit import binary, report
 
     faults = []
     for path, rules in _rules(project, built):
-        result = report.audit(path, rules)
+        try:
+            result = report.audit(path, rules)
+        except binary.UnreadableError as error:
+            raise StepError(f"{error} With -flto, add -ffat-lto-objects.") from None
         faults += [f"{path}: {fault}" for fault in result["faults"]]
         if path not in built.objects:
             facts = {

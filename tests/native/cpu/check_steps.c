@@ -197,6 +197,23 @@ static void check_row_steps(gs_type type, int tokens) {
     free((void *)steps->parts->data);
 }
 
+/* Every variant of every build must print the same one. The values run from subnormal to large, with runs of zeros. */
+static uint32_t digest_of_quantizers(void) {
+    enum { COUNT = 256 * 37 };
+    static float values[COUNT];
+    static uint8_t bytes[sizeof values];
+    for (int i = 0; i < COUNT; i++) {
+        const uint32_t exponent = i < COUNT / 2 ? 120 : gs_mix64(i / 128) % 135, noise = (uint32_t)gs_mix64(i);
+        values[i] = gs_float_from_bits(i / 48 % 9 ? (noise & 0x81ffffff) + (exponent << 23) : noise & 0x80000000);
+    }
+    uint64_t digest = 0;
+    for (int t = 0; t < GS_COUNT(TYPES); t++) {
+        failures += !gs_quantize(GS_F32, values, COUNT, TYPES[t], bytes);
+        for (size_t i = 0; i < gs_bytes_of(TYPES[t], COUNT); i++) digest = gs_mix64(digest + bytes[i]);
+    }
+    return (uint32_t)digest;
+}
+
 int main(void) {
     check_products();
     check_attention((gs_attention){2, 4, 4, 64, 32, 0.5f});
@@ -204,6 +221,7 @@ int main(void) {
     check_attention((gs_attention){3, 40, 1, 2, 1, 9.0f});
     check_attention((gs_attention){2, 2, 1, 152, 76, 0.1f});
     for (int i = 0; i < GS_COUNT(TYPES); i++) check_row_steps(TYPES[i], 1 + 3 * i);
-    printf("%s: %d checks, %d failed\n", gs_variant(), checks, failures);
+    const unsigned digest = digest_of_quantizers();
+    printf("%s: %d checks, %d failed, quantizers %08x\n", gs_variant(), checks, failures, digest);
     return failures > 0;
 }

@@ -1,9 +1,66 @@
-from tests.support.commands import output_of
+"""Every variant against the plain reference: on this CPU, under qemu, or through SIMDe."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.commands import CHECKOUT, built, emulator, find_folder, output_of
+from tests.support.variants import ARM, SANITIZED, THROUGH_SIMDE, name_of
 
 
-def test_every_step_matches_the_reference(build, variant):
-    assert output_of(build / "lib/check-steps", env=variant) == f"{variant['GGSMITH_VARIANT']}: 502 checks, 0 failed\n"
+@pytest.fixture(scope="module")
+def passing(build):
+    """What check-steps prints after the variant's name. Its digest says that the quantizers write x64's bytes."""
+    verdict = output_of(build / "lib/check-steps", env={"GGSMITH_VARIANT": "x64"}).removeprefix("x64")
+    assert verdict.startswith(": 502 checks, 0 failed, quantizers ")
+    return verdict
 
 
-def test_no_step_leaves_its_memory(sanitized_build, variant):
-    assert output_of(sanitized_build / "lib/check-steps", env=variant).endswith(", 0 failed\n")
+def assert_passes(tree, name, passing):
+    assert output_of(tree / "lib/check-steps", env={"GGSMITH_VARIANT": name}) == name + passing
+
+
+def test_on_hardware(build, variant, passing):
+    assert_passes(build, variant["GGSMITH_VARIANT"], passing)
+
+
+def test_as_released(release, variant, passing):
+    release("linux-x86_64")
+    assert_passes(CHECKOUT / "build/linux-x86_64", variant["GGSMITH_VARIANT"], passing)
+
+
+@pytest.mark.parametrize("name", SANITIZED)
+def test_no_step_leaves_its_memory(sanitized_build, name, passing):
+    assert_passes(sanitized_build, name, passing)
+
+
+def test_arm_under_qemu(release, passing):
+    release("linux-aarch64")
+    program = CHECKOUT / "build/linux-aarch64/lib/check-steps"
+    commands = [[*emulator(variant.emulated_as, variant.arch), program] for variant in ARM]
+    with ThreadPoolExecutor() as pool:
+        outputs = pool.map(lambda command: output_of(*command, env={"GGSMITH_VARIANT": ""}), commands)
+    assert list(outputs) == [variant.name + passing for variant in ARM]
+
+
+@pytest.fixture(scope="module")
+def simde_build():
+    find_folder("/usr/include/simde", "libsimde-dev")
+    built("kernel-test", "simde=1", "build_dir=build/simde", f"variants={','.join(map(name_of, THROUGH_SIMDE))}")
+    return CHECKOUT / "build/simde"
+
+
+@pytest.mark.parametrize("name", map(name_of, THROUGH_SIMDE))
+def test_through_simde(simde_build, name, passing, smol_as):
+    assert_passes(simde_build, name, passing)
+    flags = ["-m", smol_as("q4_k_m"), "-p", "The capital of France is", "-n", 1, "--temp", 0]
+    assert output_of(simde_build / "bin/ggsmith-run", *flags, env={"GGSMITH_VARIANT": name}) == " Paris\n"
+
+
+@pytest.mark.parametrize("options", [["fast=1"], ["CFLAGS=-Ofast"]], ids=str)
+def test_fast_math_keeps_the_quantizers_bytes_and_the_hosts_subnormals(options, passing, tmp_path):
+    built("kernel-test", "variants=haswell", f"build_dir={tmp_path}", *options)
+    assert_passes(tmp_path, "haswell", passing)
+    libraries = [str(tmp_path / "lib" / name) for name in ("libggsmith.so", "libggsmith-haswell.so")]
+    program = f"import ctypes; [ctypes.CDLL(path) for path in {libraries}]; print(float('1e-310') * 2)"
+    assert output_of("python3", "-c", program) == "2e-310\n"

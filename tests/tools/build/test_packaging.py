@@ -1,22 +1,21 @@
 """The package installs and runs outside the checkout."""
 
+import json
+import shlex
 import shutil
 import sys
 import zipfile
 
 import pytest
 
-from tests.support.commands import CHECKOUT, GGSMITH, find_tool, output_of
+import ggsmith
+from tests.support.commands import GGSMITH, SHARED_OPTIONS, copy_checkout, output_of
 
 
 @pytest.fixture
-def sources(tmp_path):
-    """The checkout's files, without anything that was built."""
-    names = output_of(find_tool("git"), "ls-files", "-coz", "--exclude-standard", cwd=CHECKOUT).split("\0")
-    for name in (name for name in names if (CHECKOUT / name).is_file()):
-        (tmp_path / "sources" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(CHECKOUT / name, tmp_path / "sources" / name)
-    return tmp_path / "sources"
+def sources(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCONSFLAGS", shlex.join(SHARED_OPTIONS))
+    return copy_checkout(tmp_path / "sources")
 
 
 def assert_installs_and_runs(requirement, sources, tiny, tiny_as):
@@ -30,15 +29,24 @@ def assert_installs_and_runs(requirement, sources, tiny, tiny_as):
     assert output_of(installed, "run", "-m", "tiny.gguf", *flags, cwd=home) == output_of(
         *GGSMITH, "run", "-m", tiny_as("q4_k_m"), *flags
     )
+    assert "passes" in output_of(installed, "audit", "/bin/true", "--variant", "native")
     assert "pp512" in output_of(installed, "bench", "-m", "tiny.gguf", cwd=home)
 
 
-def test_wheel(sources, tiny, tiny_as, tmp_path):
+def test_a_wheel_from_pip_holds_only_our_package(sources, tmp_path):
     output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, sources)
     (wheel,) = tmp_path.glob("ggsmith-*-py3-none-linux_x86_64.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name.partition("/")[0] for name in archive.namelist() if ".dist-info/" not in name} == {"ggsmith"}
+        assert "ggsmith/_engine/lib/libggsmith-cascadelake.so" in archive.namelist()
+
+
+def test_the_released_wheel(release, sources, tiny, tiny_as, tmp_path_factory):
+    release("linux-x86_64")
+    (wheel,) = tmp_path_factory.getbasetemp().glob("dist/ggsmith-*-py3-none-manylinux_2_17_x86_64.whl")
     assert_installs_and_runs(wheel, sources, tiny, tiny_as)
+    info = json.loads(output_of(sources.parent / "venv/bin/ggsmith", "info", "--json"))
+    assert info["variants"] == ggsmith.info()["variants"]
 
 
 def test_local_git_url(sources, tiny, tiny_as):
