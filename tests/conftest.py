@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import shutil
 from pathlib import Path
@@ -9,35 +10,46 @@ import ggsmith
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.builds import DIST, Builds  # noqa: E402
 from tests.support.checkpoints import save_checkpoint  # noqa: E402
 from tests.support.commands import CHECKOUT, built  # noqa: E402
-from tests.support.variants import ON_HARDWARE, SANITIZED  # noqa: E402
+from tests.support.variants import ON_HARDWARE  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that wait for a slow build go last."""
+    items.sort(key=lambda item: "builds" in item.fixturenames)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def build():
+def build(request):
     built("test-programs", "--cache-force")
+    if not (request.config.option.file_or_dir or request.config.option.keyword):
+        request.getfixturevalue("builds").start_all()
     return CHECKOUT / "build"
 
 
 @pytest.fixture(scope="session")
-def sanitized_build():
-    """Sanitizers are slow to compile, so it has one variant for each shape of tile, and VNNI for its own sums."""
-    built("test-programs", "build_dir=build/sanitized", "sanitize=address,undefined", f"variants={','.join(SANITIZED)}")
-    return CHECKOUT / "build/sanitized"
+def builds():
+    with contextlib.closing(Builds()) as opened:
+        yield opened
 
 
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """Builds a target's release once, with check-steps in build/<target>. Returns the archive, unpacked and moved."""
+def sanitized_build(builds):
+    return builds.folder("sanitized")
+
+
+@pytest.fixture(scope="session")
+def release(builds, tmp_path_factory):
+    """A target's archive, unpacked and then moved."""
 
     @functools.cache
     def unpacked(target):
-        dist = tmp_path_factory.getbasetemp() / "dist"
-        built("release", *["kernel-test"] * ("macos" not in target), f"target={target}", f"dist_dir={dist}")
-        (archive,) = dist.glob(f"ggsmith-*-{target}.*")
+        builds.folder(target)
+        (archive,) = DIST.glob(f"ggsmith-*-{target}.*")
         shutil.unpack_archive(archive, folder := tmp_path_factory.mktemp("unpacked"))
         (top,) = folder.iterdir()
         return top.rename(tmp_path_factory.mktemp("elsewhere") / "moved")

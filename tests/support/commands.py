@@ -57,7 +57,9 @@ def find_folder(path, package):
 
 def emulator(cpu, arch="x86_64"):
     """The words that run a program under qemu, as exactly this CPU."""
-    libraries = ["-L", find_folder("/usr/aarch64-linux-gnu/lib", "libc6-arm64-cross").parent] if arch == "aarch64" else []
+    libraries = (
+        ["-L", find_folder("/usr/aarch64-linux-gnu/lib", "libc6-arm64-cross").parent] if arch == "aarch64" else []
+    )
     return [find_tool(f"qemu-{arch}"), *libraries, "-cpu", cpu]
 
 

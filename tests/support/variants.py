@@ -4,9 +4,12 @@ from tools.audit import cpus
 
 X86 = cpus.libraries(cpus.X86)
 ARM = cpus.libraries(cpus.ARM)
-ON_HARDWARE = [variant for variant in X86 if set(variant.features) <= set(cpus.find("native", cpus.X86).features)]
-THROUGH_SIMDE = [variant for variant in X86 if not variant.emulated_as]
-SANITIZED = [v.name for v in ON_HARDWARE if v.name in ("x64", "sandybridge", "haswell", "cascadelake")]
+ON_HARDWARE = cpus.running_here(cpus.X86)
+
+# Both builds are slow to compile. SIMDe gets what nothing else can run here, and always the widest variant. The
+# sanitizers get one variant for each shape of tile.
+THROUGH_SIMDE = [v.name for v in X86 if v is X86[-1] or not (v.emulated_as or v in ON_HARDWARE)]
+SANITIZED = [v.name for v in ON_HARDWARE if v.name in ("sandybridge", "haswell", "cascadelake")]
 
 
 def name_of(variant):

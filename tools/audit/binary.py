@@ -1,6 +1,8 @@
 """Reads what the audit needs from an ELF, PE or Mach-O file, through LIEF."""
 
 import re
+import stat
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -98,7 +100,8 @@ def _elf(file: lief.ELF.Binary) -> Binary:
     lists = [entry.runpath for entry in file.dynamic_entries if isinstance(entry, lief.ELF.DynamicEntryRunPath)]
     lists += [entry.rpath for entry in file.dynamic_entries if isinstance(entry, lief.ELF.DynamicEntryRpath)]
     run_paths = [path for paths in lists for path in _text(paths).split(":")]
-    exports = [_text(symbol.name) for symbol in file.dynamic_symbols if symbol.shndx and symbol.binding.name != "LOCAL"]
+    local = lief.ELF.Symbol.BINDING.LOCAL
+    exports = [_text(symbol.name) for symbol in file.dynamic_symbols if symbol.shndx and symbol.binding != local]
     return Binary(arch, _elf_code(file), list(map(_text, file.libraries)), exports, run_paths, _glibc(file))
 
 
@@ -134,23 +137,23 @@ def _extent(file: lief.Binary) -> int:
     return max((section.offset + section.size for section in file.sections if section.offset), default=0)
 
 
-def read(path: Path) -> Binary:
-    size = path.stat().st_size
-    if not path.is_file():
-        raise UnreadableError(f"{path} is not a regular file. Give a program, a shared library or an object file.")
+def _parse(path: Path) -> Binary:
     with path.open("rb") as stream:
         file = lief.parse(stream)
     if not isinstance(file, lief.ELF.Binary | lief.PE.Binary | lief.MachO.Binary):
         raise UnreadableError(f"{path} is not an ELF, PE or Mach-O file. If it is an archive, unpack it first.")
-    if size < _extent(file):
+    if (size := path.stat().st_size) < _extent(file):
         raise UnreadableError(f"{path} is truncated: it has {size} of {_extent(file)} bytes. Copy or build it again.")
-    binary = (
-        _elf(file)
-        if isinstance(file, lief.ELF.Binary)
-        else _pe(file)
-        if isinstance(file, lief.PE.Binary)
-        else _mach_o(file)
-    )
+    if isinstance(file, lief.ELF.Binary):
+        return _elf(file)
+    return _pe(file) if isinstance(file, lief.PE.Binary) else _mach_o(file)
+
+
+def read(path: Path) -> Binary:
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise UnreadableError(f"{path} is not a regular file. Give a program, a shared library or an object file.")
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of each constant that LIEF does not know
+        binary = _parse(path)
     if not binary.code:
         raise UnreadableError(f"{path} holds no code. If it is a file of debugging symbols, give the program itself.")
     return binary

@@ -133,11 +133,15 @@ def libraries(arch: str) -> list[Variant]:
     return [variant for variant in named(arch).values() if variant.library is variant]
 
 
+def running_here(arch: str) -> list[Variant]:
+    """Linux lists only the features that it has turned on."""
+    present = set(Path("/proc/cpuinfo").read_text("utf-8").split())
+    return [variant for variant in libraries(arch) if all(each.kernel_name in present for each in variant.features)]
+
+
 def find(name: str, arch: str) -> Variant:
-    """`native` is the best library for this machine. Linux lists only the features that it has turned on."""
     if name == "native" and platform.machine() == arch:
-        present = set(Path("/proc/cpuinfo").read_text("utf-8").split())
-        return [v for v in libraries(arch) if all(feature.kernel_name in present for feature in v.features)][-1]
+        return running_here(arch)[-1]
     if name not in named(arch):
         raise ValueError(f"{name!r} is not a variant for {arch}. Use one of: {', '.join(named(arch))}.")
     return named(arch)[name]

@@ -7,13 +7,9 @@ ggsmith installed: python -m tools.bench.benchmark --llama-quantize PATH
 import argparse
 import json
 import math
-import os
 import shlex
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any

@@ -22,7 +22,7 @@ def build(project: Project, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as copy:
         for path in (path for pattern in _PACKAGING for path in Path().glob(pattern)):
             (copy / path).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copy / path)
+            shutil.copyfile(path, copy / path).chmod(0o644)
         result = subprocess.run(
             [sys.executable, "-c", program, folder.absolute()],
             cwd=copy,

@@ -4,11 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.commands import CHECKOUT, built, emulator, find_folder, output_of
-from tests.support.variants import ARM, SANITIZED, THROUGH_SIMDE, name_of
+import ggsmith
+from tests.support.commands import built, emulator, find_folder, output_of
+from tests.support.variants import ARM, SANITIZED, THROUGH_SIMDE
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def passing(build):
     """What check-steps prints after the variant's name. Its digest says that the quantizers write x64's bytes."""
     verdict = output_of(build / "lib/check-steps", env={"GGSMITH_VARIANT": "x64"}).removeprefix("x64")
@@ -24,9 +25,8 @@ def test_on_hardware(build, variant, passing):
     assert_passes(build, variant["GGSMITH_VARIANT"], passing)
 
 
-def test_as_released(release, variant, passing):
-    release("linux-x86_64")
-    assert_passes(CHECKOUT / "build/linux-x86_64", variant["GGSMITH_VARIANT"], passing)
+def test_as_released(builds, variant, passing):
+    assert_passes(builds.folder("linux-x86_64"), variant["GGSMITH_VARIANT"], passing)
 
 
 @pytest.mark.parametrize("name", SANITIZED)
@@ -34,24 +34,19 @@ def test_no_step_leaves_its_memory(sanitized_build, name, passing):
     assert_passes(sanitized_build, name, passing)
 
 
-def test_arm_under_qemu(release, passing):
-    release("linux-aarch64")
-    program = CHECKOUT / "build/linux-aarch64/lib/check-steps"
+def test_arm_under_qemu(builds, passing):
+    program = builds.folder("linux-aarch64") / "lib/check-steps"
     commands = [[*emulator(variant.emulated_as, variant.arch), program] for variant in ARM]
     with ThreadPoolExecutor() as pool:
         outputs = pool.map(lambda command: output_of(*command, env={"GGSMITH_VARIANT": ""}), commands)
     assert list(outputs) == [variant.name + passing for variant in ARM]
 
 
-@pytest.fixture(scope="module")
-def simde_build():
+@pytest.mark.parametrize("name", THROUGH_SIMDE)
+def test_through_simde(builds, name, passing, smol_as):
     find_folder("/usr/include/simde", "libsimde-dev")
-    built("kernel-test", "simde=1", "build_dir=build/simde", f"variants={','.join(map(name_of, THROUGH_SIMDE))}")
-    return CHECKOUT / "build/simde"
-
-
-@pytest.mark.parametrize("name", map(name_of, THROUGH_SIMDE))
-def test_through_simde(simde_build, name, passing, smol_as):
+    simde_build = builds.folder("simde")
+    assert ggsmith.audit(simde_build / f"lib/libggsmith-{name}.so", "haswell")["faults"] == []
     assert_passes(simde_build, name, passing)
     flags = ["-m", smol_as("q4_k_m"), "-p", "The capital of France is", "-n", 1, "--temp", 0]
     assert output_of(simde_build / "bin/ggsmith-run", *flags, env={"GGSMITH_VARIANT": name}) == " Paris\n"

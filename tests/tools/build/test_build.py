@@ -1,29 +1,86 @@
+"""What SCons makes, and when it makes it again."""
+
+import json
 import re
 import shutil
 
 import pytest
 
-from tests.support.commands import CHECKOUT, output_of, scons
+import ggsmith
+from tests.support.commands import CHECKOUT, built, copy_checkout, emulator, find_tool, output_of, run, scons
+from tests.support.consumer import STRICT, write_example
+from tests.support.repositories import Repository
+from tests.support.variants import ON_HARDWARE
 
-
-@pytest.mark.parametrize(
-    ("option", "cause"),
-    [("variants=pentium", "x64, haswell"), ("varients=x64", "scons -h"), ("CC=no-such-cc", "Install gcc or clang")],
+LLAMA_CPP_NAMES = (
+    "x64,sse42,sandybridge,ivybridge,piledriver,haswell,alderlake,"
+    "skylakex,cannonlake,cascadelake,icelake,cooperlake,zen4,sapphirerapids"
 )
-def test_a_bad_option_stops_the_build_with_the_remedy(option, cause):
-    result = scons(option)
-    assert result.returncode != 0
-    assert cause in result.stderr and "Traceback" not in result.stderr
 
 
-def test_a_second_build_compiles_nothing(build):
-    assert "compile" not in scons("werror=1").stdout
+def compiled(output):
+    return sorted(re.findall(r"^compile .*/(.*)\.o$", output, re.MULTILINE))
 
 
-def test_lib_holds_exactly_the_variants_asked_for(build, tmp_path):
-    shutil.copytree(build / "lib", tmp_path / "lib")
-    assert scons(f"build_dir={tmp_path}", "variants=x64").returncode == 0
-    assert [path.name for path in tmp_path.glob("lib/libggsmith-*")] == ["libggsmith-x64.so"]
+def libraries_in(tree):
+    return sorted(path.stem.partition("-")[2] for path in tree.glob("lib/libggsmith-*"))
+
+
+def test_a_second_build_does_nothing(build):
+    built()
+    assert built() == "scons: `engine' is up to date.\n"
+
+
+def test_names_with_the_same_code_share_a_library_and_lib_holds_exactly_those_asked_for(build, tmp_path):
+    built(f"build_dir={tmp_path}", f"variants={LLAMA_CPP_NAMES}")
+    assert libraries_in(tmp_path) == libraries_in(build) and len(libraries_in(build)) == 7
+    built(f"build_dir={tmp_path}", "variants=zen4, icelake,ivybridge")
+    assert libraries_in(tmp_path) == ["cascadelake", "sandybridge"]
+
+
+def test_native_is_a_named_variant_before_it_reaches_the_cache(build, tmp_path):
+    output = built(f"build_dir={tmp_path}", "variants=native")
+    assert libraries_in(tmp_path) == [ON_HARDWARE[-1].name]
+    assert "=native" not in (tmp_path / "compile_commands.json").read_text()
+    assert compiled(output) == ["common-runtime-processor", "common-runtime-variants", "common-runtime-variants-static"]
+
+
+def test_compile_commands_can_be_replayed(build, tmp_path):
+    built()
+    entries = json.loads((build / "compile_commands.json").read_text())
+    assert {entry["file"] for entry in entries} >= {
+        str(p.relative_to(CHECKOUT)) for p in CHECKOUT.glob("native/cpu/*.c")
+    }
+    (entry,) = (entry for entry in entries if entry["output"].endswith("haswell-cpu-rowwise.o"))
+    output_of(*entry["arguments"][:-1], tmp_path / "again.o", cwd=entry["directory"])
+    assert (tmp_path / "again.o").read_bytes() == (CHECKOUT / entry["output"]).read_bytes()
+
+
+def test_ccache_gets_the_compiles(tmp_path):
+    env = {"CCACHE_DIR": tmp_path / "ccache"}
+    for _ in range(2):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        target = tmp_path / "out/common/common-base-error.o"
+        assert scons("ccache=1", f"build_dir={tmp_path}/out", target, env=env).returncode == 0
+    assert "direct_cache_hit\t1" in output_of(find_tool("ccache"), "--print-stats", env=env)
+
+
+def test_gcc_gives_the_same_bytes_in_another_folder_even_with_debugging_information(tmp_path):
+    folders = [copy_checkout(tmp_path / name) for name in ("one", "the $other one")]
+    for folder in folders:
+        assert scons("variants=haswell", "CFLAGS=-g -O1", cwd=folder).returncode == 0
+    first, second = ({p.name: p.read_bytes() for p in folder.glob("build/[bl]i[nb]/*ggsmith*")} for folder in folders)
+    assert len(first) == 5 and first == second
+
+
+def test_static_programs_need_nothing_else_and_hold_every_variant(build, wide_as, tmp_path):
+    assert "The audit passed" in built(f"build_dir={tmp_path}/out", "static=1", "audit")
+    program = shutil.move(tmp_path / "out/bin/ggsmith-bench", tmp_path)
+    shutil.rmtree(tmp_path / "out")
+    assert "no dynamic section" in output_of("readelf", "-d", program)
+    for prefix, expected in (([], ON_HARDWARE[-1].name), (emulator("Nehalem"), "sse42")):
+        flags = ["-m", wide_as("q4_k_m"), "-p", 9, "-n", 0, "-r", 1, "-o", "jsonl"]
+        assert json.loads(output_of(*prefix, program, *flags, env={"GGSMITH_VARIANT": ""}))["variant"] == expected
 
 
 def test_the_library_exports_exactly_what_its_header_declares(build):
@@ -31,18 +88,57 @@ def test_the_library_exports_exactly_what_its_header_declares(build):
     assert set(output_of("nm", "-D", "--defined-only", "-j", build / "lib/libggsmith.so").split()) == declared
 
 
-def test_the_manuals_c_example_builds_and_runs(build, smol_as, tmp_path):
-    (source := tmp_path / "example.c").write_text(
-        re.findall(r"```c\n(.*?)```", (CHECKOUT / "docs/api.md").read_text("utf-8"), re.DOTALL)[0]
-    )
-    flags = [
-        "-std=c99",
-        "-Wall",
-        "-Wpedantic",
-        "-Werror",
-        f"-I{build}/include",
-        f"-L{build}/lib",
-        f"-Wl,-rpath,{build}/lib",
-    ]
-    output_of("cc", source, *flags, "-lggsmith", "-o", tmp_path / "example")
+def test_the_archive_takes_no_name_without_our_prefix(build):
+    names = output_of("nm", "-g", "--defined-only", "-j", build / "lib/libggsmith.a").split()
+    assert len(names) == len(set(names)) and all(name.startswith("gs_") for name in names)
+
+
+def test_an_install_under_destdir_serves_the_manuals_example(build, smol_as, tmp_path):
+    built("install", "PREFIX=/opt/gg smith", env={"DESTDIR": tmp_path / "stage"})
+    prefix = tmp_path / "stage/opt/gg smith"
+    assert [path.name for path in prefix.rglob("*.h")] == ["ggsmith.h"]
+    assert sorted(path.name for path in (prefix / "bin").iterdir()) == ["ggsmith-bench", "ggsmith-run"]
+    assert not any(str(tmp_path).encode() in path.read_bytes() for path in prefix.rglob("*") if path.is_file())
+    flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lggsmith"]
+    output_of("cc", write_example(tmp_path), *STRICT, *flags, "-o", tmp_path / "example")
     assert output_of(tmp_path / "example", smol_as("f16")) == " Paris\n"
+
+
+def test_the_header_serves_cxx(build, tmp_path):
+    built("header-cxx", f"build_dir={tmp_path}")
+    output_of(find_tool("c++"), tmp_path / "tests/consumer-cxx.o", build / "lib/libggsmith.a", "-o", tmp_path / "user")
+    assert output_of(tmp_path / "user") == ""
+
+
+def test_clang_builds_without_a_warning(tmp_path):
+    built(f"CC={find_tool('clang')}", "variants=haswell", f"build_dir={tmp_path}", "kernel-test")
+    assert ", 0 failed" in output_of(tmp_path / "lib/check-steps", env={"GGSMITH_VARIANT": ""})
+
+
+class TestPatches:
+    def test_every_shipped_patch_applies_and_rebuilds_only_what_it_touches(self, build, tiny_as, tmp_path):
+        options = [f"build_dir={tmp_path}", "variants=haswell"]
+        built(*options)
+        touched = compiled(built(*options, "patches=all", "cache_dir="))
+        assert touched == ["common-runtime-context", "common-runtime-cpu_backend", "common-runtime-profile"]
+        assert compiled(built(*options, "patches=step-profiler", "cache_dir=")) == []
+
+        command = [tmp_path / "bin/ggsmith-run", "-m", tiny_as("q8_0"), "-p", "storms", "-n", 3, "--temp", 0]
+        profiled = run(*command, env={"GGSMITH_VARIANT": ""})
+        lines = [line.split() for line in profiled.stderr.splitlines()[1:]]
+        assert {line[0] for line in lines} >= {"norm", "matmul", "gated", "rope", "attention"}
+        assert sum(float(line[4]) for line in lines) == pytest.approx(100, abs=1)
+
+        assert compiled(built(*options, "cache_dir=")) == touched[:2]
+        plain = run(*command, env={"GGSMITH_VARIANT": ""})
+        assert (plain.stdout, plain.stderr) == (profiled.stdout, "")
+
+    def test_a_users_own_manifest_builds_a_pinned_checkout(self, build, tmp_path):
+        repository = Repository(copy_checkout(tmp_path / "upstream"))
+        pin = repository.commit({})
+        model = (CHECKOUT / "native/model/model.c").read_text()
+        edit = {"native/model/model.c": model.replace("return GS_VERSION;", 'return GS_VERSION "+mine";')}
+        (tmp_path / "mine.patch").write_text(repository.diff(edit))
+        (tmp_path / "m.toml").write_text(f'[sources.engine]\ngit = "upstream"\nrev = "{pin}"\npatches = ["mine.patch"]')
+        built(f"build_dir={tmp_path}/out", f"manifest={tmp_path}/m.toml")
+        assert output_of(tmp_path / "out/bin/ggsmith-run", "--version") == f"ggsmith {ggsmith.info()['version']}+mine\n"

@@ -41,9 +41,9 @@ def test_a_wheel_from_pip_holds_only_our_package(sources, tmp_path):
         assert "ggsmith/_engine/lib/libggsmith-cascadelake.so" in archive.namelist()
 
 
-def test_the_released_wheel(release, sources, tiny, tiny_as, tmp_path_factory):
-    release("linux-x86_64")
-    (wheel,) = tmp_path_factory.getbasetemp().glob("dist/ggsmith-*-py3-none-manylinux_2_17_x86_64.whl")
+def test_the_released_wheel(builds, sources, tiny, tiny_as):
+    builds.folder("linux-x86_64")
+    (wheel,) = builds.dist().glob("ggsmith-*-py3-none-manylinux_2_17_x86_64.whl")
     assert_installs_and_runs(wheel, sources, tiny, tiny_as)
     info = json.loads(output_of(sources.parent / "venv/bin/ggsmith", "info", "--json"))
     assert info["variants"] == ggsmith.info()["variants"]

@@ -1,0 +1,44 @@
+"""The slow builds. Each is made once, on demand, and a run of the whole suite starts them behind its other tests."""
+
+import functools
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+from .commands import CHECKOUT, built
+from .variants import SANITIZED, THROUGH_SIMDE
+
+DIST = CHECKOUT / "build/dist"
+
+_OPTIONS = {
+    "sanitized": ["test-programs", "sanitize=address,undefined", f"variants={','.join(SANITIZED)}"],
+    "linux-aarch64": ["release", "kernel-test", "target=linux-aarch64"],
+    "linux-x86_64": ["release", "kernel-test"],
+    "simde": ["kernel-test", "simde=1", "CFLAGS=-O1", f"variants={','.join(THROUGH_SIMDE)}"],
+    "windows-x86_64": ["release", "kernel-test", "target=windows-x86_64"],
+    "macos-arm64": ["release", "target=macos-arm64"],
+}
+
+
+class Builds:
+    def __init__(self):
+        shutil.rmtree(DIST, ignore_errors=True)
+        self._queue = ThreadPoolExecutor(1)
+        self._start = functools.cache(
+            lambda name: self._queue.submit(built, *_OPTIONS[name], f"build_dir=build/{name}", f"dist_dir={DIST}")
+        )
+
+    def start_all(self):
+        for name in _OPTIONS:
+            self._start(name)
+
+    def folder(self, name):
+        self._start(name).result()
+        return CHECKOUT / "build" / name
+
+    def dist(self):
+        """Waits until no release is being written."""
+        self._queue.submit(print, end="").result()
+        return DIST
+
+    def close(self):
+        self._queue.shutdown(cancel_futures=True)
