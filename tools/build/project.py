@@ -1,5 +1,6 @@
 """One run of SCons: its options, compiler, variants and sources, and how they become objects and binaries."""
 
+import os
 import platform
 import shutil
 import tomllib
@@ -96,5 +97,10 @@ class Project:
         return output
 
     def copy(self, source: Path, output: Path) -> Path:
-        self.commands.step(f"copy {output}", [output], [source], None, lambda: shutil.copy(source, output))
+        """Everyone may read the copy, whatever the umask of the build was."""
+
+        def work() -> None:
+            shutil.copyfile(source, output).chmod(0o755 if os.access(source, os.X_OK) else 0o644)
+
+        self.commands.step(f"copy {output}", [output], [source], None, work)
         return output

@@ -45,7 +45,7 @@ class Mirror:
         self._require("init", "--quiet", "--bare", "--template=")
 
     def _run(self, *words: object, **variables: object) -> tuple[bool, str]:
-        return run(*words, cwd=self._folder, GIT_DIR=self._folder, **variables)
+        return run(*words, cwd=self._folder, stdin=b"", GIT_DIR=self._folder, **variables)
 
     def _require(self, *words: object, **variables: object) -> str:
         succeeded, text = self._run(*words, **variables)

@@ -7,6 +7,7 @@ import pytest
 import ggsmith
 from tests.support.commands import CHECKOUT, output_of
 from tests.support.judges import stock_tool
+from tests.support.variants import ON_HARDWARE
 from tools.bench.benchmark import Work, weight_error, work_per_token
 
 
@@ -29,3 +30,10 @@ def test_one_round_reports_ratios_of_its_own_figures(wide):
     ratio = figures["Checkpoint to Q4_K_M, s"] / figures["llama-quantize from F16, s"]
     assert figures["Conversion time / llama-quantize's"] == pytest.approx(ratio, rel=0.02)
     assert len(figures) == 12 and min(figures.values()) > 0
+
+
+def test_each_variant_that_runs_here_is_compared_with_the_baseline(tiny_as):
+    table = output_of(sys.executable, "-m", "tools.bench.variants", tiny_as("q8_0"), "--rounds", 1, cwd=CHECKOUT)
+    labels = [row.split("|")[1].strip() for row in table.splitlines()[2:]]
+    assert labels[1 : len(ON_HARDWARE)] == [f"Prompt, {variant.name} / x64" for variant in ON_HARDWARE[1:]]
+    assert len(labels) == 2 * len(ON_HARDWARE)

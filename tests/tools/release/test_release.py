@@ -7,7 +7,17 @@ import sys
 import pytest
 
 import ggsmith
-from tests.support.commands import CHECKOUT, SHARED_OPTIONS, copy_checkout, emulator, find_tool, output_of, run, scons
+from tests.support.commands import (
+    CHECKOUT,
+    SHARED_OPTIONS,
+    copy_checkout,
+    emulator,
+    find_folder,
+    find_tool,
+    output_of,
+    run,
+    scons,
+)
 from tests.support.consumer import STRICT, write_example
 from tests.support.repositories import Repository, snapshot
 from tests.support.variants import ARM, X86, name_of
@@ -36,6 +46,19 @@ def test_the_moved_archive_generates_on_each_cpu(release, smol_as, tiny_as, vari
     assert output_of(*qemu, programs / "ggsmith-run", *asking(smol_as("q4_k_m")), env=UNFORCED) == " Paris.\n"
     flags = ["-m", tiny_as("f16"), "-p", 1, "-n", 0, "-r", 1, "-o", "jsonl"]
     assert json.loads(output_of(*qemu, programs / "ggsmith-bench", *flags, env=UNFORCED))["variant"] == variant.name
+
+
+def test_the_archive_generates_on_glibc_2_17(release, smol_as):
+    old = find_folder(CHECKOUT / ".venv/glibc/x86_64-conda-linux-gnu/sysroot/lib64", "glibc 2.17")
+    command = [old / "ld-2.17.so", "--library-path", old, release("linux-x86_64") / "bin/ggsmith-run"]
+    assert output_of(*command, *asking(smol_as("q4_k_m"))) == " Paris.\n"
+
+
+def test_arm_reads_any_text_as_x86_does(release, tiny_as):
+    """Its `char` has no sign."""
+    flags = ["-m", tiny_as("f32"), "-p", "Größe's 日本語 \u00a0🙂 12", "-n", 12, "--temp", 0]
+    on_arm = output_of(*emulator("cortex-a53", "aarch64"), release("linux-aarch64") / "bin/ggsmith-run", *flags)
+    assert on_arm.strip() and on_arm == output_of(release("linux-x86_64") / "bin/ggsmith-run", *flags)
 
 
 def test_the_manifest_describes_exactly_the_archive(release):
