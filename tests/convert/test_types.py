@@ -23,9 +23,10 @@ def assert_no_worse_than_llama_quantize(f16, ours, type_name, tmp_path):
         assert np.linalg.norm(own[name] - want) <= np.linalg.norm(theirs[name] - want), name
 
 
-@pytest.mark.parametrize("type_name", ["q4_k_m", "q4_0", "q8_0"])
-def test_real_weights_have_no_more_error_than_llama_quantize_gives(smol_as, type_name, tmp_path):
-    assert_no_worse_than_llama_quantize(smol_as("f16"), smol_as(type_name), type_name, tmp_path)
+@pytest.mark.parametrize(("model", "type_name"), [("smol_as", "q4_k_m"), ("wide_as", "q4_0"), ("wide_as", "q8_0")])
+def test_weights_have_no_more_error_than_llama_quantize_gives(request, model, type_name, tmp_path):
+    converted = request.getfixturevalue(model)
+    assert_no_worse_than_llama_quantize(converted("f16"), converted(type_name), type_name, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -3,15 +3,23 @@
 import functools
 
 import gguf
+import numpy as np
+
+
+class _Reader(gguf.GGUFReader):
+    """The library slices a memmap twice for each string, which is slow. A plain array of the same bytes is not."""
+
+    def _get(self, offset, dtype, count=1, override_order=None):
+        self.data = np.asarray(self.data)
+        return np.frombuffer(self.data, dtype, int(count), offset)
 
 
 @functools.lru_cache(4)
 def _parsed(path, version):
-    return gguf.GGUFReader(path)
+    return _Reader(path)
 
 
 def _reader(path):
-    """The library takes seconds over a real vocabulary, so recent files are kept."""
     return _parsed(path, (path.stat().st_ino, path.stat().st_mtime_ns))
 
 
