@@ -1,116 +1,89 @@
-"""Finds the tensors in a checkpoint's safetensors files, and reads them a few rows at a time."""
+"""A whole source model: its config, tokenizer and weights, with an adapter merged in if it is one."""
 
-import json
-import math
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import Any
-
-import numpy as np
-from gguf import GGMLQuantizationType as Type
-from numpy.typing import NDArray
+import os
+from functools import cached_property
+from pathlib import Path
 
 from .._errors import Error
-from .source import REMEDY_DAMAGED, Folder, expecting_layout, read_json, refuse_lfs_pointer
+from .config import Config, optional_config
+from .hub import is_hub_id, open_source
+from .source import Folder, Overlay, read_json
+from .text.decoder import Decoder
+from .tokens.vocabulary import Vocabulary
+from .weights import files, quantized
+from .weights.lora import Adapter
+from .weights.tensor import Weights
 
-LARGEST_HEADER = 100_000_000  # the format's own limit
-VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+
+def _base_of(source: Folder, adapter: Config) -> Folder:
+    """As in transformers, a folder that holds a whole model beside the adapter is its own base."""
+    if source.has("config.json") and any(map(source.has, files.MODEL_FILES)):
+        return source
+    name, remedy = adapter.get("base_model_name_or_path"), "Give the base model's folder or hub id with --base."
+    if isinstance(name, str) and name and "\0" not in name:
+        for folder in (Path(name), Path(source.location, name)):
+            if os.path.isdir(folder):  # noqa: PTH112 - false for a name that is too long, where Path raises
+                return Folder(str(folder))
+        if is_hub_id(name):
+            try:
+                return open_source(name, adapter.get("revision"))
+            except Error as error:
+                raise adapter.refusal("base_model_name_or_path", f"{error} {remedy}") from None
+    raise adapter.refusal("base_model_name_or_path", f"That is no folder here. {remedy}")
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    start: int  # in the file
-    size: int
+class Checkpoint:
+    """Making one checks all but the base's weights, which are not downloaded before they are asked for."""
 
-    def float_type(self) -> Type:
-        """Also checks that the tensor is plain floats, since packed or scaled weights must never be cast."""
-        if self.dtype not in VALUE_BYTES:
-            raise Error(f"{self.path}: {self.name} is {self.dtype}. Use a checkpoint in F32, F16 or BF16.")
-        if self.size != math.prod(self.shape) * VALUE_BYTES[self.dtype]:
-            raise Error(f"{self.path}: {self.name} has {self.size} bytes for the shape {self.shape}. {REMEDY_DAMAGED}")
-        return Type[self.dtype]
+    def __init__(self, source: Folder, base: str | os.PathLike[str] | None = None) -> None:
+        self.source = self.base = source
+        self.adapter = None
+        if source.has("adapter_config.json"):
+            self.adapter = Adapter(source, optional_config(source, "adapter_config.json"))
+            self.base = open_source(base) if base else _base_of(source, self.adapter.config)
+        elif base:
+            raise Error(f"{source.location} has no adapter_config.json, so it has no base. Leave out --base.")
+        if self.base is not source and self.base.has("adapter_config.json"):
+            raise Error(
+                f"{self.base.location}, the base of {source.location}, is an adapter too. Merge that one first."
+            )
+        path = self.base.require("config.json", "Give a whole checkpoint, as save_pretrained writes it.")
+        self.config = Config(path, read_json(path))
+        quantized.check_method(self.config)
+        self.decoder = Decoder(self.config, self.adapter.vocab_size if self.adapter else None)
+        self.vocabulary = Vocabulary(Overlay(source, self.base), [source, self.base], self.decoder)
 
-    def read(self, first: int, count: int) -> NDArray[Any]:
-        """The bits of `count` values. Reading, unlike mapping, leaves no pages behind in this process."""
-        width = VALUE_BYTES[self.dtype]
-        values = np.fromfile(self.path, f"<u{width}", count, offset=self.start + first * width)
-        if len(values) < count:
-            raise Error(f"{self.path} was cut short while it was being read. {REMEDY_DAMAGED}")
-        return values
+    @property
+    def files_used(self) -> set[Path]:
+        return self.source.files_used | self.base.files_used
 
-    def equals(self, other: "StoredTensor") -> bool:
-        count, step = math.prod(self.shape), 1 << 22
-        return (self.float_type(), self.shape) == (other.float_type(), other.shape) and all(
-            np.array_equal(self.read(at, min(step, count - at)), other.read(at, min(step, count - at)))
-            for at in range(0, count, step)
+    @property
+    def is_plain(self) -> bool:
+        """Whether its weights are used as they are stored."""
+        return not (self.adapter or self.config.get("quantization_config"))
+
+    @cached_property
+    def weights(self) -> Weights:
+        """By the usual names of transformers."""
+        named = self.config.get("transformers_weights")
+        stored = (
+            files.read_named(self.base, named, self.config.path)
+            if named
+            else files.read_first(self.base, files.MODEL_FILES)
         )
+        decoder, adapter = self.decoder, self.adapter
+        weights = decoder.in_usual_form(quantized.dequantize(stored, self.config))
+        if adapter:
+            weights |= decoder.in_usual_form(adapter.wrapped)
+        decoder.tie(weights)
+        if adapter:  # PEFT trains the two sides of a tie apart, unless it is told otherwise
+            weights |= decoder.in_usual_form(adapter.retrained)
+            adapter.merge_into(weights, decoder.usual_name)
+            if decoder.is_tied and adapter.config.flag("ensure_weight_tying", False):
+                weights[decoder.output_name] = weights[decoder.embedding_name]
+        return weights
 
-
-def _whole_numbers(values: list[Any]) -> tuple[int, ...]:
-    if not all(type(value) is int and value >= 0 for value in values):
-        raise ValueError(f"{values!r:.80} should be whole numbers")
-    return tuple(values)
-
-
-def _read_header(path: Path) -> tuple[Any, int]:
-    refuse_lfs_pointer(path)
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length > LARGEST_HEADER:
-            raise Error(f"{path} is not a safetensors file: it claims a header of {length} bytes. {REMEDY_DAMAGED}")
-        if 8 + length > path.stat().st_size:
-            raise Error(f"{path} is truncated inside its header. {REMEDY_DAMAGED}")
-        try:
-            return json.loads(file.read(length)), 8 + length
-        except (ValueError, RecursionError):
-            raise Error(f"{path} is not a safetensors file: its header is not JSON. {REMEDY_DAMAGED}") from None
-
-
-def _read_file(path: Path) -> list[StoredTensor]:
-    header, data_start = _read_header(path)
-    tensors = []
-    with expecting_layout(path):
-        for name, entry in header.items():
-            if name != "__metadata__":
-                (start, end), shape = _whole_numbers(entry["data_offsets"]), _whole_numbers(entry["shape"])
-                tensors.append(StoredTensor(name, path, str(entry["dtype"]), shape, data_start + start, end - start))
-    end = data_start
-    for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.size)):
-        if tensor.start != end or tensor.size < 0:
-            raise Error(f"{path}: {tensor.name} does not start where the tensor before it ends. {REMEDY_DAMAGED}")
-        end += tensor.size
-    if end != (size := path.stat().st_size):
-        fault = "is truncated" if size < end else "has stray data at its end"
-        raise Error(f"{path} {fault}: it has {size} bytes, and its header describes {end}. {REMEDY_DAMAGED}")
-    return tensors
-
-
-def _weight_files(source: Folder) -> list[Path]:
-    """The files that transformers would take, in its order of preference."""
-    if single := source.find("model.safetensors"):
-        return [single]
-    index = source.find("model.safetensors.index.json")
-    if not index:
-        raise Error(
-            f"{source.location} has neither model.safetensors nor model.safetensors.index.json. "
-            "If its weights are .bin files, load it with transformers and call save_pretrained."
-        )
-    with expecting_layout(index):
-        names = sorted({PurePosixPath(name) for name in read_json(index)["weight_map"].values()})
-    for name in names:
-        if name.is_absolute() or ".." in name.parts:
-            raise Error(f"{index} names {name}, which is outside the checkpoint. {REMEDY_DAMAGED}")
-    return [source.require(str(name), f"{index.name} lists it. Download that shard.") for name in names]
-
-
-def read_tensors(source: Folder) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for path in _weight_files(source):
-        for tensor in _read_file(path):
-            if (earlier := tensors.setdefault(tensor.name, tensor)) is not tensor:
-                raise Error(f"{tensor.name} is in both {earlier.path} and {path}. {REMEDY_DAMAGED}")
-    return tensors
+    @cached_property
+    def tensors(self) -> Weights:
+        """By GGUF's names."""
+        return self.decoder.tensors(self.weights)

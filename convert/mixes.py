@@ -7,17 +7,12 @@ from gguf import GGML_QUANT_SIZES, LlamaFileType
 from gguf import GGMLQuantizationType as Type
 
 from .._errors import Error
-from .tensor import Tensor
+from .text.sizes import Sizes
+from .weights.tensor import Weights
 
 # For rows that are not whole blocks of 256. What then is not whole blocks of 32 stays F16.
 FALLBACKS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
-
-
-@dataclass(frozen=True)
-class ModelTraits:
-    layers: int
-    is_tied: bool
-    has_grouped_heads: bool
+ALWAYS_F32 = ("ffn_gate_inp.weight", "position_embd.weight")
 
 
 @dataclass(frozen=True)
@@ -27,23 +22,30 @@ class Mix:
     output: Type
     sensitive: Type | None = None  # for attn_v and ffn_down in the outer eighths of the layers, and each third between
 
-    def _wanted(self, name: str, model: ModelTraits) -> Type:
-        if name == ("token_embd.weight" if model.is_tied else "output.weight"):
-            return self.output
-        if self.sensitive and (found := re.fullmatch(r"blk\.(\d+)\.(attn_v|ffn_down)\.weight", name)):
-            layer, eighth = int(found[1]), model.layers // 8
-            if layer < eighth or layer >= 7 * model.layers // 8 or (layer - eighth) % 3 == 2:
+    def _in_layer(self, layer: int, part: str, sizes: Sizes) -> Type:
+        if sizes.experts == 8 and GGML_QUANT_SIZES[self.usual][0] > 1:  # Mixtral, where attention is a small share
+            if part in ("attn_k", "attn_v"):
+                return Type.Q8_0
+            if part == "attn_output" and self.sensitive:
+                return Type.Q5_K
+        if self.sensitive and part in ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps"):
+            eighth = sizes.layers // 8
+            if layer < eighth or layer >= 7 * sizes.layers // 8 or (layer - eighth) % 3 == 2:
                 return self.sensitive
-            if found[2] == "attn_v" and model.layers == 80 and model.has_grouped_heads:
-                return Type.Q5_K  # Llama 70B, where this tensor is small
+            if part == "attn_v" and sizes.layers == 80 and sizes.kv_heads < sizes.heads:  # 70B, where it is small
+                return Type.Q5_K
         return self.usual
 
-    def type_of(self, tensor: Tensor, model: ModelTraits) -> Type:
-        if len(tensor.shape) == 1:
+    def type_of(self, name: str, tensors: Weights, sizes: Sizes) -> Type:
+        shape, wanted = tensors[name].shape, self.usual
+        if len(shape) == 1 or name.endswith(ALWAYS_F32):
             return Type.F32
-        wanted = self._wanted(tensor.name, model)
+        if name == ("output.weight" if "output.weight" in tensors else "token_embd.weight"):
+            wanted = self.output
+        elif found := re.fullmatch(r"blk\.(\d+)\.(\w+)\.weight", name):
+            wanted = self._in_layer(int(found[1]), found[2], sizes)
         choices = (wanted, FALLBACKS.get(wanted, Type.F16), Type.F16)
-        return next(choice for choice in choices if tensor.shape[-1] % GGML_QUANT_SIZES[choice][0] == 0)
+        return next(choice for choice in choices if shape[-1] % GGML_QUANT_SIZES[choice][0] == 0)
 
 
 MIXES = {

@@ -17,7 +17,7 @@ def check_output(path: Path, force: bool, inputs: Iterable[Path] = ()) -> None:
     if not path.is_file():
         raise Error(f"{path} exists and is not a regular file. Choose another output.")
     if any(path.samefile(each) for each in inputs):
-        raise Error(f"{path} is one of the checkpoint's own files. Choose another output.")
+        raise Error(f"{path} is one of the inputs. Choose another output.")
     if not force:
         raise Error(f"{path} exists. Pass --force to replace it, or choose another output.")
 

@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.builds import DIST, Builds  # noqa: E402
 from tests.support.checkpoints import save_checkpoint  # noqa: E402
 from tests.support.commands import CHECKOUT, built  # noqa: E402
+from tests.support.families import save_family  # noqa: E402
 from tests.support.variants import ON_HARDWARE  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -98,6 +99,22 @@ def wide(tmp_path_factory):
 @pytest.fixture(scope="session")
 def wide_as(wide, tmp_path_factory):
     return _converter(wide, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """A tiny checkpoint of a model type, with every feature on."""
+    return functools.cache(lambda model_type: save_family(tmp_path_factory.mktemp(model_type), model_type))
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return Path(
+        snapshot_download(
+            "openai-community/gpt2",
+            allow_patterns=["config.json", "tokenizer*.json", "vocab.json", "merges.txt", "model.safetensors"],
+        )
+    )
 
 
 @pytest.fixture

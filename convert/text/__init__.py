@@ -1,5 +1,10 @@
 """Text models. Each family is a row of data in its own file, and `decoder` turns any of them into GGUF's terms."""
 
-from .llama import LLAMA
+from .gemma import GEMMA3
+from .gpt2 import GPT2
+from .llama import LLAMA, MISTRAL, MIXTRAL
+from .phi import PHI3
+from .qwen import QWEN2, QWEN3, QWEN3_MOE
 
-FAMILIES = (LLAMA,)
+FAMILIES = (LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, GEMMA3, PHI3, GPT2)
+MODEL_TYPES = tuple(name for family in FAMILIES for name in (family.model_type, family.wrapper_type) if name)

@@ -1,139 +1,146 @@
 """Reads a decoder-only model's config by its family's row, and matches the checkpoint's tensors to it."""
 
+import logging
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from ..._errors import Error
-from ..checkpoint import StoredTensor
 from ..config import Config
 from ..source import REMEDY_DAMAGED
-from ..tensor import Tensor, copied, with_adjacent_rope_pairs
+from ..weights.tensor import FLOATS, Stored, Tensor, Weights, some_rows, stacked
 from ..writer import Metadata
-from . import FAMILIES
-from .family import Family, Weight
-from .rope import describe_rope
+from . import FAMILIES, MODEL_TYPES
+from .family import OUTPUT, Family, Weight
+from .sizes import Sizes
 
-# The engine's limits.
-MAX_LAYERS, MAX_HEADS, MAX_HEAD_SIZE, MAX_WIDTH, MAX_VOCAB, MAX_CONTEXT = 1024, 1024, 512, 1 << 18, 1 << 22, 1 << 24
-
-
-@dataclass(frozen=True)
-class Size:
-    value: int
-    fields: str  # how config.json arrives at it
+_FIXED_EVERYWHERE = {"is_causal": (True,), "per_layer_config": ({}, [])}
 
 
-def _family_of(config: Config) -> Family:
+def _family_of(config: Config) -> tuple[Family, Config]:
+    """Also gives the text model's own fields."""
     for family in FAMILIES:
-        if config.get("model_type") in family.model_types:
-            return family
-    supported = ", ".join(name for family in FAMILIES for name in family.model_types)
-    raise config.refusal("model_type", f"Use a model of a supported type: {supported}.")
+        if config.get("model_type") == family.model_type:
+            return family, config
+        if family.wrapper_type and config.get("model_type") == family.wrapper_type:
+            logging.getLogger("ggsmith").warning(f"{config.path}: the GGUF file holds the text model alone.")
+            outer = {
+                name: value for name, value in config.fields.items() if name.endswith(("_token_id", "_embeddings"))
+            }
+            return family, Config(config.path, config.section("text_config").fields | outer)
+    raise config.refusal("model_type", f"Use a model of a supported type: {', '.join(MODEL_TYPES)}.")
+
+
+def _unfused(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """transformers 5 may save a layer's experts as [expert, gate and up, width] and [expert, width, hidden]."""
+    for name, tensor in weights.items():
+        if not (found := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)) or len(tensor.shape) != 3:
+            yield name, tensor
+            continue
+        parts = found[2].split("_")
+        rows = tensor.shape[1] // len(parts)
+        for index in range(min(tensor.shape[0] * len(parts), 1 << 12)):
+            expert, part = divmod(index, len(parts))
+            yield f"{found[1]}.{expert}.{parts[part]}_proj.weight", some_rows(tensor, index * rows, rows)
 
 
 class Decoder:
     """Making one checks the whole config, so a model is refused before its weights are downloaded."""
 
-    def __init__(self, config: Config) -> None:
-        self.family = _family_of(config)
-        given = {name: value for name, value in config.fields.items() if value is not None}
-        self.config = config = Config(config.path, {**self.family.defaults, **given})
+    def __init__(self, config: Config, vocab_size: int | None = None) -> None:
+        self.family, config = _family_of(config)
+        aliases, fields = self.family.aliases, {**self.family.defaults, **config.fields}
+        used = {name: alias for name, alias in aliases.items() if alias in fields}
+        fields |= {name: fields[alias] for name, alias in used.items()} | (
+            {"vocab_size": vocab_size} if vocab_size else {}
+        )
+        self.config = Config(config.path, fields, used)
         self._refuse_inexpressible()
-        self.layers = config.count("num_hidden_layers", MAX_LAYERS)
-        self.context = config.count("max_position_embeddings", MAX_CONTEXT)
-        self.vocab_size = config.count("vocab_size", MAX_VOCAB)
-        self.width = config.count("hidden_size", MAX_WIDTH)
-        self.hidden = config.count("intermediate_size", MAX_WIDTH)
-        self.heads = config.count("num_attention_heads", MAX_HEADS)
-        self.kv_heads = config.count("num_key_value_heads", self.heads, self.heads)
-        self.head_size = config.count("head_dim", MAX_HEAD_SIZE, self.width // self.heads)
-        if self.heads % self.kv_heads:
-            raise config.refusal("num_key_value_heads", f"Set it to a divisor of num_attention_heads, {self.heads}.")
-        if self.head_size % 2:
-            raise config.refusal("head_dim", f"Heads of {self.head_size} values cannot be rotated; set an even size.")
-        rope, self._rope_tensors = describe_rope(config, self.head_size, self.context)
-        self.metadata = self._describe(rope)
+        self.sizes = Sizes(self.config, has_experts=any("{}" in weight.source for weight in self.family.layer))
+        keys, self._computed = self.family.describe(self.sizes)
+        name = self.family.architecture
+        self.metadata: Metadata = {"general.architecture": name}
+        self.metadata |= {f"{name}.{key}": value for key, value in (self.sizes.keys() | keys).items()}
+        self.embedding_name, self.output_name = (f"{each.source}.weight" for each in (self.family.before[0], OUTPUT))
+        self.is_tied = self.config.flag("tie_word_embeddings", False)
 
     def _refuse_inexpressible(self) -> None:
-        if self.config.get("quantization_config"):
-            method = self.config.section("quantization_config").get("quant_method", "bitsandbytes")
-            raise Error(
-                f"{self.config.path}: quantization_config says that the weights are already quantized ({method}). "
-                "Use the original checkpoint, in F32, F16 or BF16."
-            )
-        for name, allowed in self.family.fixed.items():
+        for name, allowed in {**_FIXED_EVERYWHERE, **self.family.fixed}.items():
             if self.config.get(name) not in (None, *allowed):
                 remedy = f"Use a model where it is {allowed[0]}." if allowed else "Use a model without it."
                 raise self.config.refusal(name, f"GGUF's {self.family.architecture} cannot express that. {remedy}")
 
-    def _describe(self, rope: Metadata) -> Metadata:
-        own: Metadata = {
-            "vocab_size": self.vocab_size,
-            "context_length": self.context,
-            "embedding_length": self.width,
-            "feed_forward_length": self.hidden,
-            "block_count": self.layers,
-            "attention.head_count": self.heads,
-            "attention.head_count_kv": self.kv_heads,
-            "attention.key_length": self.head_size,
-            "attention.value_length": self.head_size,
-            "attention.layer_norm_rms_epsilon": self.config.real("rms_norm_eps", highest=1),
-        }
-        name = self.family.architecture
-        return {"general.architecture": name} | {f"{name}.{key}": value for key, value in (own | rope).items()}
+    def usual_name(self, name: str) -> str:
+        for pattern, replacement in self.family.renames.items():
+            name = re.sub(pattern, replacement, name)
+        return name if name.startswith(("model.", "transformer.", "lm_head.")) else f"model.{name}"
 
-    def _size(self, name: str) -> Size:
-        head = f"head_dim {self.head_size}"
-        return {
-            "vocab": Size(self.vocab_size, f"vocab_size {self.vocab_size}"),
-            "width": Size(self.width, f"hidden_size {self.width}"),
-            "hidden": Size(self.hidden, f"intermediate_size {self.hidden}"),
-            "q": Size(self.heads * self.head_size, f"num_attention_heads {self.heads} x {head}"),
-            "kv": Size(self.kv_heads * self.head_size, f"num_key_value_heads {self.kv_heads} x {head}"),
-        }[name]
-
-    def _take(self, unused: dict[str, StoredTensor], weight: Weight, layer: int = 0) -> Iterator[Tensor]:
-        shapes = {"weight": weight.shape}
-        if weight.bias_flag and self.config.flag(weight.bias_flag, False):
-            shapes["bias"] = weight.shape[:1]
-        for suffix, shape in shapes.items():
-            source, target = (f"{name.format(layer)}.{suffix}" for name in (weight.source, weight.target))
-            if not (stored := unused.pop(source, None)):
-                raise Error(f"{self.config.path} calls for the tensor {source}, which is missing. {REMEDY_DAMAGED}")
-            stored.float_type()
-            sizes = [self._size(name) for name in shape]
-            if stored.shape != tuple(size.value for size in sizes):
-                raise Error(
-                    f"{stored.path}: {source} has the shape {list(stored.shape)}, but {self.config.path.name} gives "
-                    f"[{', '.join(size.fields for size in sizes)}]. Use the config that belongs to these weights."
-                )
-            if weight.adjacent_rope_pairs:
-                yield with_adjacent_rope_pairs(target, stored, self.head_size)
-            else:
-                yield copied(target, stored)
-
-    def _tie(self, unused: dict[str, StoredTensor]) -> bool:
-        """As in transformers, either name may hold tied weights, and two that differ stay apart."""
-        embedding, output = f"{self.family.embedding.source}.weight", f"{self.family.output.source}.weight"
-        if not self.config.flag("tie_word_embeddings", False):
-            return False
-        if output in unused:
-            if embedding in unused and not unused[embedding].equals(unused[output]):
-                return False
-            unused[embedding] = unused.pop(output)
-        return True
-
-    def tensors(self, stored: dict[str, StoredTensor]) -> list[Tensor]:
-        family = self.family
-        unused = {name: tensor for name, tensor in stored.items() if not name.endswith(family.ignored_suffixes)}
-        ending = [family.final_norm] if self._tie(unused) else [family.final_norm, family.output]
-        tensors = [*self._rope_tensors, *self._take(unused, family.embedding)]
-        for layer in range(self.layers):
-            tensors += (tensor for weight in family.layer for tensor in self._take(unused, weight, layer))
-        tensors += (tensor for weight in ending for tensor in self._take(unused, weight))
-        for extra in unused.values():
-            raise Error(
-                f"{extra.path}: {extra.name} has no place in the {self.layers}-layer {family.architecture} model that "
-                f"{self.config.path.name} describes. Use the config that belongs to these weights."
+    def in_usual_form(self, stored: Weights) -> Weights:
+        """One name and one layout for each tensor, and none that transformers would ignore."""
+        weights = Weights()
+        for name, tensor in _unfused(stored):
+            if re.search(self.family.ignored, name):
+                continue
+            # A dequantized tensor is no longer stored, and has the usual layout in every family.
+            usual = (
+                tensor.transposed()
+                if isinstance(tensor, Stored) and re.search(self.family.transposed, name)
+                else tensor
             )
+            if (earlier := weights.setdefault(self.usual_name(name), usual)) is not usual:
+                raise Error(f"{earlier.origin} is also stored as {name}. {REMEDY_DAMAGED}")
+        return weights
+
+    def tie(self, weights: Weights) -> None:
+        """As in transformers, either name may hold tied weights. Afterwards both do."""
+        if self.is_tied and (either := weights.get(self.embedding_name) or weights.get(self.output_name)):
+            weights.setdefault(self.embedding_name, either)
+            weights.setdefault(self.output_name, either)
+
+    def _take_one(self, unused: Weights, name: str, shape: tuple[str, ...]) -> Tensor:
+        if not (tensor := unused.pop(name, None)):
+            if packed := unused.get(name.replace(".weight", ".qweight")):
+                raise Error(
+                    f"{packed.origin} is quantized, but {self.config.path} does not say how. Add its quantization_config."
+                )
+            raise Error(f"{self.config.path} calls for the tensor {name}, which is missing. {REMEDY_DAMAGED}")
+        if tensor.dtype not in FLOATS:
+            raise Error(
+                f"{tensor.origin} is {tensor.dtype}, and no quantization_config says how to read that. "
+                "Use a checkpoint in F32, F16 or BF16."
+            )
+        lengths, fields = zip(*map(self.sizes.named, shape), strict=True)
+        if tensor.shape != lengths:
+            raise Error(
+                f"{tensor.origin} has the shape {list(tensor.shape)}, but {self.config.path.name} gives "
+                f"[{', '.join(fields)}]. Use the config that belongs to these weights."
+            )
+        return tensor
+
+    def _take(self, unused: Weights, weight: Weight, layer: int | None = None) -> Iterator[tuple[str, Tensor]]:
+        source = weight.source if layer is None else self.family.layer_prefix.format(layer) + weight.source
+        target = weight.target if layer is None else f"blk.{layer}.{weight.target}"
+        has_bias = self.config.flag(weight.bias, False) if isinstance(weight.bias, str) else weight.bias
+        for suffix, shape in [("weight", weight.shape), ("bias", weight.shape[:1])][: 1 + has_bias]:
+            names = [
+                f"{source.format(expert)}.{suffix}" for expert in range(self.sizes.experts if "{}" in source else 1)
+            ]
+            parts = [weight.change(self._take_one(unused, name, shape), self.sizes) for name in names]
+            yield f"{target}.{suffix}", stacked(parts) if "{}" in source else parts[0]
+
+    def tensors(self, weights: Weights) -> Weights:
+        """The file's tensors by GGUF's names, from those in the usual form."""
+        unused, family, tensors = dict(weights), self.family, dict(self._computed)
+        for weight in family.before:
+            tensors.update(self._take(unused, weight))
+        for layer in range(self.sizes.layers):
+            tensors.update(each for weight in family.layer for each in self._take(unused, weight, layer))
+        tensors.update([*self._take(unused, family.final_norm), *self._take(unused, OUTPUT)])
+        if self.is_tied and tensors["token_embd.weight"].equals(tensors["output.weight"]):  # two that differ stay apart
+            del tensors["output.weight"]
+        for name, extra in unused.items():
+            if not name.endswith(".bias") or extra.floats().any():  # GPTQ gives every layer a bias, of zeros
+                raise Error(
+                    f"{extra.origin} has no place in the {self.sizes.layers}-layer {family.model_type} model that "
+                    f"{self.config.path.name} describes. Use the config that belongs to these weights."
+                )
         return tensors

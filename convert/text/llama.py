@@ -1,25 +1,51 @@
-from .family import Family, Weight
+"""Llama 1 to 3, and Mistral and Mixtral, which GGUF counts as `llama` too."""
 
-_ATTENTION, _MLP = "model.layers.{}.self_attn", "model.layers.{}.mlp"
+from dataclasses import replace
+
+from ..weights.tensor import Weights
+from ..writer import Metadata
+from .family import Family
+from .parts import EXPERTS, NORMS, SWIGLU, attention, feed_forward, rms_epsilon
+from .rope import describe_rope
+from .sizes import Sizes
+from .windows import window_unknown_to_llama_cpp
+
+
+def _describe(sizes: Sizes) -> tuple[Metadata, Weights]:
+    rope, tensors = describe_rope(sizes)
+    return rms_epsilon(sizes) | rope | window_unknown_to_llama_cpp(sizes), tensors
+
 
 LLAMA = Family(
     architecture="llama",
-    model_types=("llama",),
-    defaults={"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False},
-    fixed={"hidden_act": ("silu", "swish"), "sliding_window": (), "is_causal": (True,)},
-    embedding=Weight("model.embed_tokens", "token_embd", ("vocab", "width")),
-    layer=(
-        Weight("model.layers.{}.input_layernorm", "blk.{}.attn_norm", ("width",)),
-        Weight(f"{_ATTENTION}.q_proj", "blk.{}.attn_q", ("q", "width"), "attention_bias", adjacent_rope_pairs=True),
-        Weight(f"{_ATTENTION}.k_proj", "blk.{}.attn_k", ("kv", "width"), "attention_bias", adjacent_rope_pairs=True),
-        Weight(f"{_ATTENTION}.v_proj", "blk.{}.attn_v", ("kv", "width"), "attention_bias"),
-        Weight(f"{_ATTENTION}.o_proj", "blk.{}.attn_output", ("width", "q"), "attention_bias"),
-        Weight("model.layers.{}.post_attention_layernorm", "blk.{}.ffn_norm", ("width",)),
-        Weight(f"{_MLP}.gate_proj", "blk.{}.ffn_gate", ("hidden", "width"), "mlp_bias"),
-        Weight(f"{_MLP}.up_proj", "blk.{}.ffn_up", ("hidden", "width"), "mlp_bias"),
-        Weight(f"{_MLP}.down_proj", "blk.{}.ffn_down", ("width", "hidden"), "mlp_bias"),
-    ),
-    final_norm=Weight("model.norm", "output_norm", ("width",)),
-    output=Weight("lm_head", "output", ("vocab", "width")),
-    ignored_suffixes=(".rotary_emb.inv_freq",),
+    model_type="llama",
+    layer=(*NORMS, *attention("attention_bias", "attention_bias", adjacent_pairs=True), *feed_forward("mlp_bias")),
+    describe=_describe,
+    defaults={"vocab_size": 32000, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4},
+    fixed=SWIGLU,
+)
+
+_MISTRAL_DEFAULTS = {**LLAMA.defaults, "max_position_embeddings": 131072, "num_key_value_heads": 8}
+
+MISTRAL = replace(
+    LLAMA,
+    model_type="mistral",
+    layer=(*NORMS, *attention(adjacent_pairs=True), *feed_forward()),
+    defaults=_MISTRAL_DEFAULTS | {"sliding_window": 4096},
+    fixed=SWIGLU | {"layer_types": ()},  # with them, transformers loads another family
+)
+
+MIXTRAL = replace(
+    LLAMA,
+    model_type="mixtral",
+    layer=(*NORMS, *attention(adjacent_pairs=True), *EXPERTS),
+    defaults=_MISTRAL_DEFAULTS
+    | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2},
+    aliases={"num_local_experts": "num_experts"},
+    renames={
+        r"\.block_sparse_moe\.": ".mlp.",
+        r"\.w1\.": ".gate_proj.",
+        r"\.w2\.": ".down_proj.",
+        r"\.w3\.": ".up_proj.",
+    },
 )

@@ -60,7 +60,7 @@ static void feed(gs_context *context, const int32_t *tokens, int64_t count, floa
 
 static void generate(const gs_model *model, gs_context *context, const settings *s) {
     const int32_t vocab_size = gs_model_property(model, GS_VOCAB_SIZE), room = gs_context_length(context);
-    const size_t capacity = strlen(s->prompt) + 2;
+    const size_t capacity = 4 * strlen(s->prompt) + 2;
     int32_t *tokens = allocate(capacity + room, sizeof *tokens);
     float *logits = allocate(vocab_size, sizeof *logits);
     int64_t fed = 0, count = gs_tokenize(model, s->prompt, strlen(s->prompt), GS_ADD_SPECIAL | GS_PARSE_SPECIAL, tokens,

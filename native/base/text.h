@@ -22,6 +22,14 @@ static inline int gs_text_compare(gs_text a, gs_text b) {
 
 static inline bool gs_text_is(gs_text text, const char *string) { return !gs_text_compare(text, gs_text_of(string)); }
 
+static inline gs_text gs_slice(gs_text text, size_t start, size_t end) {
+    return (gs_text){text.bytes + start, end - start};
+}
+
+static inline bool gs_has_at(gs_text text, size_t at, const char *string) {
+    return text.length - at >= strlen(string) && !memcmp(text.bytes + at, string, strlen(string));
+}
+
 /* Reads the character at *at and steps past it. A malformed one gives -1 and a step of one byte. */
 static inline int32_t gs_utf8_next(gs_text text, size_t *at) {
     const uint8_t *bytes = (const uint8_t *)text.bytes + (*at)++;

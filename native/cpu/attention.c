@@ -3,6 +3,8 @@
  * Each sequence, layer and KV head has its own row of pages. A page holds 64 tokens as keys[width][64], then
  * values[64][width], where `width` is the head size padded to a tile. With the keys transposed, both of attention's
  * products broadcast one side and leave no sum across lanes. */
+#include <float.h>
+
 #include "cpu/float_tiles.h"
 #include "cpu/steps.h"
 
@@ -13,7 +15,7 @@ typedef struct {
     float q[QUERIES * GS_MAX_HEAD_SIZE], out[QUERIES * GS_MAX_HEAD_SIZE]; /* [query][width] */
     float scores[QUERIES][PAGE];
     float highest[QUERIES], total[QUERIES]; /* the softmax so far: out is a sum weighted by e^(score - highest) */
-    int visible[QUERIES];                   /* how many cached tokens the query may see */
+    gs_range visible[QUERIES];              /* the cached tokens that the query may see */
 } queries;
 
 static int padded_width(const gs_attention *a) { return GS_ROUND_UP(a->head_size, FLOAT_TILE_COLUMNS); }
@@ -33,12 +35,18 @@ static gs_half *pages_of(const gs_frame *frame, int sequence, int layer, int kv_
     return cache + ((size_t)layer * frame->plan->attention.kv_heads + kv_head) * head_values(frame);
 }
 
-static void rotate(float *restrict head, const float *restrict turn, int pairs) {
-    for (int i = 0; i < 2 * pairs; i += 2) {
-        float x = head[i], y = head[i + 1];
-        head[i] = x * turn[i] - y * turn[i + 1];
-        head[i + 1] = x * turn[i + 1] + y * turn[i];
+GS_INLINE void rotate(float *head, const float *restrict turn, int pairs, int stride, int gap) {
+    for (int i = 0; i < pairs; i++) {
+        float *first = head + i * stride, x = first[0], y = first[gap];
+        first[0] = x * turn[2 * i] - y * turn[2 * i + 1];
+        first[gap] = x * turn[2 * i + 1] + y * turn[2 * i];
     }
+}
+
+static void prepare_head(const gs_attention *a, const gs_step *norm, const float *turn, float *head) {
+    if (norm->gain) gs_norm_row(norm, head, head, a->head_size);
+    if (a->pairs_apart) rotate(head, turn, a->rope_pairs, 1, a->rope_pairs);
+    else rotate(head, turn, a->rope_pairs, 2, 1);
 }
 
 static void cache_token(const gs_attention *a, gs_half *pages, int index, const float *key, const float *value) {
@@ -55,6 +63,8 @@ static void cache_token(const gs_attention *a, gs_half *pages, int index, const 
 void gs_rope(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_attention *a = &frame->plan->attention;
     const int tokens = frame->batch->count, group = a->heads / a->kv_heads;
+    const gs_step q_norm = {.epsilon = step->epsilon, .gain = step->q_gain};
+    const gs_step k_norm = {.epsilon = step->epsilon, .gain = step->k_gain};
     const gs_range mine = gs_share(worker, a->kv_heads * tokens);
     for (int item = mine.first; item < mine.end; item++) {
         const int kv_head = item / tokens, t = item % tokens;
@@ -62,19 +72,21 @@ void gs_rope(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
         const float *turn = gs_frame_row(frame, step->in, t);
         float *q = gs_frame_row(frame, step->out, t), *key = q + (a->heads + kv_head) * a->head_size;
         for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
-            rotate(q + head * a->head_size, turn, a->rope_pairs);
-        rotate(key, turn, a->rope_pairs);
+            prepare_head(a, &q_norm, turn, q + head * a->head_size);
+        prepare_head(a, &k_norm, turn, key);
         cache_token(a, pages_of(frame, row->sequence, step->layer, kv_head), row->index, key,
                     key + a->kv_heads * a->head_size);
     }
 }
 
 /* Turns a page's scores into weights, and rescales what came before if the highest score has risen. */
-static void weigh_scores(queries *w, int query, int visible, int width) {
+static void weigh_scores(queries *w, int query, int page_start, int width) {
+    const gs_range visible = w->visible[query];
     float *scores = w->scores[query];
     vfloat top = splat(w->highest[query]), total = splat(0);
     for (int i = 0; i < PAGE; i += LANES) {
-        store(scores + i, pick(lane_numbers() + i < visible, load(scores + i), splat(-INFINITY)));
+        const vint index = lane_numbers() + (page_start + i);
+        store(scores + i, pick((index >= visible.first) & (index < visible.end), load(scores + i), splat(-INFINITY)));
         top = larger(top, load(scores + i));
     }
     const float highest = largest_lane(top);
@@ -93,13 +105,14 @@ static void weigh_scores(queries *w, int query, int visible, int width) {
 }
 
 static void attend_pages(const gs_attention *a, queries *w, int count, const gs_half *pages) {
-    const int width = padded_width(a), length = w->visible[count - 1];
-    for (int first = 0; first < length; first += PAGE, pages += page_values(a)) {
+    const int width = padded_width(a), length = w->visible[count - 1].end, skipped = w->visible[0].first / PAGE;
+    pages += skipped * page_values(a);
+    for (int first = skipped * PAGE; first < length; first += PAGE, pages += page_values(a)) {
         const int filled = GS_MIN(PAGE, length - first);
         memset(w->scores, 0, count * sizeof *w->scores);
         multiply_dense(GS_F16, (dense_product){*w->scores, w->q, pages, PAGE, width, PAGE, a->head_size}, count,
                        GS_ROUND_UP(filled, FLOAT_TILE_COLUMNS));
-        for (int i = 0; i < count; i++) weigh_scores(w, i, w->visible[i] - first, width);
+        for (int i = 0; i < count; i++) weigh_scores(w, i, first, width);
         multiply_dense(GS_F16, (dense_product){w->out, *w->scores, pages + PAGE * width, width, PAGE, width, filled},
                        count, width);
     }
@@ -114,9 +127,10 @@ static void attend_queries(const gs_step *step, const gs_frame *frame, queries *
         const int t = (first + i) / group, head = kv_head * group + (first + i) % group;
         const float *q = gs_frame_row(frame, step->in, t) + head * a->head_size;
         for (int k = 0; k < a->head_size; k++) w->q[i * width + k] = q[k] * a->scale;
-        w->highest[i] = -INFINITY;
+        w->highest[i] = -FLT_MAX; /* finite, for a first page that lies wholly before the window */
         w->total[i] = 0;
-        w->visible[i] = frame->batch->rows[t].index + 1;
+        const int end = frame->batch->rows[t].index + 1;
+        w->visible[i] = (gs_range){step->window ? GS_MAX(end - step->window, 0) : 0, end};
     }
     attend_pages(a, w, count, pages_of(frame, frame->batch->rows[first / group].sequence, step->layer, kv_head));
     for (int i = 0; i < count; i++) {

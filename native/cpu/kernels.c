@@ -3,6 +3,7 @@
 static void measure(gs_frame *frame) {
     gs_measure_matmul(frame);
     gs_measure_attention(frame);
+    gs_measure_experts(frame);
 }
 
 __attribute__((visibility("default"))) const gs_kernels PER_VARIANT(gs_kernels) = {
@@ -16,5 +17,7 @@ __attribute__((visibility("default"))) const gs_kernels PER_VARIANT(gs_kernels) 
     .steps[GS_STEP_ROPE] = gs_rope,
     .steps[GS_STEP_ATTENTION] = gs_attend,
     .steps[GS_STEP_SELECT] = gs_select,
+    .steps[GS_STEP_ROUTE] = gs_route,
+    .steps[GS_STEP_EXPERTS] = gs_experts,
     .quantize = gs_encode,
 };

@@ -1,4 +1,5 @@
-/* The matmul and gated steps: shares the rows out, and finishes each product with its bias, gate or residual. */
+/* The matmul and gated steps: shares the rows out, and finishes each product with its bias, activation, gate or
+ * residual. */
 #include "cpu/product.h"
 
 typedef struct {
@@ -8,8 +9,10 @@ typedef struct {
 
 void gs_measure_matmul(gs_frame *frame) {
     for (const gs_step *step = frame->plan->steps; step < frame->plan->steps + frame->plan->step_count; step++) {
-        if (step->kind != GS_STEP_MATMUL && step->kind != GS_STEP_GATED) continue;
-        size_t token_bytes = step->part_count * GS_CEIL_DIV(step->parts->columns, SPAN) * sizeof(activations);
+        if (step->kind != GS_STEP_MATMUL && step->kind != GS_STEP_GATED && step->kind != GS_STEP_EXPERTS) continue;
+        size_t token_bytes = 0;
+        for (int i = 0; i < step->part_count; i++)
+            token_bytes += GS_CEIL_DIV(step->parts[i].columns, SPAN) * sizeof(activations);
         frame->shared_bytes = GS_MAX(frame->shared_bytes, GS_MAX_BATCH * token_bytes);
         frame->worker_bytes = GS_MAX(frame->worker_bytes, sizeof(worker_memory) + FEW_TOKENS * token_bytes);
     }
@@ -19,7 +22,9 @@ typedef struct {
     const gs_step *step;
     const gs_frame *frame;
     worker_memory *own;
-    int tokens;
+    const float *in;
+    float *out;
+    int tokens, out_width;
     operand operands[GS_MAX_PARTS];
 } job;
 
@@ -36,7 +41,7 @@ static void prepare_operands(job *j, gs_worker *worker) {
             j->operands[p] = j->operands[p - 1];
             continue;
         }
-        j->operands[p] = (operand){j->tokens, j->frame->buffers[j->step->in], unused};
+        j->operands[p] = (operand){j->tokens, j->in, unused};
         if (gs_is_float(type)) continue;
         for (int t = mine.first; t < mine.end; t++) gs_quantize_token(type, columns, &j->operands[p], t, unused);
         unused += (size_t)GS_CEIL_DIV(columns, SPAN) * padded;
@@ -51,29 +56,38 @@ static void multiply_part(const job *j, int part, int first, int count, float (*
         for (int i = 0; i < count; i++) sums[t][i] += matrix->bias[first + i];
 }
 
+/* Each is a form of the logistic function, since tanh(x) = 2 / (1 + e^-2x) - 1. */
+GS_INLINE vfloat activated(const gs_step *step, vfloat v) {
+    if (step->activation == GS_IDENTITY) return v;
+    if (step->activation == GS_SOFT_CAP) return (2 / (1 + exponential(v * (-2 / step->scale))) - 1) * step->scale;
+    return v / (1 + exponential(step->activation == GS_SILU ? -v : -1.5957691f * v * (1 + 0.044715f * v * v)));
+}
+
 /* Computes `count` rows of a part, which starts at `column` of the output. */
 static void compute_rows(const job *j, int part, int column, int first, int count) {
     const bool gated = j->step->kind == GS_STEP_GATED;
     multiply_part(j, part, first, count, j->own->sums[0]);
     if (gated) multiply_part(j, 1, first, count, j->own->sums[1]);
     for (int t = 0; t < j->tokens; t++) {
-        float *out = gs_frame_row(j->frame, j->step->out, t) + column + first;
+        float *out = j->out + (size_t)t * j->out_width + column + first;
         for (int i = 0; i < count; i += LANES) {
-            vfloat v = load(&j->own->sums[0][t][i]);
-            if (gated) v = v / (1 + exponential(-v)) * load(&j->own->sums[1][t][i]);
+            vfloat v = activated(j->step, load(&j->own->sums[0][t][i]));
+            if (gated) v *= load(&j->own->sums[1][t][i]);
             if (j->step->accumulates) v += load_some(out + i, count - i);
             store_some(out + i, v, count - i);
         }
     }
 }
 
-void gs_matmul(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+void gs_multiply(const gs_step *step, const gs_frame *frame, gs_worker *worker, const float *in, float *out,
+                 int tokens) {
     job j = {
-        .step = step, .frame = frame, .own = gs_own_scratch(frame, worker), .tokens = gs_step_rows(step, frame->batch)};
+        .step = step, .frame = frame, .own = gs_own_scratch(frame, worker), .in = in, .out = out, .tokens = tokens};
     prepare_operands(&j, worker);
     const int parts = step->kind == GS_STEP_GATED ? 1 : step->part_count;
+    for (int part = 0; part < parts; part++) j.out_width += step->parts[part].rows;
     /* Panels shrink until each worker can expect four. */
-    const int tiles = frame->plan->widths[step->out] / TILE_ROWS;
+    const int tiles = j.out_width / TILE_ROWS;
     const int size = GS_MIN(GS_MAX(tiles / (4 * worker->count), 1) * TILE_ROWS, PANEL_ROWS);
     int tasks = 0;
     for (int part = 0; part < parts; part++) tasks += GS_CEIL_DIV(step->parts[part].rows, size);
@@ -83,4 +97,9 @@ void gs_matmul(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
             first -= GS_ROUND_UP(step->parts[part].rows, size);
         compute_rows(&j, part, column, first, GS_MIN(size, step->parts[part].rows - first));
     }
+}
+
+void gs_matmul(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    gs_multiply(step, frame, worker, frame->buffers[step->in], frame->buffers[step->out],
+                gs_step_rows(step, frame->batch));
 }

@@ -15,15 +15,26 @@
 #define gs_matmul PER_VARIANT(gs_matmul)
 #define gs_rope PER_VARIANT(gs_rope)
 #define gs_attend PER_VARIANT(gs_attend)
+#define gs_route PER_VARIANT(gs_route)
+#define gs_experts PER_VARIANT(gs_experts)
+#define gs_norm_row PER_VARIANT(gs_norm_row)
+#define gs_multiply PER_VARIANT(gs_multiply)
+#define gs_measure_experts PER_VARIANT(gs_measure_experts)
 #define gs_measure_matmul PER_VARIANT(gs_measure_matmul)
 #define gs_measure_attention PER_VARIANT(gs_measure_attention)
 #define gs_encode PER_VARIANT(gs_encode)
 
-gs_kernel gs_gather, gs_angles, gs_norm, gs_select, gs_matmul, gs_rope, gs_attend;
+gs_kernel gs_gather, gs_angles, gs_norm, gs_select, gs_matmul, gs_rope, gs_attend, gs_route, gs_experts;
+
+/* A norm step on one row, and a matmul or gated step on any rows, for the steps that contain one. */
+void gs_norm_row(const gs_step *step, const float *in, float *out, int width);
+void gs_multiply(const gs_step *step, const gs_frame *frame, gs_worker *worker, const float *in, float *out,
+                 int tokens);
 
 /* Each raises the frame's sizes to what its steps need. */
 void gs_measure_matmul(gs_frame *frame);
 void gs_measure_attention(gs_frame *frame);
+void gs_measure_experts(gs_frame *frame); /* last: it takes the end of the shared scratch area */
 
 gs_encoding gs_encode(gs_type source_type, const void *source, size_t count, gs_type target_type, void *target);
 

@@ -50,8 +50,9 @@ typedef enum {
     GS_TRAINED_CONTEXT = 1,
     GS_PARAMETER_COUNT = 2,
     GS_WEIGHT_BYTES = 3,
-    GS_BOS_TOKEN = 4, /* -1 when the model has none */
-    GS_EOS_TOKEN = 5, /* likewise */
+    GS_BOS_TOKEN = 4,  /* -1 when the model has none */
+    GS_EOS_TOKEN = 5,  /* likewise */
+    GS_ADDS_SPACE = 6, /* 1 if tokenizing puts a space before a text */
 } gs_property;
 
 GS_API int64_t gs_model_property(const gs_model *model, gs_property property);
@@ -64,9 +65,10 @@ GS_API const char *gs_model_string(const gs_model *model, const char *key, size_
 enum {
     GS_ADD_SPECIAL = 1,   /* add the BOS and EOS tokens that the model asks for */
     GS_PARSE_SPECIAL = 2, /* read text such as <|im_end|> as the control token */
+    GS_PARSE_ESCAPES = 4, /* drop each byte 0xFF, and keep a control token that follows one as text */
 };
 
-/* Writes the ids of UTF-8 text and returns their count. A capacity of length + 2 is always enough. */
+/* Writes the ids of UTF-8 text and returns their count. A capacity of 4 * length + 2 is always enough. */
 GS_API int64_t gs_tokenize(const gs_model *model, const char *text, size_t length, uint32_t flags, int32_t *ids,
                            size_t capacity);
 

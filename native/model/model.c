@@ -27,6 +27,7 @@ int64_t gs_model_property(const gs_model *model, gs_property property) {
     case GS_TRAINED_CONTEXT: return model->trained_context;
     case GS_BOS_TOKEN: return model->vocab.bos;
     case GS_EOS_TOKEN: return model->vocab.eos;
+    case GS_ADDS_SPACE: return model->vocab.prefix != GS_PREFIX_NEVER;
     case GS_PARAMETER_COUNT:
     case GS_WEIGHT_BYTES:
         for (size_t i = 0; i < model->file.tensor_count; i++)

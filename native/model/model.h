@@ -1,8 +1,8 @@
 #pragma once
 
-#include "format/vocab.h"
 #include "ggsmith.h"
 #include "plan/plan.h"
+#include "tokens/vocab.h"
 
 enum { GS_MAX_CONTEXT = 1 << 24 };
 
@@ -11,6 +11,8 @@ struct gs_model {
     gs_vocab vocab;
     gs_plan plan;
     int32_t trained_context;
+    int32_t longest_context; /* learned positions end with their table */
+    int32_t short_context;   /* a longer sequence has LongRoPE's long frequencies throughout; 0 for other models */
 };
 
 /* Reads the vocabulary and builds the plan of a decoder-only text model, from its open file. */

@@ -9,18 +9,19 @@ gs_weights gs_weights_of(gs_gguf *file) {
     return (gs_weights){.file = file, .taken = gs_gguf_alloc(file, file->tensor_count, sizeof(bool))};
 }
 
-static const gs_tensor *take(gs_weights *weights, const char *name, const char *suffix, int rows, int columns,
-                             bool required) {
+static const gs_tensor *take(gs_weights *weights, const char *name, const char *suffix, int count, int rows,
+                             int columns, bool required) {
     char full[NAME_BYTES];
     snprintf(full, sizeof full, "%s%s%s", weights->prefix, name, suffix);
     const gs_tensor *tensor = gs_gguf_tensor(weights->file, full);
     if (!tensor && required) gs_gguf_fail(weights->file, "tensor %s is missing." GS_REMEDY_DAMAGED, full);
     if (!tensor || weights->file->failed) return NULL;
     if (tensor->shape[0] != (uint64_t)columns || tensor->shape[1] != (uint64_t)rows ||
-        tensor->shape[2] * tensor->shape[3] != 1) {
+        tensor->shape[2] != (uint64_t)count || tensor->shape[3] != 1) {
         gs_gguf_fail(weights->file,
-                     "tensor %s is %" PRIu64 " x %" PRIu64 ", but the metadata implies %d x %d." GS_REMEDY_DAMAGED,
-                     full, tensor->shape[0], tensor->values / tensor->shape[0], columns, rows);
+                     "tensor %s is %" PRIu64 " x %" PRIu64 ", but the metadata implies %d x %" PRIu64
+                     "." GS_REMEDY_DAMAGED,
+                     full, tensor->shape[0], tensor->values / tensor->shape[0], columns, (uint64_t)count * rows);
         return NULL;
     }
     weights->taken[tensor - weights->file->tensors] = true;
@@ -35,19 +36,34 @@ static const float *as_vector(gs_weights *weights, const gs_tensor *tensor) {
 }
 
 const float *gs_take_vector(gs_weights *weights, const char *name, int length, bool required) {
-    return as_vector(weights, take(weights, name, ".weight", 1, length, required));
+    return as_vector(weights, take(weights, name, ".weight", 1, 1, length, required));
 }
 
-gs_matrix gs_take_matrix(gs_weights *weights, const char *name, int rows, int columns) {
-    const gs_tensor *tensor = take(weights, name, ".weight", rows, columns, true);
+const float *gs_take_bias(gs_weights *weights, const char *name, int length) {
+    return as_vector(weights, take(weights, name, ".bias", 1, 1, length, false));
+}
+
+bool gs_has_weight(const gs_weights *weights, const char *name) {
+    char full[NAME_BYTES];
+    snprintf(full, sizeof full, "%s%s.weight", weights->prefix, name);
+    return gs_gguf_tensor(weights->file, full);
+}
+
+gs_matrix gs_take_matrices(gs_weights *weights, const char *name, int count, int rows, int columns) {
+    const gs_tensor *tensor = take(weights, name, ".weight", count, rows, columns, true);
     if (!tensor) return (gs_matrix){0};
     if (!gs_layout_of(tensor->type).values)
         gs_gguf_fail(
             weights->file,
             "tensor %.*s has the type %s, which this engine does not run. Use a Q4_K_M, Q4_0, Q8_0 or F16 file.",
             GS_SHOW(tensor->name), tensor->type_name);
-    return (gs_matrix){tensor->type, rows, columns, tensor->data,
-                       as_vector(weights, take(weights, name, ".bias", 1, rows, false))};
+    return (gs_matrix){tensor->type, rows, columns, tensor->data, NULL};
+}
+
+gs_matrix gs_take_matrix(gs_weights *weights, const char *name, int rows, int columns) {
+    gs_matrix matrix = gs_take_matrices(weights, name, 1, rows, columns);
+    matrix.bias = gs_take_bias(weights, name, rows);
+    return matrix;
 }
 
 bool gs_all_weights_taken(gs_weights *weights) {

@@ -15,7 +15,13 @@ gs_weights gs_weights_of(gs_gguf *file);
 /* Takes NAME.weight, and NAME.bias where the file has one. A fault marks the file as failed. */
 gs_matrix gs_take_matrix(gs_weights *weights, const char *name, int rows, int columns);
 
-/* Takes an F32 vector; NULL when absent. */
+/* Takes a stack of matrices with no biases, and gives the first. */
+gs_matrix gs_take_matrices(gs_weights *weights, const char *name, int count, int rows, int columns);
+
+bool gs_has_weight(const gs_weights *weights, const char *name);
+
+/* Each takes an F32 vector; NULL when absent. */
+const float *gs_take_bias(gs_weights *weights, const char *name, int length);
 const float *gs_take_vector(gs_weights *weights, const char *name, int length, bool required);
 
 /* A tensor that no step uses would change the answer in an engine that knows it, so it is refused. */

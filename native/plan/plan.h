@@ -3,7 +3,7 @@
 
 #include "format/blocks.h"
 
-enum { GS_MAX_BATCH = 512, GS_MAX_BUFFERS = 8, GS_MAX_PARTS = 3, GS_MAX_HEAD_SIZE = 512, GS_POSITION_AXES = 3 };
+enum { GS_MAX_BATCH = 512, GS_MAX_BUFFERS = 12, GS_MAX_PARTS = 3, GS_MAX_HEAD_SIZE = 512, GS_POSITION_AXES = 3 };
 
 typedef struct {
     gs_type type;
@@ -15,42 +15,58 @@ typedef struct {
 static inline size_t gs_row_bytes(const gs_matrix *matrix) { return gs_bytes_of(matrix->type, matrix->columns); }
 
 typedef enum {
-    GS_STEP_GATHER,    /* out = the token's row of parts[0] */
-    GS_STEP_ANGLES,    /* out = the cosine and sine of each RoPE pair's angle, interleaved */
-    GS_STEP_NORM,      /* out = in / rms(in) * gain */
-    GS_STEP_MATMUL,    /* out = (or +=) each part times `in`, plus its bias, side by side */
-    GS_STEP_GATED,     /* out = silu(parts[0] * in + bias) * (parts[1] * in + bias) */
-    GS_STEP_ROPE,      /* in `out` = [Q K V], rotates Q in place, and caches V and the rotated K; `in` has the angles */
+    GS_STEP_GATHER,    /* out = scale * the row of parts[0] that the token, or its position, names */
+    GS_STEP_ANGLES,    /* out = magnitude * the cosine and sine of each RoPE pair's angle, interleaved */
+    GS_STEP_NORM,      /* out = in / rms(in) * gain + shift, after taking off the mean if it `centers` */
+    GS_STEP_MATMUL,    /* out = activation(each part times `in`, plus its bias), side by side */
+    GS_STEP_GATED,     /* out = activation(parts[0] * in + bias) * (parts[1] * in + bias) */
+    GS_STEP_ROPE,      /* in `out` = [Q K V], norms and rotates Q and K, and caches K and V; `in` has the angles */
     GS_STEP_ATTENTION, /* out = attention of Q in `in` over its sequence's cache, up to and including the token */
     GS_STEP_SELECT,    /* moves the rows of `out` whose logits are wanted to its top */
+    GS_STEP_ROUTE,     /* out = the experts with the highest scores in `in`, best first, then those scores' softmax */
+    GS_STEP_EXPERTS,   /* out += each routed expert's share of parts[2] * the gated product of parts[0] and [1] */
     GS_STEP_KINDS,
 } gs_step_kind;
 
-/* RoPE turns values 2i and 2i + 1 of each head, for i below rope_pairs. */
+/* GELU is the tanh form. The soft cap is scale * tanh(x / scale). */
+typedef enum { GS_IDENTITY, GS_SILU, GS_GELU, GS_SOFT_CAP } gs_activation;
+
+/* RoPE's pair i is values 2i and 2i + 1 of each head, or with `pairs_apart` values i and i + rope_pairs. */
 typedef struct {
     int layers, heads, kv_heads, head_size, rope_pairs;
     float scale;
+    bool pairs_apart;
 } gs_attention;
 
 typedef struct {
     gs_step_kind kind;
     int in, out;
-    bool selected; /* runs on the rows that a select step kept */
+    bool selected;    /* runs on the rows that a select step kept */
+    bool accumulates; /* a gather, norm or matmul adds its result to `out` */
+    float epsilon;    /* of a norm, also of those in RoPE */
     union {
         struct {
-            gs_matrix parts[GS_MAX_PARTS];
+            gs_matrix parts[GS_MAX_PARTS]; /* of experts: the first one's, which the others follow */
             int part_count;
-            bool accumulates;
+            gs_activation activation;
+            float scale;
+            bool by_position;
+            int routes; /* the buffer that a route step filled */
         };
         struct {
-            const float *frequencies; /* [rope_pairs] radians per position */
-            const uint8_t *axes;      /* [rope_pairs] the part of the position that turns each pair */
+            const float *frequencies[2]; /* [is_long][rope_pairs] radians per position */
+            const uint8_t *axes;         /* [rope_pairs] the part of the position that turns each pair */
+            float magnitude;
         };
         struct {
-            const float *gain;
-            float epsilon;
+            const float *gain, *shift; /* shift may be NULL */
+            bool centers;
         };
-        int layer; /* whose cache RoPE and attention use */
+        struct {
+            int layer;                    /* whose cache RoPE and attention use */
+            int window;                   /* the most tokens that one sees, with itself; 0 is all */
+            const float *q_gain, *k_gain; /* [head_size] of an RMS norm on each head, or NULL */
+        };
     };
 } gs_step;
 
@@ -60,12 +76,14 @@ typedef struct {
     int widths[GS_MAX_BUFFERS]; /* floats per row; 0 for an unused buffer */
     int output;                 /* the buffer that ends with the logits */
     gs_attention attention;
+    int experts, experts_used; /* in a layer, and by a token */
 } gs_plan;
 
 typedef struct {
     int32_t token, sequence;
     int32_t index; /* order in the sequence: the place in the cache, and the causal mask */
     int32_t position[GS_POSITION_AXES];
+    bool is_long; /* its sequence has outgrown LongRoPE's short frequencies */
 } gs_row;
 
 /* One pass over the plan. */
@@ -77,4 +95,16 @@ typedef struct {
 
 static inline int gs_step_rows(const gs_step *step, const gs_batch *batch) {
     return step->selected ? batch->selected_count : batch->count;
+}
+
+/* One of an expert's two products, as a step of its own: the gated one, or the one that follows it. */
+static inline gs_step gs_expert_step(const gs_step *experts, int expert, bool is_gated) {
+    gs_step step = {is_gated ? GS_STEP_GATED : GS_STEP_MATMUL, .part_count = is_gated ? 2 : 1,
+                    .activation = is_gated ? experts->activation : GS_IDENTITY};
+    for (int i = 0; i < step.part_count; i++) {
+        gs_matrix *part = &step.parts[i];
+        *part = experts->parts[is_gated ? i : 2];
+        part->data += (size_t)expert * part->rows * gs_row_bytes(part);
+    }
+    return step;
 }

@@ -13,6 +13,8 @@ struct gs_context {
     const gs_model *model;
     gs_context_options options;
     int32_t used[MAX_SEQUENCES];
+    bool is_long[MAX_SEQUENCES]; /* which of LongRoPE's frequencies the cache was made with */
+    gs_input *history;           /* [sequence][length], only for LongRoPE */
     gs_batch batch;
     gs_cpu_backend cpu;
 };
@@ -26,7 +28,7 @@ static bool settle_options(gs_context_options *options, const gs_model *model) {
     if (options->size != sizeof *options) return gs_fail("context options must start from GS_CONTEXT_DEFAULTS.");
     if (!options->length) options->length = GS_MIN(model->trained_context, LONGEST_DEFAULT_CONTEXT);
     if (!options->threads) options->threads = gs_default_threads();
-    return in_range("the context length", options->length, 1, GS_MAX_CONTEXT) &&
+    return in_range("the context length", options->length, 1, model->longest_context) &&
            in_range("the number of sequences", options->sequences, 1, MAX_SEQUENCES) &&
            in_range("the number of threads", options->threads, 1, GS_MAX_THREADS);
 }
@@ -41,7 +43,10 @@ gs_context *gs_context_create(const gs_model *model, const gs_context_options *g
     }
     context->model = model;
     context->options = options;
-    if (gs_cpu_open(&context->cpu, &model->plan, options.sequences, options.length, options.threads)) return context;
+    if (gs_cpu_open(&context->cpu, &model->plan, options.sequences, options.length, options.threads) &&
+        (!model->short_context ||
+         (context->history = GS_NEW(&context->cpu.arena, gs_input, (size_t)options.sequences * options.length))))
+        return context;
     gs_context_free(context);
     return NULL;
 }
@@ -57,8 +62,9 @@ static bool check_sequence(const gs_context *context, int32_t sequence) {
     return in_range("the sequence", sequence, 0, context->options.sequences - 1);
 }
 
-static bool check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits) {
-    size_t added[MAX_SEQUENCES] = {0};
+/* Also counts the inputs of each sequence. */
+static bool check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits,
+                         size_t *added) {
     for (const gs_input *input = inputs; input < inputs + count; input++) {
         if (!gs_check_token(context->model, input->token) || !check_sequence(context, input->sequence)) return false;
         if (input->wants_logits && !logits) return gs_fail("an input wants logits, but there is no buffer for them.");
@@ -78,27 +84,51 @@ static bool are_finite(const float *values, size_t count) {
     return !unbounded;
 }
 
+static gs_input *history_of(const gs_context *context, int32_t sequence) {
+    return context->history + (size_t)sequence * context->options.length;
+}
+
 /* Returns the number of logits written. */
 static size_t run_batch(gs_context *context, const gs_input *inputs, int count, float *logits) {
     gs_batch *batch = &context->batch;
     batch->count = count;
     batch->selected_count = 0;
     for (int i = 0; i < count; i++) {
-        int32_t index = context->used[inputs[i].sequence]++;
-        batch->rows[i] = (gs_row){inputs[i].token, inputs[i].sequence, index, {index, index, index}};
+        const int32_t token = inputs[i].token, sequence = inputs[i].sequence, index = context->used[sequence]++;
+        batch->rows[i] = (gs_row){token, sequence, index, {index, index, index}, context->is_long[sequence]};
+        if (context->history) history_of(context, sequence)[index] = (gs_input){token, sequence, false};
         if (inputs[i].wants_logits) batch->selected[batch->selected_count++] = i;
     }
     gs_cpu_run(&context->cpu, batch, logits);
     return (size_t)batch->selected_count * context->model->vocab.size;
 }
 
-bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, float *logits) {
-    if (!count) return true;
-    if (!check_inputs(context, inputs, count, logits)) return false;
+static size_t run_inputs(gs_context *context, const gs_input *inputs, size_t count, float *logits) {
     size_t written = 0;
     for (size_t done = 0; done < count; done += GS_MAX_BATCH)
         written += run_batch(context, inputs + done, (int)GS_MIN(count - done, GS_MAX_BATCH),
                              logits ? logits + written : NULL);
+    return written;
+}
+
+/* As in transformers, a sequence's length decides the frequencies of all its tokens. So one that crosses the line, in
+ * either direction, is computed again. */
+static void choose_frequencies(gs_context *context, int32_t sequence, size_t added) {
+    const int32_t used = context->used[sequence];
+    const bool is_long = used + added > (size_t)context->model->short_context;
+    if (is_long == context->is_long[sequence]) return;
+    context->is_long[sequence] = is_long;
+    context->used[sequence] = 0;
+    run_inputs(context, history_of(context, sequence), used, NULL);
+}
+
+bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, float *logits) {
+    if (!count) return true;
+    size_t added[MAX_SEQUENCES] = {0};
+    if (!check_inputs(context, inputs, count, logits, added)) return false;
+    for (int32_t i = 0; context->history && i < context->options.sequences; i++)
+        if (added[i]) choose_frequencies(context, i, added[i]);
+    const size_t written = run_inputs(context, inputs, count, logits);
     if (are_finite(logits, written)) return true;
     for (size_t i = 0; i < count; i++) context->used[inputs[i].sequence]--;
     return gs_fail("%s: the logits are not finite, so its weights are damaged." GS_REMEDY_DAMAGED,

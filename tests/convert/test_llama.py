@@ -6,24 +6,17 @@ import pytest
 import torch
 
 import ggsmith
-from tests.support.checkpoints import PROSE, edit_json, edit_weights, save_checkpoint
+from tests.support.checkpoints import edit_json, edit_weights, save_checkpoint
 from tests.support.commands import GGSMITH, output_of
+from tests.support.families import LINEAR, LLAMA3, YARN, longrope, rope
 from tests.support.files import types_of
-from tests.support.judges import logit_error, source_ids, source_logits, stock_last_logits
+from tests.support.judges import assert_both_engines_match
 
-LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def assert_matches_transformers(folder):
-    file = ggsmith.convert(folder, folder.parent / "model.gguf", type="f32")
-    ids = source_ids(folder, PROSE * 2)
-    want = source_logits(folder, ids)
-    assert logit_error(ggsmith.Model(file).eval(ids), want) < 0.01
-    stock_ids, stock_logits = stock_last_logits(file, PROSE * 2)
-    assert stock_ids == ids
-    assert logit_error(stock_logits, want[-1]) < 0.01
-    return file
+    return assert_both_engines_match(folder, ggsmith.convert(folder, folder.parent / "model.gguf", type="f32"))
 
 
 def converted_bytes(folder, tmp_path):
@@ -40,9 +33,13 @@ def converted_bytes(folder, tmp_path):
         {"head_dim": 24, "intermediate_size": 75},
         {"attention_bias": True, "mlp_bias": True},
         {"rms_norm_eps": 0.05},
-        {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}},
-        {"rope_parameters": {"rope_type": "linear", "rope_theta": 300.0, "factor": 3.0}},
-        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **LLAMA3_ROPE}},
+        rope({"rope_type": "default"}),
+        rope(LINEAR),
+        rope(LLAMA3, rope_theta=1e4),
+        rope(YARN),
+        rope(YARN, mscale=2.0, mscale_all_dim=0.5),
+        rope(YARN, beta_fast=4.0, beta_slow=0.5, truncate=False),
+        rope(longrope(8), original_max_position_embeddings=64),
     ],
     ids=str,
 )
@@ -50,9 +47,7 @@ def test_config_matches_transformers(tmp_path, config):
     assert_matches_transformers(save_checkpoint(tmp_path / "model", **config))
 
 
-@pytest.mark.parametrize(
-    "scaling", [None, {"type": "linear", "factor": 2}, {"rope_type": "llama3", **LLAMA3_ROPE}], ids=str
-)
+@pytest.mark.parametrize("scaling", [None, {"type": "linear", "factor": 2}, LLAMA3, YARN], ids=str)
 def test_rope_in_the_older_layout_matches_transformers(checkpoint, scaling):
     edit_json(checkpoint / "config.json", lambda c: c.pop("rope_parameters"), rope_theta=300, rope_scaling=scaling)
     assert_matches_transformers(checkpoint)

@@ -1,11 +1,14 @@
 """Tiny random checkpoints, saved by transformers itself, and ways to edit them."""
 
+import copy
+import io
 import json
 
 import safetensors.torch
+import sentencepiece
 import torch
 import transformers
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 PROSE = (
     "The lighthouse keeper didn't count ships; she'd counted 1,204 storms by 1987, and IT'S said she'll count more. "
@@ -43,13 +46,60 @@ def train_tokenizer(texts=(PROSE,), size=400, pre_tokenizer=None):
     return tokenizer
 
 
-def save_checkpoint(folder, tokenizer=None, dtype=torch.bfloat16, shard_size="1GB", **config):
+def train_sentencepiece(texts=(PROSE,), size=420, **options):
+    """The bytes of a tokenizer.model like Llama 2's, with the special tokens of `train_tokenizer`."""
+    names = {"unk_piece": "<|pad|>", "bos_piece": "<|start|>", "eos_piece": "<|end|>", "control_symbols": ["<|turn|>"]}
+    like_llama = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    like_llama |= {"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True, "split_digits": True}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts),
+        model_writer=(model := io.BytesIO()),
+        vocab_size=size,
+        minloglevel=2,
+        **names | like_llama | options,
+    )
+    return model.getvalue()
+
+
+def pieces_tokenizer(model=None, spaces="normalizer"):
+    """A tokenizer.model as tokenizer.json. `spaces` is a prepend_scheme, or names the normalizers of Llama 2 or Gemma."""
+    pieces = sentencepiece.SentencePieceProcessor(model_proto=model or train_sentencepiece())
+    vocab = {pieces.id_to_piece(id_): id_ for id_ in range(len(pieces))}
+    merges = [
+        (text[:at], text[at:])
+        for text in vocab
+        for at in range(1, len(text))
+        if text[:at] in vocab and text[at:] in vocab
+    ]
+    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<|pad|>", byte_fallback=True, fuse_unk=True))
+    steps = {
+        "normalizer": [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")],
+        "gemma": [normalizers.Replace(" ", "▁")],
+    }
+    if spaces in steps:
+        tokenizer.normalizer = normalizers.Sequence(steps[spaces])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=spaces, split=False)
+    strip = [] if spaces in ("gemma", "never") else [decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+    tokenizer.add_special_tokens(list(vocab)[:4])
+    tokenizer.post_processor = processors.TemplateProcessing("<|start|> $A", special_tokens=[("<|start|>", START)])
+    return tokenizer
+
+
+def save_checkpoint(folder, tokenizer=None, dtype=torch.bfloat16, shard_size="1GB", model_type="llama", **config):
     """The weights are large and the norms uneven, or a wrong RoPE or a swapped norm would not move the logits."""
     torch.manual_seed(7)
-    shape = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
-    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
-    rest = {"initializer_range": 0.15, "bos_token_id": START, "eos_token_id": END}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape | rest | config))
+    shape = {"vocab_size": VOCAB, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    shape |= {"max_position_embeddings": 1024} | (
+        {} if model_type == "gpt2" else {"intermediate_size": 96, "num_key_value_heads": 2}
+    )
+    rest = {"initializer_range": 0.15, "bos_token_id": START, "eos_token_id": END, "pad_token_id": None}
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **copy.deepcopy(shape | rest | config))
+    )
     with torch.no_grad():
         for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
             vector.add_(torch.randn_like(vector), alpha=0.2)

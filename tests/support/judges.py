@@ -10,6 +10,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
+import ggsmith
+
+from .checkpoints import PROSE
 from .commands import find_tool, output_of
 
 
@@ -19,7 +22,7 @@ def source_ids(folder, text):
 
 
 def source_logits(folder, ids):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
         return model(torch.tensor([list(ids)])).logits[0].numpy()
 
@@ -40,10 +43,10 @@ def stock_ids(file, text):
     )
 
 
-def stock_last_logits(file, text):
+def stock_last_logits(file, text, context=1024):
     """Returns the ids that llama.cpp made of the text, and the logits after the last."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-c", 1024, "-fa", "off", "--no-escape", "--save-logits", "--logits-output-dir", folder]
+        flags = ["-c", context, "-fa", "off", "--no-escape", "--save-logits", "--logits-output-dir", folder]
         output_of(stock_tool("llama-debug"), "-m", file, "-p", text, *flags)
         stem = Path(folder, f"llamacpp-{file.stem}")
         return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
@@ -53,3 +56,14 @@ def stock_quantized(file, type_name, folder):
     output = folder / f"stock-{type_name}.gguf"
     output_of(stock_tool("llama-quantize"), file, output, type_name)
     return output
+
+
+def assert_both_engines_match(folder, file, text=PROSE * 2):
+    ids = source_ids(folder, text)
+    want, model = source_logits(folder, ids), ggsmith.Model(file)
+    assert model.tokenize(text) == ids
+    assert logit_error(model.eval(ids), want) < 0.01
+    ids_in_stock, logits = stock_last_logits(file, text)
+    assert ids_in_stock == ids
+    assert logit_error(logits, want[-1]) < 0.01
+    return file

@@ -1,10 +1,10 @@
 """Converts Hugging Face checkpoints to GGUF, and runs them. The names in `__all__` are the whole public API."""
 
 from ._auditing import audit
-from ._converting import convert
+from ._converting import convert, verify
 from ._errors import Error
 from ._model import Model
 from ._native import info, inspect
 from ._sampling import Sampling
 
-__all__ = ["Error", "Model", "Sampling", "audit", "convert", "info", "inspect"]
+__all__ = ["Error", "Model", "Sampling", "audit", "convert", "info", "inspect", "verify"]

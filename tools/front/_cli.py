@@ -10,33 +10,12 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
+from . import _conversion_commands as conversion
 from . import _native, _reports
 from ._auditing import audit
-from ._converting import DEFAULT_TYPE
 from ._errors import Error, naming_files
 from ._model import Model
 from ._sampling import Sampling
-
-
-def _convert(args: argparse.Namespace) -> None:
-    from ._convert import pipeline, source, writer
-    from ._progress import progress_display
-
-    conversion = pipeline.plan(source.open_source(args.model), args.output, args.type, args.force)
-    if args.dry_run:
-        tensors = [
-            {
-                "name": p.tensor.name,
-                "type": p.type.name,
-                "shape": p.tensor.shape[::-1],
-                "bytes": writer.bytes_of(p.type, p.tensor.size),
-            }
-            for p in conversion.layout.tensors
-        ]
-        print(f"{_reports.tensor_report(tensors, conversion.layout.size)}\nwould write {conversion.output}")
-        return
-    with progress_display(conversion) as progress:
-        pipeline.write(conversion, args.threads, progress)
 
 
 def _fetch(reference: str) -> Path:
@@ -94,29 +73,13 @@ def _audit(args: argparse.Namespace) -> None:
         sys.exit(1)
 
 
-def _prompt_text(argument: str) -> str:
-    """Prompts are UTF-8, whatever the locale says."""
-    return os.fsencode(argument).decode(errors="surrogateescape")
-
-
 def _add_model_and_prompt(command: argparse.ArgumentParser) -> None:
     model = command.add_mutually_exclusive_group(required=True)
     model.add_argument("-m", "--model", metavar="GGUF")
     model.add_argument(
         "-hf", "--hf-repo", dest="hf", metavar="REPO[:TYPE]", help="a hub model; a checkpoint is converted once"
     )
-    command.add_argument("-p", "--prompt", required=True, type=_prompt_text, metavar="TEXT")
-
-
-def _add_convert_options(command: argparse.ArgumentParser) -> None:
-    command.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or a hub id")
-    command.add_argument("-o", "--output", "--outfile", help="a file or a folder (default: ./MODEL-TYPE.gguf)")
-    command.add_argument(
-        "--type", "--outtype", default=DEFAULT_TYPE, help="f32, f16, bf16, auto, q8_0, q4_0 or q4_k_m (the default)"
-    )
-    command.add_argument("--force", action="store_true", help="replace an existing output")
-    command.add_argument("--dry-run", action="store_true", help="show the tensors and the size, and write nothing")
-    command.add_argument("-t", "--threads", type=int, metavar="N", help="default: all available")
+    command.add_argument("-p", "--prompt", required=True, type=conversion.text_argument, metavar="TEXT")
 
 
 def _add_run_options(command: argparse.ArgumentParser) -> None:
@@ -173,7 +136,9 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(action=action)
         return added
 
-    _add_convert_options(command("convert", _convert, "convert a checkpoint to a GGUF file"))
+    conversion.add_convert_options(command("convert", conversion.convert, "convert a checkpoint to a GGUF file"))
+    conversion.add_verify_options(command("verify", conversion.verify, "compare a GGUF file with its checkpoint"))
+    conversion.add_edit_options(command("edit", conversion.edit, "copy a GGUF file with changes to its metadata"))
     _add_run_options(command("run", _run, "continue a text, or answer it with --chat"))
     _add_model_and_prompt(command("tokenize", _tokenize, "print a text's token ids as JSON"))
     command("bench", None, "time prompts and generation")

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from . import _native
 from ._convert import mixes, pipeline
-from ._convert.source import HubModel
+from ._convert.hub import HubModel
+from ._convert.weights.files import ADAPTER_FILES, MODEL_FILES
 from ._converting import DEFAULT_TYPE
 from ._errors import Error
 from ._progress import progress_display
@@ -43,6 +44,6 @@ def fetch(reference: str) -> Path:
     location, _, type_name = reference.partition(":")
     repo = HubModel(location)
     ready = [name for name in repo.file_names if name.endswith(".gguf") and "mmproj" not in name]
-    if ready and not any(name.endswith(".safetensors") for name in repo.file_names):
+    if ready and not any(map(repo.has, (*MODEL_FILES, *ADAPTER_FILES))):
         return _ready_made(repo, ready, type_name)
     return _converted(repo, type_name or DEFAULT_TYPE)

@@ -99,13 +99,16 @@ class Model:
 
     def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """`add_special` adds the BOS or EOS that the model asks for. `parse_special` reads control tokens."""
-        encoded = _utf8(text)
-        ids = (ctypes.c_int32 * (len(encoded) + 2))()
-        flags = _native.ADD_SPECIAL * add_special | _native.PARSE_SPECIAL * parse_special
-        return list(ids[: checked(self._call("gs_tokenize", encoded, len(encoded), flags, ids, len(ids)))])
+        return self._tokenize(_utf8(text), _native.ADD_SPECIAL * add_special | _native.PARSE_SPECIAL * parse_special)
+
+    def _tokenize(self, text: bytes, flags: int) -> list[int]:
+        ids = (ctypes.c_int32 * (4 * len(text) + 2))()
+        return list(ids[: checked(self._call("gs_tokenize", text, len(text), flags, ids, len(ids)))])
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        return b"".join(map(self._token_bytes, ids)).decode(errors="replace")
+        """Leaves out the space that a SentencePiece model puts before a text."""
+        text = b"".join(map(self._token_bytes, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self._call("gs_model_property", _native.ADDS_SPACE) else text
 
     def _token_bytes(self, token: int) -> bytes:
         return checked(self._bytes("gs_token_bytes", whole("a token id", int(token))))
@@ -130,16 +133,12 @@ class Model:
         controls = (id_ for id_ in range(self.vocab_size) if self._call("gs_token_flags", id_) & _native.TOKEN_CONTROL)
         control_texts = [text for id_ in controls if (text := self.detokenize([id_]))]
         try:
-            pieces = list(render(template.decode(), messages, control_texts, **named))
+            prompt = render(template.decode(), messages, control_texts, **named)
         except Exception as error:  # a template is a program, and can fail in any way
             raise Error(
                 f"{self._path}: the chat template failed: {error}. Change the messages, or leave out --chat."
             ) from None
-        return [
-            id_
-            for text, is_control in pieces
-            for id_ in self.tokenize(text, add_special=False, parse_special=is_control)
-        ]
+        return self._tokenize(prompt, _native.PARSE_SPECIAL | _native.PARSE_ESCAPES)
 
     def reset(self) -> None:
         """Empties the sequence."""

@@ -1,10 +1,12 @@
-"""The plain-text forms of `inspect`, `info`, `audit` and `convert --dry-run`."""
+"""The plain-text forms of `inspect`, `info`, `audit`, `verify` and `convert --dry-run`."""
 
 import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+MOST_FAULTS_SHOWN = 10
 
 
 def printable(text: str) -> str:
@@ -47,6 +49,25 @@ def audit_report(file: str, report: dict[str, Any]) -> str:
     verdict = f"{file} {'fails' if count else 'passes'} as {report['variant']}" + f": {count} faults" * (count > 1)
     lines = [*(f"fault: {fault}" for fault in report["faults"]), verdict]
     return "\n".join([table([("glibc needed", report["glibc"] or "none"), *rows]), "", *map(printable, lines)])
+
+
+def verify_report(file: str, source: str, report: dict[str, Any]) -> str:
+    rows = []
+    if tensors := report["tensors"]:
+        errors = ", ".join(f"{error:.2%} in {name}" for name, error in tensors["largest_errors"].items())
+        rows += [("tensors", f"{tensors['count']}, off by up to {errors}"), ("chat templates", report["templates"])]
+    if report["texts"]:
+        rows.append(("texts tokenized", f"{report['texts']:,}"))
+    if logits := report["logits"]:
+        rows += [
+            ("largest logit error", f"{logits['largest_error']:.3g} ({logits['largest_relative_error']:.2%})"),
+            ("KL divergence", f"{logits['kl_divergence']:.3g}"),
+            ("same top token", f"{logits['top_token_agreement']:.1%} of {logits['positions']} positions"),
+        ]
+    faults, count = report["faults"][:MOST_FAULTS_SHOWN], len(report["faults"])
+    verdict = f"{file} {'differs from' if count else 'matches'} {source}" + f": {count} faults" * (count > 1)
+    lines = [*(f"note: {note}" for note in report["notes"]), *(f"fault: {fault}" for fault in faults), verdict]
+    return "\n".join([table(rows), "", *map(printable, lines)]).lstrip()
 
 
 def system_report(system: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@
 #include "plan/reference.h"
 #include "runtime/cpu_backend.h"
 
-enum { IN, OUT, THIRD, UNUSED_OUTPUT, SEQUENCES = 3, LENGTH = 300 };
+enum { IN, OUT, THIRD, ROUTES, UNUSED_OUTPUT, SEQUENCES = 3, LENGTH = 300 };
 
 static gs_arena arena;
 static gs_batch batch;
@@ -106,6 +106,10 @@ static void fill_with_steps(pair *p, bool quantizes, bool extreme) {
 
 static void check_product(gs_step_kind kind, const gs_type *types, int count, int rows, int columns, bool extreme) {
     gs_step step = {kind, IN, OUT, .part_count = count, .accumulates = kind == GS_STEP_MATMUL && random_below(2)};
+    static const gs_activation OF_MATMUL[] = {GS_IDENTITY, GS_IDENTITY, GS_GELU, GS_SOFT_CAP};
+    if (kind == GS_STEP_GATED) step.activation = random_below(2) ? GS_SILU : GS_GELU;
+    else if (!step.accumulates && !extreme) step.activation = OF_MATMUL[random_below(GS_COUNT(OF_MATMUL))];
+    step.scale = 30;
     gs_plan plan = {&step, 1, {[IN] = columns}};
     bool quantizes = true;
     for (int i = 0; i < count; i++) {
@@ -148,14 +152,41 @@ static void check_products(void) {
     check_product(GS_STEP_GATED, (gs_type[]){GS_Q4_K, GS_Q8_0}, 2, 9, 256, false);
 }
 
-static void check_attention(gs_attention a) {
-    const float *frequencies = random_floats(a.rope_pairs);
+/* With a quantized type, the second product rounds what the first gave to 8 bits, which the reference does not. */
+static void check_experts(gs_type type, int tokens, int experts, int used) {
+    const int width = gs_is_float(type) ? 45 : 256, hidden = gs_is_float(type) ? 19 : 256;
+    batch.count = tokens;
+    gs_step steps[] = {
+        {GS_STEP_ROUTE, THIRD, .out = ROUTES},
+        {GS_STEP_EXPERTS, IN, OUT, .accumulates = true, .part_count = 3, .activation = GS_SILU, .routes = ROUTES},
+    };
+    for (int i = 0; i < 3; i++) {
+        const int rows = i < 2 ? hidden : width;
+        steps[1].parts[i] = random_matrix(type, experts * rows, i < 2 ? width : hidden, false);
+        steps[1].parts[i].rows = rows;
+        steps[1].parts[i].bias = NULL;
+    }
+    gs_plan plan = {
+        steps, GS_COUNT(steps), {width, width, experts, 2 * used}, .experts = experts, .experts_used = used};
+    pair p;
+    open_pair(&p, &plan);
+    fill_with_steps(&p, !gs_is_float(type), false);
+    compare(&p, "experts", OUT, gs_is_float(type) ? 2e-5 : 2.0 / 127);
+    close_pair(&p);
+    for (int i = 0; i < 3; i++) free((void *)steps[1].parts[i].data);
+}
+
+/* A norm may round a key to the next F16 value in the cache, which moves its score by up to 2^-11 of itself. */
+static void check_attention(gs_attention a, int window, bool norms_heads) {
+    const float *q_gain = norms_heads ? random_floats(a.head_size) : NULL,
+                *k_gain = q_gain ? random_floats(a.head_size) : NULL;
     uint8_t *axes = GS_NEW(&arena, uint8_t, a.rope_pairs);
     for (int i = 0; i < a.rope_pairs; i++) axes[i] = random_below(GS_POSITION_AXES);
     gs_step steps[] = {
-        {GS_STEP_ANGLES, .out = THIRD, .frequencies = frequencies, .axes = axes},
-        {GS_STEP_ROPE, THIRD, IN, .layer = 1},
-        {GS_STEP_ATTENTION, IN, OUT, .layer = 1},
+        {GS_STEP_ANGLES, .out = THIRD, .frequencies = {random_floats(a.rope_pairs), random_floats(a.rope_pairs)},
+         .axes = axes, .magnitude = 1.25f},
+        {GS_STEP_ROPE, THIRD, IN, .epsilon = 0.01f, .layer = 1, .q_gain = q_gain, .k_gain = k_gain},
+        {GS_STEP_ATTENTION, IN, OUT, .layer = 1, .window = window},
     };
     gs_plan plan = {steps,
                     GS_COUNT(steps),
@@ -169,10 +200,11 @@ static void check_attention(gs_attention a) {
         batch.count = COUNTS[i];
         for (int t = 0; t < batch.count; t++) { /* mostly sequence 1, with the others in between */
             const int sequence = batch.count > 100 || random_below(6) ? 1 : (int)random_below(SEQUENCES);
-            batch.rows[t] = (gs_row){0, sequence, used[sequence]++, {random_below(99999), random_below(50), t}};
+            batch.rows[t] =
+                (gs_row){0, sequence, used[sequence]++, {random_below(99999), random_below(50), t}, random_below(2)};
         }
         fill(&p, IN);
-        compare(&p, "attention", OUT, 2e-5);
+        compare(&p, "attention", OUT, norms_heads ? 0x1p-11 : 2e-5);
     }
     close_pair(&p);
 }
@@ -182,11 +214,16 @@ static void check_row_steps(gs_type type, int tokens) {
     batch = (gs_batch){.count = tokens};
     for (int t = 0; t < tokens; t++) {
         batch.rows[t].token = random_below(10);
+        batch.rows[t].position[0] = batch.rows[t].index = random_below(10);
         if (random_below(2)) batch.selected[batch.selected_count++] = t;
     }
+    const gs_matrix table = random_matrix(type, 10, width, false);
     gs_step steps[] = {
-        {GS_STEP_GATHER, .out = IN, .parts = {random_matrix(type, 10, width, false)}},
+        {GS_STEP_GATHER, .out = IN, .parts = {table}, .scale = 3},
+        {GS_STEP_GATHER, .out = IN, .accumulates = true, .parts = {table}, .scale = 1, .by_position = true},
         {GS_STEP_NORM, IN, OUT, .gain = random_floats(width), .epsilon = 0.01f},
+        {GS_STEP_NORM, IN, OUT, .accumulates = true, .gain = random_floats(width), .shift = random_floats(width),
+         .centers = true},
         {GS_STEP_SELECT, .out = OUT, .selected = true},
     };
     gs_plan plan = {steps, GS_COUNT(steps), {width, width}};
@@ -194,7 +231,7 @@ static void check_row_steps(gs_type type, int tokens) {
     open_pair(&p, &plan);
     compare(&p, "gather, norm and select", OUT, 1e-6);
     close_pair(&p);
-    free((void *)steps->parts->data);
+    free((void *)table.data);
 }
 
 /* Every variant of every build must print the same one. The values run from subnormal to large, with runs of zeros. */
@@ -216,10 +253,14 @@ static uint32_t digest_of_quantizers(void) {
 
 int main(void) {
     check_products();
-    check_attention((gs_attention){2, 4, 4, 64, 32, 0.5f});
-    check_attention((gs_attention){2, 9, 3, 22, 7, 2.0f});
-    check_attention((gs_attention){3, 40, 1, 2, 1, 9.0f});
-    check_attention((gs_attention){2, 2, 1, 152, 76, 0.1f});
+    check_attention((gs_attention){2, 4, 4, 64, 32, 0.5f}, 0, false);
+    check_attention((gs_attention){2, 9, 3, 22, 7, 2.0f, .pairs_apart = true}, 37, false);
+    check_attention((gs_attention){3, 40, 1, 2, 1, 9.0f}, 1, false);
+    check_attention((gs_attention){2, 2, 1, 152, 76, 0.1f, .pairs_apart = true}, 100, true);
+    check_experts(GS_F16, 1, 5, 2);
+    check_experts(GS_F32, 70, 9, 9);
+    check_experts(GS_Q4_K, 1, 3, 1);
+    check_experts(GS_Q8_0, 17, 3, 2);
     for (int i = 0; i < GS_COUNT(TYPES); i++) check_row_steps(TYPES[i], 1 + 3 * i);
     const unsigned digest = digest_of_quantizers();
     printf("%s: %d checks, %d failed, quantizers %08x\n", gs_variant(), checks, failures, digest);

@@ -62,7 +62,7 @@ static void damage(const gs_gguf *valid, uint8_t *bytes, size_t size) {
 
 static void use(const gs_model *model) {
     static const char TEXT[] = "It's 12 naïve 你好 words,\n\n  <|end|> and a few more of them.";
-    int32_t ids[sizeof TEXT + 2], vocab_size = gs_model_property(model, GS_VOCAB_SIZE);
+    int32_t ids[4 * sizeof TEXT + 2], vocab_size = gs_model_property(model, GS_VOCAB_SIZE);
     gs_input inputs[7];
     const int64_t count =
         gs_tokenize(model, TEXT, sizeof TEXT - 1, GS_ADD_SPECIAL | GS_PARSE_SPECIAL, ids, GS_COUNT(ids));

@@ -13,10 +13,20 @@ from tests.support.files import metadata_of, rewrite
 
 
 @pytest.mark.parametrize(
-    ("model", "type_name", "count"), [("tiny", "f16", 4000), ("tiny", "q4_k_m", 4000), ("wide", "q4_k_m", 1500)]
+    ("model", "type_name"),
+    [
+        ("llama", "f16"),
+        ("gemma3_text", "q4_k_m"),
+        ("phi3", "f16"),
+        ("gpt2", "q8_0"),
+        ("qwen3_moe", "q4_0"),
+        ("wide", "q4_k_m"),
+    ],
 )
-def test_mutated_files_are_refused_or_run_under_the_sanitizers(sanitized_build, request, model, type_name, count):
-    file = request.getfixturevalue(f"{model}_as")(type_name)
+def test_mutated_files_are_refused_or_run_under_the_sanitizers(
+    sanitized_build, family, wide, tmp_path, model, type_name
+):
+    file, count = ggsmith.convert(wide if model == "wide" else family(model), tmp_path, type=type_name), 1500
     limits = {"ASAN_OPTIONS": "max_allocation_size_mb=128:allocator_may_return_null=0"}
     outcome = json.loads(output_of(sanitized_build / "lib/load-mutants", file, len(type_name), count, env=limits))
     assert outcome["loaded"] > count / 20 and outcome["refused"] > count / 2
@@ -88,15 +98,15 @@ def test_what_is_not_a_file_is_refused(tmp_path, make):
     ("metadata", "tensors", "cause"),
     [
         ({"general.architecture": "mamba"}, {}, 'architecture "mamba"'),
-        ({"llama.expert_count": 8}, {}, "experts"),
+        ({"llama.expert_count": 8}, {}, "llama.expert_used_count is missing"),
         ({"split.count": 2}, {}, "split"),
-        ({"llama.rope.scaling.type": "yarn"}, {}, "yarn"),
+        ({"llama.rope.scaling.type": "dynamic"}, {}, "dynamic RoPE"),
         ({"llama.block_count": None}, {}, "llama.block_count is missing"),
         ({"llama.block_count": "2"}, {}, "llama.block_count should be a single number"),
         ({"llama.block_count": 1}, {}, "blk.1.attn_norm.weight is not part"),
         ({"llama.feed_forward_length": 128}, {}, "is 64 x 96, but the metadata implies 64 x 128"),
-        ({"tokenizer.ggml.model": "llama"}, {}, 'tokenizer "llama"'),
-        ({"tokenizer.ggml.pre": "tekken"}, {}, 'pre-tokenizer "tekken"'),
+        ({"tokenizer.ggml.model": "bert"}, {}, 'tokenizer "bert"'),
+        ({"tokenizer.ggml.pre": "falcon"}, {}, 'pre-tokenizer "falcon"'),
         ({"tokenizer.ggml.eos_token_id": 448}, {}, "is 448; it must be a whole number from 0 to 447"),
         ({}, {"blk.1.ffn_up.weight": None}, "blk.1.ffn_up.weight is missing"),
         ({}, {"blk.1.ffn_up.weight": (np.zeros((96, 36), np.uint8), Type.IQ4_NL)}, "type IQ4_NL"),

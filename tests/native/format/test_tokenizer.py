@@ -9,7 +9,7 @@ import ggsmith
 from tests.support.checkpoints import LLAMA3_PATTERN, PROSE, QWEN2_PATTERN, save_checkpoint, split_by, train_tokenizer
 from tests.support.files import metadata_of
 from tests.support.judges import source_ids, stock_ids
-from tools.build import unicode_classes
+from tools.build import unicode_tables
 
 FRAGMENTS = [
     *" \t\n\r\x0b\x85\xa0\u2003\u2028\u3000\u200b\ufeff\0\x04\x1c\x7f\xad",
@@ -83,4 +83,4 @@ def test_control_tokens_stay_text_unless_asked_for(smol, smol_as):
 
 
 def test_character_classes_are_those_of_tokenizers():
-    assert unicode_classes.TABLE.read_text() == unicode_classes.render()
+    assert unicode_tables.TABLE.read_text() == unicode_tables.render()

@@ -1,0 +1,1 @@
+"""A checkpoint's tokenizer, special tokens and chat templates, as GGUF metadata."""

@@ -1,0 +1,58 @@
+"""Chat templates, from wherever transformers may have saved them."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from ..config import optional_config
+from ..source import Folder, expecting_layout, read_text
+from ..writer import Metadata
+
+
+def _in_json(source: Folder, name: str) -> dict[str, str]:
+    holder = optional_config(source, name)
+    with expecting_layout(holder.path):
+        found = holder.get("chat_template") or {}
+        if isinstance(found, list):
+            found = {each["name"]: each["template"] for each in found}
+        named = {"default": found} if isinstance(found, str) else found
+        return {
+            name.encode().decode(): text.encode().decode() for name, text in named.items()
+        }  # JSON can spell non-text
+
+
+def _in_files(source: Folder) -> dict[str, str]:
+    others = (name for name in source.names_in("additional_chat_templates") if name.endswith(".jinja"))
+    names = {PurePosixPath(name).stem: name for name in others} | {"default": "chat_template.jinja"}
+    return {key: read_text(path) for key, name in names.items() if (path := source.find(name))}
+
+
+def find_templates(sources: Iterable[Folder]) -> dict[str, str]:
+    """By name, from the first source that has any."""
+    for source in sources:
+        if (
+            found := _in_files(source)
+            or _in_json(source, "tokenizer_config.json")
+            or _in_json(source, "chat_template.json")
+        ):
+            return found
+    return {}
+
+
+def describe_templates(templates: dict[str, str], variables: dict[str, str]) -> Metadata:
+    """`variables` are those that a GGUF file's reader would get wrong. A template that uses one first sets it."""
+
+    def self_contained(template: str) -> str:
+        used = (name for name in variables if re.search(rf"\b{name}\b", template))
+        return (
+            "".join(
+                f"{{% set {name} = {json.dumps(variables[name], ensure_ascii=False)} %}}{{{{ '' }}}}" for name in used
+            )
+            + template
+        )
+
+    named = {re.sub(r"\W", "_", name, flags=re.ASCII): self_contained(text) for name, text in templates.items()}
+    keys: Metadata = {"tokenizer.chat_template": named.pop("default")} if "default" in named else {}
+    keys |= {f"tokenizer.chat_template.{name}": text for name, text in named.items()}
+    return keys | {"tokenizer.chat_templates": list(named)} if named else keys

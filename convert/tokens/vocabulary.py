@@ -1,0 +1,123 @@
+"""Joins a tokenizer's files and the settings around them: which tokens begin, end and wrap a text."""
+
+import logging
+from typing import Any
+
+from ..._errors import Error
+from ..config import Config, optional_config
+from ..source import Folder, expecting_layout
+from ..text.decoder import Decoder
+from ..writer import Metadata
+from .listing import check_ids, describe_tokens
+from .sentencepiece_model import read_sentencepiece
+from .templates import describe_templates, find_templates
+from .tokenizer import Tokenizer
+from .tokenizer_json import read_tokenizer_json, read_vocab_and_merges
+
+ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' name: GGUF's
+END_KEYS = ("eos", "eot", "eom")
+
+
+def _read_tokenizer(source: Folder, settings: Config, model_type: str) -> Tokenizer:
+    if path := source.find("tokenizer.json"):
+        return read_tokenizer_json(path)
+    if path := source.find("tokenizer.model"):
+        return read_sentencepiece(path, settings)
+    if path := source.find("vocab.json"):
+        return read_vocab_and_merges(path, source.require("merges.txt"), settings, model_type)
+    raise Error(
+        f"{source.location} has no tokenizer.json, tokenizer.model or vocab.json. "
+        "Load the tokenizer with transformers and call save_pretrained."
+    )
+
+
+def _text_of(token: Any) -> Any:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _listed_ids(config: Config, name: str, rows: int) -> list[int]:
+    ids = value if isinstance(value := config.get(name, []), list) else [value]
+    if not all(type(id_) is int and id_ < rows for id_ in ids):
+        raise config.refusal(name, f"Set it to token ids below {rows}.")
+    return [id_ for id_ in ids if id_ >= 0]  # older configs write -1 for none
+
+
+class Vocabulary:
+    def __init__(self, source: Folder, template_sources: list[Folder], decoder: Decoder) -> None:
+        self._rows = decoder.sizes.vocab
+        self._settings, older = (
+            optional_config(source, f"{x}.json") for x in ("tokenizer_config", "special_tokens_map")
+        )
+        self.tokenizer = tokenizer = _read_tokenizer(source, self._settings, decoder.family.model_type)
+        self.templates = find_templates(template_sources)
+        with expecting_layout(self._settings.path):
+            for id_, token in self._settings.get("added_tokens_decoder", {}).items():
+                tokenizer.add(int(id_), token)
+        self._named = tokenizer.named | self._read_roles(older) | self._read_roles(self._settings)
+        if tokenizer.wrapping is None:
+            self._complete_older_files(optional_config(source, "added_tokens.json"), older)
+        with expecting_layout(tokenizer.path):
+            self._texts = {id_: text for text, id_ in tokenizer.ids.items()}
+            # As transformers gives them to a template.
+            self.template_variables = {f"{role}_token": self._texts[id_] for role, id_ in self._named.items()}
+            self.metadata = self._describe(decoder.config, optional_config(source, "generation_config.json"))
+
+    def _read_roles(self, holder: Config) -> dict[str, int]:
+        with expecting_layout(holder.path):
+            texts = {role: _text_of(holder.get(f"{role}_token")) for role in ROLES}
+            return {role: self.tokenizer.ids[text] for role, text in texts.items() if text in self.tokenizer.ids}
+
+    def _complete_older_files(self, added: Config, older: Config) -> None:
+        """Before tokenizer.json, the settings alone said which tokens are special, and which wrap a text."""
+        tokenizer, holders = self.tokenizer, (older, self._settings)
+        with expecting_layout(self._settings.path):
+            listed = [token for each in holders for token in each.get("additional_special_tokens", [])]
+            special = {
+                _text_of(token) for token in listed + [each.get(f"{role}_token") for each in holders for role in ROLES]
+            }
+        with expecting_layout(added.path):
+            for text, id_ in added.fields.items():
+                tokenizer.add(id_, {"content": text, "special": text in special})
+        self._named |= self._read_roles(older) | self._read_roles(self._settings)
+        for text, id_ in list(tokenizer.ids.items()):
+            if text in special or id_ in self._named.values():
+                tokenizer.add(id_, {"content": text, "special": True})
+        wanted = {
+            "bos": self._settings.flag("add_bos_token", not tokenizer.splitter),
+            "eos": self._settings.flag("add_eos_token", False),
+        }
+        tokenizer.wrapping = {role: self._named[role] for role in wanted if wanted[role] and role in self._named}
+
+    def _end_ids(self, ids: dict[str, int], config: Config, generation: Config) -> list[int]:
+        stops = _listed_ids(generation, "eos_token_id", self._rows) or _listed_ids(config, "eos_token_id", self._rows)
+        if not (ends := list(dict.fromkeys([ids["eos"], *stops] if "eos" in ids else stops))):
+            raise config.refusal("eos_token_id", "Set it to the token that ends a text.")
+        if len(ends) > len(END_KEYS):
+            logging.getLogger("ggsmith").warning(f"llama.cpp reads three end tokens, and may not stop at {ends[3:]}.")
+        return ends
+
+    def _describe(self, config: Config, generation: Config) -> Metadata:
+        tokenizer, rows, wrapping = self.tokenizer, self._rows, self.tokenizer.wrapping or {}
+        ids = self._named | wrapping
+        ends = self._end_ids(ids, config, generation)
+        if "bos" not in ids:  # llama.cpp would otherwise assume one
+            ids["bos"] = (_listed_ids(config, "bos_token_id", rows) or ends)[0]
+        in_templates = {
+            id_
+            for id_, token in tokenizer.added.items()
+            if id_ >= rows and any(token.text in t for t in self.templates.values())
+        }
+        check_ids(tokenizer, rows, {ids["bos"], *ends, *in_templates})
+        ids = {role: id_ for role, id_ in ids.items() if id_ < rows} | dict(zip(END_KEYS, ends, strict=False))
+        from_file = {f"{role}_token": self._texts.get(ids[role]) for role in ("bos", "eos")}
+        wanted = {f"{role}_token": "" for role in ROLES} | self.template_variables
+        return {
+            **describe_tokens(tokenizer, rows, {*ids.values(), *ends}),
+            **{f"tokenizer.ggml.{ROLES.get(role, role)}_token_id": id_ for role, id_ in ids.items()},
+            "tokenizer.ggml.eos_token_ids": ends,
+            "tokenizer.ggml.add_bos_token": "bos" in wrapping,
+            "tokenizer.ggml.add_eos_token": "eos" in wrapping,
+            **describe_templates(
+                self.templates, {name: text for name, text in wanted.items() if text != from_file.get(name, "")}
+            ),
+        }

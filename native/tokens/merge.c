@@ -1,0 +1,110 @@
+#include "tokens/merge.h"
+
+/* A word is a linked list of symbols. One that has been merged away is empty. */
+typedef struct gs_symbol {
+    int32_t token; /* GS_NO_TOKEN for a character that the vocabulary lacks */
+    int32_t start, end, previous, next;
+} symbol;
+
+/* Maps floats to integers in the opposite order. It never gives 0. */
+static uint32_t rank_of_score(float score) {
+    uint32_t bits;
+    memcpy(&bits, &score, sizeof bits);
+    return bits >> 31 ? bits : 0x80000000u - bits;
+}
+
+/* The rank is 0 when the symbol cannot join the next. */
+static gs_merge merge_at(const gs_merger *m, int32_t at) {
+    if (at < 0 || m->symbols[at].start == m->symbols[at].end || m->symbols[at].next < 0) return (gs_merge){0};
+    const symbol *left = &m->symbols[at], *right = &m->symbols[left->next];
+    if (!m->vocab->scores) return *gs_merge_slot(&m->vocab->merges, left->token, right->token);
+    const int32_t merged = gs_find_token(&m->vocab->pieces, gs_slice(m->word, left->start, right->end));
+    if (merged == GS_NO_TOKEN || m->vocab->tokens[merged].is_control) return (gs_merge){0};
+    return (gs_merge){.rank = rank_of_score((float)gs_entry_number(m->vocab->scores, merged)), .merged = merged};
+}
+
+static void offer_merge(gs_merger *m, int32_t left) {
+    const uint64_t key = (uint64_t)merge_at(m, left).rank << 32 | (uint32_t)left;
+    if (!(key >> 32)) return;
+    size_t at = m->heap_size++;
+    for (; at && m->heap[(at - 1) / 2] > key; at = (at - 1) / 2) m->heap[at] = m->heap[(at - 1) / 2];
+    m->heap[at] = key;
+}
+
+static uint64_t take_best_merge(gs_merger *m) {
+    uint64_t best = m->heap[0], last = m->heap[--m->heap_size];
+    size_t at = 0;
+    for (size_t child; (child = 2 * at + 1) < m->heap_size; at = child) {
+        child += child + 1 < m->heap_size && m->heap[child + 1] < m->heap[child];
+        if (last <= m->heap[child]) break;
+        m->heap[at] = m->heap[child];
+    }
+    m->heap[at] = last;
+    return best;
+}
+
+static bool make_room(gs_merger *m, size_t length) {
+    if (length > m->room && !m->out_of_memory) {
+        gs_arena_free(&m->arena);
+        m->room = GS_MAX(length, 2 * m->room);
+        m->out_of_memory =
+            !(m->symbols = GS_NEW(&m->arena, symbol, m->room)) || !(m->heap = GS_NEW(&m->arena, uint64_t, 2 * m->room));
+    }
+    return !m->out_of_memory;
+}
+
+/* One for each byte, or for each of SentencePiece's characters. Returns their count. */
+static int32_t list_symbols(gs_merger *m) {
+    const gs_vocab *vocab = m->vocab;
+    int32_t count = 0;
+    for (size_t start = 0, end = 0; start < m->word.length; start = end) {
+        int32_t token;
+        if (vocab->splitter) {
+            token = vocab->byte_tokens[(uint8_t)m->word.bytes[end++]];
+            if (token == GS_NO_TOKEN) continue; /* `tokenizers` also drops a byte that the vocabulary lacks */
+        } else {
+            gs_utf8_next(m->word, &end);
+            token = gs_find_token(&vocab->pieces, gs_slice(m->word, start, end));
+        }
+        m->symbols[count] = (symbol){token, (int32_t)start, (int32_t)end, count - 1, count + 1};
+        count++;
+    }
+    if (count) m->symbols[count - 1].next = -1;
+    return count;
+}
+
+static void emit_symbol(gs_merger *m, const symbol *s) {
+    if (s->token != GS_NO_TOKEN) gs_emit(m, s->token);
+    for (int32_t at = s->start; s->token == GS_NO_TOKEN && at < s->end; at++) {
+        const int32_t byte = m->vocab->byte_tokens[(uint8_t)m->word.bytes[at]];
+        if (byte != GS_NO_TOKEN || m->vocab->unknown != GS_NO_TOKEN)
+            gs_emit(m, byte != GS_NO_TOKEN ? byte : m->vocab->unknown);
+    }
+}
+
+void gs_merge_word(void *state, gs_text word) {
+    gs_merger *m = state;
+    const gs_vocab *vocab = m->vocab;
+    const int32_t whole =
+        vocab->splitter && vocab->splitter->whole_words ? gs_find_token(&vocab->pieces, word) : GS_NO_TOKEN;
+    if (whole != GS_NO_TOKEN && !vocab->tokens[whole].is_added) {
+        gs_emit(m, whole);
+        return;
+    }
+    m->word = word;
+    const int32_t count = make_room(m, word.length) ? list_symbols(m) : 0;
+    for (int32_t i = 0; i < count; i++) offer_merge(m, i);
+    while (m->heap_size) {
+        const uint64_t key = take_best_merge(m);
+        const int32_t at = (int32_t)(key & INT32_MAX);
+        const gs_merge merge = merge_at(m, at);
+        if (merge.rank != key >> 32) continue; /* a neighbour has changed since the offer */
+        symbol *left = &m->symbols[at], *right = &m->symbols[left->next];
+        *left = (symbol){merge.merged, left->start, right->end, left->previous, right->next};
+        right->start = right->end;
+        if (left->next >= 0) m->symbols[left->next].previous = at;
+        offer_merge(m, left->previous);
+        offer_merge(m, at);
+    }
+    for (int32_t i = 0; count && i >= 0; i = m->symbols[i].next) emit_symbol(m, &m->symbols[i]);
+}

@@ -1,0 +1,167 @@
+#include "tokens/splitter.h"
+
+#include <limits.h>
+
+#include "base/numbers.h"
+#include "tokens/unicode.h"
+
+enum {
+    NON_WORD = GS_MARK | GS_SYMBOL | GS_OTHER, /* [^\s\p{L}\p{N}] */
+    BEFORE_WORD = NON_WORD | GS_BLANK,         /* [^\r\n\p{L}\p{N}] */
+};
+
+static size_t match_some(gs_text text, size_t at, int classes, int longest) {
+    for (size_t next = at; longest-- && (gs_next_class(text, &next) & classes);) at = next;
+    return at;
+}
+
+static size_t match_run(gs_text text, size_t at, int classes) { return match_some(text, at, classes, INT_MAX); }
+
+static size_t match_bytes(gs_text text, size_t at, const char *members) {
+    while (at < text.length && text.bytes[at] && strchr(members, text.bytes[at])) at++;
+    return at;
+}
+
+/* prefix?classes+, where `prefix_end` is past the prefix if there is one. */
+static size_t match_prefixed_run(gs_text text, size_t at, size_t prefix_end, int classes) {
+    const size_t end = match_run(text, prefix_end, classes);
+    return end > prefix_end ? end : match_run(text, at, classes);
+}
+
+/* 's|'t|'re|'ve|'m|'ll|'d. Without case, the long s (U+017F) also matches s. */
+static size_t match_contraction(gs_text text, size_t at, bool any_case) {
+    static const char *const ENDINGS[] = {"s", "t", "re", "ve", "m", "ll", "d"};
+    for (int i = 0; at < text.length && text.bytes[at] == '\'' && i < GS_COUNT(ENDINGS); i++) {
+        size_t end = at + 1;
+        const char *wanted = ENDINGS[i];
+        for (; *wanted && end < text.length; wanted++) {
+            int32_t found = gs_utf8_next(text, &end);
+            if (any_case) found = found == 0x17f ? 's' : found >= 'A' && found <= 'Z' ? found - 'A' + 'a' : found;
+            if (found != *wanted) break;
+        }
+        if (!*wanted) return end;
+    }
+    return at;
+}
+
+/* \s+(?!\S)|\s+, with \s*[\r\n]+ before them if `ends_at_newline`. */
+static size_t match_spaces(gs_text text, size_t at, bool ends_at_newline) {
+    size_t end = at, last = at, after_newline = at, next = at;
+    for (int class; (class = gs_next_class(text, &next)) & GS_SPACE; last = end, end = next)
+        if (class & GS_NEWLINE) after_newline = next;
+    if (ends_at_newline && after_newline > at) return after_newline;
+    return end < text.length && last > at ? last : end;
+}
+
+/*  ?symbols+[endings]*|\s*[\r\n]+|spaces */
+static size_t match_symbols_or_spaces(gs_text text, size_t at, int symbols, const char *endings) {
+    const size_t end = match_prefixed_run(text, at, at + (text.bytes[at] == ' '), symbols);
+    return end > at ? match_bytes(text, end, endings) : match_spaces(text, at, true);
+}
+
+/* contraction| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|spaces */
+static size_t gpt2(gs_text text, size_t at) {
+    static const int RUNS[] = {GS_LETTER, GS_NUMBER, NON_WORD};
+    size_t end = match_contraction(text, at, false), after_space = at + (text.bytes[at] == ' '), peek = after_space;
+    const int class = gs_next_class(text, &peek);
+    for (int i = 0; end == at && i < GS_COUNT(RUNS); i++)
+        if (class & RUNS[i]) end = match_run(text, after_space, RUNS[i]);
+    return end > at ? end : match_spaces(text, at, false);
+}
+
+/* (?i:contraction)|[^\r\n\p{L}\p{N}]?letters+|\p{N}{1,digits}|symbols or spaces */
+static size_t match_like_llama3(gs_text text, size_t at, int letters, int digits) {
+    size_t end = match_contraction(text, at, true);
+    if (end == at) end = match_prefixed_run(text, at, match_some(text, at, BEFORE_WORD, 1), letters);
+    if (end == at) end = match_some(text, at, GS_NUMBER, digits);
+    return end > at ? end : match_symbols_or_spaces(text, at, NON_WORD & ~letters, "\r\n");
+}
+
+static size_t llama3(gs_text text, size_t at) { return match_like_llama3(text, at, GS_LETTER, 3); }
+static size_t qwen2(gs_text text, size_t at) { return match_like_llama3(text, at, GS_LETTER, 1); }
+static size_t qwen35(gs_text text, size_t at) { return match_like_llama3(text, at, GS_LETTER | GS_MARK, 1); }
+
+/* upper*lower+, where marks and caseless letters count as both. */
+static size_t match_ending_in_lower(gs_text text, size_t at) {
+    size_t end = at, next = at;
+    int class;
+    while ((class = gs_next_class(text, &next)) & (GS_UPPER | GS_CASELESS | GS_MARK))
+        if (!(class & GS_UPPER)) end = next;
+    return class & GS_LOWER ? match_run(text, next, GS_LOWER | GS_CASELESS | GS_MARK) : end;
+}
+
+/* [^\r\n\p{L}\p{N}]?upper*lower+|[^\r\n\p{L}\p{N}]?upper+lower*|\p{N}{1,digits}|symbols or spaces */
+static size_t match_by_case(gs_text text, size_t at, int digits, bool words_take_contractions) {
+    const size_t prefix_end = match_some(text, at, BEFORE_WORD, 1);
+    size_t end = match_ending_in_lower(text, prefix_end);
+    if (end == prefix_end) end = match_ending_in_lower(text, at);
+    if (end == at) end = match_prefixed_run(text, at, prefix_end, GS_UPPER);
+    if (end > at) return words_take_contractions ? match_contraction(text, end, true) : end;
+    end = match_some(text, at, GS_NUMBER, digits);
+    return end > at ? end : match_symbols_or_spaces(text, at, NON_WORD, "\r\n/");
+}
+
+static size_t tekken(gs_text text, size_t at) { return match_by_case(text, at, 1, false); }
+static size_t gpt4o(gs_text text, size_t at) { return match_by_case(text, at, 3, true); }
+
+static size_t one_digit(gs_text text, size_t at) { return match_some(text, at, GS_DIGIT, 1); }
+static size_t three_numbers(gs_text text, size_t at) { return match_some(text, at, GS_NUMBER, 3); }
+
+static size_t han_or_kana(gs_text text, size_t at) {
+    for (size_t next = at; next < text.length; at = next) {
+        const int32_t character = gs_utf8_next(text, &next);
+        if ((character < 0x3040 || character > 0x30ff) && (character < 0x4e00 || character > 0x9fa5)) break;
+    }
+    return at;
+}
+
+/* [ASCII symbol][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+|symbols or spaces */
+static size_t deepseek3(gs_text text, size_t at) {
+    size_t end = at + 1;
+    if (match_some(text, at, GS_SYMBOL, 1) == end)
+        while (end < text.length && (text.bytes[end] | 0x20) >= 'a' && (text.bytes[end] | 0x20) <= 'z') end++;
+    if (end > at + 1) return end;
+    const size_t prefix_end = match_some(text, at, GS_MARK | GS_NUMBER | GS_BLANK | GS_OTHER, 1);
+    end = match_prefixed_run(text, at, prefix_end, GS_LETTER | GS_MARK);
+    return end > at ? end : match_symbols_or_spaces(text, at, GS_SYMBOL, "\r\n");
+}
+
+static const gs_splitter SPLITTERS[] = {
+    {"gpt-2", .patterns = {gpt2}},
+    {"smollm", .patterns = {one_digit, gpt2}},
+    {"llama-bpe", .patterns = {llama3}, .whole_words = true, .adds_bos = true},
+    {"glm4", .patterns = {llama3}, .whole_words = true},
+    {"dbrx", .patterns = {llama3}},
+    {"smaug-bpe", .patterns = {llama3}},
+    {"qwen2", .patterns = {qwen2}},
+    {"deepseek-r1-qwen", .patterns = {qwen2}},
+    {"qwen35", .patterns = {qwen35}},
+    {"tekken", .patterns = {tekken}, .whole_words = true, .adds_bos = true},
+    {"gpt-4o", .patterns = {gpt4o}},
+    {"deepseek-v3", .patterns = {three_numbers, han_or_kana, deepseek3}},
+};
+
+const gs_splitter *gs_find_splitter(gs_text name) {
+    for (int i = 0; i < GS_COUNT(SPLITTERS); i++)
+        if (gs_text_is(name, SPLITTERS[i].name)) return &SPLITTERS[i];
+    return NULL;
+}
+
+void gs_split(const gs_pattern *patterns, gs_text text, void (*take)(void *state, gs_text word), void *state) {
+    if (!*patterns) {
+        if (text.length) take(state, text);
+        return;
+    }
+    size_t gap = 0;
+    for (size_t at = 0; at < text.length;) {
+        const size_t end = (*patterns)(text, at);
+        if (end == at) {
+            gs_utf8_next(text, &at);
+            continue;
+        }
+        gs_split(patterns + 1, gs_slice(text, gap, at), take, state);
+        gs_split(patterns + 1, gs_slice(text, at, end), take, state);
+        gap = at = end;
+    }
+    gs_split(patterns + 1, gs_slice(text, gap, text.length), take, state);
+}

@@ -1,0 +1,125 @@
+/* Keys under tokenizer.ggsmith hold what `tokenizers` does and llama.cpp has no key for. docs/models.md lists them. */
+#include "tokens/pieces.h"
+
+static bool load_kind(gs_vocab *vocab, gs_gguf *file) {
+    vocab->uses_nfc = gs_gguf_integer(file, "tokenizer.ggsmith.nfc", 0, 1, false);
+    const gs_text model = gs_gguf_string(file, "tokenizer.ggml.model", NULL);
+    if (gs_text_is(model, "llama")) {
+        const gs_text metaspace = gs_gguf_string(file, "tokenizer.ggsmith.metaspace", "");
+        vocab->is_metaspace = metaspace.length;
+        vocab->prefix = !gs_gguf_integer(file, "tokenizer.ggml.add_space_prefix", 0, 1, true) ? GS_PREFIX_NEVER
+                        : gs_text_is(metaspace, "first")                                      ? GS_PREFIX_FIRST
+                        : gs_text_is(metaspace, "always")                                     ? GS_PREFIX_UNSPACED
+                                                                                              : GS_PREFIX_EACH;
+        return !file->failed;
+    }
+    if (!gs_text_is(model, "gpt2"))
+        return gs_gguf_fail(file, "the tokenizer \"%.*s\" is not supported. Use a model with BPE (gpt2 or llama).",
+                            GS_SHOW(model));
+    const gs_text splitter = gs_gguf_string(file, "tokenizer.ggml.pre", NULL);
+    return (vocab->splitter = gs_find_splitter(splitter)) ||
+           gs_gguf_fail(file, "the pre-tokenizer \"%.*s\" is not supported. Convert the model with `ggsmith convert`.",
+                        GS_SHOW(splitter));
+}
+
+static size_t count_of(const gs_entry *list) { return list ? list->count : 0; }
+
+static int32_t listed_id(const gs_vocab *vocab, gs_gguf *file, const gs_entry *list, size_t index) {
+    const double id = gs_entry_number(list, index);
+    if (id >= 0 && id < vocab->size) return (int32_t)id;
+    gs_gguf_fail(file, "%.*s names token %g, of %d." GS_REMEDY_DAMAGED, GS_SHOW(list->name), id, vocab->size);
+    return 0;
+}
+
+static void open_added(gs_added_tokens *added, gs_gguf *file, size_t count) {
+    added->names.mask = gs_table_mask(count);
+    added->names.slots = gs_gguf_alloc(file, added->names.mask + 1, sizeof(gs_name));
+}
+
+static void add_added(gs_added_tokens *added, gs_gguf *file, gs_text text, int32_t id) {
+    if (text.length > GS_LONGEST_ADDED_TOKEN)
+        gs_gguf_fail(file, "added token %d has %zu bytes; the limit is %d." GS_REMEDY_DAMAGED, id, text.length,
+                     GS_LONGEST_ADDED_TOKEN);
+    if (file->failed || !text.length) return;
+    added->has_first_byte[(uint8_t)*text.bytes] = added->has_length[text.length] = true;
+    gs_name_token(&added->names, text, id);
+}
+
+static bool load_added_tokens(gs_vocab *vocab, gs_gguf *file) {
+    const gs_entry *ids = gs_gguf_array(file, "tokenizer.ggsmith.normalized_ids", false, false);
+    const gs_entry *texts = gs_gguf_array(file, "tokenizer.ggsmith.normalized_texts", true, false);
+    if (count_of(ids) != count_of(texts))
+        return gs_gguf_fail(file, "has %zu normalized ids but %zu texts." GS_REMEDY_DAMAGED, count_of(ids),
+                            count_of(texts));
+    size_t count = 0;
+    for (int32_t id = 0; id < vocab->size; id++) count += vocab->tokens[id].is_added;
+    open_added(&vocab->raw, file, count);
+    open_added(&vocab->normalized, file, count_of(ids));
+    bool *is_normalized = gs_gguf_alloc(file, vocab->size, sizeof(bool));
+    const uint8_t *cursor = texts ? texts->items : NULL;
+    for (size_t i = 0; i < count_of(ids) && !file->failed; i++) {
+        const int32_t id = listed_id(vocab, file, ids, i);
+        is_normalized[id] = true;
+        add_added(&vocab->normalized, file, gs_next_string(&cursor), id);
+    }
+    for (int32_t id = 0; id < vocab->size && !file->failed; id++)
+        if (vocab->tokens[id].is_added && !is_normalized[id]) add_added(&vocab->raw, file, vocab->tokens[id].bytes, id);
+    return !file->failed;
+}
+
+static bool is_named_phi3(gs_gguf *file) {
+    static const char *const NAMES[] = {"phi3", "Phi3", "phi-3", "Phi-3"};
+    const gs_text name = gs_gguf_string(file, "general.name", "");
+    for (size_t at = 0; at < name.length; at++)
+        for (int i = 0; i < GS_COUNT(NAMES); i++)
+            if (gs_has_at(name, at, NAMES[i])) return true;
+    return false;
+}
+
+static void load_strips(gs_vocab *vocab, gs_gguf *file) {
+    const gs_entry *left = gs_gguf_array(file, "tokenizer.ggsmith.lstrip_ids", false, false);
+    const gs_entry *right = gs_gguf_array(file, "tokenizer.ggsmith.rstrip_ids", false, false);
+    for (size_t i = 0; i < count_of(left); i++) vocab->tokens[listed_id(vocab, file, left, i)].strips_left = true;
+    for (size_t i = 0; i < count_of(right); i++) vocab->tokens[listed_id(vocab, file, right, i)].strips_right = true;
+    if (right || vocab->splitter || !is_named_phi3(file)) return;
+    /* Other converters' files rely on llama.cpp knowing Phi-3's tokens by the model's name. */
+    for (gs_token *token = vocab->tokens; token < vocab->tokens + vocab->size; token++)
+        token->strips_right = !gs_text_is(token->bytes, "<unk>") && !gs_text_is(token->bytes, "<s>") &&
+                              !gs_text_is(token->bytes, "<|endoftext|>");
+}
+
+static int32_t token_id(const gs_vocab *vocab, gs_gguf *file, const char *key) {
+    return gs_gguf_integer(file, key, 0, vocab->size - 1, GS_NO_TOKEN);
+}
+
+static void mark_end(gs_vocab *vocab, double id) {
+    if (id >= 0 && id < vocab->size) vocab->tokens[(int32_t)id].is_end = true;
+}
+
+static void load_end_tokens(gs_vocab *vocab, gs_gguf *file) {
+    mark_end(vocab, vocab->eos);
+    mark_end(vocab, token_id(vocab, file, "tokenizer.ggml.eot_token_id"));
+    mark_end(vocab, token_id(vocab, file, "tokenizer.ggml.eom_token_id"));
+    const gs_entry *all = gs_gguf_array(file, "tokenizer.ggml.eos_token_ids", false, false);
+    for (size_t i = 0; i < count_of(all); i++) mark_end(vocab, gs_entry_number(all, i));
+    /* Files without the full list rely on llama.cpp knowing these by name. */
+    static const char *const USUAL[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>",   "<|eot_id|>",
+                                        "<|eom_id|>",    "<|end|>",         "<end_of_turn>"};
+    for (int i = 0; !all && i < GS_COUNT(USUAL); i++)
+        mark_end(vocab, gs_find_token(&vocab->raw.names, gs_text_of(USUAL[i])));
+}
+
+bool gs_vocab_load(gs_vocab *vocab, gs_gguf *file) {
+    if (!load_kind(vocab, file) || !gs_load_pieces(vocab, file) || !load_added_tokens(vocab, file)) return false;
+    load_strips(vocab, file);
+    vocab->bos = token_id(vocab, file, "tokenizer.ggml.bos_token_id");
+    vocab->eos = token_id(vocab, file, "tokenizer.ggml.eos_token_id");
+    vocab->unknown = vocab->splitter ? GS_NO_TOKEN : token_id(vocab, file, "tokenizer.ggml.unknown_token_id");
+    vocab->adds_bos =
+        gs_gguf_integer(file, "tokenizer.ggml.add_bos_token", 0, 1, !vocab->splitter || vocab->splitter->adds_bos);
+    vocab->adds_eos = gs_gguf_integer(file, "tokenizer.ggml.add_eos_token", 0, 1, false);
+    if ((vocab->adds_bos && vocab->bos < 0) || (vocab->adds_eos && vocab->eos < 0))
+        return gs_gguf_fail(file, "asks for a BOS or EOS token that it does not name." GS_REMEDY_DAMAGED);
+    load_end_tokens(vocab, file);
+    return !file->failed;
+}

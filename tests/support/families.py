@@ -1,0 +1,59 @@
+"""A config for each family, with every feature on that it has."""
+
+from .checkpoints import pieces_tokenizer, save_checkpoint
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+
+
+def longrope(pairs, **more):
+    return {
+        "rope_type": "longrope",
+        "short_factor": [1 + i / 4 for i in range(pairs)],
+        "long_factor": [2.0 + i for i in range(pairs)],
+    } | more
+
+
+def rope(scaling, **more):
+    return {"rope_parameters": {"rope_theta": 300.0} | scaling | more}
+
+
+_TIED_WITH_OWN_HEADS = {"tie_word_embeddings": True, "head_dim": 32}
+EVERY_FEATURE = {
+    "llama": _TIED_WITH_OWN_HEADS | {"attention_bias": True, "mlp_bias": True} | rope(LLAMA3),
+    "mistral": {"head_dim": 24, "sliding_window": 1024} | rope(YARN),
+    "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 32} | rope(LINEAR),
+    "qwen2": {"tie_word_embeddings": True} | rope(YARN),
+    "qwen3": _TIED_WITH_OWN_HEADS | rope(YARN, attention_factor=1.5),
+    "qwen3_moe": {
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+        "head_dim": 32,
+    }
+    | rope(YARN),
+    "gemma3_text": _TIED_WITH_OWN_HEADS
+    | {"num_hidden_layers": 7, "sliding_window": 24, "query_pre_attn_scalar": 20, "final_logit_softcapping": 5.0}
+    | {
+        "rope_parameters": {
+            "full_attention": LINEAR | {"rope_theta": 5e4},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        }
+    },
+    "phi3": {"original_max_position_embeddings": 64} | rope(longrope(6), partial_rotary_factor=0.75),
+    "gpt2": {"n_inner": 96, "layer_norm_epsilon": 0.01},
+}
+_SPACES = {"mistral": "first", "mixtral": "normalizer", "gemma3_text": "gemma", "phi3": "normalizer"}
+
+
+def save_family(folder, model_type, **changes):
+    tokenizer = pieces_tokenizer(spaces=_SPACES[model_type]) if model_type in _SPACES else None
+    return save_checkpoint(folder, tokenizer, model_type=model_type, **EVERY_FEATURE[model_type] | changes)

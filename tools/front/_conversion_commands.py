@@ -1,0 +1,146 @@
+"""The commands that make, check and change GGUF files: `convert`, `verify` and `edit`."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from . import _converting, _reports
+from ._errors import Error
+
+# Flags of convert_hf_to_gguf.py. docs/convert_hf_to_gguf.md explains each.
+_ALWAYS_SO = ("--use-temp-file", "--no-lazy", "--verbose", "--remote", "--no-mtp", "--no-nextn")
+_UNSUPPORTED = {
+    "Convert to one file, and cut it with llama-gguf-split.": (
+        "--split-max-tensors",
+        "--split-max-size",
+        "--no-tensor-first-split",
+    ),
+    "Set the keys afterwards, with `ggsmith edit --set`.": ("--metadata",),
+    "Convert the whole model; its file has the vocabulary.": ("--vocab-only",),
+    "Convert without it, and swap the bytes with gguf-convert-endian.": ("--bigendian",),
+    "Use the model's checkpoint in transformers' format.": (
+        "--mistral-format",
+        "--disable-mistral-community-chat-template",
+    ),
+    "Use --outtype q8_0.": ("--fp8-as-q8",),
+    "Leave it out; the answers are the same.": ("--fuse-gate-up-exps", "--fuse-qkv"),
+    "Leave it out to convert a text model.": (
+        "--mmproj",
+        "--mtp",
+        "--dspark",
+        "--target-model-dir",
+        "--sentence-transformers-dense-modules",
+    ),
+}
+
+
+class _Unsupported(argparse.Action):
+    def __call__(self, parser: object, namespace: object, values: object, option_string: str | None = None) -> None:
+        raise Error(f"convert_hf_to_gguf.py's {option_string} is not supported. {self.const}")
+
+
+class _PrintFamilies(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from ._convert.text import MODEL_TYPES
+
+        print("\n".join(MODEL_TYPES))
+        parser.exit()
+
+
+class _Outfile(argparse.Action):
+    """A script that gives --outfile and no --outtype expects 16 bits, and would not notice getting four."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, values: object, *_: Any, **__: Any) -> None:
+        namespace.output, namespace.default_type = values, "auto"
+
+
+def text_argument(argument: str) -> str:
+    """Text is UTF-8, whatever the locale says."""
+    return os.fsencode(argument).decode(errors="surrogateescape")
+
+
+def _add_source(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="the folder or hub id of a checkpoint or a LoRA adapter")
+    command.add_argument("--revision", help="a branch, tag or commit of a hub id")
+    command.add_argument("--base", metavar="MODEL", help="an adapter's base (default: the one that it names)")
+    command.add_argument("-t", "--threads", type=int, metavar="N", help="default: all available")
+
+
+def add_convert_options(command: argparse.ArgumentParser) -> None:
+    _add_source(command)
+    command.add_argument("-o", "--output", help="a file or a folder (default: ./MODEL-TYPE.gguf)")
+    command.add_argument("--type", "--outtype", help="f32, f16, bf16, auto, q8_0, q4_0 or q4_k_m (the default)")
+    command.add_argument(
+        "--verify", action="store_true", help="compare the file with MODEL, and keep it only if it passes"
+    )
+    command.add_argument("--force", action="store_true", help="replace an existing output")
+    command.add_argument("--dry-run", action="store_true", help="show the tensors and the size, and write nothing")
+    command.add_argument("--model-name", type=text_argument, metavar="NAME", help="the file's general.name")
+    command.add_argument("--print-supported-models", action=_PrintFamilies, nargs=0, help="list the model types")
+    command.add_argument("--outfile", action=_Outfile, help="as -o, but the default type is auto")
+    command.add_argument(*_ALWAYS_SO, action="store_true", help=argparse.SUPPRESS)
+    for remedy, flags in _UNSUPPORTED.items():
+        command.add_argument(*flags, action=_Unsupported, nargs="?", const=remedy, help=argparse.SUPPRESS)
+    command.set_defaults(default_type=_converting.DEFAULT_TYPE)
+
+
+def convert(args: argparse.Namespace) -> None:
+    from ._convert import hub, pipeline, writer
+    from ._progress import progress_display
+
+    source, type_name = (
+        hub.open_source(args.model, args.revision),
+        args.default_type if args.type is None else args.type,
+    )
+    conversion = pipeline.plan(source, args.output, type_name, args.force, args.base, args.model_name)
+    if args.dry_run:
+        tensors = [
+            {
+                "name": p.name,
+                "type": p.type.name,
+                "shape": p.tensor.shape[::-1],
+                "bytes": writer.bytes_of(p.type, p.tensor.size),
+            }
+            for p in conversion.layout.tensors
+        ]
+        print(f"{_reports.tensor_report(tensors, conversion.layout.size)}\nwould write {conversion.output}")
+        return
+    with progress_display(conversion) as progress:
+        report = pipeline.write(conversion, args.threads, progress, args.verify)
+    if report:
+        print(_reports.verify_report(str(conversion.output), args.model, report))
+
+
+def add_verify_options(command: argparse.ArgumentParser) -> None:
+    _add_source(command)
+    command.add_argument("file", metavar="GGUF")
+    command.add_argument("--no-logits", action="store_true", help="run no model, for one that outgrows the memory")
+    command.add_argument("--json", action="store_true")
+
+
+def verify(args: argparse.Namespace) -> None:
+    options = {name: getattr(args, name) for name in ("revision", "base", "threads")}
+    report = _converting.verify(args.model, args.file, logits=not args.no_logits, **options)
+    print(json.dumps(report) if args.json else _reports.verify_report(args.file, args.model, report), flush=True)
+    if report["faults"]:
+        sys.exit(1)
+
+
+def add_edit_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("file", type=Path, metavar="GGUF")
+    command.add_argument("-o", "--output", type=Path, required=True, help="the new file")
+    repeated: dict[str, Any] = {"action": "append", "default": [], "type": text_argument}
+    command.add_argument("--set", metavar="KEY=VALUE", help="a key keeps its type; a list is JSON", **repeated)
+    command.add_argument("--remove", metavar="KEY", **repeated)
+    command.add_argument("--chat-template", type=Path, metavar="FILE", help="a Jinja template")
+    command.add_argument("--force", action="store_true", help="replace an existing output")
+
+
+def edit(args: argparse.Namespace) -> None:
+    from ._convert import edit
+
+    edit.edit(args.file, args.output, args.set, args.remove, args.chat_template, args.force)
+    print(f"wrote {args.output}", file=sys.stderr)

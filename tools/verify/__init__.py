@@ -1,0 +1,1 @@
+"""Compares a GGUF file with the checkpoint that it came from. `report` is the way in."""

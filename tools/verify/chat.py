@@ -1,0 +1,56 @@
+"""Compares chat templates by what transformers renders from them."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from .._convert.tokens.vocabulary import Vocabulary
+from .findings import Findings
+from .probes import CONVERSATIONS
+
+_KEY = "tokenizer.chat_template"
+
+
+def _rendered(template: str, conversation: str, tokens: Mapping[str, str]) -> str:
+    messages, variables = CONVERSATIONS[conversation]
+    try:
+        return str(render_jinja_template([messages], chat_template=template, **variables, **tokens)[0][0])
+    except Exception as error:  # a template may refuse a conversation, and then the file's must too
+        return f"<{type(error).__name__}>"
+
+
+def _tokens_in(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Those that llama.cpp gives a template."""
+    texts = dict(enumerate(listed)) if isinstance(listed := metadata.get("tokenizer.ggml.tokens"), list) else {}
+    ids = {f"{role}_token": metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos")}
+    return {name: texts[id_] for name, id_ in ids.items() if isinstance(id_, int) and id_ in texts}
+
+
+def check_templates(metadata: Mapping[str, Any], vocabulary: Vocabulary, findings: Findings) -> int:
+    """Gives the number of templates."""
+    tokens = _tokens_in(metadata)
+    if _KEY in metadata and "default" not in vocabulary.templates:
+        findings.notes.append("the file has a chat template, and the source has none to compare it with")
+    for name, source in vocabulary.templates.items():
+        key = _KEY if name == "default" else f"{_KEY}.{re.sub('[^A-Za-z0-9]', '_', name)}"
+        if not isinstance(template := metadata.get(key), str):
+            findings.add(f"the key {key} is absent, and the source has that chat template", name == "default")
+            continue
+        for conversation in CONVERSATIONS:
+            got, want = (
+                _rendered(template, conversation, tokens),
+                _rendered(source, conversation, vocabulary.template_variables),
+            )
+            if got != want:
+                at = max(len(os.path.commonprefix([got, want])) - 10, 0)  # noqa: RUF071 - these are no paths
+                findings.add(
+                    f"the key {key} renders {conversation} with {got[at:][:60]!r}, and the source with {want[at:][:60]!r}"
+                )
+                break
+        else:
+            if template not in (source, vocabulary.metadata[key]):
+                findings.notes.append(f"the key {key} has another text than the source's, but renders the same")
+    return len(vocabulary.templates)

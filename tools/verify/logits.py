@@ -1,0 +1,71 @@
+"""Compares the engine's logits from a file with transformers' from its source."""
+
+import bisect
+from typing import Any
+
+import numpy as np
+
+from .._convert.checkpoint import Checkpoint
+from .._convert.gguf_file import GgufFile
+from .._convert.weights.tensor import Array
+from .._errors import Error
+from .._model import Model
+from .copies import model_with
+from .findings import Findings
+from .reference import Reference
+from .tensors import wanted_tensors
+
+# For a position's largest error over its largest logit, averaged: one near tie in a router may flip a position.
+TOLERANCE = 0.01
+
+
+def _relative_errors(got: Array, want: Array) -> Array:
+    want = want[:, : got.shape[1]]
+    return np.asarray(np.abs(got - want).max(-1) / np.maximum(np.abs(want).max(-1), 1e-30))
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
+
+
+def _figures(got: Array, want: Array) -> dict[str, Any]:
+    want = want[:, : got.shape[1]]
+    divergences = [np.exp(b) @ (b - a) for a, b in zip(map(_log_softmax, got), map(_log_softmax, want), strict=True)]
+    return {
+        "positions": len(got),
+        "largest_error": float(np.abs(got - want).max()),
+        "largest_relative_error": float(_relative_errors(got, want).max()),
+        "kl_divergence": max(float(np.mean(divergences)), 0.0),
+        "top_token_agreement": float(np.mean(got.argmax(-1) == want.argmax(-1))),
+    }
+
+
+def check_logits(
+    model: Model, file: GgufFile, checkpoint: Checkpoint, ids: list[int], threads: int, findings: Findings
+) -> dict[str, Any] | None:
+    """How far quantizing moves logits depends on the model, so no bound holds for all. Instead a file that is off runs
+    again with the source's exact values, which its tensors were compared with. It must then match."""
+    try:
+        got = model.eval(ids)
+    except Error as error:
+        findings.add(f"the file cannot be run: {error}")
+        return None
+    reference = Reference(checkpoint)
+    want = reference.logits(ids)
+    if not np.isfinite(want).all():
+        raise Error(f"{checkpoint.source.location} gives logits that are not finite. Use another checkpoint.")
+    if got.shape[1] > want.shape[1]:  # the embedding's shape is a fault already
+        return None
+
+    def error_if_exact(layers: int | None = None) -> float:
+        with model_with(file, wanted_tensors(file, checkpoint), threads, layers) as exact:
+            return float(_relative_errors(exact.eval(ids), reference.logits(ids, layers) if layers else want).mean())
+
+    if not findings.faults and _relative_errors(got, want).mean() > TOLERANCE and (off := error_if_exact()) > TOLERANCE:
+        depths = range(1, checkpoint.decoder.sizes.layers)
+        layer = bisect.bisect(depths, False, key=lambda layers: error_if_exact(layers) > TOLERANCE)
+        findings.add(
+            f"the logits are off by {off:.1%}, which quantizing does not explain; layer {layer} is the first to differ"
+        )
+    return _figures(got, want)

@@ -1,0 +1,42 @@
+"""The source's tokenizer, run by its own library. AutoTokenizer would rebuild some, and drop steps."""
+
+import json
+
+from .._convert.tokens.tokenizer import Tokenizer
+from .._errors import Error
+
+
+class SourceTokenizer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.knows_added_tokens = tokenizer.as_json is not None
+        wrapping = {} if tokenizer.path.name == "tokenizer.json" else tokenizer.wrapping or {}
+        self._before, self._after = ([wrapping[role]] if role in wrapping else [] for role in ("bos", "eos"))
+        try:
+            self._open_tokenizers(tokenizer) if self.knows_added_tokens else self._open_sentencepiece(tokenizer)
+        except Exception as error:  # both libraries raise the base class
+            raise Error(f"{tokenizer.path} is refused by its own library: {error}. Save the tokenizer again.") from None
+
+    def _open_tokenizers(self, tokenizer: Tokenizer) -> None:
+        import tokenizers
+
+        added = [
+            {"id": id_, "content": token.text, "special": token.special, "normalized": token.normalized is not None}
+            | {"lstrip": token.lstrip, "rstrip": token.rstrip, "single_word": False}
+            for id_, token in sorted(tokenizer.added.items())
+        ]
+        # With every id in the model, the library keeps them, where it would number added tokens anew across a gap.
+        content = (tokenizer.as_json or {}) | {"added_tokens": added, "padding": None, "truncation": None}
+        if len(tokenizer.ids) <= max(tokenizer.ids.values()):
+            content["model"] = content["model"] | {"vocab": tokenizer.ids}
+        library = tokenizers.Tokenizer.from_str(json.dumps(content))
+        self._encode = lambda text: library.encode(text).ids
+
+    def _open_sentencepiece(self, tokenizer: Tokenizer) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        library = SentencePieceProcessor(model_proto=tokenizer.path.read_bytes())
+        library.override_normalizer_spec(add_dummy_prefix=tokenizer.adds_space)
+        self._encode = library.encode
+
+    def encode(self, text: str) -> list[int]:
+        return [*self._before, *self._encode(text), *self._after]
