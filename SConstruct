@@ -5,7 +5,7 @@ import sys
 
 from SCons.Script import ARGUMENTS, COMMAND_LINE_TARGETS, Default, GetOption, SetOption
 
-from tools.build import checks, engine, options, usage
+from tools.build import checks, engine, models, options, usage
 from tools.build.project import Project
 from tools.release import package, rules
 
@@ -14,6 +14,7 @@ TARGETS = {
     "install": "copies the engine to DESTDIR and PREFIX",
     "audit": "checks the instructions, glibc version, run paths, needed libraries and exports of every binary",
     "release": "an audited archive, a wheel for Linux, and checksums; built with zig unless CC is given",
+    "gguf": "a verified GGUF file of model= in each of types=, in build/gguf",
     "test": "the linters and every test, through tests/run",
     "test-programs": "the engine, and the C programs that the tests drive",
     "kernel-test": "the engine, and check-steps beside its library, to try the kernels on another machine",
@@ -41,6 +42,7 @@ commands.task("test", [], checks.run_all)
 # These are declared only on demand, because each may need a compiler or a folder that other builds do not.
 ON_DEMAND = {
     "install": lambda: engine.install(project, built),
+    "gguf": lambda: models.declare(project, built),
     "test-programs": lambda: [*built.files, *checks.test_programs(project, built)],
     "kernel-test": lambda: [*built.files, checks.kernel_test(project)],
     "ceilings": lambda: [checks.ceilings(project)],

@@ -13,7 +13,7 @@ from . import FAMILIES, MODEL_TYPES
 from .family import OUTPUT, Family, Weight
 from .sizes import Sizes
 
-_FIXED_EVERYWHERE = {"is_causal": (True,), "per_layer_config": ({}, [])}
+_FIXED_EVERYWHERE: dict[str, tuple[object, ...]] = {"is_causal": (True,), "per_layer_config": ({}, [])}
 
 
 def _family_of(config: Config) -> tuple[Family, Config]:
@@ -100,7 +100,8 @@ class Decoder:
         if not (tensor := unused.pop(name, None)):
             if packed := unused.get(name.replace(".weight", ".qweight")):
                 raise Error(
-                    f"{packed.origin} is quantized, but {self.config.path} does not say how. Add its quantization_config."
+                    f"{packed.origin} is quantized, but {self.config.path} does not say how. "
+                    "Add its quantization_config."
                 )
             raise Error(f"{self.config.path} calls for the tensor {name}, which is missing. {REMEDY_DAMAGED}")
         if tensor.dtype not in FLOATS:

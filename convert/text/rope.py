@@ -46,7 +46,7 @@ def _yarn_kept(rope: _Rope, fast: float = 32, slow: float = 1, truncates: bool =
     if truncates:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * rope.pairs - 1)
-    return 1 - np.clip((np.arange(rope.pairs) - first) / (last - first or 0.001), 0, 1)
+    return np.asarray(1 - np.clip((np.arange(rope.pairs) - first) / (last - first or 0.001), 0, 1))
 
 
 def _yarn(rope: _Rope) -> Scaling:

@@ -78,7 +78,8 @@ def _strips(tokenizer: Tokenizer, added: dict[int, Added]) -> Metadata:
     if differing:
         names = " ".join(added[id_].text for id_ in differing)
         logging.getLogger("ggsmith").warning(
-            f"{tokenizer.path}: llama.cpp will not follow lstrip and rstrip for the spaces beside {names:.200}. ggsmith does."
+            f"{tokenizer.path}: llama.cpp will not follow lstrip and rstrip for the spaces beside "
+            f"{names:.200}. ggsmith does."
         )
     keys: Metadata = {"general.name": "phi3"} if is_phi3 else {}
     return keys | {f"tokenizer.ggsmith.{side}strip_ids": ids for side, ids in (("l", left), ("r", right)) if ids}

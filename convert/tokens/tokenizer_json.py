@@ -68,7 +68,8 @@ def _read_spaces(tokenizer: Tokenizer, normalizers: list[Any], steps: list[Any])
         case _:
             kinds = " then ".join(step["type"] for step in normalizers + steps) or "none"
             raise Error(
-                f"{tokenizer.path}: byte fallback with the normalizer and pre-tokenizer {kinds} is not supported. {_REMEDY}"
+                f"{tokenizer.path}: byte fallback with the normalizer and pre-tokenizer {kinds} "
+                f"is not supported. {_REMEDY}"
             )
 
 

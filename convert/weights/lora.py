@@ -76,7 +76,8 @@ class Adapter:
             is_embedding and has_norms
         ):
             raise Error(
-                f"{origin}: its module has the parts {', '.join(sorted(parts))}, which cannot be merged. {_REMEDY_UNMERGEABLE}"
+                f"{origin}: its module has the parts {', '.join(sorted(parts))}, "
+                f"which cannot be merged. {_REMEDY_UNMERGEABLE}"
             )
         if not (base := weights.get(f"{target}.weight")):
             raise Error(f"{origin} adapts {target}, which the base lacks. {_REMEDY_BASE}")

@@ -52,7 +52,7 @@ class _Unpickler(pickle.Unpickler):
             case "torch.storage", "UntypedStorage":
                 return "uint8"
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
-                return lambda storage, offset, shape, strides, *_: _View(*storage, offset, shape, strides)
+                return lambda storage, offset, shape, strides, *_: _View(storage[0], storage[1], offset, shape, strides)
             case "torch._utils", "_rebuild_tensor_v3":
                 return lambda storage, offset, shape, strides, *more: _View(storage[0], more[2], offset, shape, strides)
             case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":

@@ -42,7 +42,7 @@ def _unpack(words: Array, bits: int) -> Array:
     octets = np.zeros((len(words), words.shape[1] * 4 // bits, 8), np.uint8)
     octets[..., :bits] = np.ascontiguousarray(words).view(np.uint8).reshape(len(words), -1, bits)
     values = (octets.view("<u8") >> np.arange(0, 8 * bits, bits, dtype=np.uint64)).astype(np.uint8)
-    return (values & (1 << bits) - 1).reshape(len(words), -1)
+    return np.asarray(values & (1 << bits) - 1).reshape(len(words), -1)
 
 
 def _unpack_down(words: Stored, bits: int, first: int, count: int) -> Array:

@@ -11,6 +11,7 @@ import pytest
 
 import ggsmith
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
+from tests.support.files import metadata_of, types_of
 
 
 def test_existing_output_is_kept_unless_forced(tiny, tiny_as, tmp_path):
@@ -31,7 +32,7 @@ def test_output_that_appears_meanwhile_is_kept(tiny, tmp_path):
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
 def test_an_input_is_never_the_output(checkpoint, name):
     before = (checkpoint / name).read_bytes()
-    with pytest.raises(ggsmith.Error, match="checkpoint's own files"):
+    with pytest.raises(ggsmith.Error, match="one of the inputs"):
         ggsmith.convert(checkpoint, checkpoint / ".." / checkpoint.name / name, force=True)
     assert (checkpoint / name).read_bytes() == before
 
@@ -77,3 +78,16 @@ def test_flags_of_convert_hf_to_gguf(tiny, tiny_as, tmp_path):
     result = run(*GGSMITH, "convert", tiny, "--outfile", tmp_path / "new" / "x-{FTYPE}.gguf", "--outtype", "auto")
     assert (tmp_path / "new" / "x-BF16.gguf").read_bytes() == tiny_as("bf16").read_bytes()
     assert (result.stdout, result.stderr.splitlines()[0]) == ("", "converting: 100%")
+
+
+def test_a_script_for_convert_hf_to_gguf_gets_16_bits_and_its_name(tiny, tmp_path):
+    flags = ["--outfile", tmp_path / "x.gguf", "--model-name", "Mine", "--use-temp-file", "--no-lazy", "--verbose"]
+    output_of(*GGSMITH, "convert", *flags, tiny)
+    assert types_of(tmp_path / "x.gguf")["output.weight"] == "BF16"
+    assert metadata_of(tmp_path / "x.gguf")["general.name"] == "Mine"
+    assert "qwen3_moe" in output_of(*GGSMITH, "convert", "--print-supported-models").split()
+
+
+@pytest.mark.parametrize("flags", [["--vocab-only"], ["--split-max-size", "4G"], ["--metadata=m.json"]], ids=str)
+def test_its_other_flags_are_refused_by_name(tiny, tmp_path, flags):
+    assert_refused(run(*GGSMITH, "convert", *flags, tiny, cwd=tmp_path), flags[0].partition("=")[0], "not supported")

@@ -35,8 +35,18 @@ def test_weights_have_no_more_error_than_llama_quantize_gives(request, model, ty
         {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 11},
         {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 80, "tie_word_embeddings": True},
         {"hidden_size": 96, "intermediate_size": 40, "num_hidden_layers": 80},
+        {"hidden_size": 256, "intermediate_size": 256, "model_type": "mixtral"},
+        {
+            "hidden_size": 256,
+            "model_type": "qwen3_moe",
+            "num_experts": 9,
+            "moe_intermediate_size": 256,
+            "norm_topk_prob": True,
+        },
+        {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 5, "model_type": "phi3"},
+        {"hidden_size": 256, "model_type": "gpt2"},
     ],
-    ids=["K-quants", "70B's depth", "fallbacks"],
+    ids=["K-quants", "70B's depth", "fallbacks", "eight experts", "nine experts", "fused", "positions"],
 )
 def test_q4_k_m_has_llama_quantizes_mix_and_no_more_error(tmp_path, config):
     folder = save_checkpoint(tmp_path / "model", dtype=torch.float16, **config)

@@ -1,9 +1,20 @@
 import pytest
 from gguf import TokenType
-from tokenizers import AddedToken, normalizers, processors
+from tokenizers import AddedToken, models, normalizers, processors
 
 import ggsmith
-from tests.support.checkpoints import END, PAD, START, TURN, VOCAB, edit_json, split_by, train_tokenizer
+from tests.support.checkpoints import (
+    END,
+    PAD,
+    START,
+    TURN,
+    VOCAB,
+    edit_json,
+    pieces_tokenizer,
+    split_by,
+    train_sentencepiece,
+    train_tokenizer,
+)
 from tests.support.files import metadata_of
 from tests.support.judges import source_ids, stock_ids
 
@@ -11,7 +22,7 @@ from tests.support.judges import source_ids, stock_ids
 def converted(folder, tokenizer=None):
     if tokenizer:
         tokenizer.save(str(folder / "tokenizer.json"))
-    return ggsmith.convert(folder, folder.parent, type="f16")
+    return ggsmith.convert(folder, folder.parent, type="f16", force=True)
 
 
 def assert_ids_agree(folder, file, text):
@@ -79,6 +90,47 @@ def test_default_template_is_taken_from_a_named_list(checkpoint):
     assert metadata_of(converted(checkpoint))["tokenizer.chat_template"] == "wanted"
 
 
+def test_further_templates_and_a_processors_template_are_found(checkpoint):
+    edit_json(checkpoint / "tokenizer_config.json", chat_template=None)
+    (checkpoint / "chat_template.json").write_text('{"chat_template": "of the processor"}')
+    assert metadata_of(converted(checkpoint))["tokenizer.chat_template"] == "of the processor"
+    (checkpoint / "additional_chat_templates").mkdir()
+    (checkpoint / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    (checkpoint / "chat_template.jinja").write_text("plain")
+    metadata = metadata_of(converted(checkpoint))
+    assert [metadata[f"tokenizer.chat_template{end}"] for end in ("", ".tool_use", "s")] == [
+        "plain",
+        "tools",
+        ["tool_use"],
+    ]
+
+
+def test_a_special_token_past_the_embedding_is_left_out(checkpoint, caplog):
+    tokenizer = train_tokenizer()
+    tokenizer.add_special_tokens([f"<extra{i}>" for i in range(VOCAB + 1 - tokenizer.get_vocab_size())])
+    assert len(metadata_of(converted(checkpoint, tokenizer))["tokenizer.ggml.tokens"]) == VOCAB
+    assert tokenizer.id_to_token(VOCAB) in caplog.text
+
+
+def test_phi3s_tokens_take_the_spaces_after_them_in_both_engines(checkpoint):
+    pieces = train_sentencepiece(
+        unk_piece="<unk>", bos_piece="<s>", eos_piece="</s>", control_symbols=["<|endoftext|>"]
+    )
+    tokenizer = pieces_tokenizer(pieces)
+    tokenizer.add_special_tokens([AddedToken(text, rstrip=True) for text in ("</s>", "<|user|>", "<|end|>")])
+    assert_ids_agree(checkpoint, converted(checkpoint, tokenizer), "<|user|>\nstorms<|end|>\n count")
+
+
+@pytest.mark.parametrize(
+    "options", [{"byte_fallback": False}, {"remove_extra_whitespaces": True}, {"model_type": "char"}], ids=str
+)
+def test_a_tokenizer_model_that_would_give_other_ids_is_refused(checkpoint, options):
+    (checkpoint / "tokenizer.json").unlink()
+    (checkpoint / "tokenizer.model").write_bytes(train_sentencepiece(hard_vocab_limit=False, **options))
+    with pytest.raises(ggsmith.Error, match=rf"tokenizer\.model.*{next(iter(options))}"):
+        converted(checkpoint)
+
+
 TWO_PREFIXES = processors.TemplateProcessing("<|start|> <|start|> $A", special_tokens=[("<|start|>", START)])
 
 
@@ -89,8 +141,8 @@ TWO_PREFIXES = processors.TemplateProcessing("<|start|> <|start|> $A", special_t
         (lambda t: setattr(t.pre_tokenizer, "add_prefix_space", True), "add_prefix_space"),
         (lambda t: setattr(t, "normalizer", normalizers.Lowercase()), "normalizer Lowercase"),
         (lambda t: setattr(t, "post_processor", TWO_PREFIXES), "post_processor"),
-        (lambda t: setattr(t.model, "byte_fallback", True), "SentencePiece"),
-        (lambda t: setattr(t.model, "ignore_merges", True), "ignore_merges"),
+        (lambda t: setattr(t, "model", models.Unigram([("a", 0.0)], 0, False)), "Unigram"),
+        (lambda t: setattr(t, "model", models.BPE(t.get_vocab(), [], ignore_merges=True)), "ignore_merges"),
         (lambda t: t.add_tokens([AddedToken("<mask>", lstrip=True)]), "'<mask>' has lstrip"),
     ],
 )

@@ -29,9 +29,9 @@ LLAMA3_PATTERN = (
 QWEN2_PATTERN = LLAMA3_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")
 
 
-def split_by(pattern):
+def split_by(*patterns):
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes])
+    return pre_tokenizers.Sequence([*(pre_tokenizers.Split(Regex(each), "isolated") for each in patterns), to_bytes])
 
 
 def train_tokenizer(texts=(PROSE,), size=400, pre_tokenizer=None):
@@ -62,7 +62,7 @@ def train_sentencepiece(texts=(PROSE,), size=420, **options):
 
 
 def pieces_tokenizer(model=None, spaces="normalizer"):
-    """A tokenizer.model as tokenizer.json. `spaces` is a prepend_scheme, or names the normalizers of Llama 2 or Gemma."""
+    """A tokenizer.model as tokenizer.json. `spaces` is a prepend_scheme, or names Llama 2's or Gemma's way."""
     pieces = sentencepiece.SentencePieceProcessor(model_proto=model or train_sentencepiece())
     vocab = {pieces.id_to_piece(id_): id_ for id_ in range(len(pieces))}
     merges = [
@@ -71,7 +71,7 @@ def pieces_tokenizer(model=None, spaces="normalizer"):
         for at in range(1, len(text))
         if text[:at] in vocab and text[at:] in vocab
     ]
-    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<|pad|>", byte_fallback=True, fuse_unk=True))
+    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token=pieces.id_to_piece(0), byte_fallback=True, fuse_unk=True))
     steps = {
         "normalizer": [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")],
         "gemma": [normalizers.Replace(" ", "▁")],

@@ -47,7 +47,8 @@ def check_templates(metadata: Mapping[str, Any], vocabulary: Vocabulary, finding
             if got != want:
                 at = max(len(os.path.commonprefix([got, want])) - 10, 0)  # noqa: RUF071 - these are no paths
                 findings.add(
-                    f"the key {key} renders {conversation} with {got[at:][:60]!r}, and the source with {want[at:][:60]!r}"
+                    f"the key {key} renders {conversation} with {got[at:][:60]!r}, "
+                    f"and the source with {want[at:][:60]!r}"
                 )
                 break
         else:

@@ -38,7 +38,8 @@ def model_with(
     """The tensors are not quantized. With `layers`, the model is cut to that depth."""
     entries = {key: each.encoded for key, each in file.entries().items() if key != "general.alignment"}
     if layers:
-        entries[key] = entry(key := f"{file.metadata['general.architecture']}.block_count", layers)
+        depth_key = f"{file.metadata['general.architecture']}.block_count"
+        entries[depth_key] = entry(depth_key, layers)
         tensors = {
             name: t for name, t in tensors.items() if not name.startswith("blk.") or int(name.split(".")[1]) < layers
         }

@@ -1,9 +1,12 @@
 """The source model, run by transformers in F32."""
 
 import contextlib
+import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,8 @@ import torch
 import transformers
 
 from .._convert.checkpoint import Checkpoint
+from .._convert.source import read_json
+from .._convert.weights.files import MODEL_FILES
 from .._convert.weights.tensor import Array
 from .._errors import Error
 
@@ -39,6 +44,18 @@ def _parameter(checkpoint: Checkpoint, name: str) -> Any:
     return torch.tensor(values.T if re.search(decoder.family.transposed, name) else values)
 
 
+@contextlib.contextmanager
+def _with_plain_indexes(folder: Path) -> Iterator[str]:
+    """Links to a folder's files. transformers cannot read an index with a byte order mark, so those are saved anew."""
+    with tempfile.TemporaryDirectory(prefix="ggsmith-") as links:
+        for path in folder.iterdir():
+            if path.name in MODEL_FILES and path.suffix == ".json":
+                Path(links, path.name).write_text(json.dumps({"metadata": {}} | read_json(path)))
+            else:
+                Path(links, path.name).symlink_to(path.absolute())
+        yield links
+
+
 def _load(checkpoint: Checkpoint) -> Any:
     """transformers reads a plain checkpoint by itself. For others it would need a GPU, or further libraries."""
     options = {"dtype": torch.float32, "attn_implementation": "eager", "local_files_only": True, "weights_only": True}
@@ -46,7 +63,8 @@ def _load(checkpoint: Checkpoint) -> Any:
     if checkpoint.is_plain:
         kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         options["generation_config"] = transformers.GenerationConfig()
-        return kind.from_pretrained(checkpoint.config.path.parent, config=config, **options)
+        with _with_plain_indexes(checkpoint.config.path.parent) as folder:
+            return kind.from_pretrained(folder, config=config, **options)
     config = config.get_text_config()
     config.update({"tie_word_embeddings": False, "vocab_size": checkpoint.decoder.sizes.vocab})
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]

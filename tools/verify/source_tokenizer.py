@@ -1,6 +1,8 @@
 """The source's tokenizer, run by its own library. AutoTokenizer would rebuild some, and drop steps."""
 
 import json
+from collections.abc import Callable
+from typing import Any
 
 from .._convert.tokens.tokenizer import Tokenizer
 from .._errors import Error
@@ -25,18 +27,23 @@ class SourceTokenizer:
             for id_, token in sorted(tokenizer.added.items())
         ]
         # With every id in the model, the library keeps them, where it would number added tokens anew across a gap.
-        content = (tokenizer.as_json or {}) | {"added_tokens": added, "padding": None, "truncation": None}
+        content: dict[str, Any] = (tokenizer.as_json or {}) | {
+            "added_tokens": added,
+            "padding": None,
+            "truncation": None,
+        }
         if len(tokenizer.ids) <= max(tokenizer.ids.values()):
             content["model"] = content["model"] | {"vocab": tokenizer.ids}
         library = tokenizers.Tokenizer.from_str(json.dumps(content))
-        self._encode = lambda text: library.encode(text).ids
+        self._encode: Callable[[str], list[int]] = lambda text: library.encode(text).ids
 
     def _open_sentencepiece(self, tokenizer: Tokenizer) -> None:
         from sentencepiece import SentencePieceProcessor
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-        library = SentencePieceProcessor(model_proto=tokenizer.path.read_bytes())
-        library.override_normalizer_spec(add_dummy_prefix=tokenizer.adds_space)
-        self._encode = library.encode
+        model = ModelProto.FromString(tokenizer.path.read_bytes())
+        model.normalizer_spec.add_dummy_prefix = tokenizer.adds_space  # the settings may turn it off
+        self._encode = SentencePieceProcessor(model_proto=model.SerializeToString()).encode
 
     def encode(self, text: str) -> list[int]:
         return [*self._before, *self._encode(text), *self._after]

@@ -115,9 +115,7 @@ def check_tensors(file: GgufFile, checkpoint: Checkpoint, threads: int, findings
                     f"the tensor {name} is off by {found_error:.2%}, where {type_name} explains {allowed:.2%}{cause}"
                 )
             elif len(rows := errors.unsound_rows):
-                faults.append(
-                    f"the tensor {name} is off by more than {type_name} explains in {len(rows)} rows, from row {rows[0]}"
-                )
+                faults.append(f"the tensor {name} is wrong in {len(rows)} of its rows, from row {rows[0]}")
     findings.faults += faults + [
         f"the tensor {name} is not in the source" for name in file.tensors if name not in wanted
     ]

@@ -48,14 +48,18 @@ def _check_list(got: Mapping[str, Any], want: Mapping[str, Any], findings: Findi
     return None
 
 
+def _splits_otherwise(name: str, wanted: str) -> bool:
+    """A name that is not in the table may be an alias. The ids will tell."""
+    return name in ("absent", "default") or SPLITTERS.get(name, SPLITTERS[wanted])[0] != SPLITTERS[wanted][0]
+
+
 def check_token_keys(got: Mapping[str, Any], vocabulary: Vocabulary, findings: Findings) -> None:
     want = vocabulary.metadata
     model, splitter = (str(got.get(_KEY(name), "absent")) for name in ("model", "pre"))
     if model != want[_KEY("model")]:
         findings.add(f"the key {_KEY('model')} is {model}, and should be {want[_KEY('model')]}")
-    elif wanted := vocabulary.tokenizer.splitter:  # a name that is not in the table may be an alias: the ids will tell
-        if splitter in ("absent", "default") or SPLITTERS.get(splitter, SPLITTERS[wanted])[0] != SPLITTERS[wanted][0]:
-            findings.add(f"the key {_KEY('pre')} is {splitter}, and the source splits text as {wanted} does")
+    elif (wanted := vocabulary.tokenizer.splitter) and _splits_otherwise(splitter, wanted):
+        findings.add(f"the key {_KEY('pre')} is {splitter}, and the source splits text as {wanted} does")
     _check_list(got, want, findings)
     for name in ("merges", "scores") if _KEY("merges") in got else ():  # with merges, the engine ignores the scores
         if _KEY(name) in want and (found := _first_difference(_list(got, name), _list(want, name))):

@@ -57,10 +57,8 @@ static void close_pair(pair *p) {
 }
 
 /* The tolerance is a share of the largest expected value. */
-static void compare(pair *p, const char *what, int buffer, double tolerance) {
+static void judge(pair *p, const char *what, int buffer, double tolerance) {
     const gs_plan *plan = p->reference.plan;
-    gs_cpu_run(&p->cpu, &batch, NULL);
-    for (int i = 0; i < plan->step_count; i++) gs_reference_step(&p->reference, &plan->steps[i], &batch);
     const float *got = p->cpu.frame.buffers[buffer], *want = p->reference.buffers[buffer];
     double largest = 0, error = 0;
     for (int i = 0; i < batch.count * plan->widths[buffer]; i++) {
@@ -72,6 +70,13 @@ static void compare(pair *p, const char *what, int buffer, double tolerance) {
     printf("%s, %d tokens, widths %d and %d: error %g of %g\n", what, batch.count, plan->widths[IN], plan->widths[OUT],
            error, largest);
     failures++;
+}
+
+static void compare(pair *p, const char *what, int buffer, double tolerance) {
+    const gs_plan *plan = p->reference.plan;
+    gs_cpu_run(&p->cpu, &batch, NULL);
+    for (int i = 0; i < plan->step_count; i++) gs_reference_step(&p->reference, &plan->steps[i], &batch);
+    judge(p, what, buffer, tolerance);
 }
 
 /* Extreme weights have their highest or lowest code nearly everywhere, which is where int16 sums could overflow. */
@@ -176,7 +181,19 @@ static void check_experts(gs_type type, int tokens, int experts, int used) {
     for (int i = 0; i < 3; i++) free((void *)steps[1].parts[i].data);
 }
 
-/* A norm may round a key to the next F16 value in the cache, which moves its score by up to 2^-11 of itself. */
+/* A key that differs in its last bit may round to another F16 value in the cache. So RoPE is judged by itself, and
+ * the reference then caches the kernel's keys, unturned. */
+static void compare_attention(pair *p, gs_plan *plan) {
+    gs_cpu_run(&p->cpu, &batch, NULL);
+    for (int i = 0; i < 2; i++) gs_reference_step(&p->reference, &plan->steps[i], &batch);
+    judge(p, "RoPE", IN, 1e-6);
+    memcpy(p->reference.buffers[IN], p->cpu.frame.buffers[IN], sizeof(float) * batch.count * plan->widths[IN]);
+    for (int i = 0; i < batch.count * plan->widths[THIRD]; i++) p->reference.buffers[THIRD][i] = i % 2 ? 0 : 1;
+    gs_reference_step(&p->reference, &(gs_step){GS_STEP_ROPE, THIRD, IN, .layer = 1}, &batch);
+    gs_reference_step(&p->reference, &plan->steps[2], &batch);
+    judge(p, "attention", OUT, 2e-5);
+}
+
 static void check_attention(gs_attention a, int window, bool norms_heads) {
     const float *q_gain = norms_heads ? random_floats(a.head_size) : NULL,
                 *k_gain = q_gain ? random_floats(a.head_size) : NULL;
@@ -204,7 +221,7 @@ static void check_attention(gs_attention a, int window, bool norms_heads) {
                 (gs_row){0, sequence, used[sequence]++, {random_below(99999), random_below(50), t}, random_below(2)};
         }
         fill(&p, IN);
-        compare(&p, "attention", OUT, norms_heads ? 0x1p-11 : 2e-5);
+        compare_attention(&p, &plan);
     }
     close_pair(&p);
 }

@@ -37,3 +37,11 @@ def test_each_variant_that_runs_here_is_compared_with_the_baseline(tiny_as):
     labels = [row.split("|")[1].strip() for row in table.splitlines()[2:]]
     assert labels[1 : len(ON_HARDWARE)] == [f"Prompt, {variant.name} / x64" for variant in ON_HARDWARE[1:]]
     assert len(labels) == 2 * len(ON_HARDWARE)
+
+
+def test_the_large_checkpoint_has_ten_times_the_weights():
+    flags = ["--width", 64, "--layers", 2, "--rounds", 1]
+    report = output_of(sys.executable, "-m", "tools.bench.scaling", *flags, cwd=CHECKOUT)
+    small, _, large = report.replace(",", "").split()[:3]
+    assert int(large) / int(small) == pytest.approx(10, rel=0.01)
+    assert "| Large, peak RSS, MB |" in report

@@ -17,6 +17,11 @@ def test_a_checkpoint_is_converted_once_and_answers(smol_as, tmp_path):
     assert "Paris" in first.stdout and "wrote" in first.stderr
     (cached,) = tmp_path.rglob("*.gguf")
     assert cached.read_bytes() == smol_as("q4_k_m").read_bytes()
+    downloaded = {path.name for path in tmp_path.glob("hub/*/snapshots/*/*")}
+    assert downloaded == {
+        "model.safetensors",
+        *(f"{x}.json" for x in ("config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map")),
+    }
     for offline in (0, 1):
         again = run(*command, env=empty_caches | {"HF_HUB_OFFLINE": offline})
         assert again.stdout == first.stdout and "wrote" not in again.stderr
@@ -52,6 +57,17 @@ def test_a_new_commit_or_type_is_converted_again(offline, tiny):
     chosen = {file_chosen(offline, "owner/model"), file_chosen(offline, "owner/model:F16")}
     publish(offline, "b" * 40, files)
     assert len(chosen | {file_chosen(offline, "owner/model")}) == 3
+
+
+def test_a_revision_is_a_branch_or_a_commit(offline, tiny, tiny_as, wide, tmp_path):
+    publish(offline, "a" * 40, {path.name: path for path in tiny.iterdir()})
+    (offline["HF_HUB_CACHE"] / "models--owner--model/refs/v1").write_text("a" * 40)
+    publish(offline, "b" * 40, {path.name: path for path in wide.iterdir()})
+    for revision in ("v1", "a" * 40):
+        output_of(*GGSMITH, "convert", "owner/model", "--revision", revision, "-o", tmp_path / revision, env=offline)
+        assert (tmp_path / revision).read_bytes() == tiny_as("q4_k_m").read_bytes()
+    assert_refused(run(*GGSMITH, "convert", "owner/model", "--revision", "v2", env=offline), "revision v2")
+    assert_refused(run(*GGSMITH, "convert", tiny, "--revision", "v1"), "is a folder")
 
 
 def test_a_repository_of_gguf_files_is_used_as_it_is(offline, tiny_as):
