@@ -1,5 +1,6 @@
 """Every family, judged by transformers, through both our engine and stock llama.cpp."""
 
+import re
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ import transformers
 import ggsmith
 from ggsmith._convert import text
 from tests.support.checkpoints import PROSE, edit_json, edit_weights, save_checkpoint
+from tests.support.commands import CHECKOUT
 from tests.support.families import EVERY_FEATURE, LLAMA3, YARN, rope, save_family
 from tests.support.files import metadata_of
 from tests.support.judges import assert_both_engines_match, logit_error, source_ids, source_logits, stock_last_logits
@@ -161,3 +163,15 @@ def test_a_setting_that_gguf_cannot_express_is_refused_by_name(family, tmp_path,
 def test_gpt2_refuses_a_context_past_its_positions(family, tmp_path):
     with pytest.raises(ggsmith.Error, match="1024"):
         ggsmith.Model(converted(family("gpt2"), tmp_path), context=1025).eval([5])
+
+
+def test_the_manuals_new_family_works(tmp_path, monkeypatch):
+    code, names = (
+        re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/families.md").read_text("utf-8"), re.DOTALL)[0],
+        {"__package__": text.__name__},
+    )
+    exec(code, names)
+    monkeypatch.setattr(text.decoder, "FAMILIES", [names["ERNIE"]])
+    folder = save_checkpoint(tmp_path / "model", model_type="ernie4_5", use_bias=True)
+    assert_both_engines_match(folder, converted(folder, tmp_path))
+    assert code.count("\n") < 50
