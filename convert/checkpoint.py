@@ -6,10 +6,14 @@ from pathlib import Path
 
 from .._errors import Error
 from .config import Config, optional_config
-from .hub import is_hub_id, open_source
+from .hub import open_named, open_source
 from .source import Folder, Overlay, read_json
 from .text.decoder import Decoder
 from .tokens.vocabulary import Vocabulary
+from .vision import VISION_TYPES
+from .vision.family import IN_PROJECTOR, RENAMES
+from .vision.llava_original import is_original
+from .vision.projector import Projector
 from .weights import files, quantized
 from .weights.lora import Adapter
 from .weights.tensor import Weights
@@ -19,23 +23,16 @@ def _base_of(source: Folder, adapter: Config) -> Folder:
     """As in transformers, a folder that holds a whole model beside the adapter is its own base."""
     if source.has("config.json") and any(map(source.has, files.MODEL_FILES)):
         return source
-    name, remedy = adapter.get("base_model_name_or_path"), "Give the base model's folder or hub id with --base."
-    if isinstance(name, str) and name and "\0" not in name:
-        for folder in (Path(name), Path(source.location, name)):
-            if os.path.isdir(folder):  # noqa: PTH112 - false for a name that is too long, where Path raises
-                return Folder(str(folder))
-        if is_hub_id(name):
-            try:
-                return open_source(name, adapter.get("revision"))
-            except Error as error:
-                raise adapter.refusal("base_model_name_or_path", f"{error} {remedy}") from None
-    raise adapter.refusal("base_model_name_or_path", f"That is no folder here. {remedy}")
+    remedy = "Give the base model's folder or hub id with --base."
+    return open_named(adapter, "base_model_name_or_path", source, remedy, adapter.get("revision"))
 
 
 class Checkpoint:
     """Making one checks all but the base's weights, which are not downloaded before they are asked for."""
 
-    def __init__(self, source: Folder, base: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self, source: Folder, base: str | os.PathLike[str] | None = None, tower: str | os.PathLike[str] | None = None
+    ) -> None:
         self.source = self.base = source
         self.adapter = None
         if source.has("adapter_config.json"):
@@ -50,12 +47,29 @@ class Checkpoint:
         path = self.base.require("config.json", "Give a whole checkpoint, as save_pretrained writes it.")
         self.config = Config(path, read_json(path))
         quantized.check_method(self.config)
-        self.decoder = Decoder(self.config, self.adapter.vocab_size if self.adapter else None)
-        self.vocabulary = Vocabulary(Overlay(source, self.base), [source, self.base], self.decoder)
+        self.vision, self._tower, self._files = (
+            VISION_TYPES.get(str(self.config.get("model_type"))),
+            tower,
+            Overlay(source, self.base),
+        )
+        if tower and not is_original(self.config):
+            raise Error(f"{path} names no tower to replace. Leave out --vision-tower.")
+        text_config, renames = (self.vision.text_config(self.config), RENAMES) if self.vision else (self.config, {})
+        self.decoder = Decoder(text_config, self.adapter.vocab_size if self.adapter else None, renames, VISION_TYPES)
+        self.vocabulary = Vocabulary(self._files, [source, self.base], self.decoder, sees_images=bool(self.vision))
+
+    @cached_property
+    def projector(self) -> Projector:
+        """Checked only when it is asked for, so that the text model converts whatever its tower is."""
+        if not self.vision:
+            raise self.config.refusal("model_type", f"A projector comes only from: {', '.join(VISION_TYPES)}.")
+        self.vision.describe(projector := Projector(self.config, self._files, self.decoder.sizes.width, self._tower))
+        return projector
 
     @property
     def files_used(self) -> set[Path]:
-        return self.source.files_used | self.base.files_used
+        tower = self.projector.tower_source if "projector" in vars(self) else None
+        return {path for folder in (self.source, self.base, tower) if folder for path in folder.files_used}
 
     @property
     def is_plain(self) -> bool:
@@ -86,4 +100,16 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> Weights:
         """By GGUF's names."""
-        return self.decoder.tensors(self.weights)
+        return self.decoder.tensors(
+            {name: t for name, t in self.weights.items() if not (self.vision and IN_PROJECTOR.match(name))}
+        )
+
+    @cached_property
+    def projector_weights(self) -> Weights:
+        return self.projector.complete(
+            {name: tensor for name, tensor in self.weights.items() if IN_PROJECTOR.match(name)}
+        )
+
+    @cached_property
+    def projector_tensors(self) -> Weights:
+        return self.projector.tensors(self.projector_weights)

@@ -14,7 +14,7 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 from .._chat import environment
 from .._errors import Error
 from .gguf_file import Entry, GgufFile
-from .output import check_output, whole_file
+from .output import check_output, whole_files
 from .source import read_text
 from .writer import aligned, bytes_of, description, entry, header_of
 
@@ -119,7 +119,7 @@ def edit(
     size = max((tensor.start + bytes_of(tensor.type, tensor.size) for tensor in tensors), default=0) - start
     descriptions = [description(t.name, t.shape, t.type, t.start - start) for t in tensors]
     header = header_of(_edited_entries(file, settings, removed), descriptions, alignment)
-    with source.open("rb") as old, whole_file(output, len(header) + aligned(size, alignment), force) as new:
+    with source.open("rb") as old, whole_files({output: len(header) + aligned(size, alignment)}, force) as (new,):
         new.write(header)
         old.seek(start)
         for done in range(0, size, COPIED_AT_ONCE):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .._errors import Error
+from .config import Config
 from .source import Folder
 
 HUB_TIMEOUT_SECONDS = 30
@@ -87,3 +88,18 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None) -> F
     if isinstance(model, str) and is_hub_id(location):
         return HubModel(location, revision)
     raise Error(f"{location!r} is not a folder. Give a checkpoint's folder, or a hub id such as owner/model.")
+
+
+def open_named(config: Config, field: str, beside: Folder, remedy: str, revision: str | None = None) -> Folder:
+    """Another model that a config names: a folder, also from the config's own, or a hub id."""
+    name = config.get(field)
+    if isinstance(name, str) and name and "\0" not in name:
+        for folder in (Path(name), Path(beside.location, name)):
+            if os.path.isdir(folder):  # noqa: PTH112 - false for a name that is too long, where Path raises
+                return Folder(str(folder))
+        if is_hub_id(name):
+            try:
+                return open_source(name, revision)
+            except Error as error:
+                raise config.refusal(field, f"{error} {remedy}") from None
+    raise config.refusal(field, f"That is no folder here. {remedy}")

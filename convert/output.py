@@ -1,10 +1,10 @@
-"""An output file that appears whole or not at all."""
+"""Output files that appear whole or not at all."""
 
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,22 +23,29 @@ def check_output(path: Path, force: bool, inputs: Iterable[Path] = ()) -> None:
 
 
 @contextmanager
-def whole_file(path: Path, size: int, force: bool) -> Iterator[BinaryIO]:
-    """Yields a zeroed file of this size, which takes the name `path` only if the block finishes."""
-    partial = path.with_name(f".ggsmith-{secrets.token_hex(4)}.partial")
+def whole_files(sizes: Mapping[Path, int], force: bool) -> Iterator[list[BinaryIO]]:
+    """Yields zeroed files of these sizes, in one folder. They all take their names, and only if the block finishes."""
+    first, size = next(iter(sizes)), sum(sizes.values())
+    partials = {path: path.with_name(f".ggsmith-{secrets.token_hex(4)}.partial") for path in sizes}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if (free := shutil.disk_usage(path.parent).free) < size:
-            raise Error(f"{path} needs {size / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB. Free some space.")
-        with partial.open("xb") as file:
-            try:
-                file.truncate(size)
-                yield file
+        first.parent.mkdir(parents=True, exist_ok=True)
+        if (free := shutil.disk_usage(first.parent).free) < size:
+            raise Error(f"{first} needs {size / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB. Free some space.")
+        with ExitStack() as stack:
+            files: list[BinaryIO] = []
+            for path, partial in partials.items():
+                stack.callback(partial.unlink, missing_ok=True)
+                files.append(stack.enter_context(partial.open("xb")))
+                files[-1].truncate(sizes[path])
+            yield files
+            for file in files:
                 file.flush()
                 os.fsync(file.fileno())
+            for path in sizes:
                 check_output(path, force)  # it may have appeared meanwhile
+            for path, partial in reversed(partials.items()):  # the first one is what a build waits for
                 partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
     except OSError as error:
-        raise Error(f"{path} cannot be written: {error.strerror}. Choose another output, or free some space.") from None
+        raise Error(
+            f"{first} cannot be written: {error.strerror}. Choose another output, or free some space."
+        ) from None

@@ -17,11 +17,13 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._errors import Error, naming_files
+from .._prompts import projector_beside
 from .checkpoint import Checkpoint
-from .mixes import MIXES, check_type_name
-from .output import check_output, whole_file
+from .mixes import MIXES, Mix, check_type_name
+from .output import check_output, whole_files
 from .source import Folder
 from .tokens.listing import with_model_name
+from .vision.projector import PROJECTOR_TYPES, type_of
 from .weights.tensor import BF16, F16, F32, Tensor
 from .writer import Layout, Metadata, Placed, bytes_of, entries_of, lay_out
 
@@ -31,11 +33,28 @@ Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
+class Request:
+    output: str | os.PathLike[str] | None
+    type: str
+    force: bool = False
+    base: str | os.PathLike[str] | None = None
+    name: str | None = None
+    mmproj: bool | None = None  # true for the projector alone, and false for the text model alone
+    mmproj_type: str | None = None
+    vision_tower: str | os.PathLike[str] | None = None
+
+
+@dataclass(frozen=True)
 class Conversion:
     checkpoint: Checkpoint
-    output: Path
-    layout: Layout
+    text: Path | None
+    projector: Path | None
+    layouts: dict[Path, Layout]  # the text model's first
     force: bool
+
+    @property
+    def output(self) -> Path:
+        return next(iter(self.layouts))
 
 
 def _output_path(given: str | os.PathLike[str] | None, model_name: str, type_name: str) -> Path:
@@ -49,34 +68,58 @@ def _output_path(given: str | os.PathLike[str] | None, model_name: str, type_nam
     return Path(text).with_name(name)
 
 
-@naming_files()
-def plan(
-    source: Folder,
-    output: str | os.PathLike[str] | None,
-    type_name: str,
-    force: bool,
-    base: str | os.PathLike[str] | None = None,
-    name: str | None = None,
-) -> Conversion:
-    """Finds every fault that shows without reading the weights' values."""
-    type_name = check_type_name(type_name)
-    if type_name != "auto":  # refuse before any download
-        check_output(_output_path(output, source.name, type_name), force)
-    checkpoint = Checkpoint(source, base)
+def _general_keys(checkpoint: Checkpoint, kind: str, mix: Mix) -> Metadata:
+    keys: Metadata = {"general.type": kind, "general.file_type": int(mix.file_type)}
+    keys["general.quantization_version"] = GGML_QUANT_VERSION
+    with naming_files():
+        return keys | (checkpoint.vision.pair_key(checkpoint.weights) if checkpoint.vision else {})
+
+
+def _text_layout(checkpoint: Checkpoint, mix: Mix, name: str | None) -> Layout:
     decoder, tensors = checkpoint.decoder, checkpoint.tensors
-    if type_name == "auto":
-        type_name = "bf16" if tensors["token_embd.weight"].dtype == BF16 else "f16"
-    path, mix = _output_path(output, source.name, type_name), MIXES[type_name]
-    check_output(path, force, checkpoint.files_used)
-    general: Metadata = {
-        "general.type": "model",
-        "general.file_type": int(mix.file_type),
-        "general.quantization_version": GGML_QUANT_VERSION,
-    }
-    metadata = decoder.metadata | general | checkpoint.vocabulary.metadata
+    metadata = decoder.metadata | _general_keys(checkpoint, "model", mix) | checkpoint.vocabulary.metadata
     entries = entries_of(with_model_name(metadata, name) if name else metadata)
-    typed = ((name, tensor, mix.type_of(name, tensors, decoder.sizes)) for name, tensor in tensors.items())
-    return Conversion(checkpoint, path, lay_out(entries, typed), force)
+    return lay_out(
+        entries, ((name, tensor, mix.type_of(name, tensors, decoder.sizes)) for name, tensor in tensors.items())
+    )
+
+
+def _projector_layout(checkpoint: Checkpoint, mix: Mix) -> Layout:
+    tensors = checkpoint.projector_tensors
+    entries = entries_of(checkpoint.projector.metadata | _general_keys(checkpoint, "mmproj", mix))
+    return lay_out(entries, ((name, tensor, type_of(name, tensor, mix.usual)) for name, tensor in tensors.items()))
+
+
+def _projector_type(request: Request, type_name: str) -> str:
+    if request.mmproj_type is None:
+        return type_name if type_name in PROJECTOR_TYPES else "f16"
+    if request.mmproj_type.lower() not in PROJECTOR_TYPES:
+        raise Error(f"{request.mmproj_type!r} is not a projector's type. Use one of: {', '.join(PROJECTOR_TYPES)}.")
+    return request.mmproj_type.lower()
+
+
+@naming_files()
+def plan(source: Folder, request: Request) -> Conversion:
+    """Finds every fault that shows without reading the weights' values, and what it can before they are downloaded."""
+    type_name, force = check_type_name(request.type), request.force
+    projector_type = _projector_type(request, type_name)
+    if type_name != "auto" and not request.mmproj:
+        check_output(_output_path(request.output, source.name, type_name), force)
+    checkpoint = Checkpoint(source, request.base, request.vision_tower)
+    if has_projector := bool(checkpoint.vision) if request.mmproj is None else request.mmproj:
+        _ = checkpoint.projector
+    if type_name == "auto":
+        type_name = "bf16" if checkpoint.tensors["token_embd.weight"].dtype == BF16 else "f16"
+    path = _output_path(request.output, source.name, projector_type if request.mmproj else type_name)
+    text, projector, layouts = None if request.mmproj else path, None, {}
+    if text:
+        layouts[text] = _text_layout(checkpoint, MIXES[type_name], request.name)
+    if has_projector:
+        projector = path if request.mmproj and "mmproj" in path.name else projector_beside(path)
+        layouts[projector] = _projector_layout(checkpoint, MIXES[projector_type])
+    for each in layouts:
+        check_output(each, force, checkpoint.files_used)
+    return Conversion(checkpoint, text, projector, layouts, force)
 
 
 def encode(tensor: Tensor, type_: Type, first: int, count: int) -> NDArray[np.uint8]:
@@ -88,7 +131,9 @@ def encode(tensor: Tensor, type_: Type, first: int, count: int) -> NDArray[np.ui
     return encoded
 
 
-def fill(file: BinaryIO, layout: Layout, threads: int | None = None, progress: Progress | None = None) -> None:
+def fill(
+    file: BinaryIO, layout: Layout, threads: int | None = None, advance: Callable[[int], None] | None = None
+) -> None:
     """Slabs are encoded in parallel, and each goes to its final offset: the bytes cannot depend on the threads."""
     threads = _native.thread_count(threads)
     _native.checked(_native.library().gs_variant())
@@ -107,23 +152,37 @@ def fill(file: BinaryIO, layout: Layout, threads: int | None = None, progress: P
     with ThreadPoolExecutor(threads) as pool:
         while done < total:
             pending.extend(pool.submit(store, *slab) for slab in islice(slabs, 4 * threads - len(pending)))
-            done += pending.popleft().result()
-            if progress:
-                progress(done, total)
+            done += (weights := pending.popleft().result())
+            if advance:
+                advance(weights)
     file.flush()
 
 
 def write(
     conversion: Conversion, threads: int | None = None, progress: Progress | None = None, verify: bool = False
 ) -> dict[str, Any] | None:
-    """With `verify`, gives the report, and a file that fails never gets its name."""
+    """With `verify`, gives the report, and files that fail never get their names."""
+    layouts, report = conversion.layouts, None
     if verify:
         from .._verify.report import check_ready, compare
 
+        if not conversion.text:
+            raise Error("a projector is verified along with its text model. Leave out --mmproj or --verify.")
         check_ready(conversion.checkpoint)
-    with whole_file(conversion.output, conversion.layout.size, conversion.force) as file:
-        fill(file, conversion.layout, threads, progress)
-        report = compare(conversion.checkpoint, Path(file.name), threads=threads) if verify else None
+    total, done = sum(placed.tensor.size for layout in layouts.values() for placed in layout.tensors), 0
+
+    def advance(weights: int) -> None:
+        nonlocal done
+        done += weights
+        if progress:
+            progress(done, total)
+
+    with whole_files({path: layout.size for path, layout in layouts.items()}, conversion.force) as files:
+        for file, layout in zip(files, layouts.values(), strict=True):
+            fill(file, layout, threads, advance)
+        if verify:
+            projector = Path(files[1].name) if conversion.projector else None
+            report = compare(conversion.checkpoint, Path(files[0].name), projector, threads=threads)
         if report and report["faults"]:
             raise Error(f"{conversion.output} was not written, since it fails verification: {report['faults'][0]}.")
     return report

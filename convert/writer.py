@@ -13,6 +13,11 @@ from .weights.tensor import Tensor
 Value = bool | int | float | str | list[bool] | list[int] | list[float] | list[str]
 Metadata = dict[str, Value]
 
+
+class Int32(int):
+    """For the few keys that llama.cpp reads as signed."""
+
+
 # The struct module's letter for each type of number.
 NUMBER_FORMATS = {
     GGUFValueType[name]: letter
@@ -24,6 +29,7 @@ NUMBER_FORMATS = {
 _ITEM_TYPES = {
     bool: GGUFValueType.BOOL,
     int: GGUFValueType.INT32,
+    Int32: GGUFValueType.INT32,
     float: GGUFValueType.FLOAT32,
     str: GGUFValueType.STRING,
 }

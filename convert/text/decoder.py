@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from ..._errors import Error
 from ..config import Config
@@ -16,7 +16,7 @@ from .sizes import Sizes
 _FIXED_EVERYWHERE: dict[str, tuple[object, ...]] = {"is_causal": (True,), "per_layer_config": ({}, [])}
 
 
-def _family_of(config: Config) -> tuple[Family, Config]:
+def _family_of(config: Config, other_types: Iterable[str]) -> tuple[Family, Config]:
     """Also gives the text model's own fields."""
     for family in FAMILIES:
         if config.get("model_type") == family.model_type:
@@ -27,7 +27,7 @@ def _family_of(config: Config) -> tuple[Family, Config]:
                 name: value for name, value in config.fields.items() if name.endswith(("_token_id", "_embeddings"))
             }
             return family, Config(config.path, config.section("text_config").fields | outer)
-    raise config.refusal("model_type", f"Use a model of a supported type: {', '.join(MODEL_TYPES)}.")
+    raise config.refusal("model_type", f"Use a model of a supported type: {', '.join([*MODEL_TYPES, *other_types])}.")
 
 
 def _unfused(weights: Weights) -> Iterator[tuple[str, Tensor]]:
@@ -46,8 +46,12 @@ def _unfused(weights: Weights) -> Iterator[tuple[str, Tensor]]:
 class Decoder:
     """Making one checks the whole config, so a model is refused before its weights are downloaded."""
 
-    def __init__(self, config: Config, vocab_size: int | None = None) -> None:
-        self.family, config = _family_of(config)
+    def __init__(
+        self, config: Config, vocab_size: int | None, renames: Mapping[str, str], other_types: Iterable[str]
+    ) -> None:
+        """`renames` are those of a model around this one. `other_types` only complete a message."""
+        self.family, config = _family_of(config, other_types)
+        self._renames = [*renames.items(), *self.family.renames.items()]
         aliases, fields = self.family.aliases, {**self.family.defaults, **config.fields}
         used = {name: alias for name, alias in aliases.items() if alias in fields}
         fields |= {name: fields[alias] for name, alias in used.items()} | (
@@ -70,7 +74,7 @@ class Decoder:
                 raise self.config.refusal(name, f"GGUF's {self.family.architecture} cannot express that. {remedy}")
 
     def usual_name(self, name: str) -> str:
-        for pattern, replacement in self.family.renames.items():
+        for pattern, replacement in self._renames:
             name = re.sub(pattern, replacement, name)
         return name if name.startswith(("model.", "transformer.", "lm_head.")) else f"model.{name}"
 

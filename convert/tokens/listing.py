@@ -93,13 +93,13 @@ def with_model_name(metadata: Metadata, name: str) -> Metadata:
     return metadata | {"general.name": name}
 
 
-def check_ids(tokenizer: Tokenizer, rows: int, needed: set[int]) -> None:
-    """A special token past the embedding may go, if nothing but its own text would ever produce it."""
+def check_ids(tokenizer: Tokenizer, rows: int, needed: set[int], spare: set[int]) -> None:
+    """A spare token may be past the embedding: an added one that nothing but its own text would ever produce."""
     ids = set(tokenizer.ids.values())
     if len(ids) < len(tokenizer.ids) or not all(type(id_) is int and id_ >= 0 for id_ in ids) or "" in tokenizer.ids:
         raise Error(f"{tokenizer.path}: tokens must have text, and each its own whole-number id. {REMEDY_DAMAGED}")
     extra = sorted(id_ for id_ in ids | needed if id_ >= rows)
-    if any(id_ in needed or id_ not in tokenizer.added or not tokenizer.added[id_].special for id_ in extra):
+    if any(id_ in needed or id_ not in spare for id_ in extra):
         raise Error(
             f"{tokenizer.path} has {extra[-1] + 1} tokens, but the model's embedding has {rows} rows. "
             "Use the tokenizer that belongs to these weights, or call resize_token_embeddings."

@@ -28,14 +28,15 @@ def _in_files(source: Folder) -> dict[str, str]:
     return {key: read_text(path) for key, name in names.items() if (path := source.find(name))}
 
 
-def find_templates(sources: Iterable[Folder]) -> dict[str, str]:
-    """By name, from the first source that has any."""
+def find_templates(sources: Iterable[Folder], sees_images: bool) -> dict[str, str]:
+    """By name, from the first source that has any. With pictures, the processor's is the one that counts."""
+    holders = (
+        ["chat_template.json", "processor_config.json", "tokenizer_config.json"]
+        if sees_images
+        else ["tokenizer_config.json", "chat_template.json"]
+    )
     for source in sources:
-        if (
-            found := _in_files(source)
-            or _in_json(source, "tokenizer_config.json")
-            or _in_json(source, "chat_template.json")
-        ):
+        if found := _in_files(source) or next(filter(None, (_in_json(source, name) for name in holders)), None):
             return found
     return {}
 

@@ -43,13 +43,13 @@ def _listed_ids(config: Config, name: str, rows: int) -> list[int]:
 
 
 class Vocabulary:
-    def __init__(self, source: Folder, template_sources: list[Folder], decoder: Decoder) -> None:
-        self._rows = decoder.sizes.vocab
+    def __init__(self, source: Folder, template_sources: list[Folder], decoder: Decoder, sees_images: bool) -> None:
+        self._rows, self._sees_images = decoder.sizes.vocab, sees_images
         self._settings, older = (
             optional_config(source, f"{x}.json") for x in ("tokenizer_config", "special_tokens_map")
         )
         self.tokenizer = tokenizer = _read_tokenizer(source, self._settings, decoder.family.model_type)
-        self.templates = find_templates(template_sources)
+        self.templates = find_templates(template_sources, sees_images)
         with expecting_layout(self._settings.path):
             for id_, token in self._settings.get("added_tokens_decoder", {}).items():
                 tokenizer.add(int(id_), token)
@@ -107,7 +107,13 @@ class Vocabulary:
             for id_, token in tokenizer.added.items()
             if id_ >= rows and any(token.text in t for t in self.templates.values())
         }
-        check_ids(tokenizer, rows, {ids["bos"], *ends, *in_templates})
+        # A picture's placeholders are replaced before the embedding, which often has no rows for them.
+        spare = {
+            id_
+            for id_, token in tokenizer.added.items()
+            if self._sees_images or (token.special and id_ not in in_templates)
+        }
+        check_ids(tokenizer, rows, {ids["bos"], *ends}, spare)
         ids = {role: id_ for role, id_ in ids.items() if id_ < rows} | dict(zip(END_KEYS, ends, strict=False))
         from_file = {f"{role}_token": self._texts.get(ids[role]) for role in ("bos", "eos")}
         wanted = {f"{role}_token": "" for role in ROLES} | self.template_variables

@@ -124,3 +124,5 @@ int32_t gs_default_threads(void) {
     const int usable = gs_usable_processors();
     return GS_MIN(GS_MAX(usable, 1), GS_MAX_THREADS);
 }
+
+int gs_team_size(const gs_team *team) { return team->workers->count; }

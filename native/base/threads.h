@@ -45,6 +45,7 @@ typedef void gs_job(gs_worker *worker, void *argument);
 
 gs_team *gs_team_create(int count);
 void gs_team_free(gs_team *team);
+int gs_team_size(const gs_team *team);
 
 /* The caller takes part as worker 0, and returns when all have finished. */
 void gs_team_run(gs_team *team, gs_job *job, void *argument);

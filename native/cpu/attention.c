@@ -1,4 +1,4 @@
-/* The F16 KV cache: RoPE writes it, and attention reads it a page at a time with an online softmax.
+/* The KV cache: RoPE writes it, and attention reads it a page at a time with an online softmax.
  *
  * Each sequence, layer and KV head has its own row of pages. A page holds 64 tokens as keys[width][64], then
  * values[64][width], where `width` is the head size padded to a tile. With the keys transposed, both of attention's
@@ -15,24 +15,26 @@ typedef struct {
     float q[QUERIES * GS_MAX_HEAD_SIZE], out[QUERIES * GS_MAX_HEAD_SIZE]; /* [query][width] */
     float scores[QUERIES][PAGE];
     float highest[QUERIES], total[QUERIES]; /* the softmax so far: out is a sum weighted by e^(score - highest) */
-    gs_range visible[QUERIES];              /* the cached tokens that the query may see */
+    gs_seen visible[QUERIES];               /* the cached tokens that the query may see */
 } queries;
 
 static int padded_width(const gs_attention *a) { return GS_ROUND_UP(a->head_size, FLOAT_TILE_COLUMNS); }
-static size_t page_values(const gs_attention *a) { return 2 * PAGE * padded_width(a); }
-static size_t head_values(const gs_frame *frame) {
-    return GS_CEIL_DIV(frame->length, PAGE) * page_values(&frame->plan->attention);
+static size_t page_bytes(const gs_attention *a) {
+    return 2 * PAGE * padded_width(a) * (a->caches_floats ? sizeof(float) : sizeof(gs_half));
+}
+static size_t head_bytes(const gs_frame *frame) {
+    return GS_CEIL_DIV(frame->length, PAGE) * page_bytes(&frame->plan->attention);
 }
 
 void gs_measure_attention(gs_frame *frame) {
     const gs_attention *a = &frame->plan->attention;
-    frame->cache_bytes = (size_t)a->layers * a->kv_heads * head_values(frame) * sizeof(gs_half);
+    frame->cache_bytes = (size_t)a->layers * a->kv_heads * head_bytes(frame);
     frame->worker_bytes = GS_MAX(frame->worker_bytes, sizeof(queries));
 }
 
-static gs_half *pages_of(const gs_frame *frame, int sequence, int layer, int kv_head) {
-    gs_half *cache = (gs_half *)(frame->cache + sequence * frame->cache_bytes);
-    return cache + ((size_t)layer * frame->plan->attention.kv_heads + kv_head) * head_values(frame);
+static uint8_t *pages_of(const gs_frame *frame, int sequence, int layer, int kv_head) {
+    uint8_t *cache = frame->cache + sequence * frame->cache_bytes;
+    return cache + ((size_t)layer * frame->plan->attention.kv_heads + kv_head) * head_bytes(frame);
 }
 
 GS_INLINE void rotate(float *head, const float *restrict turn, int pairs, int stride, int gap) {
@@ -49,9 +51,15 @@ static void prepare_head(const gs_attention *a, const gs_step *norm, const float
     else rotate(head, turn, a->rope_pairs, 2, 1);
 }
 
-static void cache_token(const gs_attention *a, gs_half *pages, int index, const float *key, const float *value) {
+static void cache_token(const gs_attention *a, uint8_t *pages, int index, const float *key, const float *value) {
     const int width = padded_width(a);
-    gs_half *keys = pages + index / PAGE * page_values(a), *values = keys + PAGE * width;
+    void *page = pages + index / PAGE * page_bytes(a);
+    if (a->caches_floats) {
+        for (int i = 0; i < a->head_size; i++) ((float *)page)[i * PAGE + index % PAGE] = key[i];
+        memcpy((float *)page + (PAGE + index % PAGE) * width, value, a->head_size * sizeof *value);
+        return;
+    }
+    gs_half *keys = page, *values = keys + PAGE * width;
     for (int i = 0; i < a->head_size; i += LANES) {
         gs_half halves[LANES];
         store_halves(halves, load_some(key + i, a->head_size - i));
@@ -81,7 +89,7 @@ void gs_rope(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
 
 /* Turns a page's scores into weights, and rescales what came before if the highest score has risen. */
 static void weigh_scores(queries *w, int query, int page_start, int width) {
-    const gs_range visible = w->visible[query];
+    const gs_seen visible = w->visible[query];
     float *scores = w->scores[query];
     vfloat top = splat(w->highest[query]), total = splat(0);
     for (int i = 0; i < PAGE; i += LANES) {
@@ -104,16 +112,16 @@ static void weigh_scores(queries *w, int query, int page_start, int width) {
     w->total[query] += sum_of_lanes(total);
 }
 
-static void attend_pages(const gs_attention *a, queries *w, int count, const gs_half *pages) {
+GS_INLINE void attend_pages(gs_type type, const gs_attention *a, queries *w, int count, const uint8_t *pages) {
     const int width = padded_width(a), length = w->visible[count - 1].end, skipped = w->visible[0].first / PAGE;
-    pages += skipped * page_values(a);
-    for (int first = skipped * PAGE; first < length; first += PAGE, pages += page_values(a)) {
+    pages += skipped * page_bytes(a);
+    for (int first = skipped * PAGE; first < length; first += PAGE, pages += page_bytes(a)) {
         const int filled = GS_MIN(PAGE, length - first);
         memset(w->scores, 0, count * sizeof *w->scores);
-        multiply_dense(GS_F16, (dense_product){*w->scores, w->q, pages, PAGE, width, PAGE, a->head_size}, count,
+        multiply_dense(type, (dense_product){*w->scores, w->q, pages, PAGE, width, PAGE, a->head_size}, count,
                        GS_ROUND_UP(filled, FLOAT_TILE_COLUMNS));
         for (int i = 0; i < count; i++) weigh_scores(w, i, first, width);
-        multiply_dense(GS_F16, (dense_product){w->out, *w->scores, pages + PAGE * width, width, PAGE, width, filled},
+        multiply_dense(type, (dense_product){w->out, *w->scores, pages + page_bytes(a) / 2, width, PAGE, width, filled},
                        count, width);
     }
 }
@@ -129,10 +137,11 @@ static void attend_queries(const gs_step *step, const gs_frame *frame, queries *
         for (int k = 0; k < a->head_size; k++) w->q[i * width + k] = q[k] * a->scale;
         w->highest[i] = -FLT_MAX; /* finite, for a first page that lies wholly before the window */
         w->total[i] = 0;
-        const int end = frame->batch->rows[t].index + 1;
-        w->visible[i] = (gs_range){step->window ? GS_MAX(end - step->window, 0) : 0, end};
+        w->visible[i] = gs_seen_by(step, &frame->batch->rows[t]);
     }
-    attend_pages(a, w, count, pages_of(frame, frame->batch->rows[first / group].sequence, step->layer, kv_head));
+    const uint8_t *pages = pages_of(frame, frame->batch->rows[first / group].sequence, step->layer, kv_head);
+    if (a->caches_floats) attend_pages(GS_F32, a, w, count, pages);
+    else attend_pages(GS_F16, a, w, count, pages);
     for (int i = 0; i < count; i++) {
         const int t = (first + i) / group, head = kv_head * group + (first + i) % group;
         float *out = gs_frame_row(frame, step->out, t) + head * a->head_size, inverse = 1 / w->total[i];
@@ -146,7 +155,7 @@ void gs_attend(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const int group = a->heads / a->kv_heads;
     gs_range blocks[GS_MAX_BATCH]; /* of consecutive tokens of one sequence */
     int count = 0;
-    for (int t = 0; t < batch->count; t++) {
+    for (int t = 0; t < gs_step_rows(step, batch); t++) {
         bool joins =
             t && batch->rows[t].sequence == batch->rows[t - 1].sequence && t - blocks[count - 1].first < QUERIES;
         if (!joins) blocks[count++].first = t;

@@ -72,9 +72,9 @@ void gs_experts(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
                    (mine.end - mine.first) * sizeof(float));
         const gs_step up = gs_expert_step(step, expert, true), down = gs_expert_step(step, expert, false);
         worker->barrier(worker);
-        gs_multiply(&up, frame, worker, inputs, hidden, count);
+        gs_multiply(&up, frame, worker, inputs, hidden, up.parts->rows, count);
         worker->barrier(worker);
-        gs_multiply(&down, frame, worker, hidden, results, count);
+        gs_multiply(&down, frame, worker, hidden, results, width, count);
         worker->barrier(worker);
         for (int v = 0; v < count; v++) {
             float *out = gs_frame_row(frame, step->out, visits[v].token);

@@ -56,11 +56,24 @@ static void multiply_part(const job *j, int part, int first, int count, float (*
         for (int i = 0; i < count; i++) sums[t][i] += matrix->bias[first + i];
 }
 
-/* Each is a form of the logistic function, since tanh(x) = 2 / (1 + e^-2x) - 1. */
+/* v times the normal distribution's mass below it, by Abramowitz and Stegun's 7.1.26, which errs by 1.5e-7. */
+GS_INLINE vfloat exact_gelu(vfloat v) {
+    static const float TERMS[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    const vfloat size = larger(v, -v), t = 1 / (1 + size * (0.3275911f * (float)M_SQRT1_2));
+    vfloat series = splat(1.061405429f);
+    for (int i = 0; i < GS_COUNT(TERMS); i++) series = multiply_add(series, t, splat(TERMS[i]));
+    const vfloat tail = 0.5f * series * t * exponential(-0.5f * v * v);
+    return v * pick(v < 0, tail, 1 - tail);
+}
+
+/* The others are forms of the logistic function, since tanh(x) = 2 / (1 + e^-2x) - 1. */
 GS_INLINE vfloat activated(const gs_step *step, vfloat v) {
     if (step->activation == GS_IDENTITY) return v;
     if (step->activation == GS_SOFT_CAP) return (2 / (1 + exponential(v * (-2 / step->scale))) - 1) * step->scale;
-    return v / (1 + exponential(step->activation == GS_SILU ? -v : -1.5957691f * v * (1 + 0.044715f * v * v)));
+    if (step->activation == GS_EXACT_GELU) return exact_gelu(v);
+    const vfloat slope = step->activation == GS_GELU ? 1.5957691f * (1 + 0.044715f * v * v)
+                                                     : splat(step->activation == GS_SILU ? 1 : 1.702f);
+    return v / (1 + exponential(-slope * v));
 }
 
 /* Computes `count` rows of a part, which starts at `column` of the output. */
@@ -80,14 +93,20 @@ static void compute_rows(const job *j, int part, int column, int first, int coun
 }
 
 void gs_multiply(const gs_step *step, const gs_frame *frame, gs_worker *worker, const float *in, float *out,
-                 int tokens) {
-    job j = {
-        .step = step, .frame = frame, .own = gs_own_scratch(frame, worker), .in = in, .out = out, .tokens = tokens};
+                 int out_width, int tokens) {
+    job j = {.step = step,
+             .frame = frame,
+             .own = gs_own_scratch(frame, worker),
+             .in = in,
+             .out = out,
+             .tokens = tokens,
+             .out_width = out_width};
     prepare_operands(&j, worker);
     const int parts = step->kind == GS_STEP_GATED ? 1 : step->part_count;
-    for (int part = 0; part < parts; part++) j.out_width += step->parts[part].rows;
+    int rows = 0;
+    for (int part = 0; part < parts; part++) rows += step->parts[part].rows;
     /* Panels shrink until each worker can expect four. */
-    const int tiles = j.out_width / TILE_ROWS;
+    const int tiles = rows / TILE_ROWS;
     const int size = GS_MIN(GS_MAX(tiles / (4 * worker->count), 1) * TILE_ROWS, PANEL_ROWS);
     int tasks = 0;
     for (int part = 0; part < parts; part++) tasks += GS_CEIL_DIV(step->parts[part].rows, size);
@@ -100,6 +119,6 @@ void gs_multiply(const gs_step *step, const gs_frame *frame, gs_worker *worker, 
 }
 
 void gs_matmul(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
-    gs_multiply(step, frame, worker, frame->buffers[step->in], frame->buffers[step->out],
-                gs_step_rows(step, frame->batch));
+    gs_multiply(step, frame, worker, frame->buffers[step->in], frame->buffers[step->out] + step->column,
+                frame->plan->widths[step->out], gs_step_rows(step, frame->batch));
 }

@@ -4,9 +4,13 @@
 
 void gs_gather(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_matrix *table = step->parts;
-    const gs_range mine = gs_share(worker, frame->batch->count);
+    const gs_range mine = gs_share(worker, gs_step_rows(step, frame->batch));
     for (int t = mine.first; t < mine.end; t++) {
         const gs_row *row = &frame->batch->rows[t];
+        if (row->embedding && !step->by_position) { /* the first step of a plan, which adds to nothing */
+            memcpy(gs_frame_row(frame, step->out, t), row->embedding, table->columns * sizeof(float));
+            continue;
+        }
         const uint8_t *data = table->data + (step->by_position ? row->position[0] : row->token) * gs_row_bytes(table);
         for (int first = 0; first < table->columns; first += SPAN) {
             const int count = GS_MIN(SPAN, table->columns - first);

@@ -29,7 +29,7 @@ gs_kernel gs_gather, gs_angles, gs_norm, gs_select, gs_matmul, gs_rope, gs_atten
 /* A norm step on one row, and a matmul or gated step on any rows, for the steps that contain one. */
 void gs_norm_row(const gs_step *step, const float *in, float *out, int width);
 void gs_multiply(const gs_step *step, const gs_frame *frame, gs_worker *worker, const float *in, float *out,
-                 int tokens);
+                 int out_width, int tokens);
 
 /* Each raises the frame's sizes to what its steps need. */
 void gs_measure_matmul(gs_frame *frame);

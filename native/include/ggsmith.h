@@ -53,6 +53,7 @@ typedef enum {
     GS_BOS_TOKEN = 4,  /* -1 when the model has none */
     GS_EOS_TOKEN = 5,  /* likewise */
     GS_ADDS_SPACE = 6, /* 1 if tokenizing puts a space before a text */
+    GS_WIDTH = 7,      /* values in a token's embedding */
 } gs_property;
 
 GS_API int64_t gs_model_property(const gs_model *model, gs_property property);
@@ -112,6 +113,61 @@ GS_API bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, f
 
 /* Forgets all but the first `length` tokens of a sequence. */
 GS_API bool gs_truncate(gs_context *context, int32_t sequence, int32_t length);
+
+/* Pictures */
+
+typedef struct gs_projector gs_projector;
+
+/* Maps a projector file, and refuses one that is not this model's. The model must outlive it. Threads may share it. */
+GS_API gs_projector *gs_projector_open(const gs_model *model, const char *path);
+GS_API void gs_projector_close(gs_projector *projector);
+
+enum { GS_MAX_PIXELS = 1 << 26, GS_IMAGE_TOKEN = -1 };
+
+/* A picture of any size. The library resizes it as the model's own processor does. */
+typedef struct {
+    int32_t width, height;
+    const uint8_t *rgb; /* [height][width][3] */
+} gs_bitmap;
+
+/* The tower sees an overview of a picture, and in some families tiles of it too. */
+typedef struct {
+    int32_t tokens;                  /* in all, without the text that the family puts around them */
+    int32_t columns, rows;           /* of the overview's tokens */
+    int32_t tile_columns, tile_rows; /* 0 without tiles */
+    int32_t overview_width, overview_height, tile_width, tile_height; /* in pixels */
+} gs_image_shape;
+
+/* Needs no pixels, and does no work. */
+GS_API bool gs_measure_image(const gs_projector *projector, int32_t width, int32_t height, gs_image_shape *shape);
+
+/* The tower's input: normalized [3][height][width] of the overview, and then of each tile, row by row. */
+GS_API bool gs_prepare_image(const gs_projector *projector, const gs_bitmap *image, float *pixels);
+
+/* Its output: [tokens][GS_WIDTH], in the prompt's order. It uses the context's threads, and changes no sequence. */
+GS_API bool gs_encode_image(gs_context *context, const gs_projector *projector, const gs_bitmap *image,
+                            float *embeddings);
+
+#define GS_MEDIA_MARKER "<__media__>"
+
+typedef struct {
+    size_t size;
+    const char *text; /* with one marker for each image, in order */
+    size_t length;
+    uint32_t flags; /* as for gs_tokenize, but GS_PARSE_SPECIAL is always on. An escape keeps a marker as text too */
+    const gs_bitmap *images;
+    size_t image_count;
+} gs_prompt;
+
+#define GS_PROMPT_DEFAULTS {sizeof(gs_prompt), NULL, 0, GS_ADD_SPECIAL, NULL, 0}
+
+/* Writes the ids, with GS_IMAGE_TOKEN for each token of a picture, and returns their count. NULL ids only counts. */
+GS_API int64_t gs_tokenize_prompt(const gs_projector *projector, const gs_prompt *prompt, int32_t *ids,
+                                  size_t capacity);
+
+/* Appends the prompt to a sequence, which gs_eval can continue. `logits` gets the rows of the last `wanted` tokens. */
+GS_API bool gs_eval_prompt(gs_context *context, const gs_projector *projector, int32_t sequence,
+                           const gs_prompt *prompt, size_t wanted, float *logits);
 
 /* Sampling. The stages run in the order of these fields. */
 

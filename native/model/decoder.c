@@ -43,7 +43,7 @@ static void read_sizes(builder *b) {
     gs_settings *s = &b->settings;
     b->model->trained_context = gs_count(s, "context_length", GS_MAX_CONTEXT, GS_REQUIRED);
     b->model->longest_context = b->family->learned_positions ? b->model->trained_context : GS_MAX_CONTEXT;
-    b->width = gs_count(s, "embedding_length", MAX_WIDTH, GS_REQUIRED);
+    b->model->width = b->width = gs_count(s, "embedding_length", MAX_WIDTH, GS_REQUIRED);
     b->hidden_width = gs_count(s, "feed_forward_length", MAX_WIDTH, GS_REQUIRED);
     if ((b->plan->experts = gs_optional_count(s, "expert_count", MAX_EXPERTS))) {
         b->plan->experts_used = gs_count(s, "expert_used_count", b->plan->experts, GS_REQUIRED);
@@ -104,8 +104,8 @@ static void add_attention(builder *b, int layer) {
     const int q = a->heads * a->head_size, kv = a->kv_heads * a->head_size, window = window_of(b, layer);
     add_norm(b, RESIDUAL, NORMED, "attn_norm");
     add(b, product_of(b, GS_STEP_MATMUL, NORMED, QKV,
-                      gs_has_weight(&b->weights, "attn_qkv") ? PARTS({"attn_qkv", q + 2 * kv})
-                                                             : PARTS({"attn_q", q}, {"attn_k", kv}, {"attn_v", kv})));
+                      gs_find_weight(&b->weights, "attn_qkv") ? PARTS({"attn_qkv", q + 2 * kv})
+                                                              : PARTS({"attn_q", q}, {"attn_k", kv}, {"attn_v", kv})));
     gs_step rope = {GS_STEP_ROPE, window && b->family->windows_own_rope ? WINDOW_ANGLES : ANGLES, QKV, .layer = layer};
     if (b->family->norms_heads) {
         rope.q_gain = gs_take_vector(&b->weights, "attn_q_norm", a->head_size, true);
@@ -164,6 +164,7 @@ static void add_gather(builder *b, const char *name, int rows, float scale, bool
 
 static void add_angles(builder *b, int out, gs_step step) {
     step.out = out;
+    if ((b->model->has_sections = b->family->has_sections)) gs_share_out_axes(b->model, &b->settings, &step);
     add(b, step);
 }
 
@@ -194,7 +195,7 @@ static void add_steps(builder *b) {
     }
     b->weights.prefix[0] = 0;
     add_norm(b, RESIDUAL, NORMED, "output_norm");
-    const char *output = gs_has_weight(&b->weights, "output") ? "output" : "token_embd";
+    const char *output = gs_find_weight(&b->weights, "output") ? "output" : "token_embd";
     gs_step logits = product_of(b, GS_STEP_MATMUL, NORMED, LOGITS, PARTS({output, vocab_size}));
     if ((logits.scale = gs_positive(&b->settings, "final_logit_softcapping", 0))) logits.activation = GS_SOFT_CAP;
     add(b, logits);
@@ -206,6 +207,8 @@ bool gs_load_decoder(gs_model *model) {
     gs_text architecture = gs_gguf_string(file, "general.architecture", NULL);
     for (int i = 0; i < GS_COUNT(GS_FAMILIES); i++)
         if (gs_text_is(architecture, GS_FAMILIES[i].architecture)) b.family = &GS_FAMILIES[i];
+    if (gs_text_is(architecture, "clip"))
+        return gs_gguf_fail(file, "is a projector. Give the text model here, and this file with --mmproj.");
     if (!b.family)
         return gs_gguf_fail(file,
                             "the architecture \"%.*s\" is not supported. Use a model that `ggsmith convert` takes.",

@@ -13,6 +13,7 @@ typedef struct {
     bool scales_embedding;  /* by the root of the width */
     bool learned_positions; /* in place of RoPE */
     bool uses_gelu;
+    bool has_sections; /* M-RoPE: RoPE's pairs are shared out among time, row and column */
     enum { GS_GATE_APART, GS_GATE_ABOVE_UP, GS_NO_GATE } gate;
     int window_period;     /* every such layer has no window, unless the file gives another pattern */
     bool windows_own_rope; /* layers with a window have their own base, and no scaling */
@@ -22,6 +23,7 @@ typedef struct {
 static const gs_family GS_FAMILIES[] = {
     {"llama", .pairs_apart = false},
     {"qwen2", .pairs_apart = true},
+    {"qwen2vl", .pairs_apart = true, .has_sections = true},
     {"qwen3", .pairs_apart = true, .norms_heads = true},
     {"qwen3moe", .pairs_apart = true, .norms_heads = true},
     {"phi3", .pairs_apart = true, .gate = GS_GATE_ABOVE_UP},

@@ -27,6 +27,7 @@ int64_t gs_model_property(const gs_model *model, gs_property property) {
     case GS_TRAINED_CONTEXT: return model->trained_context;
     case GS_BOS_TOKEN: return model->vocab.bos;
     case GS_EOS_TOKEN: return model->vocab.eos;
+    case GS_WIDTH: return model->width;
     case GS_ADDS_SPACE: return model->vocab.prefix != GS_PREFIX_NEVER;
     case GS_PARAMETER_COUNT:
     case GS_WEIGHT_BYTES:
@@ -51,7 +52,8 @@ const char *gs_model_string(const gs_model *model, const char *key, size_t *leng
 
 int64_t gs_tokenize(const gs_model *model, const char *text, size_t length, uint32_t flags, int32_t *ids,
                     size_t capacity) {
-    return gs_vocab_encode(&model->vocab, (gs_text){length ? text : "", length}, flags, ids, capacity);
+    return gs_vocab_encode(&model->vocab, (gs_text){length ? text : "", length}, flags & GS_PUBLIC_FLAGS, ids,
+                           capacity);
 }
 
 bool gs_check_token(const gs_model *model, int32_t token) {

@@ -13,6 +13,8 @@ struct gs_model {
     int32_t trained_context;
     int32_t longest_context; /* learned positions end with their table */
     int32_t short_context;   /* a longer sequence has LongRoPE's long frequencies throughout; 0 for other models */
+    int32_t width;
+    bool has_sections; /* a picture's tokens have their row and column in their positions */
 };
 
 /* Reads the vocabulary and builds the plan of a decoder-only text model, from its open file. */

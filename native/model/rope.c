@@ -45,7 +45,7 @@ gs_step gs_scaled_angles(gs_model *model, gs_settings *s, gs_weights *weights) {
     const float stretch = is_none ? 1 : gs_positive(s, "rope.scaling.factor", gs_positive(s, "rope.scale_linear", 1));
     const float magnitude = gs_positive(s, "rope.scaling.attn_factor", 1);
     const int original = gs_count(s, "rope.scaling.original_context_length", GS_MAX_CONTEXT, model->trained_context);
-    if (gs_has_weight(weights, "rope_factors_long")) {
+    if (gs_find_weight(weights, "rope_factors_long")) {
         model->short_context = original;
         const float *when_short = gs_take_vector(weights, "rope_factors_short", pairs, true);
         const float *when_long = gs_take_vector(weights, "rope_factors_long", pairs, true);
@@ -56,4 +56,15 @@ gs_step gs_scaled_angles(gs_model *model, gs_settings *s, gs_weights *weights) {
     if (is_yarn) unstretch_fast_pairs(frequencies, pairs, base, stretch, original);
     return angles_of(model, frequencies, frequencies,
                      is_yarn ? magnitude * (1 + 0.1f * logf(GS_MAX(stretch, 1))) : magnitude);
+}
+
+void gs_share_out_axes(gs_model *model, gs_settings *s, gs_step *angles) {
+    const gs_entry *sections = gs_gguf_array(s->file, gs_key(s, "rope.dimension_sections"), false, true);
+    const int pairs = model->plan.attention.rope_pairs;
+    uint8_t *axes = gs_gguf_alloc(s->file, pairs, 1);
+    int pair = 0;
+    for (size_t axis = 0; !s->file->failed && axis < GS_MIN(sections->count, GS_POSITION_AXES); axis++)
+        for (int i = 0; i < gs_entry_number(sections, axis) && pair < pairs; i++) axes[pair++] = (uint8_t)axis;
+    if (pair < pairs) gs_gguf_fail(s->file, "%s covers %d of %d pairs." GS_REMEDY_DAMAGED, s->key, pair, pairs);
+    angles->axes = axes;
 }

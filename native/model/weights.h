@@ -18,11 +18,19 @@ gs_matrix gs_take_matrix(gs_weights *weights, const char *name, int rows, int co
 /* Takes a stack of matrices with no biases, and gives the first. */
 gs_matrix gs_take_matrices(gs_weights *weights, const char *name, int count, int rows, int columns);
 
-bool gs_has_weight(const gs_weights *weights, const char *name);
+/* NAME.weight, without taking it; NULL when absent. */
+const gs_tensor *gs_find_weight(const gs_weights *weights, const char *name);
 
 /* Each takes an F32 vector; NULL when absent. */
 const float *gs_take_bias(gs_weights *weights, const char *name, int length);
 const float *gs_take_vector(gs_weights *weights, const char *name, int length, bool required);
+
+/* For names that do not end in .weight. The vector may be absent. */
+gs_matrix gs_take_bare_matrix(gs_weights *weights, const char *name, int rows, int columns);
+const float *gs_take_bare_vector(gs_weights *weights, const char *name, int length);
+
+/* Lets the file hold tensors that start so, and that llama.cpp does not use either. */
+void gs_skip_weights(gs_weights *weights, const char *prefix);
 
 /* A tensor that no step uses would change the answer in an engine that knows it, so it is refused. */
 bool gs_all_weights_taken(gs_weights *weights);

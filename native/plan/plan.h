@@ -15,13 +15,13 @@ typedef struct {
 static inline size_t gs_row_bytes(const gs_matrix *matrix) { return gs_bytes_of(matrix->type, matrix->columns); }
 
 typedef enum {
-    GS_STEP_GATHER,    /* out = scale * the row of parts[0] that the token, or its position, names */
+    GS_STEP_GATHER,    /* out = scale * the row of parts[0] that the token or its position names, or a given row */
     GS_STEP_ANGLES,    /* out = magnitude * the cosine and sine of each RoPE pair's angle, interleaved */
     GS_STEP_NORM,      /* out = in / rms(in) * gain + shift, after taking off the mean if it `centers` */
     GS_STEP_MATMUL,    /* out = activation(each part times `in`, plus its bias), side by side */
     GS_STEP_GATED,     /* out = activation(parts[0] * in + bias) * (parts[1] * in + bias) */
     GS_STEP_ROPE,      /* in `out` = [Q K V], norms and rotates Q and K, and caches K and V; `in` has the angles */
-    GS_STEP_ATTENTION, /* out = attention of Q in `in` over its sequence's cache, up to and including the token */
+    GS_STEP_ATTENTION, /* out = attention of Q in `in` over the part of its sequence's cache that it sees */
     GS_STEP_SELECT,    /* moves the rows of `out` whose logits are wanted to its top */
     GS_STEP_ROUTE,     /* out = the experts with the highest scores in `in`, best first, then those scores' softmax */
     GS_STEP_EXPERTS,   /* out += each routed expert's share of parts[2] * the gated product of parts[0] and [1] */
@@ -29,19 +29,23 @@ typedef enum {
 } gs_step_kind;
 
 /* GELU is the tanh form. The soft cap is scale * tanh(x / scale). */
-typedef enum { GS_IDENTITY, GS_SILU, GS_GELU, GS_SOFT_CAP } gs_activation;
+typedef enum { GS_IDENTITY, GS_SILU, GS_GELU, GS_EXACT_GELU, GS_QUICK_GELU, GS_SOFT_CAP } gs_activation;
+
+/* Text sees up to and including itself. A patch of a picture sees its group. */
+typedef enum { GS_SEES_EARLIER, GS_SEES_PICTURE, GS_SEES_WINDOW, GS_SIGHTS } gs_sight;
 
 /* RoPE's pair i is values 2i and 2i + 1 of each head, or with `pairs_apart` values i and i + rope_pairs. */
 typedef struct {
     int layers, heads, kv_heads, head_size, rope_pairs;
     float scale;
     bool pairs_apart;
+    bool caches_floats; /* F32 in place of F16, whose range a tower's keys and values may outgrow */
 } gs_attention;
 
 typedef struct {
     gs_step_kind kind;
     int in, out;
-    bool selected;    /* runs on the rows that a select step kept */
+    bool selected;    /* runs on the rows that a select step kept, or on a resampler's queries */
     bool accumulates; /* a gather, norm or matmul adds its result to `out` */
     float epsilon;    /* of a norm, also of those in RoPE */
     union {
@@ -51,6 +55,7 @@ typedef struct {
             gs_activation activation;
             float scale;
             bool by_position;
+            int column; /* where in `out` a matmul starts */
             int routes; /* the buffer that a route step filled */
         };
         struct {
@@ -63,8 +68,9 @@ typedef struct {
             bool centers;
         };
         struct {
-            int layer;                    /* whose cache RoPE and attention use */
-            int window;                   /* the most tokens that one sees, with itself; 0 is all */
+            int layer;  /* whose cache RoPE and attention use */
+            int window; /* the most tokens that one sees, with itself; 0 is all */
+            gs_sight sight;
             const float *q_gain, *k_gain; /* [head_size] of an RMS norm on each head, or NULL */
         };
     };
@@ -80,10 +86,16 @@ typedef struct {
 } gs_plan;
 
 typedef struct {
+    int32_t first, end;
+} gs_seen;
+
+typedef struct {
     int32_t token, sequence;
     int32_t index; /* order in the sequence: the place in the cache, and the causal mask */
     int32_t position[GS_POSITION_AXES];
-    bool is_long; /* its sequence has outgrown LongRoPE's short frequencies */
+    bool is_long;                  /* its sequence has outgrown LongRoPE's short frequencies */
+    const float *embedding;        /* of a picture's token, in place of the table's row */
+    gs_seen groups[GS_SIGHTS - 1]; /* what a patch sees, for each sight past the first */
 } gs_row;
 
 /* One pass over the plan. */
@@ -95,6 +107,13 @@ typedef struct {
 
 static inline int gs_step_rows(const gs_step *step, const gs_batch *batch) {
     return step->selected ? batch->selected_count : batch->count;
+}
+
+/* The cached tokens that a row's attention covers. Neither end falls from one row of a sequence to the next. */
+static inline gs_seen gs_seen_by(const gs_step *step, const gs_row *row) {
+    if (step->sight != GS_SEES_EARLIER) return row->groups[step->sight - 1];
+    const int32_t end = row->index + 1;
+    return (gs_seen){step->window && step->window < end ? end - step->window : 0, end};
 }
 
 /* One of an expert's two products, as a step of its own: the gated one, or the one that follows it. */

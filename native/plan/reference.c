@@ -18,6 +18,8 @@ static double activated(const gs_step *step, double x) {
     switch (step->activation) {
     case GS_SILU: return x / (1 + exp(-x));
     case GS_GELU: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case GS_EXACT_GELU: return x / 2 * (1 + erf(x / sqrt(2)));
+    case GS_QUICK_GELU: return x / (1 + exp(-1.702 * x));
     case GS_SOFT_CAP: return step->scale * tanh(x / step->scale);
     default: return x;
     }
@@ -30,7 +32,8 @@ static void gather(const gs_step *step, const gs_row *row, float *out) {
     float *values = malloc(table->columns * sizeof *values);
     gs_dequantize(table->type, table->data + (step->by_position ? row->position[0] : row->token) * gs_row_bytes(table),
                   table->columns, values);
-    for (int i = 0; i < table->columns; i++) put(step, out + i, (double)values[i] * step->scale);
+    for (int i = 0; i < table->columns; i++)
+        put(step, out + i, row->embedding && !step->by_position ? row->embedding[i] : (double)values[i] * step->scale);
     free(values);
 }
 
@@ -104,16 +107,19 @@ static void rope(const gs_reference *state, const gs_step *step, const gs_row *r
             values[second] = x * turn[2 * i + 1] + y * turn[2 * i];
         }
     }
-    for (int i = 0; i < 2 * a->kv_heads * a->head_size; i++)
+    for (int i = 0; i < 2 * a->kv_heads * a->head_size; i++) {
+        const float value = qkv[a->heads * a->head_size + i];
         cached(state, step, row, row->index)[i] =
-            gs_half_to_float(gs_half_from_float(qkv[a->heads * a->head_size + i]));
+            a->caches_floats ? value : gs_half_to_float(gs_half_from_float(value));
+    }
 }
 
 static void attend(const gs_reference *state, const gs_step *step, const gs_row *row, const float *q, float *out) {
     const gs_attention *a = &state->plan->attention;
     for (int head = 0; head < a->heads; head++, q += a->head_size, out += a->head_size) {
         double total = 0, sums[GS_MAX_HEAD_SIZE] = {0};
-        for (int index = 0; index <= row->index; index++) {
+        const gs_seen seen = step->sight ? row->groups[step->sight - 1] : (gs_seen){0, row->index + 1};
+        for (int index = seen.first; index < seen.end; index++) {
             if (step->window && row->index - index >= step->window) continue;
             const float *key = cached(state, step, row, index) + head / (a->heads / a->kv_heads) * a->head_size;
             const float *value = key + a->kv_heads * a->head_size;
@@ -137,7 +143,7 @@ void gs_reference_step(const gs_reference *state, const gs_step *step, const gs_
         case GS_STEP_GATHER: gather(step, row, out); break;
         case GS_STEP_ANGLES: angles(step, row, out, state->plan->attention.rope_pairs); break;
         case GS_STEP_NORM: norm(step, in, out, (int)width); break;
-        case GS_STEP_MATMUL: matmul(step, in, out); break;
+        case GS_STEP_MATMUL: matmul(step, in, out + step->column); break;
         case GS_STEP_GATED: gated(step, in, out); break;
         case GS_STEP_ROPE: rope(state, step, row, in, out); break;
         case GS_STEP_ATTENTION: attend(state, step, row, in, out); break;

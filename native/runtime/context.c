@@ -1,10 +1,11 @@
 /* Contexts: keeps each sequence's length, and cuts inputs into batches for the back end. */
+#include "runtime/context.h"
+
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "model/model.h"
 #include "runtime/cpu_backend.h"
 
 enum { MAX_SEQUENCES = 256, LONGEST_DEFAULT_CONTEXT = 32768 };
@@ -15,6 +16,7 @@ struct gs_context {
     int32_t used[MAX_SEQUENCES];
     bool is_long[MAX_SEQUENCES]; /* which of LongRoPE's frequencies the cache was made with */
     gs_input *history;           /* [sequence][length], only for LongRoPE */
+    int32_t *next_positions;     /* [sequence][length] after each token, only for M-RoPE */
     gs_batch batch;
     gs_cpu_backend cpu;
 };
@@ -33,6 +35,17 @@ static bool settle_options(gs_context_options *options, const gs_model *model) {
            in_range("the number of threads", options->threads, 1, GS_MAX_THREADS);
 }
 
+static bool take_memory(gs_context *context) {
+    const gs_model *model = context->model;
+    const gs_context_options *options = &context->options;
+    const size_t tokens = (size_t)options->sequences * options->length;
+    gs_cpu_backend *cpu = &context->cpu;
+    return gs_cpu_open(cpu, &model->plan, gs_team_create(options->threads), options->sequences, options->length,
+                       GS_MAX_BATCH) &&
+           (!model->short_context || (context->history = GS_NEW(&cpu->arena, gs_input, tokens))) &&
+           (!model->has_sections || (context->next_positions = GS_NEW(&cpu->arena, int32_t, tokens)));
+}
+
 gs_context *gs_context_create(const gs_model *model, const gs_context_options *given) {
     gs_context_options options = given ? *given : (gs_context_options)GS_CONTEXT_DEFAULTS;
     if (!settle_options(&options, model)) return NULL;
@@ -43,20 +56,25 @@ gs_context *gs_context_create(const gs_model *model, const gs_context_options *g
     }
     context->model = model;
     context->options = options;
-    if (gs_cpu_open(&context->cpu, &model->plan, options.sequences, options.length, options.threads) &&
-        (!model->short_context ||
-         (context->history = GS_NEW(&context->cpu.arena, gs_input, (size_t)options.sequences * options.length))))
-        return context;
+    if (take_memory(context)) return context;
     gs_context_free(context);
     return NULL;
 }
 
 void gs_context_free(gs_context *context) {
-    if (context) gs_cpu_close(&context->cpu);
+    if (!context) return;
+    gs_team_free(context->cpu.team);
+    gs_cpu_close(&context->cpu);
     free(context);
 }
 
 int32_t gs_context_length(const gs_context *context) { return context->options.length; }
+
+gs_team *gs_team_of(const gs_context *context, const gs_model *model) {
+    if (context->model == model) return context->cpu.team;
+    gs_fail("the projector was opened against another model than the context's.");
+    return NULL;
+}
 
 static bool check_sequence(const gs_context *context, int32_t sequence) {
     return in_range("the sequence", sequence, 0, context->options.sequences - 1);
@@ -78,7 +96,11 @@ static bool check_inputs(const gs_context *context, const gs_input *inputs, size
     return true;
 }
 
-static bool are_finite(const float *values, size_t count) {
+bool gs_check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits) {
+    return check_inputs(context, inputs, count, logits, (size_t[MAX_SEQUENCES]){0});
+}
+
+bool gs_are_finite(const float *values, size_t count) {
     int unbounded = 0;
     for (size_t i = 0; i < count; i++) unbounded |= !(fabsf(values[i]) <= FLT_MAX);
     return !unbounded;
@@ -88,26 +110,39 @@ static gs_input *history_of(const gs_context *context, int32_t sequence) {
     return context->history + (size_t)sequence * context->options.length;
 }
 
+/* With M-RoPE, a picture's tokens share a position and add their row and column to it. */
+static void place(gs_context *context, gs_row *row, const gs_pictured *pictured) {
+    const gs_pictured own = pictured && pictured->embedding ? *pictured : (gs_pictured){.advance = 1};
+    row->embedding = own.embedding;
+    if (!context->next_positions) return;
+    int32_t *next = context->next_positions + (size_t)row->sequence * context->options.length + row->index;
+    const int32_t start = row->position[0] = row->index ? next[-1] : 0;
+    row->position[1] = start + own.row, row->position[2] = start + own.column, *next = start + own.advance;
+}
+
 /* Returns the number of logits written. */
-static size_t run_batch(gs_context *context, const gs_input *inputs, int count, float *logits) {
+static size_t run_batch(gs_context *context, const gs_input *inputs, const gs_pictured *pictured, int count,
+                        float *logits) {
     gs_batch *batch = &context->batch;
     batch->count = count;
     batch->selected_count = 0;
     for (int i = 0; i < count; i++) {
         const int32_t token = inputs[i].token, sequence = inputs[i].sequence, index = context->used[sequence]++;
-        batch->rows[i] = (gs_row){token, sequence, index, {index, index, index}, context->is_long[sequence]};
+        batch->rows[i] = (gs_row){token, sequence, index, {index, index, index}, .is_long = context->is_long[sequence]};
+        place(context, &batch->rows[i], pictured ? pictured + i : NULL);
         if (context->history) history_of(context, sequence)[index] = (gs_input){token, sequence, false};
         if (inputs[i].wants_logits) batch->selected[batch->selected_count++] = i;
     }
-    gs_cpu_run(&context->cpu, batch, logits);
+    gs_cpu_run(&context->cpu, batch, 1, logits);
     return (size_t)batch->selected_count * context->model->vocab.size;
 }
 
-static size_t run_inputs(gs_context *context, const gs_input *inputs, size_t count, float *logits) {
+static size_t run_inputs(gs_context *context, const gs_input *inputs, const gs_pictured *pictured, size_t count,
+                         float *logits) {
     size_t written = 0;
     for (size_t done = 0; done < count; done += GS_MAX_BATCH)
-        written += run_batch(context, inputs + done, (int)GS_MIN(count - done, GS_MAX_BATCH),
-                             logits ? logits + written : NULL);
+        written += run_batch(context, inputs + done, pictured ? pictured + done : NULL,
+                             (int)GS_MIN(count - done, GS_MAX_BATCH), logits ? logits + written : NULL);
     return written;
 }
 
@@ -119,20 +154,25 @@ static void choose_frequencies(gs_context *context, int32_t sequence, size_t add
     if (is_long == context->is_long[sequence]) return;
     context->is_long[sequence] = is_long;
     context->used[sequence] = 0;
-    run_inputs(context, history_of(context, sequence), used, NULL);
+    run_inputs(context, history_of(context, sequence), NULL, used, NULL);
 }
 
-bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, float *logits) {
+bool gs_eval_pictured(gs_context *context, const gs_input *inputs, const gs_pictured *pictured, size_t count,
+                      float *logits) {
     if (!count) return true;
     size_t added[MAX_SEQUENCES] = {0};
     if (!check_inputs(context, inputs, count, logits, added)) return false;
     for (int32_t i = 0; context->history && i < context->options.sequences; i++)
         if (added[i]) choose_frequencies(context, i, added[i]);
-    const size_t written = run_inputs(context, inputs, count, logits);
-    if (are_finite(logits, written)) return true;
+    const size_t written = run_inputs(context, inputs, pictured, count, logits);
+    if (gs_are_finite(logits, written)) return true;
     for (size_t i = 0; i < count; i++) context->used[inputs[i].sequence]--;
     return gs_fail("%s: the logits are not finite, so its weights are damaged." GS_REMEDY_DAMAGED,
                    context->model->file.path);
+}
+
+bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, float *logits) {
+    return gs_eval_pictured(context, inputs, NULL, count, logits);
 }
 
 bool gs_truncate(gs_context *context, int32_t sequence, int32_t length) {

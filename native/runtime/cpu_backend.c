@@ -2,38 +2,45 @@
 
 #include "runtime/variants.h"
 
-bool gs_cpu_open(gs_cpu_backend *cpu, const gs_plan *plan, int sequences, int length, int threads) {
-    *cpu = (gs_cpu_backend){.kernels = gs_chosen_kernels(), .frame = {.plan = plan, .length = length}};
-    if (!cpu->kernels) return false;
+bool gs_cpu_open(gs_cpu_backend *cpu, const gs_plan *plan, gs_team *team, int sequences, int length, int rows) {
+    *cpu = (gs_cpu_backend){.kernels = gs_chosen_kernels(), .team = team, .frame = {.plan = plan, .length = length}};
+    if (!cpu->kernels || !team) return false;
     gs_frame *frame = &cpu->frame;
     cpu->kernels->measure(frame);
     for (int i = 0; i < GS_MAX_BUFFERS; i++)
-        if (i != plan->output &&
-            !(frame->buffers[i] = GS_NEW(&cpu->arena, float, (size_t)GS_MAX_BATCH * plan->widths[i])))
+        if (i != plan->output && !(frame->buffers[i] = GS_NEW(&cpu->arena, float, (size_t)rows * plan->widths[i])))
             return false;
     return (frame->cache = gs_arena_alloc(&cpu->arena, sequences, frame->cache_bytes)) &&
            (frame->shared_scratch = gs_arena_alloc(&cpu->arena, 1, frame->shared_bytes)) &&
-           (frame->worker_scratch = gs_arena_alloc(&cpu->arena, threads, frame->worker_bytes)) &&
-           (cpu->team = gs_team_create(threads));
+           (frame->worker_scratch = gs_arena_alloc(&cpu->arena, gs_team_size(team), frame->worker_bytes));
 }
 
-void gs_cpu_close(gs_cpu_backend *cpu) {
-    gs_team_free(cpu->team);
-    gs_arena_free(&cpu->arena);
+void gs_cpu_close(gs_cpu_backend *cpu) { gs_arena_free(&cpu->arena); }
+
+static void run_step(gs_cpu_backend *cpu, const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    cpu->kernels->steps[step->kind](step, frame, worker);
+    worker->barrier(worker);
+}
+
+static gs_frame frame_of_batch(gs_frame frame, int batch) {
+    frame.batch += batch;
+    for (int i = 0; i < GS_MAX_BUFFERS; i++) frame.buffers[i] = gs_frame_row(&frame, i, batch * GS_MAX_BATCH);
+    return frame;
 }
 
 static void run_steps(gs_worker *worker, void *argument) {
-    const gs_cpu_backend *cpu = argument;
+    gs_cpu_backend *cpu = argument;
     const gs_plan *plan = cpu->frame.plan;
-    for (const gs_step *step = plan->steps; step < plan->steps + plan->step_count; step++) {
-        if (!gs_step_rows(step, cpu->frame.batch)) continue;
-        cpu->kernels->steps[step->kind](step, &cpu->frame, worker);
-        worker->barrier(worker);
-    }
+    for (const gs_step *step = plan->steps; step < plan->steps + plan->step_count; step++)
+        for (int batch = 0; batch < cpu->batches && gs_step_rows(step, cpu->frame.batch + batch); batch++) {
+            const gs_frame frame = batch ? frame_of_batch(cpu->frame, batch) : cpu->frame;
+            run_step(cpu, step, &frame, worker);
+        }
 }
 
-void gs_cpu_run(gs_cpu_backend *cpu, const gs_batch *batch, float *output) {
-    cpu->frame.batch = batch;
+void gs_cpu_run(gs_cpu_backend *cpu, const gs_batch *batches, int count, float *output) {
+    cpu->frame.batch = batches;
+    cpu->batches = count;
     cpu->frame.buffers[cpu->frame.plan->output] = output;
     gs_team_run(cpu->team, run_steps, cpu);
 }

@@ -103,9 +103,10 @@ int64_t gs_vocab_encode(const gs_vocab *vocab, gs_text text, uint32_t flags, int
     bool done = (e.nfc_work = GS_NEW(&arena, uint64_t, vocab->uses_nfc * 2 * text.length)) &&
                 (e.composed = GS_NEW(&arena, char, room)) && (e.normalized = GS_NEW(&arena, char, room)) &&
                 (e.marked = GS_NEW(&arena, char, room));
-    if ((flags & GS_ADD_SPECIAL) && vocab->adds_bos) gs_emit(m, vocab->bos);
-    if (done) cut_at_added(&e, &vocab->raw, text, true, normalize);
-    if ((flags & GS_ADD_SPECIAL) && vocab->adds_eos) gs_emit(m, vocab->eos);
+    const bool is_first = !(flags & GS_FOLLOWS_TOKENS), is_last = !(flags & GS_PRECEDES_TOKENS);
+    if ((flags & GS_ADD_SPECIAL) && is_first && vocab->adds_bos) gs_emit(m, vocab->bos);
+    if (done) cut_at_added(&e, &vocab->raw, text, is_first, normalize);
+    if ((flags & GS_ADD_SPECIAL) && is_last && vocab->adds_eos) gs_emit(m, vocab->eos);
     gs_arena_free(&arena);
     gs_arena_free(&m->arena);
     if (m->count > capacity) done = gs_fail("the text has %zu tokens, and there is room for %zu.", m->count, capacity);

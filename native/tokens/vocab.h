@@ -42,5 +42,8 @@ typedef struct {
 
 bool gs_vocab_load(gs_vocab *vocab, gs_gguf *file);
 
+/* Two more flags, for a text that is one part of a prompt: it does not start that, or does not end it. */
+enum { GS_PUBLIC_FLAGS = 0xffff, GS_FOLLOWS_TOKENS = 1 << 16, GS_PRECEDES_TOKENS = 1 << 17 };
+
 /* As gs_tokenize. */
 int64_t gs_vocab_encode(const gs_vocab *vocab, gs_text text, uint32_t flags, int32_t *ids, size_t capacity);

@@ -26,7 +26,7 @@ def random_ids(count):
 
 
 def test_every_family_has_a_config_here():
-    assert EVERY_FEATURE.keys() == {family.model_type for family in text.FAMILIES}
+    assert {*EVERY_FEATURE, "qwen2_vl_text"} == {family.model_type for family in text.FAMILIES}
 
 
 @pytest.mark.parametrize("model_type", EVERY_FEATURE)

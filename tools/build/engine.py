@@ -12,7 +12,7 @@ from . import consumers, variants
 from .errors import stop
 from .project import Project
 
-LIBRARY_FOLDERS = ("base", "format", "tokens", "model", "runtime")
+LIBRARY_FOLDERS = ("base", "format", "tokens", "pictures", "model", "runtime")
 
 # The run path that leads from bin/ to lib/. Windows has none, and keeps its libraries in bin/.
 _RUN_PATHS = {"linux": "$ORIGIN/../lib", "macos": "@loader_path/../lib"}

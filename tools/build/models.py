@@ -29,6 +29,7 @@ def declare(project: Project, built: Engine) -> list[Path]:
     try:
         from ggsmith._convert import checkpoint, hub, mixes
         from ggsmith._errors import Error, naming_files
+        from ggsmith._prompts import projector_beside
     except ImportError as error:
         stop(f"gguf needs ggsmith in {sys.executable} ({error}). Run `pip install -e '.[verify]'`.")
     logging.getLogger("ggsmith").disabled = True  # each conversion gives the warnings
@@ -36,7 +37,7 @@ def declare(project: Project, built: Engine) -> list[Path]:
         with naming_files():
             types = dict.fromkeys(map(mixes.check_type_name, listed(options.types)))
             source = checkpoint.Checkpoint(hub.open_source(options.model, options.revision or None))
-            _ = source.weights  # which finds the shards
+            _ = source.projector_weights if source.vision else source.weights  # which finds the files
     except Error as error:
         stop(str(error))
     used, outputs = (
@@ -49,7 +50,8 @@ def declare(project: Project, built: Engine) -> list[Path]:
         words = [sys.executable, "-m", "ggsmith", "convert", "--verify", f"--type={name}", f"--output={output}"]
         words += [f"--revision={options.revision}"] * bool(options.revision) + ["--", options.model]
         key = [name, [path.name for path in used]]
-        commands.run("convert", [output], [*used, *_converter_files(project, built)], words, key, env=env)
+        made = [output, projector_beside(output)] if source.vision else [output]
+        commands.run("convert", made, [*used, *_converter_files(project, built)], words, key, env=env)
     # One at a time: each uses every core, and holds the model in memory to verify it.
     env.SideEffect(commands.node(project.out / "gguf/turn"), [commands.node(output) for output in outputs])
     return outputs

@@ -5,6 +5,7 @@ from ._converting import convert, verify
 from ._errors import Error
 from ._model import Model
 from ._native import info, inspect
+from ._prompts import Prompt
 from ._sampling import Sampling
 
-__all__ = ["Error", "Model", "Sampling", "audit", "convert", "info", "inspect", "verify"]
+__all__ = ["Error", "Model", "Prompt", "Sampling", "audit", "convert", "info", "inspect", "verify"]

@@ -1,4 +1,4 @@
-"""The commands that make, check and change GGUF files: `convert`, `verify` and `edit`."""
+"""The commands that make, check and change GGUF files: `convert`, `verify`, `edit` and `surgery`."""
 
 import argparse
 import json
@@ -28,7 +28,6 @@ _UNSUPPORTED = {
     "Use --outtype q8_0.": ("--fp8-as-q8",),
     "Leave it out; the answers are the same.": ("--fuse-gate-up-exps", "--fuse-qkv"),
     "Leave it out to convert a text model.": (
-        "--mmproj",
         "--mtp",
         "--dspark",
         "--target-model-dir",
@@ -45,8 +44,9 @@ class _Unsupported(argparse.Action):
 class _PrintFamilies(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         from ._convert.text import MODEL_TYPES
+        from ._convert.vision import VISION_TYPES
 
-        print("\n".join(MODEL_TYPES))
+        print("\n".join([*MODEL_TYPES, *VISION_TYPES]))
         parser.exit()
 
 
@@ -66,6 +66,9 @@ def _add_source(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", metavar="MODEL", help="the folder or hub id of a checkpoint or a LoRA adapter")
     command.add_argument("--revision", help="a branch, tag or commit of a hub id")
     command.add_argument("--base", metavar="MODEL", help="an adapter's base (default: the one that it names)")
+    command.add_argument(
+        "--vision-tower", metavar="MODEL", help="an original LLaVA's tower (default: the one that it has or names)"
+    )
     command.add_argument("-t", "--threads", type=int, metavar="N", help="default: all available")
 
 
@@ -78,6 +81,14 @@ def add_convert_options(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument("--force", action="store_true", help="replace an existing output")
     command.add_argument("--dry-run", action="store_true", help="show the tensors and the size, and write nothing")
+    parts = command.add_mutually_exclusive_group()
+    parts.add_argument("--mmproj", action="store_const", const=True, help="write only a vision model's projector")
+    parts.add_argument(
+        "--no-mmproj", dest="mmproj", action="store_const", const=False, help="write only its text model"
+    )
+    command.add_argument(
+        "--mmproj-type", metavar="TYPE", help="f32, f16 or q8_0 (default: --type if it is one of those, else f16)"
+    )
     command.add_argument("--model-name", type=text_argument, metavar="NAME", help="the file's general.name")
     command.add_argument("--print-supported-models", action=_PrintFamilies, nargs=0, help="list the model types")
     command.add_argument("--outfile", action=_Outfile, help="as -o, but the default type is auto")
@@ -95,18 +106,22 @@ def convert(args: argparse.Namespace) -> None:
         hub.open_source(args.model, args.revision),
         args.default_type if args.type is None else args.type,
     )
-    conversion = pipeline.plan(source, args.output, type_name, args.force, args.base, args.model_name)
+    request = pipeline.Request(
+        args.output, type_name, args.force, args.base, args.model_name, args.mmproj, args.mmproj_type, args.vision_tower
+    )
+    conversion = pipeline.plan(source, request)
     if args.dry_run:
-        tensors = [
-            {
-                "name": p.name,
-                "type": p.type.name,
-                "shape": p.tensor.shape[::-1],
-                "bytes": writer.bytes_of(p.type, p.tensor.size),
-            }
-            for p in conversion.layout.tensors
-        ]
-        print(f"{_reports.tensor_report(tensors, conversion.layout.size)}\nwould write {conversion.output}")
+        for path, layout in conversion.layouts.items():
+            tensors = [
+                {
+                    "name": p.name,
+                    "type": p.type.name,
+                    "shape": p.tensor.shape[::-1],
+                    "bytes": writer.bytes_of(p.type, p.tensor.size),
+                }
+                for p in layout.tensors
+            ]
+            print(f"{_reports.tensor_report(tensors, layout.size)}\nwould write {path}")
         return
     with progress_display(conversion) as progress:
         report = pipeline.write(conversion, args.threads, progress, args.verify)
@@ -117,12 +132,17 @@ def convert(args: argparse.Namespace) -> None:
 def add_verify_options(command: argparse.ArgumentParser) -> None:
     _add_source(command)
     command.add_argument("file", metavar="GGUF")
+    parts = command.add_mutually_exclusive_group()
+    parts.add_argument(
+        "--mmproj", default=True, metavar="GGUF", help="default: mmproj-<the file's name>, if it is there"
+    )
+    parts.add_argument("--no-mmproj", dest="mmproj", action="store_false", help="check only the text model")
     command.add_argument("--no-logits", action="store_true", help="run no model, for one that outgrows the memory")
     command.add_argument("--json", action="store_true")
 
 
 def verify(args: argparse.Namespace) -> None:
-    options = {name: getattr(args, name) for name in ("revision", "base", "threads")}
+    options = {name: getattr(args, name) for name in ("revision", "base", "mmproj", "vision_tower", "threads")}
     report = _converting.verify(args.model, args.file, logits=not args.no_logits, **options)
     print(json.dumps(report) if args.json else _reports.verify_report(args.file, args.model, report), flush=True)
     if report["faults"]:
@@ -144,3 +164,18 @@ def edit(args: argparse.Namespace) -> None:
 
     edit.edit(args.file, args.output, args.set, args.remove, args.chat_template, args.force)
     print(f"wrote {args.output}", file=sys.stderr)
+
+
+def add_surgery_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="a LLaVA checkpoint's folder or hub id")
+    command.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
+    command.add_argument("--revision", help="a branch, tag or commit of a hub id")
+    command.add_argument("--force", action="store_true", help="replace existing outputs")
+
+
+def surgery(args: argparse.Namespace) -> None:
+    from ._convert.hub import open_source
+    from ._convert.vision.surgery import write_parts
+
+    for path in write_parts(open_source(args.model, args.revision), args.output, args.force):
+        print(f"wrote {path}", file=sys.stderr)

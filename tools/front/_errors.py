@@ -12,3 +12,10 @@ def naming_files() -> Iterator[None]:
         yield
     except OSError as error:
         raise Error(f"{error.filename or 'a file'}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeError:
+        raise Error("the text is not valid UTF-8. Save it as UTF-8.") from None

@@ -11,6 +11,7 @@ from ._convert.weights.files import ADAPTER_FILES, MODEL_FILES
 from ._converting import DEFAULT_TYPE
 from ._errors import Error
 from ._progress import progress_display
+from ._prompts import projector_beside
 
 
 def _cache_folder() -> Path:
@@ -18,20 +19,24 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("GGSMITH_CACHE") or general / "ggsmith")
 
 
-def _converted(repo: HubModel, type_name: str) -> Path:
+def _converted(repo: HubModel, type_name: str, is_projector: bool) -> Path:
     """Keyed by the commit and by our version, so that neither new weights nor a corrected converter is missed."""
     name = f"{mixes.check_type_name(type_name)}-{_native.library().gs_version().decode()}.gguf"
     path = _cache_folder() / repo.location.replace("/", "--") / repo.commit / name
-    if not path.is_file():
-        conversion = pipeline.plan(repo, path, type_name, force=True)  # another process may finish first
+    path = projector_beside(path) if is_projector else path
+    if not path.is_file():  # forced, since another process may finish first
+        conversion = pipeline.plan(repo, pipeline.Request(path, type_name, force=True, mmproj=is_projector))
         with progress_display(conversion) as progress:
             pipeline.write(conversion, progress=progress)
     return path
 
 
+def _of_type(names: list[str], type_name: str) -> list[str]:
+    return [name for name in names if re.search(rf"(^|[-_./]){re.escape(type_name)}\.gguf$", name, re.IGNORECASE)]
+
+
 def _ready_made(repo: HubModel, names: list[str], type_name: str) -> Path:
-    wanted = type_name or DEFAULT_TYPE
-    matches = [name for name in names if re.search(rf"(^|[-_./]){re.escape(wanted)}\.gguf$", name, re.IGNORECASE)]
+    matches = _of_type(names, wanted := type_name or DEFAULT_TYPE)
     if len(found := matches or ([] if type_name else names)) != 1:
         raise Error(
             f"{repo.location} has {len(matches)} GGUF files of the type {wanted}. "
@@ -40,10 +45,19 @@ def _ready_made(repo: HubModel, names: list[str], type_name: str) -> Path:
     return repo.require(found[0])
 
 
-def fetch(reference: str) -> Path:
+def _ready_projector(repo: HubModel, type_name: str) -> Path:
+    names = [name for name in repo.file_names if name.endswith(".gguf") and "mmproj" in name]
+    if not names:
+        raise Error(f"{repo.location} has no mmproj file, so its model takes no images. Give one with --mmproj.")
+    return repo.require(
+        [*(name for each in (type_name, "f16", "q8_0") if each for name in _of_type(names, each)), *names][0]
+    )
+
+
+def fetch(reference: str, is_projector: bool = False) -> Path:
     location, _, type_name = reference.partition(":")
     repo = HubModel(location)
     ready = [name for name in repo.file_names if name.endswith(".gguf") and "mmproj" not in name]
     if ready and not any(map(repo.has, (*MODEL_FILES, *ADAPTER_FILES))):
-        return _ready_made(repo, ready, type_name)
-    return _converted(repo, type_name or DEFAULT_TYPE)
+        return _ready_projector(repo, type_name) if is_projector else _ready_made(repo, ready, type_name)
+    return _converted(repo, type_name or DEFAULT_TYPE, is_projector)

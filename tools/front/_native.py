@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ._errors import Error
 
-VOCAB_SIZE, BOS_TOKEN, EOS_TOKEN, ADDS_SPACE = 0, 4, 5, 6
+VOCAB_SIZE, BOS_TOKEN, EOS_TOKEN, ADDS_SPACE, WIDTH = 0, 4, 5, 6, 7
 ADD_SPECIAL, PARSE_SPECIAL, PARSE_ESCAPES = 1, 2, 4
 TOKEN_CONTROL, TOKEN_END = 1, 2
 MAX_THREADS = 1024
@@ -22,6 +22,36 @@ class ContextOptions(ctypes.Structure):
 
 class Input(ctypes.Structure):
     _fields_ = (("token", c_int32), ("sequence", c_int32), ("wants_logits", c_bool))
+
+
+class Bitmap(ctypes.Structure):
+    _fields_ = (("width", c_int32), ("height", c_int32), ("rgb", c_char_p))
+
+
+class ImageShape(ctypes.Structure):
+    NAMES = (
+        "tokens",
+        "columns",
+        "rows",
+        "tile_columns",
+        "tile_rows",
+        "overview_width",
+        "overview_height",
+        "tile_width",
+        "tile_height",
+    )
+    _fields_ = tuple((name, c_int32) for name in NAMES)
+
+
+class Prompt(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("text", c_char_p),
+        ("length", c_size_t),
+        ("flags", c_uint32),
+        ("images", ctypes.POINTER(Bitmap)),
+        ("image_count", c_size_t),
+    )
 
 
 class SamplingOptions(ctypes.Structure):
@@ -58,6 +88,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gs_context_length": (c_int32, c_void_p),
     "gs_eval": (c_bool, c_void_p, c_void_p, c_size_t, c_void_p),
     "gs_truncate": (c_bool, c_void_p, c_int32, c_int32),
+    "gs_projector_open": (c_void_p, c_void_p, c_char_p),
+    "gs_projector_close": (None, c_void_p),
+    "gs_measure_image": (c_bool, c_void_p, c_int32, c_int32, c_void_p),
+    "gs_prepare_image": (c_bool, c_void_p, c_void_p, c_void_p),
+    "gs_encode_image": (c_bool, c_void_p, c_void_p, c_void_p, c_void_p),
+    "gs_tokenize_prompt": (c_int64, c_void_p, c_void_p, c_void_p, c_size_t),
+    "gs_eval_prompt": (c_bool, c_void_p, c_void_p, c_int32, c_void_p, c_size_t, c_void_p),
     "gs_sample": (c_int32, c_void_p, c_void_p, c_int32, c_void_p, c_size_t),
     "gs_quantize": (c_bool, c_int32, c_void_p, c_size_t, c_int32, c_void_p),
 }

@@ -38,5 +38,5 @@ def progress_display(conversion: Conversion) -> Iterator[Progress]:
     start = time.monotonic()
     with _bar() if sys.stderr.isatty() else _lines() as progress:
         yield progress
-    size, seconds = conversion.layout.size / 1e6, time.monotonic() - start
-    print(f"wrote {conversion.output} ({size:,.1f} MB) in {seconds:.1f} s", file=sys.stderr)
+    files = " and ".join(f"{path} ({layout.size / 1e6:,.1f} MB)" for path, layout in conversion.layouts.items())
+    print(f"wrote {files} in {time.monotonic() - start:.1f} s", file=sys.stderr)

@@ -51,18 +51,34 @@ def audit_report(file: str, report: dict[str, Any]) -> str:
     return "\n".join([table([("glibc needed", report["glibc"] or "none"), *rows]), "", *map(printable, lines)])
 
 
+def _tensor_rows(label: str, tensors: dict[str, Any] | None) -> list[tuple[str, str]]:
+    if not tensors:
+        return []
+    errors = ", ".join(f"{error:.2%} in {name}" for name, error in tensors["largest_errors"].items())
+    return [(label, f"{tensors['count']}, off by up to {errors}")]
+
+
+def _logit_rows(when: str, logits: dict[str, Any] | None) -> list[tuple[str, str]]:
+    if not logits:
+        return []
+    return [
+        (f"largest logit error{when}", f"{logits['largest_error']:.3g} ({logits['largest_relative_error']:.2%})"),
+        (f"KL divergence{when}", f"{logits['kl_divergence']:.3g}"),
+        (f"same top token{when}", f"{logits['top_token_agreement']:.1%} of {logits['positions']} positions"),
+    ]
+
+
 def verify_report(file: str, source: str, report: dict[str, Any]) -> str:
-    rows = []
-    if tensors := report["tensors"]:
-        errors = ", ".join(f"{error:.2%} in {name}" for name, error in tensors["largest_errors"].items())
-        rows += [("tensors", f"{tensors['count']}, off by up to {errors}"), ("chat templates", report["templates"])]
-    if report["texts"]:
-        rows.append(("texts tokenized", f"{report['texts']:,}"))
-    if logits := report["logits"]:
+    counts = {"chat templates": report["templates"], "texts tokenized": report["texts"]}
+    rows = _tensor_rows("tensors", report["tensors"]) + [
+        (name, f"{n:,}") for name, n in counts.items() if n is not None
+    ]
+    rows += _logit_rows("", report["logits"]) + _tensor_rows("projector's tensors", report["projector_tensors"])
+    if (images := report["images"]) and images["embedding_error"] is not None:
+        rows.append(("largest pixel error", f"{images['largest_pixel_error']:.2g}"))
         rows += [
-            ("largest logit error", f"{logits['largest_error']:.3g} ({logits['largest_relative_error']:.2%})"),
-            ("KL divergence", f"{logits['kl_divergence']:.3g}"),
-            ("same top token", f"{logits['top_token_agreement']:.1%} of {logits['positions']} positions"),
+            ("image embedding error", f"{images['embedding_error']:.3%}"),
+            *_logit_rows(" after an image", images["logits"]),
         ]
     faults, count = report["faults"][:MOST_FAULTS_SHOWN], len(report["faults"])
     verdict = f"{file} {'differs from' if count else 'matches'} {source}" + f": {count} faults" * (count > 1)

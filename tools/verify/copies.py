@@ -2,17 +2,16 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
 
 from .._convert.gguf_file import Encoded, GgufFile
-from .._convert.output import whole_file
+from .._convert.output import whole_files
 from .._convert.pipeline import FLOAT_TYPES, fill
 from .._convert.weights.tensor import Tensor
 from .._convert.writer import entry, lay_out
-from .._model import Model
 
 CONTEXT = 256
 RUNNABLE = {
@@ -25,17 +24,17 @@ def context_for(file: GgufFile) -> int:
     return min(CONTEXT, trained) if isinstance(trained, int) else CONTEXT
 
 
-def _type_for(tensor: Tensor) -> Type:
-    return (
-        Type.F32 if len(tensor.shape) == 1 else Type.F16 if isinstance(tensor, Encoded) else FLOAT_TYPES[tensor.dtype]
-    )
+def _type_for(name: str, tensor: Tensor) -> Type:
+    if len(tensor.shape) not in (2, 3) or not name.endswith(".weight"):
+        return Type.F32
+    return Type.F16 if isinstance(tensor, Encoded) else FLOAT_TYPES[tensor.dtype]
 
 
 @contextmanager
-def model_with(
+def exact_copy(
     file: GgufFile, tensors: Mapping[str, Tensor], threads: int, layers: int | None = None
-) -> Iterator[Model]:
-    """The tensors are not quantized. With `layers`, the model is cut to that depth."""
+) -> Iterator[Path]:
+    """The tensors are not quantized. With `layers`, a text model is cut to that depth."""
     entries = {key: each.encoded for key, each in file.entries().items() if key != "general.alignment"}
     if layers:
         depth_key = f"{file.metadata['general.architecture']}.block_count"
@@ -43,21 +42,16 @@ def model_with(
         tensors = {
             name: t for name, t in tensors.items() if not name.startswith("blk.") or int(name.split(".")[1]) < layers
         }
-    layout = lay_out(list(entries.values()), ((name, tensor, _type_for(tensor)) for name, tensor in tensors.items()))
+    layout = lay_out(
+        list(entries.values()), ((name, tensor, _type_for(name, tensor)) for name, tensor in tensors.items())
+    )
     with tempfile.TemporaryDirectory(prefix="ggsmith-") as folder:
-        with whole_file(path := Path(folder, file.path.name), layout.size, force=False) as output:
+        with whole_files({(path := Path(folder, file.path.name)): layout.size}, force=False) as (output,):
             fill(output, layout, threads)
-        with Model(path, context=context_for(file), threads=threads) as model:
-            yield model
+        yield path
 
 
-@contextmanager
-def model_of(file: GgufFile, threads: int) -> Iterator[Model]:
+def runnable(file: GgufFile, threads: int) -> AbstractContextManager[Path]:
     """A file with types that the engine lacks runs as a decoded copy."""
     runs = all(tensor.type in RUNNABLE for tensor in file.tensors.values())
-    with (
-        Model(file.path, context=context_for(file), threads=threads)
-        if runs
-        else model_with(file, file.tensors, threads) as model
-    ):
-        yield model
+    return nullcontext(file.path) if runs else exact_copy(file, file.tensors, threads)

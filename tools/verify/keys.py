@@ -1,6 +1,7 @@
 """Compares the keys that describe the model, by what they mean: converters leave out different defaults."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,6 +41,8 @@ def _meaning(metadata: Mapping[str, Any], decoder: Decoder) -> dict[str, Any]:
 
 
 def _are_same(got: Any, want: Any) -> bool:
+    if isinstance(got, list) and isinstance(want, list):
+        return len(got) == len(want) and all(map(_are_same, got, want))
     are_numbers = isinstance(got, int | float) and isinstance(want, int | float)
     return math.isclose(got, want, rel_tol=2e-7) if are_numbers else bool(got == want)  # one rounding to 32 bits
 
@@ -60,3 +63,24 @@ def check_keys(metadata: Mapping[str, Any], decoder: Decoder, findings: Findings
             findings.add(message, is_fault=key != "context_length")
     for key in sorted(got.keys() - want.keys() - set(_SHOWN_BY_TENSORS)):
         findings.notes.append(f"the key {name}.{key} was not compared with anything")
+
+
+def _projector_meaning(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    keys = {"clip.use_gelu": False, "clip.use_silu": False, "clip.minicpmv_query_num": 64} | dict(metadata)
+    if isinstance(depth := keys.get("clip.vision.block_count"), int) and keys.get("clip.projector_type") == "mlp":
+        del keys["clip.vision.block_count"]
+        keys.setdefault("clip.vision.feature_layer", [depth - 1])
+    if str(keys.get("clip.projector_type")).startswith("qwen"):  # whose pictures have any size
+        keys.pop("clip.vision.image_size", None)
+    return keys
+
+
+def check_projector_keys(metadata: Mapping[str, Any], wanted: Mapping[str, Any], findings: Findings) -> None:
+    """An absent key of the processor's has a default, which the pixel values then test."""
+    got, want = _projector_meaning(metadata), _projector_meaning(wanted)
+    for key, value in want.items():
+        is_optional = key not in got and re.search(r"ggsmith|_pixels$|preproc|merge_type", key)
+        if not (
+            is_optional or re.search(r"has_|feed_forward_length|projection_dim", key) or _are_same(got.get(key), value)
+        ):
+            findings.add(f"the projector's key {key} is {_shown(got.get(key))}, and should be {_shown(value)}")

@@ -10,7 +10,7 @@ from .._convert.gguf_file import GgufFile
 from .._convert.weights.tensor import Array
 from .._errors import Error
 from .._model import Model
-from .copies import model_with
+from .copies import context_for, exact_copy
 from .findings import Findings
 from .reference import Reference
 from .tensors import wanted_tensors
@@ -19,7 +19,7 @@ from .tensors import wanted_tensors
 TOLERANCE = 0.01
 
 
-def _relative_errors(got: Array, want: Array) -> Array:
+def relative_errors(got: Array, want: Array) -> Array:
     want = want[:, : got.shape[1]]
     return np.asarray(np.abs(got - want).max(-1) / np.maximum(np.abs(want).max(-1), 1e-30))
 
@@ -29,20 +29,26 @@ def _log_softmax(logits: Array) -> Array:
     return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
-def _figures(got: Array, want: Array) -> dict[str, Any]:
+def figures_of(got: Array, want: Array) -> dict[str, Any]:
     want = want[:, : got.shape[1]]
     divergences = [np.exp(b) @ (b - a) for a, b in zip(map(_log_softmax, got), map(_log_softmax, want), strict=True)]
     return {
         "positions": len(got),
         "largest_error": float(np.abs(got - want).max()),
-        "largest_relative_error": float(_relative_errors(got, want).max()),
+        "largest_relative_error": float(relative_errors(got, want).max()),
         "kl_divergence": max(float(np.mean(divergences)), 0.0),
         "top_token_agreement": float(np.mean(got.argmax(-1) == want.argmax(-1))),
     }
 
 
 def check_logits(
-    model: Model, file: GgufFile, checkpoint: Checkpoint, ids: list[int], threads: int, findings: Findings
+    model: Model,
+    file: GgufFile,
+    checkpoint: Checkpoint,
+    reference: Reference,
+    ids: list[int],
+    threads: int,
+    findings: Findings,
 ) -> dict[str, Any] | None:
     """How far quantizing moves logits depends on the model, so no bound holds for all. Instead a file that is off runs
     again with the source's exact values, which its tensors were compared with. It must then match."""
@@ -51,7 +57,6 @@ def check_logits(
     except Error as error:
         findings.add(f"the file cannot be run: {error}")
         return None
-    reference = Reference(checkpoint)
     want = reference.logits(ids)
     if not np.isfinite(want).all():
         raise Error(f"{checkpoint.source.location} gives logits that are not finite. Use another checkpoint.")
@@ -59,13 +64,14 @@ def check_logits(
         return None
 
     def error_if_exact(layers: int | None = None) -> float:
-        with model_with(file, wanted_tensors(file, checkpoint), threads, layers) as exact:
-            return float(_relative_errors(exact.eval(ids), reference.logits(ids, layers) if layers else want).mean())
+        copy = exact_copy(file, wanted_tensors(file, checkpoint), threads, layers)
+        with copy as path, Model(path, context=context_for(file), threads=threads) as exact:
+            return float(relative_errors(exact.eval(ids), reference.logits(ids, layers) if layers else want).mean())
 
-    if not findings.faults and _relative_errors(got, want).mean() > TOLERANCE and (off := error_if_exact()) > TOLERANCE:
+    if not findings.faults and relative_errors(got, want).mean() > TOLERANCE and (off := error_if_exact()) > TOLERANCE:
         depths = range(1, checkpoint.decoder.sizes.layers)
         layer = bisect.bisect(depths, False, key=lambda layers: error_if_exact(layers) > TOLERANCE)
         findings.add(
             f"the logits are off by {off:.1%}, which quantizing does not explain; layer {layer} is the first to differ"
         )
-    return _figures(got, want)
+    return figures_of(got, want)

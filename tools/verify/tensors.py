@@ -18,6 +18,7 @@ from .findings import Findings
 TENSOR_LIMIT, ROW_LIMIT = 2, 4
 F16_FINEST = 2.0**-24  # the step of the smallest F16 values, which scales are stored as too
 MOST_EXPLAINED = 4
+_OLDER_NAMES = {"ffn_up": "ffn_down", "ffn_down": "ffn_up", "model": "v"}
 
 
 def _steps(values: Array, type_: Type) -> Array:
@@ -94,9 +95,26 @@ def wanted_tensors(file: GgufFile, checkpoint: Checkpoint) -> Weights:
     return wanted
 
 
-def check_tensors(file: GgufFile, checkpoint: Checkpoint, threads: int, findings: Findings) -> dict[str, Any]:
+def wanted_projector_tensors(file: GgufFile, checkpoint: Checkpoint) -> Weights:
+    """Other converters' files may have older names, and keep what is never used: a LLaVA tower's last layer."""
+    wanted, stored = Weights(), file.tensors
+    for name, tensor in checkpoint.projector_tensors.items():
+        other = re.sub("ffn_(up|down)|^model(?=.image_newline)", lambda found: _OLDER_NAMES[found[0]], name)
+        own, twin = (stored.get(each.replace(".bias", ".weight")) for each in (name, other))
+        weight = checkpoint.projector_tensors[name.replace(".bias", ".weight")]
+        wanted[other if twin and twin.shape == weight.shape and not (own and own.shape == weight.shape) else name] = (
+            tensor
+        )
+    depth = checkpoint.projector.metadata["clip.vision.block_count"]
+    unused = re.compile(rf"v\.blk\.{depth}\.|resampler\.pos_embed")
+    return wanted | {name: tensor for name, tensor in stored.items() if unused.match(name)}
+
+
+def check_tensors(
+    file: GgufFile, wanted: Weights, checkpoint: Checkpoint, threads: int, findings: Findings
+) -> dict[str, Any]:
     """Gives the count, and the largest relative error of each type."""
-    wanted, largest, faults = wanted_tensors(file, checkpoint), dict[str, float](), list[str]()
+    largest, faults = dict[str, float](), list[str]()
     with ThreadPoolExecutor(threads) as pool:
         for name, source in wanted.items():
             if not (stored := file.tensors.get(name)) or stored.shape != source.shape:

@@ -40,7 +40,8 @@ static void fill(pair *p, int buffer) {
 
 static void open_pair(pair *p, gs_plan *plan) {
     plan->output = UNUSED_OUTPUT;
-    if (!gs_cpu_open(&p->cpu, plan, SEQUENCES, LENGTH, 1 + random_below(6))) exit(printf("%s\n", gs_error()) > 0);
+    if (!gs_cpu_open(&p->cpu, plan, gs_team_create(1 + random_below(6)), SEQUENCES, LENGTH, GS_MAX_BATCH))
+        exit(printf("%s\n", gs_error()) > 0);
     const gs_attention *a = &plan->attention;
     p->reference =
         (gs_reference){plan, .length = LENGTH,
@@ -52,6 +53,7 @@ static void open_pair(pair *p, gs_plan *plan) {
 }
 
 static void close_pair(pair *p) {
+    gs_team_free(p->cpu.team);
     gs_cpu_close(&p->cpu);
     gs_arena_free(&arena);
 }
@@ -74,7 +76,7 @@ static void judge(pair *p, const char *what, int buffer, double tolerance) {
 
 static void compare(pair *p, const char *what, int buffer, double tolerance) {
     const gs_plan *plan = p->reference.plan;
-    gs_cpu_run(&p->cpu, &batch, NULL);
+    gs_cpu_run(&p->cpu, &batch, 1, NULL);
     for (int i = 0; i < plan->step_count; i++) gs_reference_step(&p->reference, &plan->steps[i], &batch);
     judge(p, what, buffer, tolerance);
 }
@@ -111,11 +113,13 @@ static void fill_with_steps(pair *p, bool quantizes, bool extreme) {
 
 static void check_product(gs_step_kind kind, const gs_type *types, int count, int rows, int columns, bool extreme) {
     gs_step step = {kind, IN, OUT, .part_count = count, .accumulates = kind == GS_STEP_MATMUL && random_below(2)};
-    static const gs_activation OF_MATMUL[] = {GS_IDENTITY, GS_IDENTITY, GS_GELU, GS_SOFT_CAP};
+    static const gs_activation OF_MATMUL[] = {GS_IDENTITY,   GS_IDENTITY,   GS_GELU,
+                                              GS_EXACT_GELU, GS_QUICK_GELU, GS_SOFT_CAP};
     if (kind == GS_STEP_GATED) step.activation = random_below(2) ? GS_SILU : GS_GELU;
     else if (!step.accumulates && !extreme) step.activation = OF_MATMUL[random_below(GS_COUNT(OF_MATMUL))];
     step.scale = 30;
-    gs_plan plan = {&step, 1, {[IN] = columns}};
+    step.column = kind == GS_STEP_MATMUL ? random_below(3) : 0;
+    gs_plan plan = {&step, 1, {[IN] = columns, [OUT] = step.column}};
     bool quantizes = true;
     for (int i = 0; i < count; i++) {
         step.parts[i] = random_matrix(types[i], kind == GS_STEP_GATED ? rows : rows + 5 * i, columns, extreme);
@@ -184,7 +188,7 @@ static void check_experts(gs_type type, int tokens, int experts, int used) {
 /* A key that differs in its last bit may round to another F16 value in the cache. So RoPE is judged by itself, and
  * the reference then caches the kernel's keys, unturned. */
 static void compare_attention(pair *p, gs_plan *plan) {
-    gs_cpu_run(&p->cpu, &batch, NULL);
+    gs_cpu_run(&p->cpu, &batch, 1, NULL);
     for (int i = 0; i < 2; i++) gs_reference_step(&p->reference, &plan->steps[i], &batch);
     judge(p, "RoPE", IN, 1e-6);
     memcpy(p->reference.buffers[IN], p->cpu.frame.buffers[IN], sizeof(float) * batch.count * plan->widths[IN]);
@@ -226,11 +230,32 @@ static void check_attention(gs_attention a, int window, bool norms_heads) {
     close_pair(&p);
 }
 
+/* Patches see later ones too: those of their window, or all. */
+static void check_picture(gs_sight sight) {
+    enum { WINDOW = 20, HEADS = 3, HEAD_SIZE = 24 };
+    batch = (gs_batch){.count = 150};
+    for (int t = 0; t < batch.count; t++) {
+        const int first = t - t % WINDOW;
+        batch.rows[t] =
+            (gs_row){.index = t, .groups = {{0, batch.count}, {first, GS_MIN(first + WINDOW, batch.count)}}};
+    }
+    gs_step steps[] = {{GS_STEP_ROPE, THIRD, .out = IN}, {GS_STEP_ATTENTION, IN, OUT, .sight = sight}};
+    gs_plan plan = {steps,
+                    GS_COUNT(steps),
+                    {3 * HEADS * HEAD_SIZE, HEADS * HEAD_SIZE},
+                    .attention = {1, HEADS, HEADS, HEAD_SIZE, .scale = 0.5f, .caches_floats = true}};
+    pair p;
+    open_pair(&p, &plan);
+    compare(&p, "attention in a picture", OUT, 2e-5);
+    close_pair(&p);
+}
+
 static void check_row_steps(gs_type type, int tokens) {
     const int width = gs_is_float(type) ? 77 : 256;
     batch = (gs_batch){.count = tokens};
     for (int t = 0; t < tokens; t++) {
         batch.rows[t].token = random_below(10);
+        batch.rows[t].embedding = random_below(4) ? NULL : random_floats(width);
         batch.rows[t].position[0] = batch.rows[t].index = random_below(10);
         if (random_below(2)) batch.selected[batch.selected_count++] = t;
     }
@@ -274,6 +299,8 @@ int main(void) {
     check_attention((gs_attention){2, 9, 3, 22, 7, 2.0f, .pairs_apart = true}, 37, false);
     check_attention((gs_attention){3, 40, 1, 2, 1, 9.0f}, 1, false);
     check_attention((gs_attention){2, 2, 1, 152, 76, 0.1f, .pairs_apart = true}, 100, true);
+    check_picture(GS_SEES_PICTURE);
+    check_picture(GS_SEES_WINDOW);
     check_experts(GS_F16, 1, 5, 2);
     check_experts(GS_F32, 70, 9, 9);
     check_experts(GS_Q4_K, 1, 3, 1);

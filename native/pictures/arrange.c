@@ -1,0 +1,179 @@
+/* The arithmetic follows the processors' own, in doubles and in the same order, since a tie that rounds the other way
+ * changes the number of tokens. rint is Python's round. */
+#include "pictures/arrange.h"
+
+#include <math.h>
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/numbers.h"
+
+enum { LONGEST_TILED_EDGE = 4096, WIDEST_WHOLE = 200 };
+
+typedef const gs_processor_settings settings;
+
+static double area(gs_size size) { return (double)size.width * size.height; }
+
+/* What is too large for an int is also past the limits. */
+static gs_size size_of(double width, double height) {
+    return (gs_size){(int)fmin(fmax(width, 1), 1 << 30), (int)fmin(fmax(height, 1), 1 << 30)};
+}
+
+static gs_framing stretched(gs_size size) { return (gs_framing){.resized = size, .canvas = size}; }
+
+/* An odd pixel is cropped or padded at the right and the bottom. */
+static gs_framing centered(gs_size resized, gs_size canvas) {
+    return (gs_framing){resized, canvas, .left = (canvas.width - resized.width) / 2,
+                        (canvas.height - resized.height) / 2};
+}
+
+static void as_one_square(settings *s, gs_size size, gs_arrangement *a) {
+    if (s->pads) {
+        const int side = GS_MAX(size.width, size.height);
+        *a->first = centered(size, (gs_size){side, side});
+        for (int c = 0; c < 3; c++) a->first->fill[c] = (uint8_t)fmin(fmax(s->mean[c] * 255.0, 0), 255);
+        size = a->first[a->first_count++].canvas;
+    }
+    const double edge = s->shortest_edge, shorter = GS_MIN(size.width, size.height);
+    if (edge)
+        a->overview = centered(size_of(edge * size.width / shorter, edge * size.height / shorter), a->overview.canvas);
+}
+
+static gs_size best_grid(settings *s, gs_size size) {
+    gs_size best = *s->grids;
+    double most_used = -1;
+    for (const gs_size *grid = s->grids; grid < s->grids + s->grid_count; grid++) {
+        const double scale = fmin((double)grid->width / size.width, (double)grid->height / size.height);
+        const double used = fmin(floor(size.width * scale) * floor(size.height * scale), area(size));
+        if (used > most_used || (used == most_used && area(*grid) < area(best))) best = *grid, most_used = used;
+    }
+    return best;
+}
+
+static gs_size fitted(gs_size size, gs_size grid) {
+    const double across = (double)grid.width / size.width, down = (double)grid.height / size.height;
+    return across < down ? size_of(grid.width, fmin(ceil(size.height * across), grid.height))
+                         : size_of(fmin(ceil(size.width * down), grid.width), grid.height);
+}
+
+static void in_best_grid(settings *s, gs_size size, gs_arrangement *a) {
+    const gs_size grid = best_grid(s, size);
+    a->tiled = centered(fitted(size, grid), grid);
+    a->columns = grid.width / s->side, a->rows = grid.height / s->side;
+    if (!s->ends_rows) return;
+    const gs_size all = gs_joined_grid(s, a);
+    if ((int64_t)size.width * all.height > (int64_t)all.width * size.height)
+        a->margin.height = (all.height - (int)((int64_t)size.height * all.width / size.width)) / 2;
+    else a->margin.width = (all.width - (int)((int64_t)size.width * all.height / size.height)) / 2;
+}
+
+static void as_one_whole(settings *s, gs_size size, gs_arrangement *a) {
+    const double unit = s->patch * s->merge, width = size.width, height = size.height;
+    double columns = rint(width / unit), rows = rint(height / unit);
+    if (columns * rows * unit * unit > s->most_pixels) {
+        const double shrink = sqrt(area(size) / s->most_pixels);
+        columns = fmax(floor(width / shrink / unit), 1), rows = fmax(floor(height / shrink / unit), 1);
+    } else if (columns * rows * unit * unit < s->fewest_pixels) {
+        const double growth = sqrt(s->fewest_pixels / area(size));
+        columns = ceil(width * growth / unit), rows = ceil(height * growth / unit);
+    }
+    a->overview = stretched(size_of(columns * unit, rows * unit));
+}
+
+/* The longer side gets the length, and the shorter one keeps the ratio, rounded down and then up to a multiple. */
+static gs_size with_longer_side(gs_size size, int length, int multiple) {
+    const double ratio = (double)size.width / size.height;
+    const double other = ceil(floor(ratio >= 1 ? length / ratio : length * ratio) / multiple) * multiple;
+    return ratio >= 1 ? size_of(length, other) : size_of(other, length);
+}
+
+static void in_tiles(settings *s, gs_size size, gs_arrangement *a) {
+    size = with_longer_side(size, s->longest_edge, 2);
+    if (s->longest_edge > LONGEST_TILED_EDGE) size = with_longer_side(size, LONGEST_TILED_EDGE, 1);
+    a->first[a->first_count++] = stretched(size);
+    if (s->most_tiles == 1) return;
+    size = with_longer_side(size, GS_ROUND_UP(GS_MAX(size.width, size.height), s->side), s->side);
+    size = (gs_size){GS_ROUND_UP(size.width, s->side), GS_ROUND_UP(size.height, s->side)};
+    a->first[a->first_count++] = a->tiled = stretched(size);
+    if (size.width > s->side || size.height > s->side)
+        a->columns = size.width / s->side, a->rows = size.height / s->side;
+}
+
+static double nearest_multiple(double length, int unit) { return fmax(rint(length / unit), 1) * unit; }
+
+/* Whole patches, of about a square view's area. */
+static gs_size as_slice(settings *s, double width, double height) {
+    const double ratio = width / height, new_height = floor(s->side / sqrt(ratio));
+    return size_of(nearest_multiple(floor(new_height * ratio), s->patch), nearest_multiple(new_height, s->patch));
+}
+
+static void in_slices(settings *s, gs_size size, gs_arrangement *a) {
+    a->overview = stretched(as_slice(s, size.width, size.height));
+    const int ideal = (int)fmin(ceil(area(size) / ((double)s->side * s->side)), s->most_tiles);
+    if (ideal <= 1) return;
+    double least = INFINITY;
+    for (int count = GS_MAX(ideal - 1, 2); count <= GS_MIN(ideal + 1, s->most_tiles); count++)
+        for (int columns = 1; columns <= count; columns++) {
+            const int rows = count / columns;
+            const double misfit = fabs(log((double)size.width / size.height) - log((double)columns / rows));
+            if (columns * rows == count && misfit < least) least = misfit, a->columns = columns, a->rows = rows;
+        }
+    const gs_size slice = as_slice(s, nearest_multiple(size.width, a->columns) / a->columns,
+                                   nearest_multiple(size.height, a->rows) / a->rows);
+    a->tiled = stretched(size_of((double)slice.width * a->columns, (double)slice.height * a->rows));
+}
+
+bool gs_arrange(settings *s, gs_size size, gs_arrangement *a) {
+    static void (*const SCHEMES[])(settings *, gs_size, gs_arrangement *) = {as_one_square, in_best_grid, as_one_whole,
+                                                                             in_tiles, in_slices};
+    const int longer = GS_MAX(size.width, size.height), shorter = GS_MIN(size.width, size.height);
+    if (shorter < 1 || area(size) > GS_MAX_PIXELS)
+        return gs_fail("a picture of %d x %d pixels is past the limit of 1 to %d. Resize it.", size.width, size.height,
+                       GS_MAX_PIXELS);
+    *a = (gs_arrangement){.overview = stretched((gs_size){s->side, s->side})};
+    SCHEMES[s->scheme](s, size, a);
+    const double largest = fmax(area(a->first->canvas), fmax(area(a->overview.canvas), area(a->tiled.canvas)));
+    if (largest > GS_MAX_PIXELS || GS_MAX(a->overview.resized.width, a->overview.resized.height) == 1 << 30 ||
+        (double)a->columns * a->rows > GS_MAX_TILES ||
+        (s->scheme == GS_ONE_WHOLE && longer > (double)WIDEST_WHOLE * shorter))
+        return gs_fail("a picture of %d x %d pixels is too long or too large for this model. Crop it.", size.width,
+                       size.height);
+    return true;
+}
+
+gs_size gs_token_grid(settings *s, gs_size view) {
+    return s->queries ? (gs_size){s->queries, 1}
+                      : (gs_size){view.width / s->patch / s->merge, view.height / s->patch / s->merge};
+}
+
+gs_size gs_joined_grid(settings *s, const gs_arrangement *a) {
+    const gs_size each = gs_token_grid(s, gs_tile_size(a));
+    return (gs_size){a->columns * each.width - 2 * a->margin.width, a->rows * each.height - 2 * a->margin.height};
+}
+
+int gs_token_count(settings *s, const gs_arrangement *a) {
+    const gs_size overview = gs_token_grid(s, a->overview.canvas), joined = gs_joined_grid(s, a);
+    return overview.width * overview.height + (joined.width + s->ends_rows) * joined.height;
+}
+
+int gs_write_markup(settings *s, const gs_arrangement *a, size_t number, char markup[GS_MARKUP_BYTES]) {
+    char *end = markup;
+#define WRITE(...) (end += snprintf(end, GS_MARKUP_BYTES - (end - markup), __VA_ARGS__))
+    if (s->scheme == GS_TILES) {
+        for (int row = 1; row <= a->rows; row++) {
+            for (int column = 1; column <= a->columns; column++)
+                WRITE("<fake_token_around_image><row_%d_col_%d>" GS_RUN, row, column);
+            WRITE(row < a->rows ? "\n" : "\n\n");
+        }
+        WRITE("<fake_token_around_image><global-img>" GS_RUN "<fake_token_around_image>");
+    } else if (s->scheme == GS_SLICES) {
+        if (s->numbers_images) WRITE("<image_id>%d</image_id>", (int)number);
+        WRITE("<image>" GS_RUN "</image>");
+        for (int i = 0; i < gs_tile_count(a); i++)
+            WRITE("%s<slice>" GS_RUN "</slice>", i && i % a->columns == 0 ? "\n" : "");
+    } else {
+        WRITE(s->scheme == GS_ONE_WHOLE ? "<|vision_start|>" GS_RUN "<|vision_end|>" : GS_RUN);
+        return 1;
+    }
+    return 1 + gs_tile_count(a);
+}

@@ -1,0 +1,201 @@
+/* Encodes a picture: cuts it into views, runs the tower and the head on each, and puts their tokens in order. */
+#include <math.h>
+
+#include "base/error.h"
+#include "model/projector.h"
+#include "runtime/context.h"
+#include "runtime/cpu_backend.h"
+
+typedef struct {
+    const gs_projector *projector;
+    const gs_processor_settings *processor;
+    gs_arrangement arrangement;
+    gs_bitmap overview, tiled;
+    gs_arena arena;
+    gs_cpu_backend tower, head;
+    gs_batch *batches;
+    int *places;   /* of the head's tokens, in their view's grid */
+    float *tokens; /* the head's output */
+} encoder;
+
+/* View -1 is the overview, and the tiles follow row by row. */
+typedef struct {
+    const uint8_t *corner;
+    size_t stride;
+    gs_size size;
+} view;
+
+static view view_of(const encoder *e, int index) {
+    if (index < 0) return (view){e->overview.rgb, 3 * (size_t)e->overview.width, e->arrangement.overview.canvas};
+    const gs_size size = gs_tile_size(&e->arrangement);
+    const size_t stride = 3 * (size_t)e->tiled.width, row = index / e->arrangement.columns,
+                 column = index % e->arrangement.columns;
+    return (view){e->tiled.rgb + row * size.height * stride + 3 * column * size.width, stride, size};
+}
+
+static bool prepare(encoder *e, const gs_projector *projector, const gs_bitmap *image) {
+    *e = (encoder){projector, .processor = &projector->processor};
+    const gs_arrangement *a = &e->arrangement;
+    const gs_filter filter = e->processor->filter;
+    gs_bitmap picture = *image;
+    bool done = gs_arrange(e->processor, (gs_size){image->width, image->height}, &e->arrangement);
+    for (int i = 0; done && i < a->first_count; i++)
+        done = gs_frame_bitmap(&picture, &a->first[i], filter, &e->arena, &picture);
+    return done && gs_frame_bitmap(&picture, &a->overview, filter, &e->arena, &e->overview) &&
+           (!a->columns || gs_frame_bitmap(&picture, &a->tiled, filter, &e->arena, &e->tiled));
+}
+
+/* Writes [channel][row][column] of a part of a view, and returns its end. */
+static float *normalize(const encoder *e, const view *v, int left, int top, gs_size size, float *out) {
+    for (int c = 0; c < 3; c++)
+        for (int y = top; y < top + size.height; y++)
+            for (int x = left; x < left + size.width; x++)
+                *out++ =
+                    (v->corner[y * v->stride + 3 * x + c] / 255.f - e->processor->mean[c]) / e->processor->deviation[c];
+    return out;
+}
+
+bool gs_prepare_image(const gs_projector *projector, const gs_bitmap *image, float *pixels) {
+    encoder e;
+    const bool done = prepare(&e, projector, image);
+    for (int i = -1; done && i < gs_tile_count(&e.arrangement); i++) {
+        const view v = view_of(&e, i);
+        pixels = normalize(&e, &v, 0, 0, v.size, pixels);
+    }
+    gs_arena_free(&e.arena);
+    return done;
+}
+
+static gs_size patches_of(const encoder *e, gs_size size) {
+    return (gs_size){size.width / e->processor->patch, size.height / e->processor->patch};
+}
+
+static gs_row *row_at(const encoder *e, int index) {
+    return &e->batches[index / GS_MAX_BATCH].rows[index % GS_MAX_BATCH];
+}
+
+static void add_patch(const encoder *e, const view *v, gs_row row, int x, int y) {
+    const gs_size patches = patches_of(e, v->size);
+    const int side = e->projector->table_side, patch = e->processor->patch;
+    /* Learned positions are stretched over a view of any shape. */
+    row.token = (int)((int64_t)y * side / patches.height * side + (int64_t)x * side / patches.width) +
+                !!e->projector->class_token;
+    row.position[1] = y, row.position[2] = x;
+    *row_at(e, row.index) = row;
+    normalize(e, v, x * patch, y * patch, (gs_size){patch, patch},
+              gs_frame_row(&e->tower.frame, GS_PATCHES, row.index));
+}
+
+/* Patches go window by window, and within a window token by token. Both are then runs of rows. Returns their count. */
+static int add_patches(const encoder *e, const view *v) {
+    const gs_size patches = patches_of(e, v->size);
+    const int merge = e->processor->merge, columns = patches.width / merge, rows = patches.height / merge;
+    const int window = e->projector->window ? e->projector->window : GS_MAX(columns, rows);
+    gs_row row = {.groups = {{0, patches.width * patches.height + !!e->projector->class_token}}};
+    for (int top = 0; top < rows; top += window)
+        for (int left = 0; left < columns; left += window) {
+            const int width = GS_MIN(window, columns - left), tokens = width * GS_MIN(window, rows - top);
+            row.groups[1] = (gs_seen){row.index, row.index + tokens * merge * merge};
+            for (int token = 0; token < tokens; token++) {
+                const int x = left + token % width, y = top + token / width;
+                e->places[row.index / (merge * merge)] = y * columns + x;
+                for (int i = 0; i < merge * merge; i++, row.index++)
+                    add_patch(e, v, row, x * merge + i % merge, y * merge + i / merge);
+            }
+        }
+    *row_at(e, row.index) = row; /* for a class token, whose patch is zeros */
+    memset(gs_frame_row(&e->tower.frame, GS_PATCHES, row.index), 0,
+           e->projector->tower.widths[GS_PATCHES] * sizeof(float));
+    return row.index;
+}
+
+static void run(const encoder *e, gs_cpu_backend *cpu, int rows, float *output) {
+    const int count = GS_CEIL_DIV(rows, GS_MAX_BATCH);
+    for (int i = 0; i < count; i++) {
+        e->batches[i].count = GS_MIN(rows - i * GS_MAX_BATCH, GS_MAX_BATCH);
+        e->batches[i].selected_count = i ? 0 : e->processor->queries;
+    }
+    gs_cpu_run(cpu, e->batches, count, output);
+}
+
+/* A quarter each for the sines and the cosines of the column, and then of the row. */
+static void prepare_resampler(const encoder *e, int patches) {
+    const int quarter = e->projector->head.widths[GS_WAVES] / 4;
+    for (int i = 0; i < quarter; i++) {
+        const float frequency = (float)pow(10000, -(double)i / quarter);
+        for (int patch = 0; patch < patches; patch++)
+            for (int half = 0; half < 2; half++) {
+                float *waves = gs_frame_row(&e->head.frame, GS_WAVES, patch) + 2 * half * quarter + i;
+                const float angle = (float)row_at(e, patch)->position[2 - half] * frequency;
+                waves[0] = sinf(angle), waves[quarter] = cosf(angle);
+            }
+    }
+    for (int i = 0; i < e->processor->queries; i++) {
+        *row_at(e, i) = (gs_row){.token = i, .index = i, .groups = {{0, patches}}};
+        e->places[i] = i;
+    }
+}
+
+static void encode_view(encoder *e, const view *v) {
+    const gs_projector *p = e->projector;
+    const int patches = add_patches(e, v);
+    float *features = e->head.frame.buffers[GS_FEATURES];
+    memset(features, 0, (size_t)patches * p->width * sizeof(float));
+    if (p->class_token) memcpy(features + (size_t)patches * p->width, p->class_token, p->width * sizeof(float));
+    run(e, &e->tower, patches + !!p->class_token, features);
+    if (e->processor->queries) prepare_resampler(e, patches);
+    run(e, &e->head, patches / (e->processor->merge * e->processor->merge), e->tokens);
+}
+
+/* Where a view's token goes among the picture's; -1 in the margin. */
+static int place_of(const encoder *e, int index, gs_size grid, int place) {
+    const gs_arrangement *a = &e->arrangement;
+    const int each = grid.width * grid.height;
+    if (e->processor->scheme == GS_TILES) return (index < 0 ? gs_tile_count(a) : index) * each + place;
+    if (index < 0 || !e->processor->ends_rows) return (index + 1) * each + place;
+    const gs_size joined = gs_joined_grid(e->processor, a);
+    const int x = index % a->columns * grid.width + place % grid.width - a->margin.width;
+    const int y = index / a->columns * grid.height + place / grid.width - a->margin.height;
+    return x < 0 || x >= joined.width || y < 0 || y >= joined.height ? -1 : each + y * (joined.width + 1) + x;
+}
+
+static bool take_memory(encoder *e, gs_team *team) {
+    const gs_size overview = patches_of(e, e->arrangement.overview.canvas),
+                  tile = patches_of(e, gs_tile_size(&e->arrangement));
+    const int patches = GS_MAX(overview.width * overview.height, tile.width * tile.height) + 1;
+    const int tokens = GS_MAX(GS_CEIL_DIV(patches, e->processor->merge * e->processor->merge), e->processor->queries);
+    return gs_cpu_open(&e->tower, &e->projector->tower, team, 1, patches, patches) &&
+           gs_cpu_open(&e->head, &e->projector->head, team, 1, patches, tokens) &&
+           (e->batches = GS_NEW(&e->arena, gs_batch, GS_CEIL_DIV(patches, GS_MAX_BATCH))) &&
+           (e->places = GS_NEW(&e->arena, int, tokens)) &&
+           (e->tokens = GS_NEW(&e->arena, float, (size_t)tokens * e->projector->model->width));
+}
+
+static bool encode_views(encoder *e, float *embeddings) {
+    const size_t width = e->projector->model->width, count = gs_token_count(e->processor, &e->arrangement);
+    for (size_t i = 0; e->processor->ends_rows && i < count; i++) /* those that no view fills */
+        memcpy(embeddings + i * width, e->projector->row_end, width * sizeof(float));
+    for (int index = -1; index < gs_tile_count(&e->arrangement); index++) {
+        const view v = view_of(e, index);
+        const gs_size grid = gs_token_grid(e->processor, v.size);
+        encode_view(e, &v);
+        for (int i = 0; i < grid.width * grid.height; i++) {
+            const int place = place_of(e, index, grid, e->places[i]);
+            if (place >= 0) memcpy(embeddings + place * width, e->tokens + i * width, width * sizeof(float));
+        }
+    }
+    return gs_are_finite(embeddings, count * width) ||
+           gs_fail("%s: a picture's tokens are not finite, so its weights are damaged." GS_REMEDY_DAMAGED,
+                   e->projector->file.path);
+}
+
+bool gs_encode_image(gs_context *context, const gs_projector *projector, const gs_bitmap *image, float *embeddings) {
+    gs_team *team = gs_team_of(context, projector->model);
+    if (!team) return false;
+    encoder e;
+    const bool done = prepare(&e, projector, image) && take_memory(&e, team) && encode_views(&e, embeddings);
+    gs_cpu_close(&e.tower);
+    gs_cpu_close(&e.head);
+    gs_arena_free(&e.arena);
+    return done;
+}

@@ -1,0 +1,149 @@
+/* Prompts that mix text and pictures. Each marker becomes its family's markup, which is tokenized along with the text
+ * beside it, as the processors do. */
+#include "base/error.h"
+#include "model/projector.h"
+#include "runtime/context.h"
+#include "tokens/unicode.h"
+
+typedef struct {
+    const gs_projector *projector;
+    const gs_prompt *prompt;
+    gs_arena arena;
+    char *markup;
+    char *pending; /* the text since the last run of a picture's tokens */
+    size_t pending_length;
+    int32_t *ids;
+    size_t count, capacity;
+    size_t image_tokens;
+} layout;
+
+/* The text's length if there is none. */
+static size_t next_marker(const gs_prompt *prompt, size_t at) {
+    const gs_text text = {prompt->text, prompt->length};
+    for (; at < text.length; at++)
+        if (gs_has_at(text, at, GS_MEDIA_MARKER) &&
+            !((prompt->flags & GS_PARSE_ESCAPES) && at && text.bytes[at - 1] == GS_ESCAPE))
+            break;
+    return at;
+}
+
+static bool check_markers(const gs_prompt *prompt) {
+    if (prompt->size != sizeof *prompt) return gs_fail("a prompt must start from GS_PROMPT_DEFAULTS.");
+    size_t markers = 0;
+    for (size_t at = 0; (at = next_marker(prompt, at)) < prompt->length; at++) markers++;
+    return markers == prompt->image_count ||
+           gs_fail("the prompt has %zu image markers, but the number of images is %zu. Write " GS_MEDIA_MARKER
+                   " once for each.",
+                   markers, prompt->image_count);
+}
+
+/* Returns the number of the picture's tokens, or -1, and leaves its markup in the layout. */
+static int mark_up(layout *l, size_t number, int *runs) {
+    const gs_bitmap *image = &l->prompt->images[number];
+    gs_arrangement arrangement;
+    if (!gs_arrange(&l->projector->processor, (gs_size){image->width, image->height}, &arrangement)) return -1;
+    *runs = gs_write_markup(&l->projector->processor, &arrangement, number, l->markup);
+    return gs_token_count(&l->projector->processor, &arrangement);
+}
+
+static bool take_memory(layout *l) {
+    size_t bytes = l->prompt->length;
+    if (!(l->markup = GS_NEW(&l->arena, char, GS_MARKUP_BYTES))) return false;
+    for (size_t i = 0; i < l->prompt->image_count; i++) {
+        int runs, tokens = mark_up(l, i, &runs);
+        if (tokens < 0) return false;
+        if ((l->image_tokens += tokens) > GS_MAX_CONTEXT)
+            return gs_fail("the images have over %d tokens. Give fewer.", GS_MAX_CONTEXT);
+        bytes += strlen(l->markup);
+    }
+    l->capacity = 4 * bytes + 2 + l->image_tokens;
+    return (l->pending = GS_NEW(&l->arena, char, bytes)) && (l->ids = GS_NEW(&l->arena, int32_t, l->capacity));
+}
+
+static void add_text(layout *l, const char *bytes, size_t length) {
+    if (length) memcpy(l->pending + l->pending_length, bytes, length);
+    l->pending_length += length;
+}
+
+static bool tokenize_pending(layout *l, bool is_last) {
+    const uint32_t flags = (l->prompt->flags & GS_PUBLIC_FLAGS) | GS_PARSE_SPECIAL |
+                           (l->count ? GS_FOLLOWS_TOKENS : 0) | (is_last ? 0 : GS_PRECEDES_TOKENS);
+    const int64_t count = gs_vocab_encode(&l->projector->model->vocab, (gs_text){l->pending, l->pending_length}, flags,
+                                          l->ids + l->count, l->capacity - l->count);
+    l->count += GS_MAX(count, 0);
+    l->pending_length = 0;
+    return count >= 0;
+}
+
+static bool add_image(layout *l, size_t number) {
+    int runs = 1, tokens = mark_up(l, number, &runs);
+    for (const char *at = l->markup; *at; at++) {
+        if (*at != *GS_RUN) add_text(l, at, 1);
+        else if (!tokenize_pending(l, false)) return false;
+        else
+            for (int i = 0; i < tokens / runs; i++) l->ids[l->count++] = GS_IMAGE_TOKEN;
+    }
+    return true;
+}
+
+static bool lay_out(layout *l) {
+    const gs_prompt *prompt = l->prompt;
+    if (!check_markers(prompt) || !take_memory(l)) return false;
+    for (size_t at = 0, number = 0;; number++) {
+        const size_t end = next_marker(prompt, at);
+        if (end > at) add_text(l, prompt->text + at, end - at);
+        if (end == prompt->length) return tokenize_pending(l, true);
+        if (!add_image(l, number)) return false;
+        at = end + strlen(GS_MEDIA_MARKER);
+    }
+}
+
+int64_t gs_tokenize_prompt(const gs_projector *projector, const gs_prompt *prompt, int32_t *ids, size_t capacity) {
+    layout l = {projector, .prompt = prompt};
+    const bool done =
+        lay_out(&l) && (!ids || l.count <= capacity ||
+                        gs_fail("the prompt has %zu tokens, and there is room for %zu.", l.count, capacity));
+    if (done && ids) memcpy(ids, l.ids, l.count * sizeof *ids);
+    gs_arena_free(&l.arena);
+    return done ? (int64_t)l.count : -1;
+}
+
+static bool encode_images(layout *l, gs_context *context, gs_pictured *pictured) {
+    const size_t width = l->projector->model->width;
+    float *embeddings = gs_arena_alloc(&l->arena, l->image_tokens, width * sizeof(float));
+    size_t at = 0;
+    for (size_t number = 0; number < l->prompt->image_count; number++) {
+        const gs_bitmap *image = &l->prompt->images[number];
+        gs_image_shape shape;
+        if (!embeddings || !gs_measure_image(l->projector, image->width, image->height, &shape) ||
+            !gs_encode_image(context, l->projector, image, embeddings))
+            return false;
+        for (int i = 0; i < shape.tokens; i++, embeddings += width) {
+            while (l->ids[at] != GS_IMAGE_TOKEN) at++;
+            const int advance = i == shape.tokens - 1 ? GS_MAX(shape.columns, shape.rows) : 0;
+            pictured[at++] = (gs_pictured){embeddings, i / shape.columns, i % shape.columns, advance};
+        }
+    }
+    return true;
+}
+
+static bool evaluate(layout *l, gs_context *context, int32_t sequence, size_t wanted, float *logits) {
+    if (wanted > l->count)
+        return gs_fail("%zu rows of logits are wanted, but the prompt has %zu tokens.", wanted, l->count);
+    gs_input *inputs = GS_NEW(&l->arena, gs_input, l->count);
+    gs_pictured *pictured = GS_NEW(&l->arena, gs_pictured, l->count);
+    if (!inputs || !pictured) return false;
+    for (size_t i = 0; i < l->count; i++)
+        inputs[i] = (gs_input){GS_MAX(l->ids[i], 0), sequence, i >= l->count - wanted};
+    return gs_check_inputs(context, inputs, l->count, logits) && /* before the long work */
+           encode_images(l, context, pictured) && gs_eval_pictured(context, inputs, pictured, l->count, logits);
+}
+
+bool gs_eval_prompt(gs_context *context, const gs_projector *projector, int32_t sequence, const gs_prompt *prompt,
+                    size_t wanted, float *logits) {
+    layout l = {projector, .prompt = prompt};
+    const bool done =
+        gs_team_of(context, projector->model) && lay_out(&l) && evaluate(&l, context, sequence, wanted, logits);
+    gs_arena_free(&l.arena);
+    return done;
+}

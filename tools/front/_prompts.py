@@ -1,0 +1,60 @@
+"""Prompts with pictures, and the markers that say where those go."""
+
+import ctypes
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from . import _native
+from ._errors import Error
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+ImageSource: TypeAlias = "str | os.PathLike[str] | Image"
+
+MARKER = "<__media__>"
+_ANY_MARKER = re.compile(rf"{MARKER}|\[img-(\d{{1,9}})\]")
+
+
+def projector_beside(model: Path) -> Path:
+    return model.with_name(f"mmproj-{model.name}")
+
+
+def bitmap_of(source: ImageSource) -> _native.Bitmap:
+    from ._images import read_image
+
+    image = read_image(source)
+    return _native.Bitmap(image.width, image.height, image.tobytes())
+
+
+def has_markers(text: str) -> bool:
+    return bool(_ANY_MARKER.search(text))
+
+
+def cut_at_markers(text: str, images: Sequence[ImageSource]) -> tuple[list[str], list[ImageSource]]:
+    """The texts around the markers, and each marker's image. Legacy numbers count from the lowest, and may repeat."""
+    found = (_ANY_MARKER if images else re.compile(f"{MARKER}()")).split(text)
+    texts, numbers = found[::2], found[1::2]
+    labels = list(map(int, numbers)) if all(numbers) else list(range(len(numbers)))
+    if len(distinct := sorted(set(labels))) != len(images):
+        raise Error(
+            f"the prompt has {len(distinct)} image markers, but the number of images is {len(images)}. "
+            f"Write {MARKER} once for each."
+        )
+    return texts, [images[distinct.index(label)] for label in labels]
+
+
+class Prompt:
+    """Text and decoded pictures, from `Model.prompt` or `Model.chat_prompt`."""
+
+    ids: list[int]  # with -1 for each token of a picture
+
+    def __init__(self, text: bytes, flags: int, images: Sequence[ImageSource]) -> None:
+        bitmaps = (_native.Bitmap * len(images))(*map(bitmap_of, images))
+        self._native = _native.Prompt(ctypes.sizeof(_native.Prompt), text, len(text), flags, bitmaps, len(images))
+
+    def __len__(self) -> int:
+        return len(self.ids)
