@@ -2,6 +2,7 @@ import contextlib
 import functools
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -11,10 +12,12 @@ import ggsmith
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.builds import DIST, Builds  # noqa: E402
-from tests.support.checkpoints import save_checkpoint  # noqa: E402
+from tests.support.checkpoints import edit_json, save_checkpoint  # noqa: E402
 from tests.support.commands import CHECKOUT, built  # noqa: E402
 from tests.support.families import save_family  # noqa: E402
+from tests.support.minicpm import MiniCpm  # noqa: E402
 from tests.support.variants import ON_HARDWARE  # noqa: E402
+from tests.support.vision import Source, save_vision  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -105,6 +108,32 @@ def wide_as(wide, tmp_path_factory):
 def family(tmp_path_factory):
     """A tiny checkpoint of a model type, with every feature on."""
     return functools.cache(lambda model_type: save_family(tmp_path_factory.mktemp(model_type), model_type))
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """A tiny vision model of a kind: its checkpoint, its judge, and its two files in F16."""
+
+    @functools.cache
+    def made(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        if kind == "minicpm":
+            (source := MiniCpm()).save(folder)
+        else:
+            source = Source(save_vision(folder, kind))
+        text = ggsmith.convert(folder, tmp_path_factory.mktemp("gguf") / "m.gguf", type="f16")
+        return SimpleNamespace(folder=folder, source=source, text=text, mmproj=text.with_name("mmproj-m.gguf"))
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def smolvlm(tmp_path_factory):
+    """With at most two tiles a side, where it has four."""
+    whole = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    folder = Path(shutil.copytree(whole, tmp_path_factory.mktemp("smolvlm") / "model"))
+    edit_json(folder / "preprocessor_config.json", size={"longest_edge": 1024})
+    return folder
 
 
 @pytest.fixture(scope="session")

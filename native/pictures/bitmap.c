@@ -100,7 +100,8 @@ bool gs_frame_bitmap(const gs_bitmap *source, const gs_framing *framing, gs_filt
     *result = (gs_bitmap){canvas.width, canvas.height, pixels};
     for (size_t at = 0; at < canvas.height * to.across; at += 3) memcpy(pixels + at, framing->fill, 3);
     uint8_t *corner = pixels + y.start * to.across + x.start * to.along;
-    if (in.height / 100.0 > in.width && resized.height < in.height) /* Pillow shortens a tall strip first */
+    /* The order shows in the rounding. Pillow 13 goes down the columns first if the height shrinks far more. */
+    if (in.height - resized.height > GS_MAX(2 * ((int64_t)in.width - resized.width), 0))
         return run_passes(&y, &x, in.rgb, turned(from), corner, turned(to), arena);
     return run_passes(&x, &y, in.rgb, from, corner, to, arena);
 }

@@ -105,7 +105,7 @@ def check_images(
     threads: int,
     findings: Findings,
 ) -> dict[str, Any]:
-    """Both pairs are the text model, then the projector. As with text, files that are off run again with exact values."""
+    """Both pairs are the text model, then the projector. Files that are off run again with exact values."""
     picture, figures = _picture(*SIZES[0]), dict.fromkeys(("largest_pixel_error", "embedding_error", "logits"))
     inputs = _processed(checkpoint, picture)
     with Model(paths[0], mmproj=paths[1], threads=threads) as model:

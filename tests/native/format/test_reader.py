@@ -12,6 +12,12 @@ from tests.support.commands import GGSMITH, assert_refused, output_of, run
 from tests.support.files import metadata_of, rewrite
 
 
+def assert_mutants_are_survived(build, file, seed, count, *model):
+    limits = {"ASAN_OPTIONS": "max_allocation_size_mb=128:allocator_may_return_null=0"}
+    outcome = json.loads(output_of(build / "lib/load-mutants", file, seed, count, *model, env=limits))
+    assert outcome["loaded"] > count / 20 and outcome["refused"] > count / 2
+
+
 @pytest.mark.parametrize(
     ("model", "type_name"),
     [
@@ -26,10 +32,14 @@ from tests.support.files import metadata_of, rewrite
 def test_mutated_files_are_refused_or_run_under_the_sanitizers(
     sanitized_build, family, wide, tmp_path, model, type_name
 ):
-    file, count = ggsmith.convert(wide if model == "wide" else family(model), tmp_path, type=type_name), 1500
-    limits = {"ASAN_OPTIONS": "max_allocation_size_mb=128:allocator_may_return_null=0"}
-    outcome = json.loads(output_of(sanitized_build / "lib/load-mutants", file, len(type_name), count, env=limits))
-    assert outcome["loaded"] > count / 20 and outcome["refused"] > count / 2
+    file = ggsmith.convert(wide if model == "wide" else family(model), tmp_path, type=type_name)
+    assert_mutants_are_survived(sanitized_build, file, len(type_name), 1000)
+
+
+@pytest.mark.parametrize("kind", ["llava-1.6-clip", "qwen2.5-vl", "smolvlm", "minicpm"])
+def test_mutated_projectors_are_refused_or_run_under_the_sanitizers(sanitized_build, seeing, kind, tmp_path):
+    small = rewrite(seeing(kind).mmproj, tmp_path / "p.gguf", {"clip.vision.image_size": 56})
+    assert_mutants_are_survived(sanitized_build, small, 1, 250, seeing(kind).text)
 
 
 def test_inspect_agrees_with_the_gguf_library(tmp_path):

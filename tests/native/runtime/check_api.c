@@ -1,4 +1,4 @@
-/* check-api GGUF: the parts of ggsmith.h that the Python API does not reach, used as a C program would. */
+/* check-api GGUF MMPROJ: the parts of ggsmith.h that the Python API does not reach, used as a C program would. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -50,9 +50,29 @@ static void check_refusals(gs_context *context, const float *together, float *lo
     CHECK(are_close(logits, together + vocab_size));
 }
 
+/* With M-RoPE a picture takes fewer positions than tokens. Each sequence keeps its own, through a step back too. */
+static void check_pictures(gs_context *context, const gs_projector *projector, float *want, float *logits) {
+    static const uint8_t RGB[56][84][3] = {{{255, 9, 70}}};
+    gs_prompt prompt = GS_PROMPT_DEFAULTS;
+    prompt.text = GS_MEDIA_MARKER "a", prompt.length = strlen(prompt.text);
+    REFUSED(gs_eval_prompt(context, projector, 0, &prompt, 0, NULL), "1 image markers, but the number of images is 0");
+    prompt.images = &(gs_bitmap){84, 56, **RGB}, prompt.image_count = 1;
+    gs_image_shape shape;
+    REFUSED(gs_measure_image(projector, 0, 56, &shape), "0 x 56");
+    CHECK(gs_measure_image(projector, 84, 56, &shape) && shape.tokens == 6 && shape.columns == 3 && shape.rows == 2);
+    int32_t ids[9];
+    REFUSED(gs_tokenize_prompt(projector, &prompt, ids, 8) >= 0, "room for 8");
+    CHECK(gs_tokenize_prompt(projector, &prompt, ids, 9) == 9 && ids[6] == GS_IMAGE_TOKEN);
+    CHECK(gs_truncate(context, 2, 0) && gs_eval_prompt(context, projector, 2, &prompt, 1, want));
+    REFUSED(gs_eval_prompt(context, projector, 2, &prompt, 1, logits), "context holds 12");
+    CHECK(gs_truncate(context, 0, 0) && gs_truncate(context, 2, 7));
+    CHECK(gs_eval(context, (gs_input[]){{ids[7], 2}, {5, 0}, {ids[8], 2, true}}, 3, logits) && are_close(logits, want));
+}
+
 int main(int argc, char **argv) {
-    gs_model *model = gs_model_open(argv[argc - 1]);
-    CHECK(model);
+    gs_model *model = argc == 3 ? gs_model_open(argv[1]) : NULL;
+    gs_projector *projector = model ? gs_projector_open(model, argv[2]) : NULL;
+    CHECK(projector);
     vocab_size = gs_model_property(model, GS_VOCAB_SIZE);
     REFUSED(gs_context_create(model, &(gs_context_options){0}), "GS_CONTEXT_DEFAULTS");
     int32_t ids[2];
@@ -69,8 +89,10 @@ int main(int argc, char **argv) {
     CHECK(context && logits);
     check_sequences(context, logits + vocab_size, logits);
     check_refusals(context, logits + vocab_size, logits);
+    check_pictures(context, projector, logits + vocab_size, logits);
     free(logits);
     gs_context_free(context);
+    gs_projector_close(projector);
     gs_model_close(model);
     puts("ok");
 }

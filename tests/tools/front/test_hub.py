@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
+from tests.support.vision import picture
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -76,6 +77,29 @@ def test_a_repository_of_gguf_files_is_used_as_it_is(offline, tiny_as):
     assert file_chosen(offline, "owner/model").endswith("/m-Q4_K_M.gguf")
     assert file_chosen(offline, "owner/model:f16").endswith("/m-F16.gguf")
     assert_refused(run(*GGSMITH, "run", "-hf", "owner/model:q2_k", "-p", "a", env=offline), "q2_k", "m-BF16.gguf")
+
+
+def test_a_projector_is_made_only_for_pictures(offline, seeing, tmp_path):
+    made = seeing("smolvlm")
+    publish(offline, "a" * 40, {path.name: path for path in made.folder.iterdir()})
+    picture(60, 40).save(tmp_path / "a.png")
+    command, image = [*GGSMITH, "run", "-hf", "owner/model:f16", "-p", "a", "-n", 1], ["--image", tmp_path / "a.png"]
+    for flags, count in (([], 0), (["--no-mmproj"], 0), ([*image, "--mmproj", made.mmproj], 0), (image, 1)):
+        output_of(*command, *flags, env=offline)
+        assert len(list(offline["GGSMITH_CACHE"].rglob("mmproj*"))) == count
+
+
+def test_a_repositorys_own_projector_is_fetched_only_for_pictures(offline, seeing, tmp_path):
+    made = seeing("smolvlm")
+    picture(60, 40).save(tmp_path / "a.png")
+    command, image = [*GGSMITH, "run", "-hf", "owner/model", "-p", "a", "-n", 1], ["--image", tmp_path / "a.png"]
+    publish(offline, "a" * 40, {"m-F16.gguf": made.text})
+    assert_refused(run(*command, *image, env=offline), "has no mmproj file")
+    publish(offline, "a" * 40, {"mmproj-m-Q8_0.gguf": tmp_path / "a.png"})
+    output_of(*command, env=offline)
+    assert_refused(run(*command, *image, env=offline), "mmproj-m-Q8_0.gguf")
+    publish(offline, "a" * 40, {"mmproj-m-F16.gguf": made.mmproj})
+    output_of(*command, *image, env=offline)
 
 
 def test_what_is_neither_a_folder_nor_reachable_gets_one_message(offline):

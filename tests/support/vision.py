@@ -1,0 +1,178 @@
+"""Tiny random vision checkpoints, saved by transformers, and what transformers makes of pictures with them."""
+
+import copy
+import json
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from .checkpoints import END, START, TEMPLATE, VOCAB, train_tokenizer
+from .judges import logit_error
+
+MARKER = "<__media__>"
+
+_TEXT = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+_TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048}
+_TEXT |= {"bos_token_id": START, "eos_token_id": END, "pad_token_id": None}
+_TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+_TOWER |= {"image_size": 56, "patch_size": 14}
+_SQUARE = {"height": 56, "width": 56}
+_CROPPED = {"size": {"shortest_edge": 56}, "crop_size": _SQUARE}
+_GRIDS = {"image_grid_pinpoints": [[56, 112], [112, 56], [112, 112], [168, 56], [56, 168]]}
+_CLIP = {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": _TOWER | {"model_type": "clip_vision_model"}}
+_SIGLIP = {
+    "text_config": _TEXT | {"model_type": "qwen2"},
+    "vision_config": _TOWER | {"model_type": "siglip_vision_model"},
+    "vision_feature_select_strategy": "full",
+    "vision_feature_layer": -1,
+}
+_SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "mrope_section": [2, 3, 3]}}
+_QWEN_SIZES = {"size": {"shortest_edge": 56 * 56, "longest_edge": 280 * 280}}
+_QWEN_TOKENS = {"image_token_id": "<|image_pad|>", "vision_start_token_id": "<|vision_start|>"}
+_QWEN_TOKENS |= {"vision_end_token_id": "<|vision_end|>", "video_token_id": "<|video_pad|>"}
+_TILE_TOKENS = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
+_TILE_TOKENS += ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+
+# The model type, the config, and the image processor with its settings.
+KINDS = {
+    "llava-clip": ("llava", _CLIP, "CLIP", _CROPPED),
+    "llava-padded": ("llava", _CLIP, "Llava", _CROPPED | {"do_pad": True}),
+    "llava-siglip": ("llava", _SIGLIP, "Siglip", {"size": _SQUARE}),
+    "llava-1.6-clip": ("llava_next", _CLIP | _GRIDS, "LlavaNext", _CROPPED | _GRIDS),
+    "llava-1.6-siglip": ("llava_next", _SIGLIP | _GRIDS, "LlavaNext", _CROPPED | _GRIDS),
+    "qwen2-vl": (
+        "qwen2_vl",
+        {
+            "text_config": _TEXT | _SECTIONS,
+            "vision_config": {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "mlp_ratio": 3},
+        },
+        "Qwen2VL",
+        _QWEN_SIZES,
+    ),
+    "qwen2.5-vl": (  # in the 3B's shape: tied, and with three different widths
+        "qwen2_5_vl",
+        {
+            "tie_word_embeddings": True,
+            "text_config": _TEXT | _SECTIONS,
+            "vision_config": {"depth": 4, "hidden_size": 32, "intermediate_size": 52, "out_hidden_size": 64}
+            | {"num_heads": 2, "fullatt_block_indexes": [1, 3]},
+        },
+        "Qwen2VL",
+        _QWEN_SIZES,
+    ),
+    "smolvlm": (
+        "idefics3",
+        {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": _TOWER, "scale_factor": 2},
+        "Idefics3",
+        {"size": {"longest_edge": 168}, "max_image_size": {"longest_edge": 56}},
+    ),
+}
+
+
+def picture(width, height, seed=0):
+    """Blocks of colour under noise, so that both a wrong place and a wrong filter show."""
+    generator = np.random.default_rng(seed)
+    blocks = generator.integers(0, 190, (height // 11 + 1, width // 11 + 1, 3)).repeat(11, 0).repeat(11, 1)
+    return Image.fromarray((blocks[:height, :width] + generator.integers(0, 66, (height, width, 3))).astype(np.uint8))
+
+
+def randomize(model, seed=7):
+    """Every product keeps its input's size and every vector is uneven, so that each part moves the result."""
+    torch.manual_seed(seed)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(torch.randn_like(parameter), alpha=0.2)
+            else:
+                parameter.normal_(std=parameter[0].numel() ** -0.5)
+    return model.eval()
+
+
+def save_tokenizer(folder, special_tokens):
+    tokenizer = train_tokenizer()
+    tokenizer.add_special_tokens(list(special_tokens))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<|start|>", "eos_token": "<|end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return tokenizer
+
+
+def save_vision(folder, kind, seed=7, **changes):
+    model_type, config, processor, settings = copy.deepcopy(KINDS[kind])
+    named = _QWEN_TOKENS if processor == "Qwen2VL" else {"image_token_id": "<image>"}
+    folder.mkdir(exist_ok=True)
+    tokenizer = save_tokenizer(folder, [*named.values(), *(_TILE_TOKENS if processor == "Idefics3" else [])])
+    config |= {name: tokenizer.token_to_id(text) for name, text in named.items()} | {"pad_token_id": None}
+    for name, value in changes.items():
+        config[name] = config[name] | value if isinstance(value, dict) else value
+    model = transformers.AutoModelForImageTextToText.from_config(
+        transformers.AutoConfig.for_model(model_type, **config)
+    )
+    randomize(model, seed).to(torch.bfloat16).save_pretrained(folder)
+    getattr(transformers, f"{processor}ImageProcessorPil")(**settings).save_pretrained(folder)
+    return folder
+
+
+class Source:
+    """The checkpoint in transformers, with its own processor."""
+
+    def __init__(self, folder):
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        self.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+        name = json.loads((folder / "preprocessor_config.json").read_text())["image_processor_type"]
+        self.images = getattr(transformers, f"{name.removesuffix('Pil')}Pil").from_pretrained(folder)
+
+    def _qwen_inputs(self, text, pictures):
+        """Its processor's class needs torchvision, for videos."""
+        inputs = dict(self.images(pictures, return_tensors="pt"))
+        for count in inputs["image_grid_thw"].prod(1) // 4:
+            text = text.replace(MARKER, f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>", 1)
+        ids = self.tokenizer(text, return_tensors="pt").input_ids
+        return inputs | {"input_ids": ids, "mm_token_type_ids": (ids == self.model.config.image_token_id).int()}
+
+    def inputs(self, text, pictures):
+        config, tower = self.model.config, self.model.config.vision_config
+        if config.model_type.startswith("qwen"):
+            return self._qwen_inputs(text, pictures)
+        if config.model_type == "idefics3":
+            tokens = (tower.image_size // tower.patch_size // config.scale_factor) ** 2
+            processor = transformers.Idefics3Processor(self.images, self.tokenizer, image_seq_len=tokens)
+        else:
+            processor = (
+                transformers.LlavaProcessor if config.model_type == "llava" else transformers.LlavaNextProcessor
+            )(
+                self.images,
+                self.tokenizer,
+                patch_size=tower.patch_size,
+                vision_feature_select_strategy=config.vision_feature_select_strategy,
+                num_additional_image_tokens=int(tower.model_type.startswith("clip")),
+            )
+        return dict(processor(text=text.replace(MARKER, "<image>"), images=pictures, return_tensors="pt"))
+
+    def answer(self, text, pictures):
+        """The ids with -1 for the pictures' tokens, those tokens' embeddings, and the logits."""
+        inputs, given = self.inputs(text, pictures), {}
+        hook = self.model.get_decoder().register_forward_pre_hook(
+            lambda module, arguments, named: given.update(named), with_kwargs=True
+        )
+        with hook, torch.no_grad():
+            logits = self.model(**inputs).logits[0].numpy()
+        is_pictured = (ids := inputs["input_ids"][0]) == self.model.config.image_token_id
+        return ids.where(~is_pictured, -1).tolist(), given["inputs_embeds"][0][is_pictured].numpy(), logits
+
+
+def embedding_error(got, want):
+    """Of the worst token, over the size of that token."""
+    assert got.shape == want.shape
+    return (np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)).max()
+
+
+def assert_sees_as_source(model, source, text, pictures):
+    ids, embeddings, logits = source.answer(text, pictures)
+    prompt = model.prompt(text, pictures)
+    assert prompt.ids == ids
+    assert embedding_error(np.vstack([model.embed_image(each) for each in pictures]), embeddings) < 5e-3
+    model.reset()
+    assert logit_error(model.eval(prompt), logits) < 0.01
