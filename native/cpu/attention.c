@@ -5,7 +5,7 @@
  * products broadcast one side and leave no sum across lanes. */
 #include <float.h>
 
-#include "cpu/float_tiles.h"
+#include "cpu/dense.h"
 #include "cpu/steps.h"
 
 enum { PAGE = 64, QUERIES = 32 };
@@ -18,7 +18,7 @@ typedef struct {
     gs_seen visible[QUERIES];               /* the cached tokens that the query may see */
 } queries;
 
-static int padded_width(const gs_attention *a) { return GS_ROUND_UP(a->head_size, FLOAT_TILE_COLUMNS); }
+static int padded_width(const gs_attention *a) { return GS_ROUND_UP(a->head_size, DENSE_COLUMNS); }
 static size_t page_bytes(const gs_attention *a) {
     return 2 * PAGE * padded_width(a) * (a->caches_floats ? sizeof(float) : sizeof(gs_half));
 }
@@ -92,11 +92,11 @@ static void weigh_scores(queries *w, int query, int page_start, int width) {
     const gs_seen visible = w->visible[query];
     float *scores = w->scores[query];
     vfloat top = splat(w->highest[query]), total = splat(0);
-    for (int i = 0; i < PAGE; i += LANES) {
+    for (int i = 0; i < PAGE && (visible.first > page_start || visible.end < page_start + PAGE); i += LANES) {
         const vint index = lane_numbers() + (page_start + i);
         store(scores + i, pick((index >= visible.first) & (index < visible.end), load(scores + i), splat(-INFINITY)));
-        top = larger(top, load(scores + i));
     }
+    for (int i = 0; i < PAGE; i += LANES) top = larger(top, load(scores + i));
     const float highest = largest_lane(top);
     for (int i = 0; i < PAGE; i += LANES) {
         store(scores + i, exponential(load(scores + i) - highest));
@@ -112,17 +112,19 @@ static void weigh_scores(queries *w, int query, int page_start, int width) {
     w->total[query] += sum_of_lanes(total);
 }
 
-GS_INLINE void attend_pages(gs_type type, const gs_attention *a, queries *w, int count, const uint8_t *pages) {
+static void attend_pages(const gs_attention *a, queries *w, int count, const uint8_t *pages) {
+    const gs_type type = a->caches_floats ? GS_F32 : GS_F16;
     const int width = padded_width(a), length = w->visible[count - 1].end, skipped = w->visible[0].first / PAGE;
     pages += skipped * page_bytes(a);
     for (int first = skipped * PAGE; first < length; first += PAGE, pages += page_bytes(a)) {
         const int filled = GS_MIN(PAGE, length - first);
         memset(w->scores, 0, count * sizeof *w->scores);
-        multiply_dense(type, (dense_product){*w->scores, w->q, pages, PAGE, width, PAGE, a->head_size}, count,
-                       GS_ROUND_UP(filled, FLOAT_TILE_COLUMNS));
+        gs_multiply_dense(type, &(dense_product){*w->scores, w->q, pages, PAGE, width, PAGE, a->head_size}, count,
+                          GS_ROUND_UP(filled, DENSE_COLUMNS));
         for (int i = 0; i < count; i++) weigh_scores(w, i, first, width);
-        multiply_dense(type, (dense_product){w->out, *w->scores, pages + page_bytes(a) / 2, width, PAGE, width, filled},
-                       count, width);
+        gs_multiply_dense(type,
+                          &(dense_product){w->out, *w->scores, pages + page_bytes(a) / 2, width, PAGE, width, filled},
+                          count, width);
     }
 }
 
@@ -140,8 +142,7 @@ static void attend_queries(const gs_step *step, const gs_frame *frame, queries *
         w->visible[i] = gs_seen_by(step, &frame->batch->rows[t]);
     }
     const uint8_t *pages = pages_of(frame, frame->batch->rows[first / group].sequence, step->layer, kv_head);
-    if (a->caches_floats) attend_pages(GS_F32, a, w, count, pages);
-    else attend_pages(GS_F16, a, w, count, pages);
+    attend_pages(a, w, count, pages);
     for (int i = 0; i < count; i++) {
         const int t = (first + i) / group, head = kv_head * group + (first + i) % group;
         float *out = gs_frame_row(frame, step->out, t) + head * a->head_size, inverse = 1 / w->total[i];

@@ -2,6 +2,8 @@
  * residual. */
 #include "cpu/product.h"
 
+enum { TOKENS_AHEAD = 4 }; /* of the output, whose rows lie too far apart for the CPU's own prefetcher */
+
 typedef struct {
     float sums[2][GS_MAX_BATCH][PANEL_ROWS];
     activations few[]; /* [part][span][FEW_TOKENS] */
@@ -84,6 +86,7 @@ static void compute_rows(const job *j, int part, int column, int first, int coun
     for (int t = 0; t < j->tokens; t++) {
         float *out = j->out + (size_t)t * j->out_width + column + first;
         for (int i = 0; i < count; i += LANES) {
+            __builtin_prefetch((const void *)((uintptr_t)(out + i) + TOKENS_AHEAD * j->out_width * sizeof *out), 1);
             vfloat v = activated(j->step, load(&j->own->sums[0][t][i]));
             if (gated) v *= load(&j->own->sums[1][t][i]);
             if (j->step->accumulates) v += load_some(out + i, count - i);

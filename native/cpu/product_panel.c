@@ -2,7 +2,7 @@
  * row. Activations are then broadcast against it, and no sum across lanes is left. */
 #include <stdalign.h>
 
-#include "cpu/float_tiles.h"
+#include "cpu/dense.h"
 #include "cpu/product.h"
 
 enum { QUADS = RUN / 4, FLOAT_SPAN = 64, CACHE_LINE = 64 };
@@ -116,7 +116,7 @@ GS_INLINE void quantized_panel(gs_type type, const gs_matrix *matrix, int first,
 GS_INLINE void float_panel(gs_type type, const gs_matrix *matrix, int first, int count, const operand *x,
                            float (*sums)[PANEL_ROWS]) {
     alignas(CACHE_LINE) float panel[FLOAT_SPAN][PANEL_ROWS];
-    const int padded = GS_ROUND_UP(count, FLOAT_TILE_COLUMNS);
+    const int padded = GS_ROUND_UP(count, DENSE_COLUMNS);
     for (int at = 0; at < matrix->columns; at += FLOAT_SPAN) {
         const int depth = GS_MIN(FLOAT_SPAN, matrix->columns - at);
         for (int from = 0; from < padded; from += LANES) {
@@ -131,7 +131,7 @@ GS_INLINE void float_panel(gs_type type, const gs_matrix *matrix, int first, int
             }
         }
         dense_product dense = {*sums, x->values + at, panel, PANEL_ROWS, matrix->columns, PANEL_ROWS, depth};
-        multiply_dense(GS_F32, dense, x->tokens, padded);
+        gs_multiply_dense(GS_F32, &dense, x->tokens, padded);
     }
 }
 
