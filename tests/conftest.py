@@ -22,22 +22,30 @@ from tests.support.vision import Source, save_vision  # noqa: E402
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def pytest_sessionstart(session):
+    if not hasattr(session.config, "workerinput"):
+        built("test-programs", "--cache-force")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that wait for a slow build go last."""
+    """Tests that write to the checkout's build folder share one worker. Those that wait for a slow build go last."""
     items.sort(key=lambda item: "builds" in item.fixturenames)
+    for item in items:
+        if "builds" in item.fixturenames or item.path.name == "test_build.py":
+            item.add_marker(pytest.mark.xdist_group("builds"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def build(request):
-    built("test-programs", "--cache-force")
-    if not (request.config.option.file_or_dir or request.config.option.keyword):
-        request.getfixturevalue("builds").start_all()
+@pytest.fixture(scope="session")
+def build():
     return CHECKOUT / "build"
 
 
 @pytest.fixture(scope="session")
-def builds():
+def builds(request):
     with contextlib.closing(Builds()) as opened:
+        if not (request.config.option.file_or_dir or request.config.option.keyword):
+            opened.start_all()
         yield opened
 
 

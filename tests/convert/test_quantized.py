@@ -18,7 +18,10 @@ FP8 = torch.float8_e4m3fn
 def four_bits(weight, kind, is_nested):
     packed, state = bitsandbytes.functional.quantize_4bit(weight, quant_type=kind, compress_statistics=is_nested)
     parts = {f"weight.{name}": part for name, part in state.as_dict(packed=True).items()}
-    return {"weight": packed} | parts, bitsandbytes.functional.dequantize_4bit(packed, state)
+    state.shape = (weight.numel(),)  # its AVX-512 code, unlike its quantizer, starts a block at each row
+    values = bitsandbytes.functional.dequantize_4bit(packed, state).reshape(weight.shape)
+    assert (values - weight).norm() < 0.15 * weight.norm()
+    return {"weight": packed} | parts, values
 
 
 def fp8_in_blocks(weight):

@@ -1,4 +1,4 @@
-"""The slow builds. Each is made once, on demand, and a run of the whole suite starts them behind its other tests."""
+"""The slow builds. Each is made once, on demand; in a run of the whole suite the first demand starts them all."""
 
 import functools
 import shutil

@@ -11,7 +11,8 @@ from ..build.errors import StepError
 from ..build.project import Project
 from .archives import timestamp
 
-_PACKAGING = ("pyproject.toml", "setup.py", "README.md", "convert/**/*.py", "tools/audit/*.py", "tools/front/*.*")
+_PACKAGING = ["pyproject.toml", "setup.py", "README.md", "tools/front/*.*"]
+_PACKAGING += ["convert/**/*.py", "tools/audit/*.py", "tools/verify/*.py"]
 
 
 def build(project: Project, folder: Path) -> None:

@@ -8,6 +8,7 @@ import ggsmith
 from tests.support.commands import CHECKOUT, output_of
 from tests.support.judges import stock_tool
 from tests.support.variants import ON_HARDWARE
+from tools.bench import images
 from tools.bench.benchmark import Work, weight_error, work_per_token
 
 
@@ -45,3 +46,12 @@ def test_the_large_checkpoint_has_ten_times_the_weights():
     small, _, large = report.replace(",", "").split()[:3]
     assert int(large) / int(small) == pytest.approx(10, rel=0.01)
     assert "| Large, peak RSS, MB |" in report
+
+
+def test_image_encoding_is_timed_on_the_same_tokens(seeing, capsys):
+    images.main(["--model", str(seeing("smolvlm").folder), "--rounds", "1", "--threads", "1"])
+    rows = (row.split("|") for row in capsys.readouterr().out.splitlines()[2:])
+    figures = {cells[1].strip(): float(cells[2]) for cells in rows}
+    ratio = min(figures[f"transformers {dtype}, s"] for dtype in ("float32", "bfloat16")) / figures["ggsmith f16, s"]
+    assert figures["Speed of ggsmith f16 / transformers' best"] == pytest.approx(ratio, rel=0.02)
+    assert figures["Error of ggsmith f16, %"] < 0.1 < figures["Error of ggsmith q8_0, %"]
