@@ -12,7 +12,7 @@ import ggsmith
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.builds import DIST, Builds  # noqa: E402
-from tests.support.checkpoints import edit_json, save_checkpoint  # noqa: E402
+from tests.support.checkpoints import save_checkpoint  # noqa: E402
 from tests.support.commands import CHECKOUT, built  # noqa: E402
 from tests.support.families import save_family  # noqa: E402
 from tests.support.minicpm import MiniCpm  # noqa: E402
@@ -136,12 +136,10 @@ def seeing(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def smolvlm(tmp_path_factory):
-    """With at most two tiles a side, where it has four."""
-    whole = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "model.safetensors"])
-    folder = Path(shutil.copytree(whole, tmp_path_factory.mktemp("smolvlm") / "model"))
-    edit_json(folder / "preprocessor_config.json", size={"longest_edge": 1024})
-    return folder
+def smolvlm():
+    return Path(
+        snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    )
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,7 @@ def find_templates(sources: Iterable[Folder], sees_images: bool) -> dict[str, st
         else ["tokenizer_config.json", "chat_template.json"]
     )
     for source in sources:
-        if found := _in_files(source) or next(filter(None, (_in_json(source, name) for name in holders)), None):
+        if found := _in_files(source) or next(filter(None, (_in_json(source, name) for name in holders)), {}):
             return found
     return {}
 

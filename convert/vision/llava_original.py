@@ -73,7 +73,7 @@ def translate(projector: Projector) -> Config:
     elif original.get("mm_vision_tower") != _KNOWN_TOWER:
         source = open_named(original, "mm_vision_tower", projector.source, _REMEDY)
     tower, grids = _tower_config(source) if source else CLIP_LARGE, original.get("image_grid_pinpoints")
-    fields = {"model_type": "llava_next" if fit == "anyres" else "llava", "vision_config": tower}
+    fields: dict[str, Any] = {"model_type": "llava_next" if fit == "anyres" else "llava", "vision_config": tower}
     fields["vision_feature_layer"] = original.get("mm_vision_select_layer", -2)
     fields["vision_feature_select_strategy"] = "default" if tower["model_type"].startswith("clip") else "full"
     if fit == "anyres":  # the original has the width first

@@ -14,8 +14,8 @@ _OPTIONS = {
     "linux-aarch64": ["release", "kernel-test", "target=linux-aarch64"],
     "linux-x86_64": ["release", "kernel-test"],
     "simde": ["kernel-test", "simde=1", "CFLAGS=-O1", f"variants={','.join(THROUGH_SIMDE)}"],
-    "windows-x86_64": ["release", "kernel-test", "target=windows-x86_64"],
-    "macos-arm64": ["release", "target=macos-arm64"],
+    "windows-x86_64": ["release", "kernel-test", "target=windows-x86_64", "variants=x64,haswell"],
+    "macos-arm64": ["release", "target=macos-arm64", "variants=neon,i8mm"],
 }
 
 

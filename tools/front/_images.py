@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ._errors import Error, naming_files
 
@@ -43,7 +43,7 @@ def read_image(source: "ImageSource") -> Image.Image:
             return _as_rgb(image, name)
     except Error:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Error(f"{name} is not an image. Give a file in one of these formats: {', '.join(FORMATS)}.") from None
     except Image.DecompressionBombError:
         raise Error(f"{name} has too many pixels; the limit is {MAX_PIXELS:,}. Resize it.") from None

@@ -144,13 +144,15 @@ static void check_product(gs_step_kind kind, const gs_type *types, int count, in
 static const gs_type TYPES[] = {GS_EACH_FLOAT_TYPE(LISTED) GS_EACH_QUANTIZED_TYPE(LISTED)};
 
 static void check_products(void) {
-    static const int TOKENS[] = {1, 2, 4, 5, 8, 23}, ROWS[] = {7, 16, 61, 531};
+    static const int TOKENS[] = {1, 2, 4, 5, 8, 23}, ROWS[] = {7, 16, 61};
     for (int t = 0; t < GS_COUNT(TOKENS); t++)
         for (int i = 0; i < GS_COUNT(TYPES); i++) {
             batch.count = TOKENS[t];
             const int block = gs_layout_of(TYPES[i]).values;
             for (int r = 0; r < GS_COUNT(ROWS); r++)
                 check_product(GS_STEP_MATMUL, &TYPES[i], 1, ROWS[r], block * (1 + random_below(600 / block)), false);
+            /* Enough rows for whole panels. They are short, and only for few tokens, since the reference is slow. */
+            if (t % 3 == 0) check_product(GS_STEP_MATMUL, &TYPES[i], 1, 531, GS_MAX(block, 96), false);
             check_product(GS_STEP_MATMUL, &TYPES[i], 1, 20, 512, true);
             const gs_type mixed[] = {TYPES[i], TYPES[t % 2 ? i : (int)random_below(GS_COUNT(TYPES))],
                                      TYPES[random_below(GS_COUNT(TYPES))]};

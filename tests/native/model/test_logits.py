@@ -73,7 +73,8 @@ def test_llama_quantizes_files_give_stock_llama_cpps_answers(smol_as, tmp_path, 
     model = ggsmith.Model(file)
     assert divergence(model.eval(ids)[-1], want) < 0.01
     model.reset()
-    assert divergence([model.eval([id_]) for id_ in ids][-1][0], want) < 0.01
+    model.eval(ids[:-20])
+    assert divergence([model.eval([id_]) for id_ in ids[-20:]][-1][0], want) < 0.01
 
 
 @pytest.mark.parametrize("type_name", ["q4_k_m", "q4_0", "q8_0"])

@@ -7,9 +7,11 @@ from importlib.resources import files
 
 import numpy as np
 import pytest
+import transformers
 from PIL import ExifTags, Image
 
 import ggsmith
+from tests.support.checkpoints import edit_json
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
 from tests.support.files import rewrite
 from tests.support.vision import MARKER, picture, save_vision
@@ -121,9 +123,24 @@ def test_another_models_projector_is_refused(seeing, tiny_as, tmp_path):
             ggsmith.Model(text, mmproj=mmproj)
 
 
+def test_smolvlm_gets_its_processors_tiles_and_markers(smolvlm, tmp_path):
+    model = ggsmith.Model(ggsmith.convert(smolvlm, tmp_path / "m.gguf", type="f16"), mmproj=tmp_path / "mmproj-m.gguf")
+    processor, photo = transformers.AutoProcessor.from_pretrained(smolvlm), Image.open(PHOTOS / "chelsea.png")
+    messages = [{"role": "user", "content": [{"type": "image", "image": photo}, {"type": "text", "text": "Who?"}]}]
+    (ids,) = processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True
+    ).input_ids
+    assert model.chat_prompt(messages).ids == [-1 if id_ == processor.image_token_id else id_ for id_ in ids]
+    assert ids.count(processor.image_token_id) == 13 * 64
+
+
 def test_smolvlm_passes_verify_and_describes_photographs(smolvlm, tmp_path):
-    report = ggsmith.verify(smolvlm, text := ggsmith.convert(smolvlm, tmp_path, type="f16"))
+    """Without tiles, each of which takes seconds."""
+    folder = shutil.copytree(smolvlm, tmp_path / "model")
+    edit_json(folder / "preprocessor_config.json", size={"longest_edge": 512})
+    report = ggsmith.verify(folder, text := ggsmith.convert(folder, tmp_path, type="f16"))
     assert report["faults"] == [] and report["images"]["embedding_error"] < 5e-3
+    assert report["images"]["logits"]["largest_relative_error"] < 0.01
     for name, word in (("chelsea.png", "cat"), ("coffee.png", "coffee")):
         flags = ["-m", text, "--image", PHOTOS / name, "-p", "What is in this picture?", "-n", 16, "--temp", 0]
         assert word in output_of(*GGSMITH, "run", *flags).lower()

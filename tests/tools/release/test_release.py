@@ -106,13 +106,6 @@ def test_the_checksums_cover_every_target(dist):
     assert verified == [f"{path.name}: OK" for path in sorted(dist.glob("ggsmith-*"))] and len(verified) >= 4
 
 
-def test_a_release_from_another_folder_has_the_same_bytes(dist, tmp_path):
-    other = copy_checkout(tmp_path / "another checkout")
-    assert scons("release", "werror=1", cwd=other, umask=0o077).returncode == 0
-    packages = sorted(other.glob("dist/ggsmith-*"))
-    assert [path.read_bytes() == (dist / path.name).read_bytes() for path in packages] == [True, True]
-
-
 def test_windows_under_wine(release, smol_as, tmp_path):
     programs = release("windows-x86_64") / "bin"
     env = UNFORCED | {"WINEPREFIX": tmp_path / "wine", "WINEDEBUG": "-all", "LC_ALL": "C.UTF-8"}
@@ -159,10 +152,12 @@ def test_a_release_with_a_fault_of_each_kind_is_refused(build, tmp_path):
         assert f"lib/libggsmith.so: {fault}" in result.stderr
 
 
-def test_a_patched_release_lists_its_patches(builds, tmp_path):
-    builds.folder("linux-x86_64")  # fills the cache
-    options = ["patches=step-profiler", "variants=x64", f"build_dir={tmp_path}", f"dist_dir={tmp_path}/dist"]
-    assert scons(*SHARED_OPTIONS, "release", *options).returncode == 0
+def test_a_patched_release_lists_its_patches_and_has_the_same_bytes_from_another_folder(builds, tmp_path):
+    builds.folder("linux-x86_64")  # fills the cache, which the second build does not use
+    options, other = ["release", "patches=step-profiler", "variants=x64"], copy_checkout(tmp_path / "another checkout")
+    assert scons(*SHARED_OPTIONS, *options, f"build_dir={tmp_path}/out", f"dist_dir={tmp_path}/dist").returncode == 0
+    assert scons(*options, "werror=1", cwd=other, umask=0o077).returncode == 0
+    assert snapshot(other / "dist") == snapshot(tmp_path / "dist")
     (archive,) = tmp_path.glob("dist/*.tar.gz")
     manifest = json.loads(output_of("tar", "-xOf", archive, "--wildcards", "*/manifest.json"))
     digest = hashlib.sha256((CHECKOUT / "patches/0001-step-profiler.patch").read_bytes()).hexdigest()
