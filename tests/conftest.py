@@ -22,14 +22,21 @@ from tests.support.vision import Source, save_vision  # noqa: E402
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--wine", action="store_true", help="also link the Windows release, and run it under Wine")
+
+
 def pytest_sessionstart(session):
     if not hasattr(session.config, "workerinput"):
         built("test-programs", "--cache-force")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Tests that write to the checkout's build folder share one worker. Those that wait for a slow build go last."""
+    if not config.getoption("wine"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("wine")])
+        items[:] = [item for item in items if not item.get_closest_marker("wine")]
     items.sort(key=lambda item: "builds" in item.fixturenames)
     for item in items:
         if "builds" in item.fixturenames or item.path.name == "test_build.py":

@@ -14,7 +14,7 @@ _OPTIONS = {
     "linux-aarch64": ["release", "kernel-test", "target=linux-aarch64"],
     "linux-x86_64": ["release", "kernel-test"],
     "simde": ["kernel-test", "simde=1", "CFLAGS=-O1", f"variants={','.join(THROUGH_SIMDE)}"],
-    "windows-x86_64": ["release", "kernel-test", "target=windows-x86_64", "variants=x64,haswell"],
+    "windows-x86_64": ["release", "kernel-test", "target=windows-x86_64"],
     "macos-arm64": ["release", "target=macos-arm64", "variants=neon,i8mm"],
 }
 
@@ -29,7 +29,8 @@ class Builds:
 
     def start_all(self):
         for name in _OPTIONS:
-            self._start(name)
+            if name != "windows-x86_64":  # which only --wine asks for
+                self._start(name)
 
     def folder(self, name):
         self._start(name).result()

@@ -7,9 +7,9 @@ ARM = cpus.libraries(cpus.ARM)
 ON_HARDWARE = cpus.running_here(cpus.X86)
 
 # Both builds are slow to compile. SIMDe gets what nothing else can run here, and always the widest variant. The
-# sanitizers get one variant for each shape of tile.
+# sanitizers get the variants that most CPUs choose.
 THROUGH_SIMDE = [v.name for v in X86 if v is X86[-1] or not (v.emulated_as or v in ON_HARDWARE)]
-SANITIZED = [v.name for v in ON_HARDWARE if v.name in ("sandybridge", "haswell", "cascadelake")]
+SANITIZED = [v.name for v in ON_HARDWARE if v.name in ("haswell", "cascadelake")]
 
 
 def name_of(variant):

@@ -68,7 +68,7 @@ def test_ccache_gets_the_compiles(tmp_path):
 def test_gcc_gives_the_same_bytes_in_another_folder_even_with_debugging_information(tmp_path):
     folders = [copy_checkout(tmp_path / name) for name in ("one", "the $other one")]
     for folder in folders:
-        assert scons("variants=haswell", "CFLAGS=-g -O1", cwd=folder).returncode == 0
+        assert scons("variants=haswell", "CFLAGS=-g -Og", cwd=folder).returncode == 0
     first, second = ({p.name: p.read_bytes() for p in folder.glob("build/[bl]i[nb]/*ggsmith*")} for folder in folders)
     assert len(first) == 5 and first == second
 
@@ -111,7 +111,7 @@ def test_the_header_serves_cxx(build, tmp_path):
 
 
 def test_clang_builds_without_a_warning(tmp_path):
-    built(f"CC={find_tool('clang')}", "variants=haswell", f"build_dir={tmp_path}", "kernel-test")
+    built(f"CC={find_tool('clang')}", "variants=haswell", "CFLAGS=-O1", f"build_dir={tmp_path}", "kernel-test")
     assert ", 0 failed" in output_of(tmp_path / "lib/check-steps", env={"GGSMITH_VARIANT": ""})
 
 

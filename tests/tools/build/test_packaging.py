@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import sys
+import sysconfig
 import zipfile
 
 import pytest
@@ -18,10 +19,13 @@ def sources(tmp_path, monkeypatch):
     return copy_checkout(tmp_path / "sources")
 
 
-def assert_installs_and_runs(requirement, sources, tiny, tiny_as):
+def assert_installs_and_runs(requirement, sources, tiny, tiny_as, borrows_dependencies=False):
     home = sources.parent
     output_of(sys.executable, "-m", "venv", home / "venv")
-    output_of(home / "venv/bin/pip", "install", requirement)
+    output_of(home / "venv/bin/pip", "install", *["--no-deps"] * borrows_dependencies, requirement)
+    if borrows_dependencies:  # a .pth file does not start those in its folder, so the checkout stays out of reach
+        (packages,) = home.glob("venv/lib/*/site-packages")
+        (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     shutil.rmtree(sources)
     installed, flags = home / "venv/bin/ggsmith", ["--chat", "-p", "storms", "-n", 8, "--seed", 1]
     output_of(installed, "convert", tiny, "-o", "tiny.gguf", cwd=home)
@@ -52,4 +56,4 @@ def test_the_released_wheel(builds, sources, tiny, tiny_as):
 def test_local_git_url(sources, tiny, tiny_as):
     for command in (["init"], ["add", "."], ["commit", "-m", "Sources"]):
         output_of("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *command, cwd=sources)
-    assert_installs_and_runs(f"git+{sources.as_uri()}", sources, tiny, tiny_as)
+    assert_installs_and_runs(f"git+{sources.as_uri()}", sources, tiny, tiny_as, borrows_dependencies=True)

@@ -10,6 +10,7 @@ import ggsmith
 from tests.support.commands import (
     CHECKOUT,
     SHARED_OPTIONS,
+    built,
     copy_checkout,
     emulator,
     find_folder,
@@ -106,6 +107,22 @@ def test_the_checksums_cover_every_target(dist):
     assert verified == [f"{path.name}: OK" for path in sorted(dist.glob("ggsmith-*"))] and len(verified) >= 4
 
 
+def test_windows_compiles_without_a_warning(tmp_path):
+    objects = [
+        "lib/libggsmith.a",
+        *(f"common/common-{name}.o" for name in ("apps-run", "apps-bench", "apps-options", "base-windows-libraries")),
+    ]
+    built(
+        "target=windows-x86_64",
+        "variants=x64",
+        "CFLAGS=-O1",
+        f"build_dir={tmp_path}",
+        *(tmp_path / name for name in objects),
+    )
+    assert b"CreateFileMapping" in (tmp_path / "lib/libggsmith.a").read_bytes()
+
+
+@pytest.mark.wine
 def test_windows_under_wine(release, smol_as, tmp_path):
     programs = release("windows-x86_64") / "bin"
     env = UNFORCED | {"WINEPREFIX": tmp_path / "wine", "WINEDEBUG": "-all", "LC_ALL": "C.UTF-8"}
