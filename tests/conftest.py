@@ -24,6 +24,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def pytest_addoption(parser):
     parser.addoption("--wine", action="store_true", help="also link the Windows release, and run it under Wine")
+    parser.addoption("--device", default="SYCL0", help="the device of tests/native/gpu, such as CUDA0")
 
 
 def pytest_sessionstart(session):
@@ -59,6 +60,16 @@ def builds(request):
 @pytest.fixture(scope="session")
 def sanitized_build(builds):
     return builds.folder("sanitized")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("device")
+
+
+@pytest.fixture(scope="session")
+def gpu_build(builds, device):
+    return builds.folder("cuda" if device.startswith("CUDA") else "gpu")
 
 
 @pytest.fixture(scope="session")

@@ -17,12 +17,21 @@ typedef struct {
     int32_t numbers[MAX_ITEMS];
 } list;
 
+/* A comma in braces belongs to a pattern's {1,2}. */
+static char *find_comma(char *text) {
+    while (*(text += strcspn(text, ",{")) == '{') {
+        const size_t bound = strspn(++text, "0123456789,");
+        if (text[bound] == '}') text += bound;
+    }
+    return *text ? text : NULL;
+}
+
 static list split_list(const char *name, const char *text) {
     list items = {0};
     for (char *rest = strcpy(allocate(strlen(text), 1), text); rest; items.count++) {
         if (items.count == MAX_ITEMS) die("%s has more than %d values. Give fewer.", name, MAX_ITEMS);
         items.texts[items.count] = rest;
-        if ((rest = strchr(rest, ','))) *rest++ = 0;
+        if ((rest = find_comma(rest))) *rest++ = 0;
     }
     return items;
 }
@@ -37,6 +46,9 @@ static list number_list(const char *name, const char *text) {
 typedef struct {
     const char *path;
     const gs_model *model;
+    gs_placement_options where;
+    const gs_placement *placement;
+    char device[32]; /* that ran it */
     int32_t threads, depth, prompt, generated, repetitions;
     double seconds[MAX_REPETITIONS];
 } test;
@@ -53,8 +65,9 @@ static void run_test(test *t) {
     gs_context_options options = GS_CONTEXT_DEFAULTS;
     options.length = t->depth + timed;
     options.threads = t->threads;
-    gs_context *context = gs_context_create(t->model, &options);
-    require(context);
+    options.placement = t->placement;
+    gs_context *context = create_context(t->model, &options);
+    snprintf(t->device, sizeof t->device, "%s", gs_context_device(context));
     float *logits = allocate(vocab_size, sizeof *logits);
     gs_input *inputs = allocate(options.length, sizeof *inputs);
     for (int32_t i = 0; i < options.length; i++)
@@ -95,12 +108,25 @@ static void print_samples(const test *t, const char *unit, int decimals, double 
     printf("]");
 }
 
-static void print_json(const test *t, const char *before, const char *after) {
-    printf("%s{\"model_filename\":\"", before);
-    for (const unsigned char *c = (const unsigned char *)t->path; *c; c++)
+static void print_string(const char *before, const char *name, const char *text) {
+    printf("%s\"%s\":\"", before, name);
+    for (const unsigned char *c = (const unsigned char *)text; *c; c++)
         printf(*c < ' ' || strchr("\"\\", *c) ? "\\u%04x" : "%c", *c);
-    printf("\",\"model_size\":%" PRId64 ",\"model_n_params\":%" PRId64 ",\"backends\":\"CPU\",\"variant\":\"%s\"",
-           gs_model_property(t->model, GS_WEIGHT_BYTES), gs_model_property(t->model, GS_PARAMETER_COUNT), gs_variant());
+    putchar('"');
+}
+
+static const char *overrides_of(const test *t) {
+    return t->where.overrides[strspn(t->where.overrides, "; ")] ? t->where.overrides : "none";
+}
+
+static void print_json(const test *t, const char *before, const char *after) {
+    fputs(before, stdout);
+    print_string("{", "model_filename", t->path);
+    printf(",\"model_size\":%" PRId64 ",\"model_n_params\":%" PRId64 ",\"backends\":\"%.*s\",\"variant\":\"%s\"",
+           gs_model_property(t->model, GS_WEIGHT_BYTES), gs_model_property(t->model, GS_PARAMETER_COUNT),
+           (int)strcspn(t->device, "0123456789"), t->device, gs_variant());
+    printf(",\"devices\":\"%s\",\"n_gpu_layers\":%d", t->device, t->where.gpu_layers);
+    print_string(",", "tensor_buft_overrides", overrides_of(t));
     printf(",\"n_threads\":%d,\"n_prompt\":%d,\"n_gen\":%d,\"n_depth\":%d", t->threads, t->prompt, t->generated,
            t->depth);
     print_samples(t, "ns", 0, nanoseconds);
@@ -108,24 +134,33 @@ static void print_json(const test *t, const char *before, const char *after) {
     printf("}%s", after);
 }
 
-static void print_table_row(const test *t, bool is_first) {
+static void print_cell(const char *text) {
+    for (putchar(' '); *text; text++) printf(*text == '|' ? "\\%c" : "%c", *text);
+    printf(" |");
+}
+
+static void print_table_row(const test *t, bool is_first, bool shows_placement) {
     if (is_first)
-        printf("| model | size | variant | threads | test | t/s |\n| --- | ---: | --- | ---: | ---: | ---: |\n");
-    printf("| %s | %.0f MB | %s | %d | %s%d", t->path, gs_model_property(t->model, GS_WEIGHT_BYTES) / 1e6, gs_variant(),
-           t->threads, t->prompt ? "pp" : "tg", t->prompt + t->generated);
+        printf("| model | size | variant | threads |%s test | t/s |\n| --- | ---: | --- | ---: |%s ---: | ---: |\n",
+               shows_placement ? " device | ngl | ot |" : "", shows_placement ? " --- | ---: | --- |" : "");
+    putchar('|'), print_cell(t->path);
+    printf(" %.0f MB | %s | %d |", gs_model_property(t->model, GS_WEIGHT_BYTES) / 1e6, gs_variant(), t->threads);
+    if (shows_placement) printf(" %s | %d |", t->device, t->where.gpu_layers), print_cell(overrides_of(t));
+    printf(" %s%d", t->prompt ? "pp" : "tg", t->prompt + t->generated);
     if (t->depth) printf(" @ d%d", t->depth);
     printf(" | %.2f ± %.2f |\n", summarize(t, rate).mean, summarize(t, rate).deviation);
 }
 
 typedef struct {
-    list models, prompts, generations, depths, threads;
+    list models, layers, devices, overrides, prompts, generations, depths, threads;
     int32_t repetitions;
     const char *format;
+    bool shows_placement;
 } settings;
 
 static void read_settings(int argc, char **argv, settings *s) {
     const char *models = NULL, *prompts = "512", *generations = "128", *depths = "0", *threads = "0",
-               *repetitions = "5";
+               *repetitions = "5", *layers = NULL, *devices = NULL, *overrides = NULL;
     s->format = "md";
     const option options[] = {
         {"-m", "--model", "GGUF files", &models, true},
@@ -133,6 +168,9 @@ static void read_settings(int argc, char **argv, settings *s) {
         {"-n", "--n-gen", "tokens to generate; 0 is none (default 128)", &generations, true},
         {"-d", "--n-depth", "tokens already in the context (default 0)", &depths, true},
         {"-t", "--threads", "thread counts (default: all available)", &threads, true},
+        {"-ngl", "--n-gpu-layers", "how many layers a GPU runs (default: all, if there is a GPU)", &layers, true},
+        {"-dev", "--device", "such as CUDA0, SYCL0 or CPU (default: the first GPU)", &devices, true},
+        {"-ot", "--override-tensor", "PATTERN=BUFFER;... for each run; an empty one has no rules", &overrides, true},
         {"-r", "--repetitions", "default 5", &repetitions},
         {"-o", "--output", "md, json or jsonl (default md)", &s->format},
         {0},
@@ -144,6 +182,11 @@ static void read_settings(int argc, char **argv, settings *s) {
     if (strcmp(s->format, "md") && strcmp(s->format, "json") && strcmp(s->format, "jsonl"))
         die("-o is \"%s\"; give md, json or jsonl.", s->format);
     s->models = split_list("-m", models);
+    s->layers = split_list("-ngl", layers ? layers : "auto");
+    for (int i = 0; i < s->layers.count; i++) s->layers.numbers[i] = parse_gpu_layers(s->layers.texts[i]);
+    s->devices = split_list("-dev", devices ? devices : "auto");
+    s->overrides = split_list("-ot", overrides ? overrides : "");
+    s->shows_placement = layers || devices || overrides;
     s->prompts = number_list("-p", prompts);
     s->generations = number_list("-n", generations);
     s->depths = number_list("-d", depths);
@@ -152,17 +195,43 @@ static void read_settings(int argc, char **argv, settings *s) {
 }
 
 /* Runs the prompt tests, then the generation tests, and returns how many tests are now done. */
-static int run_lengths(const settings *s, test *t, int done) {
+static int run_lengths(settings *s, test *t, int done) {
     for (int i = 0; i < s->prompts.count + s->generations.count; i++) {
         t->prompt = i < s->prompts.count ? s->prompts.numbers[i] : 0;
         t->generated = i < s->prompts.count ? 0 : s->generations.numbers[i - s->prompts.count];
         if (!t->prompt && !t->generated) continue;
         run_test(t);
+        if (!done && strcmp(t->device, "CPU")) s->shows_placement = true;
         if (!strcmp(s->format, "json")) print_json(t, done ? ",\n" : "[\n", "");
         else if (!strcmp(s->format, "jsonl")) print_json(t, "", "\n");
-        else print_table_row(t, !done);
+        else print_table_row(t, !done, s->shows_placement);
         flush_output();
         done++;
+    }
+    return done;
+}
+
+static int count_placements(const settings *s) { return s->layers.count * s->devices.count * s->overrides.count; }
+
+static gs_placement *place(const settings *s, int index, test *t) {
+    t->where = (gs_placement_options)GS_PLACEMENT_DEFAULTS;
+    t->where.overrides = s->overrides.texts[index % s->overrides.count];
+    t->where.device = s->devices.texts[index / s->overrides.count % s->devices.count];
+    t->where.gpu_layers = s->layers.numbers[index / s->overrides.count / s->devices.count];
+    gs_placement *placement = gs_place(t->model, NULL, &t->where);
+    require((t->placement = placement));
+    return placement;
+}
+
+static int run_model(settings *s, test *t, int done) {
+    for (int p = 0; p < count_placements(s); p++) {
+        gs_placement *placement = place(s, p, t);
+        for (int i = 0; i < s->threads.count * s->depths.count; i++) {
+            const int32_t threads = s->threads.numbers[i / s->depths.count];
+            t->threads = threads ? threads : gs_default_threads(), t->depth = s->depths.numbers[i % s->depths.count];
+            done = run_lengths(s, t, done);
+        }
+        gs_placement_free(placement);
     }
     return done;
 }
@@ -170,16 +239,16 @@ static int run_lengths(const settings *s, test *t, int done) {
 int main(int argc, char **argv) {
     static settings s;
     read_settings(argc, argv, &s);
-    gs_model *models[MAX_ITEMS]; /* all are opened first, so that a bad one stops the run before any output */
-    for (int m = 0; m < s.models.count; m++) require((models[m] = gs_model_open(s.models.texts[m])));
+    gs_model *models[MAX_ITEMS]; /* all are tried first, so that a bad one or a bad placement stops the run before any
+                                    output */
+    for (int m = 0; m < s.models.count; m++) {
+        require((models[m] = gs_model_open(s.models.texts[m])));
+        for (int p = !m; s.shows_placement && p < count_placements(&s); p++)
+            gs_placement_free(place(&s, p, &(test){.model = models[m]}));
+    }
     int done = 0;
     for (int m = 0; m < s.models.count; m++) {
-        for (int i = 0; i < s.threads.count * s.depths.count; i++) {
-            int32_t threads = s.threads.numbers[i / s.depths.count];
-            test t = {s.models.texts[m], models[m], threads ? threads : gs_default_threads(),
-                      s.depths.numbers[i % s.depths.count], .repetitions = s.repetitions};
-            done = run_lengths(&s, &t, done);
-        }
+        done = run_model(&s, &(test){s.models.texts[m], models[m], .repetitions = s.repetitions}, done);
         gs_model_close(models[m]);
     }
     if (!done) die("-p and -n are both 0, so there is nothing to time. Raise one of them.");

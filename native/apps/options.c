@@ -8,7 +8,6 @@
 #include <string.h>
 
 #include "apps/console.h"
-#include "ggsmith.h"
 
 void die(const char *format, ...) {
     va_list arguments;
@@ -24,6 +23,15 @@ void require(bool succeeded) {
     if (!succeeded) die("%s", gs_error());
 }
 
+gs_context *create_context(const gs_model *model, const gs_context_options *options) {
+    static bool has_warned;
+    gs_context *context = gs_context_create(model, options);
+    require(context);
+    if (gs_context_warning(context) && !has_warned)
+        has_warned = fprintf(stderr, "warning: %s\n", gs_context_warning(context));
+    return context;
+}
+
 void *allocate(int64_t count, int64_t item_bytes) {
     void *memory = calloc(count + 1, item_bytes);
     if (!memory) die("out of memory.");
@@ -37,7 +45,7 @@ void flush_output(void) {
 static void print_help(const char *usage, const option *options) {
     printf("%s\n\n", usage);
     for (const option *o = options; o->long_name; o++)
-        printf("  %-2s%s %-18s %s\n", o->short_name ? o->short_name : "", o->short_name ? "," : " ", o->long_name,
+        printf("  %4s%s %-18s %s\n", o->short_name ? o->short_name : "", o->short_name ? "," : " ", o->long_name,
                o->help);
 }
 
@@ -80,6 +88,12 @@ int64_t parse_integer(const char *name, const char *text, int64_t lowest, int64_
     if (end == text || *end || errno || value < lowest || value > highest)
         die("%s is \"%s\"; give a whole number from %" PRId64 " to %" PRId64 ".", name, text, lowest, highest);
     return value;
+}
+
+int32_t parse_gpu_layers(const char *text) {
+    return !strcmp(text, "all")    ? INT32_MAX
+           : !strcmp(text, "auto") ? -1
+                                   : (int32_t)parse_integer("-ngl", text, -1, INT32_MAX);
 }
 
 float parse_real(const char *name, const char *text) {

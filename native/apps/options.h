@@ -4,6 +4,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "ggsmith.h"
+
 typedef struct {
     const char *short_name, *long_name; /* the short one may be NULL */
     const char *help;
@@ -15,12 +17,16 @@ typedef struct {
 void parse_options(int argc, char **argv, const char *usage, const option *options);
 
 int64_t parse_integer(const char *name, const char *text, int64_t lowest, int64_t highest);
+int32_t parse_gpu_layers(const char *text);
 float parse_real(const char *name, const char *text);
 
 __attribute__((format(printf, 1, 2))) _Noreturn void die(const char *format, ...);
 
 /* Exits with the library's message unless `succeeded`. */
 void require(bool succeeded);
+
+/* Also prints its warning. */
+gs_context *create_context(const gs_model *model, const gs_context_options *options);
 
 /* Zeroed memory, or an exit. */
 void *allocate(int64_t count, int64_t item_bytes);

@@ -11,13 +11,14 @@
 typedef struct {
     const char *model, *prompt;
     int32_t limit;
+    gs_placement_options placement;
     gs_context_options context;
     gs_sampling sampling;
 } settings;
 
 static settings read_settings(int argc, char **argv) {
-    settings s = {.context = GS_CONTEXT_DEFAULTS, .sampling = GS_SAMPLING_DEFAULTS};
-    const char *limit = "-1", *length = "0", *threads = "0", *seed = "-1";
+    settings s = {.placement = GS_PLACEMENT_DEFAULTS, .context = GS_CONTEXT_DEFAULTS, .sampling = GS_SAMPLING_DEFAULTS};
+    const char *limit = "-1", *length = "0", *threads = "0", *seed = "-1", *layers = "auto";
     const char *temperature = NULL, *top_k = NULL, *top_p = NULL, *min_p = NULL, *penalty = NULL, *last_n = NULL;
     const option options[] = {
         {"-m", "--model", "the GGUF file", &s.model},
@@ -25,6 +26,9 @@ static settings read_settings(int argc, char **argv) {
         {"-n", "--n-predict", "most tokens to generate (default: until the model or the context ends)", &limit},
         {"-c", "--ctx-size", "context length (default: the model's, up to 32768)", &length},
         {"-t", "--threads", "default: all available", &threads},
+        {"-ngl", "--n-gpu-layers", "how many layers a GPU runs, or all (default: all, if there is a GPU)", &layers},
+        {"-dev", "--device", "such as CUDA0, SYCL0 or CPU (default: the first GPU)", &s.placement.device},
+        {"-ot", "--override-tensor", "PATTERN=BUFFER;... places tensors, as in exps=CPU", &s.placement.overrides, true},
         {NULL, "--temp", "0 is greedy (default 0.8)", &temperature},
         {NULL, "--top-k", "0 is off (default 40)", &top_k},
         {NULL, "--top-p", "1 is off (default 0.95)", &top_p},
@@ -39,6 +43,7 @@ static settings read_settings(int argc, char **argv) {
     s.limit = parse_integer("-n", limit, -1, INT32_MAX);
     s.context.length = parse_integer("-c", length, 0, INT32_MAX);
     s.context.threads = parse_integer("-t", threads, 0, INT32_MAX);
+    s.placement.gpu_layers = parse_gpu_layers(layers);
     if (temperature) s.sampling.temperature = parse_real("--temp", temperature);
     if (top_k) s.sampling.top_k = parse_integer("--top-k", top_k, 0, INT32_MAX);
     if (top_p) s.sampling.top_p = parse_real("--top-p", top_p);
@@ -91,12 +96,14 @@ static void generate(const gs_model *model, gs_context *context, const settings 
 }
 
 int main(int argc, char **argv) {
-    const settings s = read_settings(argc, argv);
+    settings s = read_settings(argc, argv);
     gs_model *model = gs_model_open(s.model);
     require(model);
-    gs_context *context = gs_context_create(model, &s.context);
-    require(context);
+    gs_placement *placement = gs_place(model, NULL, &s.placement);
+    require((s.context.placement = placement));
+    gs_context *context = create_context(model, &s.context);
     generate(model, context, &s);
     gs_context_free(context);
+    gs_placement_free(placement);
     gs_model_close(model);
 }

@@ -10,11 +10,18 @@
 #define GS_CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define GS_ROUND_UP(a, b) (GS_CEIL_DIV(a, b) * (b))
 
+/* For the few functions that GPU kernels call too. */
+#ifdef __CUDACC__
+#define GS_ANYWHERE static inline __host__ __device__
+#else
+#define GS_ANYWHERE static inline
+#endif
+
 typedef uint16_t gs_half; /* IEEE binary16 */
 
 #define GS_HALF_MAX 65504.0f
 
-static inline float gs_float_from_bits(uint32_t bits) {
+GS_ANYWHERE float gs_float_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
@@ -26,8 +33,8 @@ static inline uint32_t gs_float_bits(float value) {
     return bits;
 }
 
-static inline float gs_half_to_float(gs_half half) {
-    uint32_t sign = (uint32_t)(half & 0x8000) << 16, size = half & 0x7fff;
+static inline float gs_half_to_float(gs_half bits) {
+    uint32_t sign = (uint32_t)(bits & 0x8000) << 16, size = bits & 0x7fff;
     if (size < 0x400) return gs_float_from_bits(sign | gs_float_bits((float)size * 0x1p-24f));
     return gs_float_from_bits(sign | ((size << 13) + (size < 0x7c00 ? 112u << 23 : 224u << 23)));
 }

@@ -18,6 +18,13 @@ void gs_unmap_file(gs_mapping *mapping);
 
 int gs_usable_processors(void);
 
+/* A POSIX extended regular expression. One that cannot be made writes its cause, and sets no error. */
+typedef struct gs_regex gs_regex;
+
+gs_regex *gs_regex_create(const char *expression, char *cause, size_t capacity);
+bool gs_regex_occurs(const gs_regex *pattern, const char *text);
+void gs_regex_free(gs_regex *pattern);
+
 /* Libraries beside our own, by file name. These are an object apart, which a static program never links. */
 
 enum { GS_PATH_BYTES = 4096 };
@@ -26,4 +33,6 @@ const char *gs_library_folder(void);
 bool gs_library_exists(const char *name);
 
 /* Opens the library for the life of the process. */
-const void *gs_library_symbol(const char *name, const char *symbol);
+const void *gs_library_symbol(const char *name, const char *symbol, const char *remedy);
+
+#define GS_REMEDY_REINSTALL "Build or install ggsmith again."

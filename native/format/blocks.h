@@ -83,7 +83,7 @@ typedef struct {
     bool has_mins;
 } gs_layout;
 
-static inline gs_layout gs_layout_of(gs_type type) {
+GS_ANYWHERE gs_layout gs_layout_of(gs_type type) {
     switch (type) {
     case GS_F32: return (gs_layout){1, 4, 32, 0, 0, false};
     case GS_F16:
@@ -100,10 +100,10 @@ static inline gs_layout gs_layout_of(gs_type type) {
     return (gs_layout){0};
 }
 
-static inline bool gs_is_float(gs_type type) { return gs_layout_of(type).values == 1; }
+GS_ANYWHERE bool gs_is_float(gs_type type) { return gs_layout_of(type).values == 1; }
 
 /* The bytes of `count` values, a whole number of blocks. */
-static inline size_t gs_bytes_of(gs_type type, size_t count) {
+GS_ANYWHERE size_t gs_bytes_of(gs_type type, size_t count) {
     return count / gs_layout_of(type).values * gs_layout_of(type).bytes;
 }
 

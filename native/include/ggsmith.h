@@ -83,23 +83,52 @@ enum {
 
 GS_API uint32_t gs_token_flags(const gs_model *model, int32_t token);
 
+/* Placements: which weights are on a GPU */
+
+typedef struct gs_placement gs_placement;
+typedef struct gs_projector gs_projector;
+
+/* Layers above 0, or a device's name in either string, demand that device. Without a demand, a GPU is used if there is
+ * one, and the CPU takes over if it cannot be. */
+typedef struct {
+    size_t size;
+    int32_t gpu_layers;    /* the last ones. More than there are, or -1, is the whole model */
+    const char *device;    /* a name from gs_describe_system, or "CPU"; NULL is the first GPU */
+    const char *overrides; /* PATTERN=BUFFER;... as -ot takes them, or NULL */
+} gs_placement_options;
+
+#define GS_PLACEMENT_DEFAULTS {sizeof(gs_placement_options), -1, NULL, NULL}
+
+/* Copies weights to the device. The projector may be NULL, and NULL options are the defaults. The model and the
+ * projector must outlive the placement. Contexts may share it, in the process that made it. */
+GS_API gs_placement *gs_place(const gs_model *model, const gs_projector *projector,
+                              const gs_placement_options *options);
+GS_API void gs_placement_free(gs_placement *placement);
+
 /* Contexts: threads, working memory and the KV cache of one or more sequences */
 
 typedef struct gs_context gs_context;
 
 typedef struct {
     size_t size;
-    int32_t length;    /* tokens per sequence; 0 is the model's trained length, up to 32,768 */
-    int32_t sequences; /* independent texts that can share a batch */
-    int32_t threads;   /* 0 is gs_default_threads() */
+    int32_t length;                /* tokens per sequence; 0 is the model's trained length, up to 32,768 */
+    int32_t sequences;             /* independent texts that can share a batch */
+    int32_t threads;               /* 0 is gs_default_threads() */
+    const gs_placement *placement; /* NULL runs everything on the CPU */
 } gs_context_options;
 
-#define GS_CONTEXT_DEFAULTS {sizeof(gs_context_options), 0, 1, 0}
+#define GS_CONTEXT_DEFAULTS {sizeof(gs_context_options), 0, 1, 0, NULL}
 
-/* The model must outlive the context. NULL options are the defaults. */
+/* The model and the placement must outlive the context. NULL options are the defaults. */
 GS_API gs_context *gs_context_create(const gs_model *model, const gs_context_options *options);
 GS_API void gs_context_free(gs_context *context);
 GS_API int32_t gs_context_length(const gs_context *context);
+
+/* The device that runs some or all of the text model, or "CPU". */
+GS_API const char *gs_context_device(const gs_context *context);
+
+/* Why the CPU took over from a GPU that was not demanded, or NULL. Encoding a picture can add one. */
+GS_API const char *gs_context_warning(const gs_context *context);
 
 typedef struct {
     int32_t token;
@@ -115,8 +144,6 @@ GS_API bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, f
 GS_API bool gs_truncate(gs_context *context, int32_t sequence, int32_t length);
 
 /* Pictures */
-
-typedef struct gs_projector gs_projector;
 
 /* Maps a projector file, and refuses one that is not this model's. The model must outlive it. Threads may share it. */
 GS_API gs_projector *gs_projector_open(const gs_model *model, const char *path);

@@ -4,7 +4,7 @@
 #include "model/families.h"
 #include "model/rope.h"
 
-enum { MAX_LAYERS = 1024, MAX_WIDTH = 1 << 18, MAX_HEADS = 1024, MAX_EXPERTS = 1024 };
+enum { MAX_LAYERS = 1024, MAX_WIDTH = 1 << 18, MAX_HEADS = 1024 };
 enum { STEPS_PER_LAYER = 11, STEPS_OUTSIDE_LAYERS = 8 };
 enum { RESIDUAL, NORMED, ANGLES, WINDOW_ANGLES, QKV, ATTENDED, HIDDEN, BRANCH, SCORES, ROUTES, LOGITS };
 
@@ -14,7 +14,7 @@ typedef struct {
     gs_plan *plan;
     gs_settings settings;
     gs_weights weights;
-    int width, hidden_width;
+    int hidden_width, block;
     float epsilon;
     bool selected; /* whether steps from here on see only the rows whose logits are wanted */
 } builder;
@@ -24,8 +24,8 @@ static void read_attention(builder *b, gs_attention *a) {
     a->layers = gs_count(s, "block_count", MAX_LAYERS, GS_REQUIRED);
     a->heads = gs_count(s, "attention.head_count", MAX_HEADS, GS_REQUIRED);
     a->kv_heads = gs_count(s, "attention.head_count_kv", a->heads, a->heads);
-    a->head_size = gs_count(s, "attention.key_length", GS_MAX_HEAD_SIZE, b->width / a->heads);
-    int value_size = gs_count(s, "attention.value_length", GS_MAX_HEAD_SIZE, b->width / a->heads);
+    a->head_size = gs_count(s, "attention.key_length", GS_MAX_HEAD_SIZE, b->model->width / a->heads);
+    int value_size = gs_count(s, "attention.value_length", GS_MAX_HEAD_SIZE, b->model->width / a->heads);
     int rotated = b->family->learned_positions ? 0 : gs_count(s, "rope.dimension_count", a->head_size, a->head_size);
     if (a->heads % a->kv_heads || !a->head_size || a->head_size > GS_MAX_HEAD_SIZE || value_size != a->head_size ||
         rotated % 2)
@@ -35,7 +35,7 @@ static void read_attention(builder *b, gs_attention *a) {
                      a->heads, a->kv_heads, a->head_size, value_size, rotated);
     a->rope_pairs = rotated / 2;
     a->pairs_apart = b->family->pairs_apart;
-    const int scaled_size = a->layers == b->family->head_width_layers ? b->width / a->heads : a->head_size;
+    const int scaled_size = a->layers == b->family->head_width_layers ? b->model->width / a->heads : a->head_size;
     a->scale = gs_positive(s, "attention.scale", 1 / sqrtf((float)GS_MAX(scaled_size, 1)));
 }
 
@@ -43,9 +43,9 @@ static void read_sizes(builder *b) {
     gs_settings *s = &b->settings;
     b->model->trained_context = gs_count(s, "context_length", GS_MAX_CONTEXT, GS_REQUIRED);
     b->model->longest_context = b->family->learned_positions ? b->model->trained_context : GS_MAX_CONTEXT;
-    b->model->width = b->width = gs_count(s, "embedding_length", MAX_WIDTH, GS_REQUIRED);
+    b->model->width = gs_count(s, "embedding_length", MAX_WIDTH, GS_REQUIRED);
     b->hidden_width = gs_count(s, "feed_forward_length", MAX_WIDTH, GS_REQUIRED);
-    if ((b->plan->experts = gs_optional_count(s, "expert_count", MAX_EXPERTS))) {
+    if ((b->plan->experts = gs_optional_count(s, "expert_count", GS_MAX_EXPERTS))) {
         b->plan->experts_used = gs_count(s, "expert_used_count", b->plan->experts, GS_REQUIRED);
         b->hidden_width = gs_count(s, "expert_feed_forward_length", MAX_WIDTH, b->hidden_width);
     }
@@ -72,12 +72,13 @@ static void add(builder *b, gs_step step) {
     step.selected = b->selected;
     step.accumulates = step.out == RESIDUAL && b->plan->step_count;
     step.epsilon = b->epsilon;
+    step.block = b->block;
     b->plan->steps[b->plan->step_count++] = step;
 }
 
 static void add_norm(builder *b, int in, int out, const char *name) {
-    add(b, (gs_step){GS_STEP_NORM, in, out, .gain = gs_take_vector(&b->weights, name, b->width, true),
-                     .shift = gs_take_bias(&b->weights, name, b->width), .centers = b->family->centers_norms});
+    add(b, (gs_step){GS_STEP_NORM, in, out, .gain = gs_take_vector(&b->weights, name, b->model->width, true),
+                     .shift = gs_take_bias(&b->weights, name, b->model->width), .centers = b->family->centers_norms});
 }
 
 typedef struct {
@@ -95,7 +96,8 @@ static gs_step product_of(builder *b, gs_step_kind kind, int in, int out, const 
 #define PARTS(...) ((const part[GS_MAX_PARTS]){__VA_ARGS__})
 
 static void end_branch(builder *b, int in, const char *matrix, const char *norm) {
-    add(b, product_of(b, GS_STEP_MATMUL, in, b->family->norms_branches ? BRANCH : RESIDUAL, PARTS({matrix, b->width})));
+    add(b, product_of(b, GS_STEP_MATMUL, in, b->family->norms_branches ? BRANCH : RESIDUAL,
+                      PARTS({matrix, b->model->width})));
     if (b->family->norms_branches) add_norm(b, BRANCH, RESIDUAL, norm);
 }
 
@@ -126,9 +128,9 @@ static void add_experts(builder *b, gs_activation activation) {
     add(b, product_of(b, GS_STEP_MATMUL, NORMED, SCORES, PARTS({"ffn_gate_inp", count})));
     add(b, (gs_step){GS_STEP_ROUTE, SCORES, .out = ROUTES});
     gs_step step = {GS_STEP_EXPERTS, NORMED, RESIDUAL, .part_count = 3, .activation = activation, .routes = ROUTES};
-    step.parts[0] = gs_take_matrices(&b->weights, "ffn_gate_exps", count, b->hidden_width, b->width);
-    step.parts[1] = gs_take_matrices(&b->weights, "ffn_up_exps", count, b->hidden_width, b->width);
-    step.parts[2] = gs_take_matrices(&b->weights, "ffn_down_exps", count, b->width, b->hidden_width);
+    step.parts[0] = gs_take_matrices(&b->weights, "ffn_gate_exps", count, b->hidden_width, b->model->width);
+    step.parts[1] = gs_take_matrices(&b->weights, "ffn_up_exps", count, b->hidden_width, b->model->width);
+    step.parts[2] = gs_take_matrices(&b->weights, "ffn_down_exps", count, b->model->width, b->hidden_width);
     add(b, step);
 }
 
@@ -137,7 +139,7 @@ static gs_step up_product(builder *b) {
     if (b->family->gate == GS_NO_GATE) return product_of(b, GS_STEP_MATMUL, NORMED, HIDDEN, PARTS({"ffn_up", rows}));
     if (b->family->gate == GS_GATE_APART)
         return product_of(b, GS_STEP_GATED, NORMED, HIDDEN, PARTS({"ffn_gate", rows}, {"ffn_up", rows}));
-    gs_matrix gate = gs_take_matrices(&b->weights, "ffn_up", 1, 2 * rows, b->width);
+    gs_matrix gate = gs_take_matrices(&b->weights, "ffn_up", 1, 2 * rows, b->model->width);
     gate.rows = rows;
     gs_matrix up = gate;
     if (!b->settings.file->failed) up.data += rows * gs_row_bytes(&gate);
@@ -158,8 +160,9 @@ static void add_feed_forward(builder *b) {
 }
 
 static void add_gather(builder *b, const char *name, int rows, float scale, bool by_position) {
-    add(b, (gs_step){GS_STEP_GATHER, .out = RESIDUAL, .parts = {gs_take_matrices(&b->weights, name, 1, rows, b->width)},
-                     .part_count = 1, .scale = scale, .by_position = by_position});
+    add(b, (gs_step){GS_STEP_GATHER, .out = RESIDUAL,
+                     .parts = {gs_take_matrices(&b->weights, name, 1, rows, b->model->width)}, .part_count = 1,
+                     .scale = scale, .by_position = by_position});
 }
 
 static void add_angles(builder *b, int out, gs_step step) {
@@ -171,7 +174,7 @@ static void add_angles(builder *b, int out, gs_step step) {
 static void set_widths(builder *b) {
     int *widths = b->plan->widths;
     const gs_attention *a = &b->plan->attention;
-    widths[RESIDUAL] = widths[NORMED] = widths[BRANCH] = b->width;
+    widths[RESIDUAL] = widths[NORMED] = widths[BRANCH] = b->model->width;
     widths[ANGLES] = widths[WINDOW_ANGLES] = 2 * a->rope_pairs;
     widths[QKV] = (a->heads + 2 * a->kv_heads) * a->head_size;
     widths[ATTENDED] = a->heads * a->head_size;
@@ -183,17 +186,18 @@ static void set_widths(builder *b) {
 
 static void add_steps(builder *b) {
     const int vocab_size = b->model->vocab.size;
-    add_gather(b, "token_embd", vocab_size, b->family->scales_embedding ? sqrtf((float)b->width) : 1, false);
+    add_gather(b, "token_embd", vocab_size, b->family->scales_embedding ? sqrtf((float)b->model->width) : 1, false);
     if (b->family->learned_positions) add_gather(b, "position_embd", b->model->trained_context, 1, true);
     else add_angles(b, ANGLES, gs_scaled_angles(b->model, &b->settings, &b->weights));
     if (b->family->windows_own_rope)
         add_angles(b, WINDOW_ANGLES, gs_plain_angles(b->model, gs_positive(&b->settings, "rope.freq_base_swa", 10000)));
     for (int layer = 0; layer < b->plan->attention.layers; layer++) {
         snprintf(b->weights.prefix, sizeof b->weights.prefix, "blk.%d.", layer);
+        b->block = layer + 1;
         add_attention(b, layer);
         add_feed_forward(b);
     }
-    b->weights.prefix[0] = 0;
+    b->weights.prefix[0] = 0, b->block = 0;
     add_norm(b, RESIDUAL, NORMED, "output_norm");
     const char *output = gs_find_weight(&b->weights, "output") ? "output" : "token_embd";
     gs_step logits = product_of(b, GS_STEP_MATMUL, NORMED, LOGITS, PARTS({output, vocab_size}));

@@ -4,6 +4,7 @@
 #include "format/blocks.h"
 
 enum { GS_MAX_BATCH = 512, GS_MAX_BUFFERS = 12, GS_MAX_PARTS = 3, GS_MAX_HEAD_SIZE = 512, GS_POSITION_AXES = 3 };
+enum { GS_MAX_EXPERTS = 1024 };
 
 typedef struct {
     gs_type type;
@@ -12,7 +13,7 @@ typedef struct {
     const float *bias;   /* [rows], or NULL */
 } gs_matrix;
 
-static inline size_t gs_row_bytes(const gs_matrix *matrix) { return gs_bytes_of(matrix->type, matrix->columns); }
+GS_ANYWHERE size_t gs_row_bytes(const gs_matrix *matrix) { return gs_bytes_of(matrix->type, matrix->columns); }
 
 typedef enum {
     GS_STEP_GATHER,    /* out = scale * the row of parts[0] that the token or its position names, or a given row */
@@ -45,6 +46,7 @@ typedef struct {
 typedef struct {
     gs_step_kind kind;
     int in, out;
+    int block;        /* of a text model: its layer, counted from 1. 0 before and after the layers */
     bool selected;    /* runs on the rows that a select step kept, or on a resampler's queries */
     bool accumulates; /* a gather, norm or matmul adds its result to `out` */
     float epsilon;    /* of a norm, also of those in RoPE */
@@ -110,7 +112,7 @@ static inline int gs_step_rows(const gs_step *step, const gs_batch *batch) {
 }
 
 /* The cached tokens that a row's attention covers. Neither end falls from one row of a sequence to the next. */
-static inline gs_seen gs_seen_by(const gs_step *step, const gs_row *row) {
+GS_ANYWHERE gs_seen gs_seen_by(const gs_step *step, const gs_row *row) {
     if (step->sight != GS_SEES_EARLIER) return row->groups[step->sight - 1];
     const int32_t end = row->index + 1;
     return (gs_seen){step->window && step->window < end ? end - step->window : 0, end};
@@ -118,8 +120,9 @@ static inline gs_seen gs_seen_by(const gs_step *step, const gs_row *row) {
 
 /* One of an expert's two products, as a step of its own: the gated one, or the one that follows it. */
 static inline gs_step gs_expert_step(const gs_step *experts, int expert, bool is_gated) {
-    gs_step step = {is_gated ? GS_STEP_GATED : GS_STEP_MATMUL, .part_count = is_gated ? 2 : 1,
-                    .activation = is_gated ? experts->activation : GS_IDENTITY};
+    gs_step step = {is_gated ? GS_STEP_GATED : GS_STEP_MATMUL};
+    step.part_count = is_gated ? 2 : 1;
+    step.activation = is_gated ? experts->activation : GS_IDENTITY;
     for (int i = 0; i < step.part_count; i++) {
         gs_matrix *part = &step.parts[i];
         *part = experts->parts[is_gated ? i : 2];

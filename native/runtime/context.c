@@ -6,7 +6,6 @@
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "runtime/cpu_backend.h"
 
 enum { MAX_SEQUENCES = 256, LONGEST_DEFAULT_CONTEXT = 32768 };
 
@@ -18,7 +17,9 @@ struct gs_context {
     gs_input *history;           /* [sequence][length], only for LongRoPE */
     int32_t *next_positions;     /* [sequence][length] after each token, only for M-RoPE */
     gs_batch batch;
-    gs_cpu_backend cpu;
+    gs_team *team;
+    gs_runner runner;
+    char warning[GS_WARNING_BYTES];
 };
 
 static bool in_range(const char *what, int32_t value, int32_t lowest, int32_t highest) {
@@ -26,8 +27,12 @@ static bool in_range(const char *what, int32_t value, int32_t lowest, int32_t hi
            gs_fail("%s is %d; it must be from %d to %d.", what, value, lowest, highest);
 }
 
-static bool settle_options(gs_context_options *options, const gs_model *model) {
-    if (options->size != sizeof *options) return gs_fail("context options must start from GS_CONTEXT_DEFAULTS.");
+/* A program that was built with an older header gives only the first fields. */
+static bool settle_options(gs_context_options *options, const gs_context_options *given, const gs_model *model) {
+    if (given && (given->size < offsetof(gs_context_options, placement) || given->size > sizeof *given))
+        return gs_fail("context options must start from GS_CONTEXT_DEFAULTS.");
+    if (given) memcpy(options, given, given->size);
+    if (options->placement && options->placement->model != model) return gs_fail("the placement is another model's.");
     if (!options->length) options->length = GS_MIN(model->trained_context, LONGEST_DEFAULT_CONTEXT);
     if (!options->threads) options->threads = gs_default_threads();
     return in_range("the context length", options->length, 1, model->longest_context) &&
@@ -39,16 +44,20 @@ static bool take_memory(gs_context *context) {
     const gs_model *model = context->model;
     const gs_context_options *options = &context->options;
     const size_t tokens = (size_t)options->sequences * options->length;
-    gs_cpu_backend *cpu = &context->cpu;
-    return gs_cpu_open(cpu, &model->plan, gs_team_create(options->threads), options->sequences, options->length,
-                       GS_MAX_BATCH) &&
+    const gs_placement *placement = options->placement;
+    const gs_extent extent = {options->sequences, options->length, GS_MAX_BATCH};
+    gs_cpu_backend *cpu = &context->runner.cpu;
+    if (placement) strcpy(context->warning, placement->warning);
+    return (context->team = gs_team_create(options->threads)) &&
+           gs_runner_open(&context->runner, &model->plan, placement ? &placement->text : NULL, context->team, extent,
+                          context->warning) &&
            (!model->short_context || (context->history = GS_NEW(&cpu->arena, gs_input, tokens))) &&
            (!model->has_sections || (context->next_positions = GS_NEW(&cpu->arena, int32_t, tokens)));
 }
 
 gs_context *gs_context_create(const gs_model *model, const gs_context_options *given) {
-    gs_context_options options = given ? *given : (gs_context_options)GS_CONTEXT_DEFAULTS;
-    if (!settle_options(&options, model)) return NULL;
+    gs_context_options options = GS_CONTEXT_DEFAULTS;
+    if (!settle_options(&options, given, model)) return NULL;
     gs_context *context = calloc(1, sizeof *context);
     if (!context) {
         gs_fail("out of memory.");
@@ -63,17 +72,29 @@ gs_context *gs_context_create(const gs_model *model, const gs_context_options *g
 
 void gs_context_free(gs_context *context) {
     if (!context) return;
-    gs_team_free(context->cpu.team);
-    gs_cpu_close(&context->cpu);
+    gs_team_free(context->team);
+    gs_runner_close(&context->runner);
     free(context);
 }
 
 int32_t gs_context_length(const gs_context *context) { return context->options.length; }
 
-gs_team *gs_team_of(const gs_context *context, const gs_model *model) {
-    if (context->model == model) return context->cpu.team;
-    gs_fail("the projector was opened against another model than the context's.");
-    return NULL;
+const char *gs_context_device(const gs_context *context) {
+    return context->runner.placed ? context->runner.placed->device->name : "CPU";
+}
+
+const char *gs_context_warning(const gs_context *context) { return *context->warning ? context->warning : NULL; }
+
+bool gs_check_projector(const gs_context *context, const gs_projector *projector) {
+    return context->model == projector->model ||
+           gs_fail("the projector was opened against another model than the context's.");
+}
+
+bool gs_open_vision(gs_context *context, const gs_projector *projector, const gs_plan *plan, gs_extent extent,
+                    gs_runner *runner) {
+    const gs_placement *p = context->options.placement;
+    const gs_placed *placed = !p || p->projector != projector ? NULL : plan == &projector->tower ? &p->tower : &p->head;
+    return gs_runner_open(runner, plan, placed, context->team, extent, context->warning);
 }
 
 static bool check_sequence(const gs_context *context, int32_t sequence) {
@@ -120,9 +141,8 @@ static void place(gs_context *context, gs_row *row, const gs_pictured *pictured)
     row->position[1] = start + own.row, row->position[2] = start + own.column, *next = start + own.advance;
 }
 
-/* Returns the number of logits written. */
-static size_t run_batch(gs_context *context, const gs_input *inputs, const gs_pictured *pictured, int count,
-                        float *logits) {
+static bool run_batch(gs_context *context, const gs_input *inputs, const gs_pictured *pictured, int count,
+                      float *logits) {
     gs_batch *batch = &context->batch;
     batch->count = count;
     batch->selected_count = 0;
@@ -133,28 +153,33 @@ static size_t run_batch(gs_context *context, const gs_input *inputs, const gs_pi
         if (context->history) history_of(context, sequence)[index] = (gs_input){token, sequence, false};
         if (inputs[i].wants_logits) batch->selected[batch->selected_count++] = i;
     }
-    gs_cpu_run(&context->cpu, batch, 1, logits);
-    return (size_t)batch->selected_count * context->model->vocab.size;
+    return gs_runner_run(&context->runner, batch, 1, logits);
 }
 
-static size_t run_inputs(gs_context *context, const gs_input *inputs, const gs_pictured *pictured, size_t count,
-                         float *logits) {
-    size_t written = 0;
-    for (size_t done = 0; done < count; done += GS_MAX_BATCH)
-        written += run_batch(context, inputs + done, pictured ? pictured + done : NULL,
-                             (int)GS_MIN(count - done, GS_MAX_BATCH), logits ? logits + written : NULL);
-    return written;
+static bool run_inputs(gs_context *context, const gs_input *inputs, const gs_pictured *pictured, size_t count,
+                       float *logits) {
+    for (size_t done = 0; done < count; done += GS_MAX_BATCH) {
+        if (!run_batch(context, inputs + done, pictured ? pictured + done : NULL,
+                       (int)GS_MIN(count - done, GS_MAX_BATCH), logits))
+            return false;
+        const size_t written = (size_t)context->batch.selected_count * context->model->vocab.size;
+        if (!gs_are_finite(logits, written))
+            return gs_fail("%s: the logits are not finite, so its weights are damaged." GS_REMEDY_DAMAGED,
+                           context->model->file.path);
+        if (written) logits += written;
+    }
+    return true;
 }
 
 /* As in transformers, a sequence's length decides the frequencies of all its tokens. So one that crosses the line, in
  * either direction, is computed again. */
-static void choose_frequencies(gs_context *context, int32_t sequence, size_t added) {
+static bool choose_frequencies(gs_context *context, int32_t sequence, size_t added) {
     const int32_t used = context->used[sequence];
     const bool is_long = used + added > (size_t)context->model->short_context;
-    if (is_long == context->is_long[sequence]) return;
+    if (is_long == context->is_long[sequence]) return true;
     context->is_long[sequence] = is_long;
     context->used[sequence] = 0;
-    run_inputs(context, history_of(context, sequence), NULL, used, NULL);
+    return run_inputs(context, history_of(context, sequence), NULL, used, NULL);
 }
 
 bool gs_eval_pictured(gs_context *context, const gs_input *inputs, const gs_pictured *pictured, size_t count,
@@ -162,13 +187,14 @@ bool gs_eval_pictured(gs_context *context, const gs_input *inputs, const gs_pict
     if (!count) return true;
     size_t added[MAX_SEQUENCES] = {0};
     if (!check_inputs(context, inputs, count, logits, added)) return false;
-    for (int32_t i = 0; context->history && i < context->options.sequences; i++)
-        if (added[i]) choose_frequencies(context, i, added[i]);
-    const size_t written = run_inputs(context, inputs, pictured, count, logits);
-    if (gs_are_finite(logits, written)) return true;
-    for (size_t i = 0; i < count; i++) context->used[inputs[i].sequence]--;
-    return gs_fail("%s: the logits are not finite, so its weights are damaged." GS_REMEDY_DAMAGED,
-                   context->model->file.path);
+    int32_t before[MAX_SEQUENCES];
+    memcpy(before, context->used, sizeof before);
+    bool done = true;
+    for (int32_t i = 0; done && context->history && i < context->options.sequences; i++)
+        done = !added[i] || choose_frequencies(context, i, added[i]);
+    if (done && run_inputs(context, inputs, pictured, count, logits)) return true;
+    memcpy(context->used, before, sizeof before);
+    return false;
 }
 
 bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, float *logits) {

@@ -1,8 +1,7 @@
 /* What prompts with pictures need of a context. */
 #pragma once
 
-#include "base/threads.h"
-#include "model/model.h"
+#include "runtime/runner.h"
 
 /* Beside an input. Without an embedding, the input is text. */
 typedef struct {
@@ -18,7 +17,11 @@ bool gs_eval_pictured(gs_context *context, const gs_input *inputs, const gs_pict
 /* The checks that gs_eval starts with. */
 bool gs_check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits);
 
-/* NULL, with an error, if the context is another model's. */
-gs_team *gs_team_of(const gs_context *context, const gs_model *model);
+/* Sets the error if the context is another model's. */
+bool gs_check_projector(const gs_context *context, const gs_projector *projector);
+
+/* Opens a runner for the projector's tower or head, on the context's threads and device. */
+bool gs_open_vision(gs_context *context, const gs_projector *projector, const gs_plan *plan, gs_extent extent,
+                    gs_runner *runner);
 
 bool gs_are_finite(const float *values, size_t count);

@@ -2,9 +2,7 @@
 #include <math.h>
 
 #include "base/error.h"
-#include "model/projector.h"
 #include "runtime/context.h"
-#include "runtime/cpu_backend.h"
 
 typedef struct {
     const gs_projector *projector;
@@ -12,7 +10,7 @@ typedef struct {
     gs_arrangement arrangement;
     gs_bitmap overview, tiled;
     gs_arena arena;
-    gs_cpu_backend tower, head;
+    gs_runner tower, head;
     gs_batch *batches;
     int *places;   /* of the head's tokens, in their view's grid */
     float *tokens; /* the head's output */
@@ -83,7 +81,7 @@ static void add_patch(const encoder *e, const view *v, gs_row row, int x, int y)
     row.position[1] = y, row.position[2] = x;
     *row_at(e, row.index) = row;
     normalize(e, v, x * patch, y * patch, (gs_size){patch, patch},
-              gs_frame_row(&e->tower.frame, GS_PATCHES, row.index));
+              gs_frame_row(&e->tower.cpu.frame, GS_PATCHES, row.index));
 }
 
 /* Patches go window by window, and within a window token by token. Both are then runs of rows. Returns their count. */
@@ -104,18 +102,18 @@ static int add_patches(const encoder *e, const view *v) {
             }
         }
     *row_at(e, row.index) = row; /* for a class token, whose patch is zeros */
-    memset(gs_frame_row(&e->tower.frame, GS_PATCHES, row.index), 0,
+    memset(gs_frame_row(&e->tower.cpu.frame, GS_PATCHES, row.index), 0,
            e->projector->tower.widths[GS_PATCHES] * sizeof(float));
     return row.index;
 }
 
-static void run(const encoder *e, gs_cpu_backend *cpu, int rows, float *output) {
+static bool run(const encoder *e, gs_runner *runner, int rows, float *output) {
     const int count = GS_CEIL_DIV(rows, GS_MAX_BATCH);
     for (int i = 0; i < count; i++) {
         e->batches[i].count = GS_MIN(rows - i * GS_MAX_BATCH, GS_MAX_BATCH);
         e->batches[i].selected_count = i ? 0 : e->processor->queries;
     }
-    gs_cpu_run(cpu, e->batches, count, output);
+    return gs_runner_run(runner, e->batches, count, output);
 }
 
 /* A quarter each for the sines and the cosines of the column, and then of the row. */
@@ -125,7 +123,7 @@ static void prepare_resampler(const encoder *e, int patches) {
         const float frequency = (float)pow(10000, -(double)i / quarter);
         for (int patch = 0; patch < patches; patch++)
             for (int half = 0; half < 2; half++) {
-                float *waves = gs_frame_row(&e->head.frame, GS_WAVES, patch) + 2 * half * quarter + i;
+                float *waves = gs_frame_row(&e->head.cpu.frame, GS_WAVES, patch) + 2 * half * quarter + i;
                 const float angle = (float)row_at(e, patch)->position[2 - half] * frequency;
                 waves[0] = sinf(angle), waves[quarter] = cosf(angle);
             }
@@ -136,15 +134,15 @@ static void prepare_resampler(const encoder *e, int patches) {
     }
 }
 
-static void encode_view(encoder *e, const view *v) {
+static bool encode_view(encoder *e, const view *v) {
     const gs_projector *p = e->projector;
     const int patches = add_patches(e, v);
-    float *features = e->head.frame.buffers[GS_FEATURES];
+    float *features = e->head.cpu.frame.buffers[GS_FEATURES];
     memset(features, 0, (size_t)patches * p->width * sizeof(float));
     if (p->class_token) memcpy(features + (size_t)patches * p->width, p->class_token, p->width * sizeof(float));
-    run(e, &e->tower, patches + !!p->class_token, features);
+    if (!run(e, &e->tower, patches + !!p->class_token, features)) return false;
     if (e->processor->queries) prepare_resampler(e, patches);
-    run(e, &e->head, patches / (e->processor->merge * e->processor->merge), e->tokens);
+    return run(e, &e->head, patches / (e->processor->merge * e->processor->merge), e->tokens);
 }
 
 /* Where a view's token goes among the picture's; -1 in the margin. */
@@ -159,13 +157,13 @@ static int place_of(const encoder *e, int index, gs_size grid, int place) {
     return x < 0 || x >= joined.width || y < 0 || y >= joined.height ? -1 : each + y * (joined.width + 1) + x;
 }
 
-static bool take_memory(encoder *e, gs_team *team) {
+static bool take_memory(encoder *e, gs_context *context) {
     const gs_size overview = patches_of(e, e->arrangement.overview.canvas),
                   tile = patches_of(e, gs_tile_size(&e->arrangement));
     const int patches = GS_MAX(overview.width * overview.height, tile.width * tile.height) + 1;
     const int tokens = GS_MAX(GS_CEIL_DIV(patches, e->processor->merge * e->processor->merge), e->processor->queries);
-    return gs_cpu_open(&e->tower, &e->projector->tower, team, 1, patches, patches) &&
-           gs_cpu_open(&e->head, &e->projector->head, team, 1, patches, tokens) &&
+    return gs_open_vision(context, e->projector, &e->projector->tower, (gs_extent){1, patches, patches}, &e->tower) &&
+           gs_open_vision(context, e->projector, &e->projector->head, (gs_extent){1, patches, tokens}, &e->head) &&
            (e->batches = GS_NEW(&e->arena, gs_batch, GS_CEIL_DIV(patches, GS_MAX_BATCH))) &&
            (e->places = GS_NEW(&e->arena, int, tokens)) &&
            (e->tokens = GS_NEW(&e->arena, float, (size_t)tokens * e->projector->model->width));
@@ -178,7 +176,7 @@ static bool encode_views(encoder *e, float *embeddings) {
     for (int index = -1; index < gs_tile_count(&e->arrangement); index++) {
         const view v = view_of(e, index);
         const gs_size grid = gs_token_grid(e->processor, v.size);
-        encode_view(e, &v);
+        if (!encode_view(e, &v)) return false;
         for (int i = 0; i < grid.width * grid.height; i++) {
             const int place = place_of(e, index, grid, e->places[i]);
             if (place >= 0) memcpy(embeddings + place * width, e->tokens + i * width, width * sizeof(float));
@@ -190,12 +188,11 @@ static bool encode_views(encoder *e, float *embeddings) {
 }
 
 bool gs_encode_image(gs_context *context, const gs_projector *projector, const gs_bitmap *image, float *embeddings) {
-    gs_team *team = gs_team_of(context, projector->model);
-    if (!team) return false;
+    if (!gs_check_projector(context, projector)) return false;
     encoder e;
-    const bool done = prepare(&e, projector, image) && take_memory(&e, team) && encode_views(&e, embeddings);
-    gs_cpu_close(&e.tower);
-    gs_cpu_close(&e.head);
+    const bool done = prepare(&e, projector, image) && take_memory(&e, context) && encode_views(&e, embeddings);
+    gs_runner_close(&e.tower);
+    gs_runner_close(&e.head);
     gs_arena_free(&e.arena);
     return done;
 }

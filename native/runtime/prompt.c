@@ -143,7 +143,7 @@ bool gs_eval_prompt(gs_context *context, const gs_projector *projector, int32_t 
                     size_t wanted, float *logits) {
     layout l = {projector, .prompt = prompt};
     const bool done =
-        gs_team_of(context, projector->model) && lay_out(&l) && evaluate(&l, context, sequence, wanted, logits);
+        gs_check_projector(context, projector) && lay_out(&l) && evaluate(&l, context, sequence, wanted, logits);
     gs_arena_free(&l.arena);
     return done;
 }

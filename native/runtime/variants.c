@@ -10,6 +10,7 @@
 #include "base/json.h"
 #include "base/system.h"
 #include "ggsmith.h"
+#include "runtime/devices.h"
 #include "runtime/processor.h"
 #include "variant_table.h" /* written by tools/build/variants.py */
 
@@ -44,12 +45,16 @@ static bool is_present(const variant *v) { return open_variant(v); }
 static const char *home(void) { return gs_library_folder(); }
 static bool is_present(const variant *v) { return gs_library_exists(v->library); }
 
-static const gs_kernels *open_variant(const variant *v) {
-    const gs_kernels *kernels = gs_library_symbol(v->library, v->symbol);
-    if (!kernels || !strcmp(kernels->version, GS_VERSION)) return kernels;
-    gs_fail("%s/%s is from ggsmith %s, not " GS_VERSION ". Delete it, or install ggsmith again.", home(), v->library,
-            kernels->version);
+const void *gs_open_table(const char *library, const char *symbol, const char *remedy) {
+    const char *const *version = gs_library_symbol(library, symbol, remedy);
+    if (!version || !strcmp(*version, GS_VERSION)) return version;
+    gs_fail("%s/%s is from ggsmith %s, not " GS_VERSION ". Delete it, or install ggsmith again.", home(), library,
+            *version);
     return NULL;
+}
+
+static const gs_kernels *open_variant(const variant *v) {
+    return gs_open_table(v->library, v->symbol, GS_REMEDY_REINSTALL);
 }
 
 #endif
@@ -117,6 +122,8 @@ char *gs_describe_system(void) {
         gs_json_next(&json);
         gs_json_printf(&json, "{\"name\":\"%s\",\"supported\":%s}", v->name, missing_features(v) ? "false" : "true");
     }
-    gs_json_printf(&json, "],\"variant\":\"%s\"}", gs_variant());
+    gs_json_printf(&json, "],\"variant\":\"%s\",", gs_variant());
+    gs_describe_devices(&json);
+    gs_json_printf(&json, "}");
     return gs_json_finish(&json);
 }

@@ -5,11 +5,14 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 from .commands import CHECKOUT, built
+from .gpus import gpu_options
 from .variants import SANITIZED, THROUGH_SIMDE
 
 DIST = CHECKOUT / "build/dist"
 
+_DEVICES = {"gpu": "SYCL0", "cuda": "CUDA0"}
 _OPTIONS = {
+    **{name: ["test-programs"] for name in _DEVICES},
     "sanitized": ["test-programs", "sanitize=address,undefined", f"variants={','.join(SANITIZED)}"],
     "linux-aarch64": ["release", "kernel-test", "target=linux-aarch64"],
     "linux-x86_64": ["release", "kernel-test"],
@@ -19,17 +22,20 @@ _OPTIONS = {
 }
 
 
+def _build(name):
+    backends = gpu_options(_DEVICES[name]) if name in _DEVICES else []
+    built(*_OPTIONS[name], *backends, f"build_dir=build/{name}", f"dist_dir={DIST}")
+
+
 class Builds:
     def __init__(self):
         shutil.rmtree(DIST, ignore_errors=True)
         self._queue = ThreadPoolExecutor(1)
-        self._start = functools.cache(
-            lambda name: self._queue.submit(built, *_OPTIONS[name], f"build_dir=build/{name}", f"dist_dir={DIST}")
-        )
+        self._start = functools.cache(lambda name: self._queue.submit(_build, name))
 
     def start_all(self):
         for name in _OPTIONS:
-            if name != "windows-x86_64":  # which only --wine asks for
+            if name not in ("windows-x86_64", "cuda"):  # which only --wine and --device ask for
                 self._start(name)
 
     def folder(self, name):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lief
 
+from . import gpu_code
 from .cpus import ARM, X86
 
 lief.logging.disable()
@@ -42,6 +43,7 @@ class Binary:
     exports: list[str]
     run_paths: list[str] = field(default_factory=list)
     glibc: str | None = None
+    gpu_code: list[str] = field(default_factory=list)
 
 
 def version_number(version: str) -> tuple[int, ...]:
@@ -102,7 +104,8 @@ def _elf(file: lief.ELF.Binary) -> Binary:
     run_paths = [path for paths in lists for path in _text(paths).split(":")]
     local = lief.ELF.Symbol.BINDING.LOCAL
     exports = [_text(symbol.name) for symbol in file.dynamic_symbols if symbol.shndx and symbol.binding != local]
-    return Binary(arch, _elf_code(file), list(map(_text, file.libraries)), exports, run_paths, _glibc(file))
+    gpus = gpu_code.architectures((_text(section.name), section.content) for section in file.sections)
+    return Binary(arch, _elf_code(file), list(map(_text, file.libraries)), exports, run_paths, _glibc(file), gpus)
 
 
 def _pe(file: lief.PE.Binary) -> Binary:

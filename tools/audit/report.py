@@ -61,5 +61,6 @@ def audit(path: Path, rules: Rules) -> dict[str, Any]:
         "run_paths": file.run_paths,
         "needed": file.needed,
         "exports": sorted(set(file.exports)),
+        "gpu_code": file.gpu_code,
         "faults": [*faults, *_linking_faults(file, rules)],
     }

@@ -63,7 +63,7 @@ def main(arguments: list[str] | None = None) -> None:
         text = ggsmith.convert(args.model, Path(folder, "text.gguf"), type="q8_0", mmproj=False)
         for name in args.types:
             mmproj = ggsmith.convert(args.model, folder, mmproj=True, mmproj_type=name)
-            model = ggsmith.Model(text, mmproj=mmproj, threads=args.threads)
+            model = ggsmith.Model(text, mmproj=mmproj, threads=args.threads, device="CPU")
             encoders[f"ggsmith {name}"] = functools.partial(model.embed_image, picture)
         _round(encoders)  # to warm the caches
         print_table([_round(encoders) for _ in range(args.rounds)])

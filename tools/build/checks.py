@@ -50,9 +50,8 @@ def header_as_cxx(project: Project) -> Path:
 
 
 def header_as_cuda(project: Project) -> Path:
-    host = compilers.cxx_compiler(project.options.CXX, project.compiler)
-    compiler = compilers.cuda_compiler(project.options.NVCC, host)
-    words = [*flags.for_cuda(host, project.options, project.baseline), "-x", "cu"]
+    compiler = compilers.cuda_compiler(project.options.NVCC, project.options.CXX, project.compiler)
+    words = [*flags.for_cuda(compiler, project.options, project.baseline), "-x", "cu"]
     return project.compile_as(CONSUMER, "tests/consumer-cuda.o", compiler, words)
 
 

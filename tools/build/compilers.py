@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -28,6 +29,7 @@ class Compiler:
     description: str
     system: System
     fingerprint: str  # of its predefined macros, with the C library's: what else decides an object's bytes
+    host: "Compiler | None" = None  # of nvcc
 
 
 def _zig() -> tuple[str, ...]:
@@ -99,11 +101,14 @@ def cxx_compiler(given: tuple[str, ...], c: Compiler) -> Compiler:
     return _identify(program, c.system, "c++", "CXX")
 
 
-def cuda_compiler(given: tuple[str, ...], host: Compiler) -> Compiler:
+def cuda_compiler(given: tuple[str, ...], given_host: tuple[str, ...], c: Compiler) -> Compiler:
     program = require(given or ("nvcc",), "CUDA compiler", "Install the CUDA toolkit, or name its nvcc with NVCC=.")
+    host = cxx_compiler(given_host or (("g++",) if c.family in ("zig", "icx") else ()), c)  # nvcc drives neither
     version = subprocess.run([*program, "--version"], capture_output=True, text=True).stdout
+    release = re.search(r"V([\d.]+)", version)
+    description = f"nvcc: {release and release[1]}, with {host.description}"
     flags = ("-ccbin", host.program[-1])
-    return replace(host, program=program, target_flags=flags, family="nvcc", fingerprint=host.fingerprint + version)
+    return Compiler(program, flags, "nvcc", 0, description, host.system, host.fingerprint + version, host)
 
 
 def sycl_compiler(given: tuple[str, ...], system: System) -> Compiler:

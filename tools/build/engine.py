@@ -8,7 +8,8 @@ from SCons.Script import GetOption
 
 from ..audit import cpus
 from ..audit.cpus import Variant
-from . import consumers, variants
+from . import backends, consumers, variants
+from .backends import Backend
 from .errors import stop
 from .project import Project
 
@@ -22,6 +23,7 @@ _RUN_PATHS = {"linux": "$ORIGIN/../lib", "macos": "@loader_path/../lib"}
 class Engine:
     library: Path
     modules: dict[Variant, Path]
+    backends: list[Backend]
     programs: list[Path]
     archive: Path
     objects: dict[Path, Variant]  # all that the binaries are made of
@@ -60,7 +62,7 @@ def dynamic_loading(project: Project) -> list[str]:
 def library_objects(project: Project, static: bool = False) -> list[Path]:
     folders = [*LIBRARY_FOLDERS, "base/windows" if project.system.os == "windows" else "base/posix"]
     return [
-        project.compile(source, form="STATIC" if static and source.stem == "variants" else "")
+        project.compile(source, form="STATIC" if static and source.stem in ("variants", "devices") else "")
         for folder in folders
         for source in sorted(project.sources.glob(f"{folder}/*.c"))
         if not (static and source.stem == "libraries")
@@ -102,7 +104,7 @@ def build(project: Project) -> Engine:
 
     library = _library_path(project, "ggsmith")
     link_name = _shared(project, library, library_objects(project), public_functions(project), dynamic_loading(project))
-    modules = _modules(project)
+    modules, gpus = _modules(project), backends.build(project)
 
     members = library_objects(project, static=True)
     members += [each for variant in project.variants for each in _kernel_objects(project, variant)]
@@ -114,9 +116,9 @@ def build(project: Project) -> Engine:
         for name in ("run", "bench")
     ]
     header = project.copy(project.sources / "include/ggsmith.h", project.out / "include/ggsmith.h")
-    files = {library, link_name, *modules.values(), *programs, archive, header}
+    files = {library, link_name, *modules.values(), *(each.library for each in gpus), *programs, archive, header}
     files |= set(consumers.describe(project, library, link_name, archive))
-    return Engine(library, modules, programs, archive, dict(project.objects), link_name, sorted(files))
+    return Engine(library, modules, gpus, programs, archive, dict(project.objects), link_name, sorted(files))
 
 
 def install(project: Project, built: Engine) -> list[Path]:

@@ -95,11 +95,18 @@ def for_sycl(compiler: Compiler, options: Options, baseline: Variant) -> list[st
     return ["-fsycl", *for_cxx(compiler, options, baseline, options.SYCLFLAGS)]
 
 
+def for_linking_sycl(compiling: list[str], options: Options) -> list[str]:
+    """The kernels are finished at the link, so it gets the compile's flags too."""
+    flags = [*compiling, "-Wno-unused-command-line-argument", *_of_user(*options.LDFLAGS)]
+    return [flag for flag in flags if flag not in _FAST_MATH]
+
+
 def _to_host(flag: str) -> list[str]:
     return ["-Xcompiler", flag.replace(",", "\\,")]  # nvcc splits the value at commas
 
 
-def for_cuda(host: Compiler, options: Options, baseline: Variant) -> list[str]:
+def for_cuda(nvcc: Compiler, options: Options, baseline: Variant) -> list[str]:
+    host = nvcc.host or nvcc
     flags = ["-std=c++17", *(["-g", "-G"] if options.debug else ["-O3"]), *["-Werror=all-warnings"] * options.werror]
     flags += [word for flag in _defaults(host, options, False) for word in _to_host(flag)]
     user = [*options.CPPFLAGS, *options.NVCCFLAGS]

@@ -25,6 +25,10 @@ class Options:
 
     variants: str = _option("all, native, or names separated by commas", "all")
     target: str = _option("the system to build for, with zig unless CC is given; the default is the compiler's own")
+    cuda: bool = _option("also build the CUDA back end", False)
+    cuda_arch: str = _option("its chips, such as 86,90; the last also gets PTX; the default covers 75 to 120")
+    sycl: bool = _option("also build the SYCL back end", False)
+    sycl_target: str = _option("its targets, as -fsycl-targets takes them", "spir64")
     patches: str = _option("all, or names of patches or patch files separated by commas")
     manifest: str = _option("the source manifest whose `engine` has the patches", "patches/manifest.toml")
     fast: bool = _option("fast math in the kernels; the quantizers, NaN and infinity stay exact", False)

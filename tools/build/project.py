@@ -43,6 +43,13 @@ class Project:
             stop("simde= and sanitize= are for tests. Leave them out of a release.")
         if options.simde and self.system.arch != cpus.X86:
             stop("simde=1 emulates x86 variants only. Run an Arm build under qemu instead.")
+        if options.cuda or options.sycl:
+            if self.system.name != f"linux-{platform.machine()}":
+                stop(
+                    f"GPU back ends are built on Linux for the same CPU, not for {self.system.name}. Leave out target=."
+                )
+            if options.static:
+                stop("a static program cannot open a GPU back end. Leave out static=1, or cuda=1 and sycl=1.")
         for flag in filter(flags.names_a_cpu, options.CPPFLAGS + options.CFLAGS + options.CXXFLAGS):
             warn(f"{flag} is ignored, because each variant has its own CPU. Choose among them with variants=.")
 

@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_audit_options(command("audit", _audit, "find the instructions in a binary that a CPU lacks"))
     inspect = command("inspect", _inspect, "show a GGUF file's metadata and tensors")
     inspect.add_argument("file", metavar="GGUF")
-    for reporter in (inspect, command("info", _info, "show this CPU, the variants present and the chosen one")):
+    for reporter in (inspect, command("info", _info, "show this CPU, its variants, and the devices")):
         reporter.add_argument("--json", action="store_true")
     return parser
 

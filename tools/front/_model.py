@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 _DEFAULT_SAMPLING = Sampling()
 
 
-def _free_context(context: int, process: int) -> None:
+def _free_in(process: int, free: Callable[[int], None], handle: int) -> None:
     if process == os.getpid():
-        _native.library().gs_context_free(context)
+        free(handle)
 
 
 class Model:
@@ -33,6 +33,7 @@ class Model:
 
     `context` is the most tokens in that sequence: by default the model's trained length, up to 32,768.
     `mmproj` is the model's projector file, for prompts with pictures.
+    `gpu_layers`, `device` and `override_tensor` are -ngl, --device and -ot.
     """
 
     def __init__(
@@ -42,6 +43,9 @@ class Model:
         mmproj: str | os.PathLike[str] | None = None,
         context: int | None = None,
         threads: int | None = None,
+        gpu_layers: int | None = None,
+        device: str | None = None,
+        override_tensor: str | None = None,
     ) -> None:
         self._path, self._library = os.fspath(path), _native.library()
         self._options = _native.ContextOptions(
@@ -50,6 +54,13 @@ class Model:
             1,
             _native.thread_count(threads),
         )
+        self._where = _native.PlacementOptions(
+            ctypes.sizeof(_native.PlacementOptions),
+            whole("the number of GPU layers", -1 if gpu_layers is None else gpu_layers, -1),
+            utf8(device or ""),
+            utf8(override_tensor or ""),
+        )
+        self._warning: bytes | None = None
         self._lock = threading.RLock()  # the library runs without the GIL
         self._resources = ExitStack()
         self._release = weakref.finalize(self, self._resources.close)
@@ -80,14 +91,24 @@ class Model:
                 raise Error(f"{self._path} has been closed. Open it again.")
             return getattr(self._library, name)(self._model, *arguments)
 
-    def _call_context(self, name: str, *arguments: Any) -> Any:
-        """The same with the context, which is made on first use: tokenizing needs no threads and no cache."""
-        with self._lock:
-            if self._context_process != os.getpid() or not self._release.alive:  # threads do not survive a fork
+    def _own_context(self) -> int:
+        """It is made on first use: tokenizing needs no threads, no cache and no device."""
+        if self._context_process != os.getpid() or not self._release.alive:  # threads do not survive a fork
+            with ExitStack() as made:
+                self._options.placement = checked(self._call("gs_place", self._projector, ctypes.byref(self._where)))
+                made.callback(_free_in, os.getpid(), self._library.gs_placement_free, self._options.placement)
                 self._context = checked(self._call("gs_context_create", ctypes.byref(self._options)))
-                self._context_process = os.getpid()
-                self._resources.callback(_free_context, self._context, self._context_process)
-            return checked(getattr(self._library, name)(self._context, *arguments))
+                made.callback(_free_in, os.getpid(), self._library.gs_context_free, self._context)
+                self._resources.push(made.pop_all())
+            self._context_process = os.getpid()
+        if (warning := self._library.gs_context_warning(self._context)) != self._warning and warning:
+            logging.getLogger("ggsmith").warning(os.fsdecode(warning))
+        self._warning = warning
+        return self._context
+
+    def _call_context(self, name: str, *arguments: Any) -> Any:
+        with self._lock:
+            return checked(getattr(self._library, name)(self._own_context(), *arguments))
 
     def _call_projector(self, name: str, *arguments: Any) -> Any:
         with self._lock:
@@ -106,6 +127,11 @@ class Model:
     @property
     def vocab_size(self) -> int:
         return int(self._call("gs_model_property", _native.VOCAB_SIZE))
+
+    @property
+    def device(self) -> str:
+        with self._lock:
+            return str(self._library.gs_context_device(self._own_context()).decode())
 
     @property
     def context(self) -> int:

@@ -1,5 +1,6 @@
 """The ctypes binding of ggsmith.h."""
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -17,7 +18,17 @@ MAX_THREADS = 1024
 
 
 class ContextOptions(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("length", c_int32), ("sequences", c_int32), ("threads", c_int32))
+    _fields_ = (
+        ("size", c_size_t),
+        ("length", c_int32),
+        ("sequences", c_int32),
+        ("threads", c_int32),
+        ("placement", c_void_p),
+    )
+
+
+class PlacementOptions(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("gpu_layers", c_int32), ("device", c_char_p), ("overrides", c_char_p))
 
 
 class Input(ctypes.Structure):
@@ -83,9 +94,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gs_tokenize": (c_int64, c_void_p, c_char_p, c_size_t, c_uint32, c_void_p, c_size_t),
     "gs_token_bytes": (c_void_p, c_void_p, c_int32, c_void_p),
     "gs_token_flags": (c_uint32, c_void_p, c_int32),
+    "gs_place": (c_void_p, c_void_p, c_void_p, c_void_p),
+    "gs_placement_free": (None, c_void_p),
     "gs_context_create": (c_void_p, c_void_p, c_void_p),
     "gs_context_free": (None, c_void_p),
     "gs_context_length": (c_int32, c_void_p),
+    "gs_context_device": (c_char_p, c_void_p),
+    "gs_context_warning": (c_char_p, c_void_p),
     "gs_eval": (c_bool, c_void_p, c_void_p, c_size_t, c_void_p),
     "gs_truncate": (c_bool, c_void_p, c_int32, c_int32),
     "gs_projector_open": (c_void_p, c_void_p, c_char_p),
@@ -112,6 +127,9 @@ def library() -> ctypes.CDLL:
         loaded = ctypes.CDLL(str(engine_folder() / "lib/libggsmith.so"))
     except OSError as error:
         raise Error(f"{error}. Install ggsmith again, or run `scons` in its checkout.") from None
+    # SYCL's runtime may need a newer C++ library than the system's, which NumPy would load first.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(str(engine_folder() / "lib/libggsmith-sycl.so"))
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
@@ -150,7 +168,7 @@ def _take_json(address: int | None) -> dict[str, Any]:
 
 
 def info() -> dict[str, Any]:
-    """This CPU, the variants that are present, and the chosen one."""
+    """This CPU, the variants that are present and the chosen one, and the devices."""
     return _take_json(library().gs_describe_system())
 
 

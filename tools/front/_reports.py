@@ -43,7 +43,12 @@ def file_report(file: dict[str, Any]) -> str:
 
 
 def audit_report(file: str, report: dict[str, Any]) -> str:
-    lists = {"run paths": "run_paths", "needed libraries": "needed", "exported symbols": "exports"}
+    lists = {
+        "run paths": "run_paths",
+        "needed libraries": "needed",
+        "exported symbols": "exports",
+        "GPU code": "gpu_code",
+    }
     rows = [(label, " ".join(report[key]) or "none") for label, key in lists.items()]
     count = len(report["faults"])
     verdict = f"{file} {'fails' if count else 'passes'} as {report['variant']}" + f": {count} faults" * (count > 1)
@@ -96,5 +101,11 @@ def system_report(system: dict[str, Any]) -> str:
             ("threads", system["threads"]),
             ("variants", ", ".join(present)),
             ("chosen", system["variant"]),
+            *(
+                (d["name"], f"{d['description']}; {d['memory'] / 1e9:.1f} GB" + "; not a GPU" * (not d["gpu"]))
+                for d in system["devices"]
+            ),
+            *((each["name"], each["fault"]) for each in system["backends"] if each["fault"]),
+            *[("devices", "none: this build has no GPU back end")] * (not system["backends"]),
         ]
     )

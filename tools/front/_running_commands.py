@@ -73,11 +73,17 @@ def _prompt(model: Model, args: argparse.Namespace, parts: list[dict[str, Any]])
     )
 
 
+def placement_of(args: argparse.Namespace) -> dict[str, Any]:
+    return {"gpu_layers": args.gpu_layers, "device": args.device, "override_tensor": ";".join(args.override_tensor)}
+
+
 def run(args: argparse.Namespace) -> None:
     args.seed = None if args.seed == -1 else args.seed
     sampling = Sampling(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sampling)})
     parts = _parts(args)
-    with _open_model(args, mmproj=_projector(args), context=args.ctx_size, threads=args.threads) as model:
+    with _open_model(
+        args, mmproj=_projector(args), context=args.ctx_size, threads=args.threads, **placement_of(args)
+    ) as model:
         prompt = _prompt(model, args, parts)
         limit = None if args.n_predict == -1 else args.n_predict
         for piece in model.stream(prompt, max_tokens=limit, sampling=sampling):
@@ -107,8 +113,23 @@ def add_model_and_prompt(command: argparse.ArgumentParser) -> None:
     command.add_argument("-p", "--prompt", required=True, type=text_argument, metavar="TEXT")
 
 
+def layer_count(text: str) -> int:
+    return {"all": 2**31 - 1, "auto": -1}.get(text) or int(text)
+
+
+def add_placement_options(command: argparse.ArgumentParser) -> None:
+    layers = "how many layers a GPU runs, or all (default: all, if there is a GPU)"
+    command.add_argument("-ngl", "--n-gpu-layers", dest="gpu_layers", type=layer_count, metavar="N", help=layers)
+    command.add_argument(
+        "-dev", "--device", metavar="NAME", help="such as CUDA0, SYCL0 or CPU (default: the first GPU)"
+    )
+    rules = "places the tensors that match, as in exps=CPU"
+    command.add_argument("-ot", "--override-tensor", action="append", default=[], metavar="PATTERN=BUFFER", help=rules)
+
+
 def add_run_options(command: argparse.ArgumentParser) -> None:
     add_model_and_prompt(command)
+    add_placement_options(command)
     command.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
     command.add_argument(
         "--image",

@@ -18,7 +18,7 @@ def _digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def _manifest(project: Project, files: dict[str, Path]) -> dict[str, Any]:
+def _manifest(project: Project, built: Engine, files: dict[str, Path]) -> dict[str, Any]:
     return {
         "version": project.version,
         "target": project.system.name,
@@ -27,6 +27,14 @@ def _manifest(project: Project, files: dict[str, Path]) -> dict[str, Any]:
         "compilers": {"c": " ".join([project.compiler.description, *project.compiler.target_flags])},
         "flags": {"c": shlex.join(project.c_flags(project.baseline)), "link": shlex.join(project.link_flags)},
         "variants": {each.name: shlex.join(project.c_flags(each, exact=False)) for each in project.variants},
+        "backends": {
+            each.name: {
+                "compiler": each.compiler.description,
+                "flags": shlex.join(each.flags),
+                "gpu_code": each.gpu_code,
+            }
+            for each in built.backends
+        },
         "patches": [{"name": patch.name, "sha256": _digest(patch)} for patch in project.patches],
         "files": {name: _digest(path) for name, path in files.items()},
     }
@@ -35,7 +43,7 @@ def _manifest(project: Project, files: dict[str, Path]) -> dict[str, Any]:
 def _write_archive(project: Project, built: Engine, folder: Path) -> None:
     files = {path.relative_to(project.out).as_posix(): path for path in built.files}
     (manifest := project.out / "generated/manifest.json").write_text(
-        json.dumps(_manifest(project, files), indent=1) + "\n"
+        json.dumps(_manifest(project, built, files), indent=1) + "\n"
     )
     top = f"ggsmith-{project.version}-{project.system.name}"
     entries = {f"{top}/{name}": path for name, path in (files | {manifest.name: manifest}).items()}

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,10 +15,11 @@ if TYPE_CHECKING:
     from ..audit.report import Rules
 
 SYSTEM_LIBRARIES = {
-    "linux": ["libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "ld-linux-*"],
+    "linux": ["libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1", "ld-linux-*"],
     "windows": ["KERNEL32.dll", "SHELL32.dll", "api-ms-win-crt-*"],
     "macos": ["/usr/lib/libSystem.B.dylib"],
 }
+SYCL_LIBRARIES = ["libsycl.so.*", "libstdc++.so.6", "libgcc_s.so.1"]
 
 
 def _rules(project: Project, built: Engine) -> Iterator[tuple[Path, "Rules"]]:
@@ -29,6 +31,12 @@ def _rules(project: Project, built: Engine) -> Iterator[tuple[Path, "Rules"]]:
     exports |= {path: (variant, [engine.kernel_table(variant)]) for variant, path in built.modules.items()}
     for path, (variant, names) in exports.items():
         yield path, Rules(variant, variant.checked_instructions, system.glibc, True, libraries, names)
+
+    for backend in built.backends:
+        rules = Rules(baseline, baseline.checked_instructions, system.glibc, True, libraries, [backend.table])
+        if backend.name == "sycl":  # its runtime decides on glibc, and a build for this machine has that one's path
+            rules = replace(rules, glibc=None, relocatable=bool(system.glibc), libraries=libraries + SYCL_LIBRARIES)
+        yield backend.library, rules
 
     # A static program holds every variant, and maybe a C library that picks its own code. Its objects stand for it.
     instructions = None if project.options.static else baseline.checked_instructions
@@ -58,6 +66,7 @@ def audit(project: Project, built: Engine) -> None:
                 "run paths": " ".join(result["run_paths"]),
                 "needs": " ".join(result["needed"]),
                 "exported symbols:": len(result["exports"]),
+                "GPU code:": " ".join(result["gpu_code"]),
             }
             print(f"{path} as {rules.variant.name}: {'; '.join(f'{k} {v}' for k, v in facts.items() if v)}")
     if faults:

@@ -17,7 +17,9 @@ _PACKAGING += ["convert/**/*.py", "tools/audit/*.py", "tools/verify/*.py"]
 
 def build(project: Project, folder: Path) -> None:
     """It works in a copy, so that nothing left in the checkout gets in, and nothing is left there."""
-    tag = f"manylinux_{str(project.system.glibc).replace('.', '_')}_{project.system.arch}"
+    # SYCL's runtime is not among the libraries that manylinux allows.
+    system = "linux" if project.options.sycl else f"manylinux_{str(project.system.glibc).replace('.', '_')}"
+    tag = f"{system}_{project.system.arch}"
     settings = {"GGSMITH_ENGINE": project.out.absolute(), "GGSMITH_PLATFORM": tag, "SOURCE_DATE_EPOCH": timestamp()}
     program = "import sys, setuptools.build_meta as backend; backend.build_wheel(sys.argv[1])"
     with tempfile.TemporaryDirectory() as copy:

@@ -108,7 +108,7 @@ def check_images(
     """Both pairs are the text model, then the projector. Files that are off run again with exact values."""
     picture, figures = _picture(*SIZES[0]), dict.fromkeys(("largest_pixel_error", "embedding_error", "logits"))
     inputs = _processed(checkpoint, picture)
-    with Model(paths[0], mmproj=paths[1], threads=threads) as model:
+    with Model(paths[0], mmproj=paths[1], threads=threads, device="CPU") as model:
         if (pixel_error := _pixel_error(model, checkpoint, findings)) is None:
             return figures
         embeddings, want_embeddings = model.embed_image(picture), reference.embeddings(inputs)
@@ -123,7 +123,7 @@ def check_images(
         with (
             exact_copy(files[0], wanted_tensors(files[0], checkpoint), threads) as text,
             exact_copy(files[1], wanted_projector_tensors(files[1], checkpoint), threads) as projector,
-            Model(text, mmproj=projector, threads=threads) as exact,
+            Model(text, mmproj=projector, threads=threads, device="CPU") as exact,
         ):
             if (
                 error > EMBEDDING_TOLERANCE

@@ -65,7 +65,7 @@ def check_logits(
 
     def error_if_exact(layers: int | None = None) -> float:
         copy = exact_copy(file, wanted_tensors(file, checkpoint), threads, layers)
-        with copy as path, Model(path, context=context_for(file), threads=threads) as exact:
+        with copy as path, Model(path, context=context_for(file), threads=threads, device="CPU") as exact:
             return float(relative_errors(exact.eval(ids), reference.logits(ids, layers) if layers else want).mean())
 
     if not findings.faults and relative_errors(got, want).mean() > TOLERANCE and (off := error_if_exact()) > TOLERANCE:

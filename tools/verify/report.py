@@ -61,7 +61,9 @@ def _check_answers(
         try:
             path = stack.enter_context(runnable(file, threads))
             mmproj = stack.enter_context(runnable(projector, threads)) if projector else None
-            model = stack.enter_context(Model(path, mmproj=mmproj, context=context_for(file), threads=threads))
+            model = stack.enter_context(
+                Model(path, mmproj=mmproj, context=context_for(file), threads=threads, device="CPU")
+            )
         except Error as error:
             findings.add(f"the file cannot be loaded: {error}")
             return {}

@@ -31,9 +31,9 @@ const char *gs_library_folder(void) { return folder; }
 
 bool gs_library_exists(const char *name) { return !access(path_of(name).text, R_OK); }
 
-const void *gs_library_symbol(const char *name, const char *symbol) {
+const void *gs_library_symbol(const char *name, const char *symbol, const char *remedy) {
     void *library = dlopen(path_of(name).text, RTLD_NOW | RTLD_LOCAL);
     const void *address = library ? dlsym(library, symbol) : NULL;
-    if (!address) gs_fail("%s. Build or install ggsmith again.", dlerror());
+    if (!address) gs_fail("%s. %s", dlerror(), remedy);
     return address;
 }

@@ -2,7 +2,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <regex.h>
 #include <sched.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -41,4 +43,26 @@ int gs_usable_processors(void) {
     if (!sched_getaffinity(0, sizeof allowed, &allowed)) return CPU_COUNT(&allowed);
 #endif
     return (int)sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+struct gs_regex {
+    regex_t compiled;
+};
+
+gs_regex *gs_regex_create(const char *expression, char *cause, size_t capacity) {
+    gs_regex *pattern = malloc(sizeof *pattern);
+    const int error = pattern ? regcomp(&pattern->compiled, expression, REG_EXTENDED | REG_NOSUB) : REG_ESPACE;
+    if (!error) return pattern;
+    regerror(error, NULL, cause, capacity);
+    free(pattern);
+    return NULL;
+}
+
+bool gs_regex_occurs(const gs_regex *pattern, const char *text) {
+    return !regexec(&pattern->compiled, text, 0, NULL, 0);
+}
+
+void gs_regex_free(gs_regex *pattern) {
+    regfree(&pattern->compiled);
+    free(pattern);
 }

@@ -25,9 +25,9 @@ const char *gs_library_folder(void) { return folder; }
 
 bool gs_library_exists(const char *name) { return GetFileAttributesW(path_of(name).text) != INVALID_FILE_ATTRIBUTES; }
 
-const void *gs_library_symbol(const char *name, const char *symbol) {
+const void *gs_library_symbol(const char *name, const char *symbol, const char *remedy) {
     HMODULE library = LoadLibraryW(path_of(name).text);
     const void *address = library ? (const void *)GetProcAddress(library, symbol) : NULL;
-    if (!address) gs_fail("%s\\%s: %s Install ggsmith again.", folder, name, last_reason().text);
+    if (!address) gs_fail("%s\\%s: %s %s", folder, name, last_reason().text, remedy);
     return address;
 }

@@ -1,3 +1,5 @@
+#include <stdio.h>
+
 #include "base/error.h"
 #include "base/windows/paths.h"
 
@@ -38,3 +40,13 @@ int gs_usable_processors(void) {
         return __builtin_popcountll(allowed);
     return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
 }
+
+/* Only -ot uses patterns, and no GPU back end is built for Windows. */
+gs_regex *gs_regex_create(const char *expression, char *cause, size_t capacity) {
+    (void)expression;
+    snprintf(cause, capacity, "the Windows build takes none, so leave out -ot");
+    return NULL;
+}
+
+bool gs_regex_occurs(const gs_regex *pattern, const char *text) { return (void)pattern, (void)text, false; }
+void gs_regex_free(gs_regex *pattern) { (void)pattern; }

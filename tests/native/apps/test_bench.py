@@ -30,6 +30,15 @@ def test_default_output_is_a_table_of_pp512_and_tg128(tiny_as):
     assert [row.split(" | ")[4] for row in rows[2:]] == ["pp512", "tg128"]
 
 
+def test_commas_separate_runs_of_overrides_and_an_empty_one_has_none(tiny_as):
+    command = [*GGSMITH, "bench", "-m", tiny_as("f16"), "-p", 0, "-n", 1, "-r", 1, "-ngl", 0]
+    rules = ["-ot", r"ffn_(up|down)=CPU;attn=CPU,,\.[0-9]{1,2}\.=CPU;", "-ot", ""]
+    tests = json.loads(output_of(*command, *rules, "-o", "json"))
+    expected = ["ffn_(up|down)=CPU;attn=CPU", "none", r"\.[0-9]{1,2}\.=CPU;", "none"]
+    assert [(test["n_gpu_layers"], test["tensor_buft_overrides"]) for test in tests] == [(0, each) for each in expected]
+    assert " | CPU | 0 | ffn_(up\\|down)=CPU;attn=CPU | tg1 | " in output_of(*command, *rules)
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -37,6 +46,8 @@ def test_default_output_is_a_table_of_pp512_and_tg128(tiny_as):
         (["-r", 0], "-r"),
         (["-o", "xml"], "xml"),
         (["--fast"], "--fast"),
+        (["-ot", "ffn=CPU,exps=CPU"], "matches no tensor"),
+        (["-ngl", "0,1"], "no GPU back end"),
         (["-n"], "needs a value"),
         (["-p", 0, "-n", 0], "nothing to time"),
         (["-m", "absent.gguf"], "absent.gguf"),

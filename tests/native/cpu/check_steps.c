@@ -1,17 +1,23 @@
-/* Holds the chosen variant's kernels to the plain reference, at awkward sizes and thread counts. */
+/* check-steps [DEVICE]: holds the chosen variant's kernels, or a device's, to the plain reference, at awkward sizes and
+ * thread counts. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "ggsmith.h"
 #include "plan/reference.h"
-#include "runtime/cpu_backend.h"
+#include "runtime/runner.h"
 
 enum { IN, OUT, THIRD, ROUTES, UNUSED_OUTPUT, SEQUENCES = 3, LENGTH = 300 };
 
 static gs_arena arena;
 static gs_batch batch;
 static int checks, failures;
+static const gs_device *device;
+
+static void require(bool succeeded) {
+    if (!succeeded) exit(printf("%s\n", gs_error()) > 0);
+}
 
 static uint32_t random_below(uint32_t limit) {
     static uint64_t counter;
@@ -28,20 +34,26 @@ static float *random_floats(size_t count) {
 
 /* The back end and the reference, on the same plan and the same random buffers. */
 typedef struct {
-    gs_cpu_backend cpu;
+    gs_runner runner;
+    gs_placed placed;
+    gs_device_arena weights;
     gs_reference reference;
 } pair;
 
 static void fill(pair *p, int buffer) {
     size_t count = (size_t)batch.count * p->reference.plan->widths[buffer];
     for (size_t i = 0; i < count; i++)
-        p->cpu.frame.buffers[buffer][i] = p->reference.buffers[buffer][i] = random_real();
+        p->runner.cpu.frame.buffers[buffer][i] = p->reference.buffers[buffer][i] = random_real();
 }
 
 static void open_pair(pair *p, gs_plan *plan) {
     plan->output = UNUSED_OUTPUT;
-    if (!gs_cpu_open(&p->cpu, plan, gs_team_create(1 + random_below(6)), SEQUENCES, LENGTH, GS_MAX_BATCH))
-        exit(printf("%s\n", gs_error()) > 0);
+    *p = (pair){.placed = {.is_demanded = true, .on_device = GS_NEW(&arena, bool, plan->step_count)}};
+    memset(p->placed.on_device, true, plan->step_count);
+    require(!device || (gs_device_open(&p->weights, device) && gs_upload_plan(plan, &p->placed, &p->weights, &arena)));
+    gs_team *team = gs_team_create(1 + random_below(6));
+    require(team &&
+            gs_runner_open(&p->runner, plan, &p->placed, team, (gs_extent){SEQUENCES, LENGTH, GS_MAX_BATCH}, NULL));
     const gs_attention *a = &plan->attention;
     p->reference =
         (gs_reference){plan, .length = LENGTH,
@@ -53,15 +65,17 @@ static void open_pair(pair *p, gs_plan *plan) {
 }
 
 static void close_pair(pair *p) {
-    gs_team_free(p->cpu.team);
-    gs_cpu_close(&p->cpu);
+    gs_team_free(p->runner.cpu.team);
+    gs_runner_close(&p->runner);
+    gs_device_close(&p->weights);
     gs_arena_free(&arena);
 }
 
 /* The tolerance is a share of the largest expected value. */
 static void judge(pair *p, const char *what, int buffer, double tolerance) {
     const gs_plan *plan = p->reference.plan;
-    const float *got = p->cpu.frame.buffers[buffer], *want = p->reference.buffers[buffer];
+    const float *got = p->runner.cpu.frame.buffers[buffer], *want = p->reference.buffers[buffer];
+    require(gs_runner_fetch(&p->runner, buffer, batch.count));
     double largest = 0, error = 0;
     for (int i = 0; i < batch.count * plan->widths[buffer]; i++) {
         largest = fmax(largest, fabsf(want[i]));
@@ -76,7 +90,7 @@ static void judge(pair *p, const char *what, int buffer, double tolerance) {
 
 static void compare(pair *p, const char *what, int buffer, double tolerance) {
     const gs_plan *plan = p->reference.plan;
-    gs_cpu_run(&p->cpu, &batch, 1, NULL);
+    require(gs_runner_run(&p->runner, &batch, 1, NULL));
     for (int i = 0; i < plan->step_count; i++) gs_reference_step(&p->reference, &plan->steps[i], &batch);
     judge(p, what, buffer, tolerance);
 }
@@ -88,7 +102,7 @@ static gs_matrix random_matrix(gs_type type, int rows, int columns, bool extreme
     for (size_t i = 0; extreme && i < count; i++)
         values[i] = (i % 16 && i / columns % 2 ? 1.f : -1.f) * (i / columns % 4 < 2 ? 1 : -1);
     uint8_t *data = malloc(gs_bytes_of(type, count)); /* exactly sized, so that a sanitizer sees any read past it */
-    if (!gs_quantize(GS_F32, values, count, type, data)) exit(printf("%s\n", gs_error()) > 0);
+    require(gs_quantize(GS_F32, values, count, type, data));
     for (size_t i = 0; extreme && type == GS_Q8_0 && i < count / 32; i += 3)
         memset(((gs_q8_0 *)data)[i].codes, -128, 32);
     return (gs_matrix){type, rows, columns, data, random_below(2) ? random_floats(rows) : NULL};
@@ -106,7 +120,7 @@ static void fill_with_steps(pair *p, bool quantizes, bool extreme) {
                 const float code = extreme || i == peak ? (t % 2 ? -127 : 127) : (float)random_below(253) - 126;
                 const float noise = quantizes && fabsf(code) < 127 ? 0.45f * random_real() : 0;
                 p->reference.buffers[IN][t * columns + first + i] = code * step;
-                p->cpu.frame.buffers[IN][t * columns + first + i] = (code + noise) * step;
+                p->runner.cpu.frame.buffers[IN][t * columns + first + i] = (code + noise) * step;
             }
         }
 }
@@ -190,10 +204,10 @@ static void check_experts(gs_type type, int tokens, int experts, int used) {
 /* A key that differs in its last bit may round to another F16 value in the cache. So RoPE is judged by itself, and
  * the reference then caches the kernel's keys, unturned. */
 static void compare_attention(pair *p, gs_plan *plan) {
-    gs_cpu_run(&p->cpu, &batch, 1, NULL);
+    require(gs_runner_run(&p->runner, &batch, 1, NULL));
     for (int i = 0; i < 2; i++) gs_reference_step(&p->reference, &plan->steps[i], &batch);
     judge(p, "RoPE", IN, 1e-6);
-    memcpy(p->reference.buffers[IN], p->cpu.frame.buffers[IN], sizeof(float) * batch.count * plan->widths[IN]);
+    memcpy(p->reference.buffers[IN], p->runner.cpu.frame.buffers[IN], sizeof(float) * batch.count * plan->widths[IN]);
     for (int i = 0; i < batch.count * plan->widths[THIRD]; i++) p->reference.buffers[THIRD][i] = i % 2 ? 0 : 1;
     gs_reference_step(&p->reference, &(gs_step){GS_STEP_ROPE, THIRD, IN, .layer = 1}, &batch);
     gs_reference_step(&p->reference, &plan->steps[2], &batch);
@@ -263,8 +277,9 @@ static void check_row_steps(gs_type type, int tokens) {
     }
     const gs_matrix table = random_matrix(type, 10, width, false);
     gs_step steps[] = {
-        {GS_STEP_GATHER, .out = IN, .parts = {table}, .scale = 3},
-        {GS_STEP_GATHER, .out = IN, .accumulates = true, .parts = {table}, .scale = 1, .by_position = true},
+        {GS_STEP_GATHER, .out = IN, .parts = {table}, .part_count = 1, .scale = 3},
+        {GS_STEP_GATHER, .out = IN, .accumulates = true, .parts = {table}, .part_count = 1, .scale = 1,
+         .by_position = true},
         {GS_STEP_NORM, IN, OUT, .gain = random_floats(width), .epsilon = 0.01f},
         {GS_STEP_NORM, IN, OUT, .accumulates = true, .gain = random_floats(width), .shift = random_floats(width),
          .centers = true},
@@ -295,20 +310,26 @@ static uint32_t digest_of_quantizers(void) {
     return (uint32_t)digest;
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+    for (int i = 0; argc > 1 && i < gs_find_devices()->count; i++)
+        if (!strcmp(argv[1], gs_find_devices()->all[i].name)) device = &gs_find_devices()->all[i];
+    if (argc > 1 && !device) return printf("there is no device %s. %s\n", argv[1], gs_find_devices()->faults) > 0;
     check_products();
     check_attention((gs_attention){2, 4, 4, 64, 32, 0.5f}, 0, false);
     check_attention((gs_attention){2, 9, 3, 22, 7, 2.0f, .pairs_apart = true}, 37, false);
     check_attention((gs_attention){3, 40, 1, 2, 1, 9.0f}, 1, false);
     check_attention((gs_attention){2, 2, 1, 152, 76, 0.1f, .pairs_apart = true}, 100, true);
+    check_attention((gs_attention){2, 1, 1, GS_MAX_HEAD_SIZE, 3, 0.05f}, 70, true);
     check_picture(GS_SEES_PICTURE);
     check_picture(GS_SEES_WINDOW);
     check_experts(GS_F16, 1, 5, 2);
     check_experts(GS_F32, 70, 9, 9);
+    check_experts(GS_BF16, 4, 300, 7);
     check_experts(GS_Q4_K, 1, 3, 1);
     check_experts(GS_Q8_0, 17, 3, 2);
     for (int i = 0; i < GS_COUNT(TYPES); i++) check_row_steps(TYPES[i], 1 + 3 * i);
     const unsigned digest = digest_of_quantizers();
-    printf("%s: %d checks, %d failed, quantizers %08x\n", gs_variant(), checks, failures, digest);
+    printf("%s: %d checks, %d failed, quantizers %08x\n", device ? device->name : gs_variant(), checks, failures,
+           digest);
     return failures > 0;
 }

@@ -1,4 +1,5 @@
-/* check-api GGUF MMPROJ: the parts of ggsmith.h that the Python API does not reach, used as a C program would. */
+/* check-api GGUF MMPROJ [DEVICE]: the parts of ggsmith.h that the Python API does not reach, used as a C program would.
+ */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -69,8 +70,16 @@ static void check_pictures(gs_context *context, const gs_projector *projector, f
     CHECK(gs_eval(context, (gs_input[]){{ids[7], 2}, {5, 0}, {ids[8], 2, true}}, 3, logits) && are_close(logits, want));
 }
 
+/* A header from before placements gives a shorter struct. */
+static void check_older_options(const gs_model *model, gs_context_options options) {
+    options.size = offsetof(gs_context_options, placement);
+    gs_context *context = gs_context_create(model, &options);
+    CHECK(context && gs_context_length(context) == LENGTH && !strcmp(gs_context_device(context), "CPU"));
+    gs_context_free(context);
+}
+
 int main(int argc, char **argv) {
-    gs_model *model = argc == 3 ? gs_model_open(argv[1]) : NULL;
+    gs_model *model = argc >= 3 ? gs_model_open(argv[1]) : NULL;
     gs_projector *projector = model ? gs_projector_open(model, argv[2]) : NULL;
     CHECK(projector);
     vocab_size = gs_model_property(model, GS_VOCAB_SIZE);
@@ -84,14 +93,21 @@ int main(int argc, char **argv) {
     gs_context_options options = GS_CONTEXT_DEFAULTS;
     options.sequences = SEQUENCES;
     options.length = LENGTH;
+    gs_placement_options where = GS_PLACEMENT_DEFAULTS;
+    where.device = argc > 3 ? argv[3] : "CPU";
+    REFUSED(gs_place(model, projector, &(gs_placement_options){0}), "GS_PLACEMENT_DEFAULTS");
+    gs_placement *placement = gs_place(model, projector, &where);
+    CHECK((options.placement = placement));
+    check_older_options(model, options);
     gs_context *context = gs_context_create(model, &options);
     float *logits = calloc((SEQUENCES + 1) * vocab_size, sizeof *logits);
-    CHECK(context && logits);
+    CHECK(context && logits && !strcmp(gs_context_device(context), where.device) && !gs_context_warning(context));
     check_sequences(context, logits + vocab_size, logits);
     check_refusals(context, logits + vocab_size, logits);
     check_pictures(context, projector, logits + vocab_size, logits);
     free(logits);
     gs_context_free(context);
+    gs_placement_free(placement);
     gs_projector_close(projector);
     gs_model_close(model);
     puts("ok");

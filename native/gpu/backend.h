@@ -1,0 +1,47 @@
+/* What a GPU back end's library gives the runtime. The rest of gpu/ is C++, compiled once for CUDA and once for SYCL.
+ */
+#pragma once
+
+#include "plan/plan.h"
+
+enum { GS_MAX_DEVICES = 16 };
+
+typedef struct {
+    char description[160];
+    uint64_t memory;
+    bool is_gpu;
+} gs_device_facts;
+
+/* What one step works on. All pointers but the plan's, and all those in the step, are the device's. */
+typedef struct {
+    const gs_plan *plan;
+    const gs_row *rows;
+    const int *selected;
+    int count;   /* of the step's rows, in all batches together */
+    int longest; /* the most tokens that one of them sees */
+    int length;  /* tokens per sequence */
+    float *buffers[GS_MAX_BUFFERS];
+    void *cache; /* of the step's layer: [sequence][KV head][length][key, value][head_size] */
+    void *scratch;
+} gs_device_frame;
+
+/* Work on a queue runs in order. Memory that one queue took serves the device's other queues too. */
+typedef struct gs_queue gs_queue;
+
+/* NULL, or the cause and the remedy, valid until the thread's next call. */
+typedef const char *gs_fault;
+
+/* The one symbol that the library exports, as gs_backend_cuda or gs_backend_sycl. No entry throws. */
+typedef struct {
+    const char *version; /* stays first, as in gs_kernels */
+    gs_fault (*list)(gs_device_facts facts[GS_MAX_DEVICES], int *count);
+    gs_fault (*open)(int device, gs_queue **queue);
+    void (*close)(gs_queue *queue);
+    void *(*allocate)(gs_queue *queue, size_t bytes); /* NULL if there is no room */
+    void (*release)(gs_queue *queue, void *memory);
+    /* In either direction. It waits for the queue, and so also reports the faults of earlier steps. */
+    gs_fault (*copy)(gs_queue *queue, void *to, const void *from, size_t bytes);
+    /* Enough for the frame's count of rows, or any smaller one. */
+    size_t (*scratch_bytes)(const gs_step *step, const gs_device_frame *frame);
+    gs_fault (*run)(gs_queue *queue, const gs_step *step, const gs_device_frame *frame);
+} gs_backend;

@@ -1,0 +1,122 @@
+/* Reads weights from their blocks, a piece of a row at a time: all that the GPU kernels know about a type. */
+#pragma once
+
+#include "gpu/groups.h"
+
+namespace gpu {
+
+/* Of a quantized type. A weight is scale * code + offset. An activation is scale * code, and `offset` is their sum. */
+struct alignas(8) Codes {
+    static constexpr int VALUES = 16;
+    uint32_t words[4];
+    float scale, offset;
+};
+
+struct alignas(16) Floats {
+    static constexpr int VALUES = 4;
+    float values[VALUES];
+};
+
+GS_DEVICE float add_dot(const Codes &weights, const Codes &activations, float sum) {
+    int dot = 0;
+    GS_UNROLL
+    for (int i = 0; i < 4; i++) dot = dot4(weights.words[i], activations.words[i], dot);
+    return fma((float)dot, weights.scale * activations.scale, fma(weights.offset, activations.offset, sum));
+}
+
+GS_DEVICE float add_dot(const Floats &weights, const Floats &activations, float sum) {
+    GS_UNROLL
+    for (int i = 0; i < Floats::VALUES; i++) sum = fma(weights.values[i], activations.values[i], sum);
+    return sum;
+}
+
+GS_DEVICE float value_of(const Codes &piece, int i) {
+    return piece.scale * (float)(int8_t)(piece.words[i / 4] >> i % 4 * 8) + piece.offset;
+}
+
+GS_DEVICE float value_of(const Floats &piece, int i) { return piece.values[i]; }
+
+/* A device faults on a load that is not aligned, and blocks of 18, 22, 34 or 210 bytes align only to two. */
+template <class Block> GS_DEVICE uint32_t load_word(const Block &, const void *bytes) {
+    if (sizeof(Block) % 4 == 0) return *(const uint32_t *)bytes;
+    return ((const uint16_t *)bytes)[0] | (uint32_t)((const uint16_t *)bytes)[1] << 16;
+}
+
+/* Adds `count` bits from bit `from` of each of 16 bytes to the codes, at bit `to`. */
+template <class Block>
+GS_DEVICE void add_bits(Codes &piece, const Block &block, const void *bytes, int from, int count, int to = 0) {
+    GS_UNROLL
+    for (int i = 0; i < 4; i++)
+        piece.words[i] |= (load_word(block, (const uint8_t *)bytes + 4 * i) >> from & ((1u << count) - 1) * 0x01010101)
+                          << to;
+}
+
+template <gs_type TYPE, class Block> GS_DEVICE Codes decode_32(const uint8_t *row, int index) {
+    const Block &block = ((const Block *)row)[index / 2];
+    const int half = index % 2;
+    Codes piece = {{}, from_half(block.d), 0};
+    if constexpr (TYPE == GS_Q8_0) add_bits(piece, block, block.codes + 16 * half, 0, 8);
+    else add_bits(piece, block, block.low, 4 * half, 4);
+    if constexpr (TYPE == GS_Q5_0 || TYPE == GS_Q5_1) {
+        const uint32_t fifths = load_word(block, block.high) >> 16 * half;
+        GS_UNROLL /* the product puts four neighbouring bits into a byte each */
+        for (int i = 0; i < 4; i++) piece.words[i] |= ((fifths >> 4 * i & 15) * 0x00204081 & 0x01010101) << 4;
+    }
+    if constexpr (TYPE == GS_Q4_1 || TYPE == GS_Q5_1) piece.offset = from_half(block.base);
+    else piece.offset = -piece.scale * (float)gs_layout_of(TYPE).zero;
+    return piece;
+}
+
+template <gs_type TYPE, class Block> GS_DEVICE Codes decode_8x32(const uint8_t *row, int index) {
+    const Block &block = ((const Block *)row)[index / 16];
+    const int group = index % 16 / 2, at = index % 2 * 16;
+    const uint8_t *packed = block.packed + group % 4;
+    const int scale = group < 4 ? packed[0] & 63 : (packed[8] & 15) | packed[0] >> 6 << 4;
+    const int minimum = group < 4 ? packed[4] & 63 : packed[8] >> 4 | packed[4] >> 6 << 4;
+    Codes piece = {{}, from_half(block.d) * (float)scale, -from_half(block.dmin) * (float)minimum};
+    add_bits(piece, block, block.low[group / 2] + at, group % 2 * 4, 4);
+    if constexpr (TYPE == GS_Q5_K) add_bits(piece, block, block.high + at, group, 1, 4);
+    return piece;
+}
+
+GS_DEVICE Codes decode_q6_k(const uint8_t *row, int index) {
+    const gs_q6_k &block = ((const gs_q6_k *)row)[index / 16];
+    const int half = index % 16 / 8, run = index % 8 / 2, at = index % 2 * 16;
+    const float scale = from_half(block.d) * (float)block.scales[index % 16];
+    Codes piece = {{}, scale, -scale * (float)gs_layout_of(GS_Q6_K).zero};
+    add_bits(piece, block, block.low[half][run % 2] + at, run / 2 * 4, 4);
+    add_bits(piece, block, block.high[half] + at, run * 2, 2, 4);
+    return piece;
+}
+
+/* Piece `index` of a row, which it must not start past. A constant type leaves one case. */
+template <class Piece> GS_DEVICE Piece decode(gs_type type, const uint8_t *row, int columns, int index);
+
+template <> GS_DEVICE Codes decode(gs_type type, const uint8_t *row, int, int index) {
+    switch (type) {
+    case GS_Q4_0: return decode_32<GS_Q4_0, gs_q4_0>(row, index);
+    case GS_Q4_1: return decode_32<GS_Q4_1, gs_q4_1>(row, index);
+    case GS_Q5_0: return decode_32<GS_Q5_0, gs_q5_0>(row, index);
+    case GS_Q5_1: return decode_32<GS_Q5_1, gs_q5_1>(row, index);
+    case GS_Q4_K: return decode_8x32<GS_Q4_K, gs_q4_k>(row, index);
+    case GS_Q5_K: return decode_8x32<GS_Q5_K, gs_q5_k>(row, index);
+    case GS_Q6_K: return decode_q6_k(row, index);
+    default: return decode_32<GS_Q8_0, gs_q8_0>(row, index);
+    }
+}
+
+/* Zeros follow the end of the row. */
+template <> GS_DEVICE Floats decode(gs_type type, const uint8_t *row, int columns, int index) {
+    Floats piece = {};
+    GS_UNROLL
+    for (int i = 0; i < Floats::VALUES; i++) {
+        const int at = index * Floats::VALUES + i;
+        if (at >= columns) continue;
+        if (type == GS_F32) piece.values[i] = ((const float *)row)[at];
+        else if (type == GS_F16) piece.values[i] = from_half(((const gs_half *)row)[at]);
+        else piece.values[i] = gs_float_from_bits((uint32_t)((const uint16_t *)row)[at] << 16);
+    }
+    return piece;
+}
+
+} // namespace gpu

@@ -1,0 +1,240 @@
+/* The matmul and gated steps. Weights are decoded in registers or in a group's memory, never into the device's. */
+#pragma once
+
+#include <type_traits>
+
+#include "gpu/pieces.h"
+
+namespace gpu {
+
+/* Rounds activations to int8 with a scale for each 32, as the CPU's kernels do. A warp takes one such run. */
+struct Quantize {
+    static constexpr int THREADS = 256;
+    using Shared = Nothing;
+    const float *values;
+    Codes *pieces;
+    size_t count;
+
+    GS_DEVICE void operator()(Shared &) const {
+        const size_t at = (size_t)group_x() * THREADS + thread_index();
+        const float value = at < count ? values[at] : 0, limit = largest_lane(fabs(value));
+        const float code = rint(value * (limit > 1e-30f ? 127 / limit : 0));
+        const float scale = limit / 127 + sum_of_lanes(0 * value); /* keeps a NaN or an infinity from vanishing */
+        const float total = sum_of_lanes<Codes::VALUES>(code);
+        if (at >= count) return;
+        Codes &piece = pieces[at / Codes::VALUES];
+        ((int8_t *)piece.words)[at % Codes::VALUES] = (int8_t)code;
+        if (at % Codes::VALUES == 0) piece.scale = scale, piece.offset = scale * total;
+    }
+};
+
+/* The rows of the output that one group works on, and which matrix of a stack they use. */
+struct Bundle {
+    int expert, first, count;
+};
+
+GS_DEVICE float activated(const gs_step &step, float x) {
+    switch (step.activation) {
+    case GS_IDENTITY: return x;
+    case GS_SOFT_CAP: return step.scale * tanh(x / step.scale);
+    case GS_EXACT_GELU: return x / 2 * (1 + erf(x * 0.70710678f));
+    case GS_GELU: return x / (1 + exp(-1.5957691f * x * (1 + 0.044715f * x * x)));
+    default: return x / (1 + exp(step.activation == GS_SILU ? -x : -1.702f * x));
+    }
+}
+
+/* What both kernels share. Along x their groups take the matrices' rows, and along y bundles of tokens. */
+struct Product {
+    gs_step step;
+    const float *in;
+    float *out;
+    int out_width, tokens;
+    const Bundle *bundles; /* NULL: all tokens in order, and one matrix */
+    const int *sources;    /* each token's row of `in`; NULL: its own */
+    const Codes *quantized;
+
+    struct Rows {
+        int part, first, column; /* where the part starts in the output */
+    };
+
+    GS_DEVICE bool is_gated() const { return step.kind == GS_STEP_GATED; }
+
+    GS_DEVICE Rows own_rows(int size) const {
+        Rows own = {0, group_x() * size, step.column};
+        for (; own.first >= step.parts[own.part].rows; own.column += step.parts[own.part++].rows)
+            own.first -= GS_ROUND_UP(step.parts[own.part].rows, size);
+        return own;
+    }
+
+    GS_DEVICE Bundle own_bundle(int size) const {
+        return bundles ? bundles[group_y()] : Bundle{0, group_y() * size, GS_MIN(size, tokens - group_y() * size)};
+    }
+
+    /* Rows past the matrix repeat its last one, and their sums are never used. */
+    static GS_DEVICE const uint8_t *weights_of(const gs_matrix &matrix, const Bundle &bundle, int row) {
+        return matrix.data +
+               ((size_t)bundle.expert * matrix.rows + GS_MIN(row, matrix.rows - 1)) * gs_row_bytes(&matrix);
+    }
+
+    /* Likewise for tokens past the bundle. */
+    GS_DEVICE size_t source_of(const Bundle &bundle, int token) const {
+        token = bundle.first + GS_MIN(token, bundle.count - 1);
+        return sources ? sources[token] : token;
+    }
+
+    template <class Piece> GS_DEVICE Piece activations(size_t source, int index) const {
+        const int columns = step.parts->columns;
+        if constexpr (std::is_same_v<Piece, Codes>) return quantized[source * (columns / Codes::VALUES) + index];
+        else return decode<Floats>(GS_F32, (const uint8_t *)(in + source * columns), columns, index);
+    }
+
+    /* `gate` is the sum of the first part, if the step is gated. `sum` is that of the last. */
+    GS_DEVICE void finish(const Rows &own, int row, int token, float gate, float sum) const {
+        const float *bias = step.parts[own.part + is_gated()].bias, *gate_bias = step.parts->bias;
+        if (bias) sum += bias[row];
+        const float result = activated(step, is_gated() ? gate + (gate_bias ? gate_bias[row] : 0) : sum);
+        float &place = out[(size_t)token * out_width + own.column + row];
+        place = (is_gated() ? result * sum : result) + (step.accumulates ? place : 0);
+    }
+};
+
+/* For generation, which waits on memory: a warp reads one row, once for all of a few tokens. */
+struct RowProduct : Product {
+    static constexpr int THREADS = 128, ROWS = THREADS / WARP, TOKENS = 4;
+    using Shared = Nothing;
+
+    template <class Piece>
+    GS_DEVICE void add_row(gs_type type, const uint8_t *row, const Bundle &bundle, float (&sums)[TOKENS]) const {
+        const int columns = step.parts->columns;
+        size_t own_sources[TOKENS];
+        GS_UNROLL
+        for (int t = 0; t < TOKENS; t++) own_sources[t] = source_of(bundle, t);
+        for (int index = thread_index() % WARP; index * Piece::VALUES < columns; index += WARP) {
+            const Piece weights = decode<Piece>(type, row, columns, index);
+            GS_UNROLL
+            for (int t = 0; t < TOKENS; t++)
+                if (t < bundle.count) sums[t] = add_dot(weights, activations<Piece>(own_sources[t], index), sums[t]);
+        }
+    }
+
+    GS_DEVICE void operator()(Shared &) const {
+        const Bundle bundle = own_bundle(TOKENS);
+        if (!bundle.count) return;
+        const Rows own = own_rows(ROWS);
+        const int row = own.first + thread_index() / WARP, lane = thread_index() % WARP;
+        float gate = 0, sum = 0; /* lane t keeps token t's */
+        for (int part = own.part; part <= own.part + is_gated(); part++) {
+            const uint8_t *weights = weights_of(step.parts[part], bundle, row);
+            float sums[TOKENS] = {};
+            switch (step.parts[part].type) {
+#define AS_FLOATS(type)                                                                                                \
+    case type: add_row<Floats>(type, weights, bundle, sums); break;
+#define AS_CODES(type)                                                                                                 \
+    case type: add_row<Codes>(type, weights, bundle, sums); break;
+                GS_EACH_FLOAT_TYPE(AS_FLOATS)
+                GS_EACH_QUANTIZED_TYPE(AS_CODES)
+            }
+            gate = sum;
+            GS_UNROLL
+            for (int t = 0; t < TOKENS; t++) {
+                const float total = t < bundle.count ? sum_of_lanes(sums[t]) : 0;
+                if (t == lane) sum = total;
+            }
+        }
+        if (lane < bundle.count && row < step.parts[own.part].rows) finish(own, row, bundle.first + lane, gate, sum);
+    }
+};
+
+/* For prompts, which wait on arithmetic: a group decodes a tile once, and each thread adds up 4 rows by 4 tokens. */
+struct TileProduct : Product {
+    static constexpr int THREADS = 256, ROWS = 64, TOKENS = ROWS, EACH = 4, SIDE = ROWS / EACH, DEPTH = 8;
+
+    template <class Piece> struct Tile {
+        Piece weights[DEPTH][ROWS + 1], activations[DEPTH][TOKENS + 1]; /* the odd length spreads a row over banks */
+    };
+
+    union Shared {
+        Tile<Codes> codes;
+        Tile<Floats> floats;
+    };
+
+    template <class Piece>
+    GS_DEVICE void add_tiles(const gs_matrix &matrix, int first_row, const Bundle &bundle, Tile<Piece> &tile,
+                             float (&sums)[EACH][EACH]) const {
+        const int pieces = GS_CEIL_DIV(matrix.columns, Piece::VALUES);
+        for (int first = 0; first < pieces; first += DEPTH) {
+            const int depth = GS_MIN(DEPTH, pieces - first);
+            for (int row = thread_index() / DEPTH, k = thread_index() % DEPTH; row < ROWS; row += THREADS / DEPTH) {
+                if (k >= depth) continue;
+                const uint8_t *weights = weights_of(matrix, bundle, first_row + row);
+                tile.weights[k][row] = decode<Piece>(matrix.type, weights, matrix.columns, first + k);
+                tile.activations[k][row] = activations<Piece>(source_of(bundle, row), first + k);
+            }
+            sync_group();
+            for (int k = 0; k < depth; k++) {
+                GS_UNROLL
+                for (int i = 0; i < EACH * EACH; i++) {
+                    const int t = i / EACH, r = i % EACH;
+                    sums[t][r] = add_dot(tile.weights[k][thread_index() % SIDE + r * SIDE],
+                                         tile.activations[k][thread_index() / SIDE + t * SIDE], sums[t][r]);
+                }
+            }
+            sync_group();
+        }
+    }
+
+    GS_DEVICE void operator()(Shared &shared) const {
+        const Bundle bundle = own_bundle(TOKENS);
+        if (!bundle.count) return;
+        const Rows own = own_rows(ROWS);
+        float gates[EACH][EACH] = {}, sums[EACH][EACH] = {};
+        for (int part = own.part; part <= own.part + is_gated(); part++) {
+            GS_UNROLL
+            for (int i = 0; i < EACH * EACH; i++)
+                gates[i / EACH][i % EACH] = sums[i / EACH][i % EACH], sums[i / EACH][i % EACH] = 0;
+            if (gs_is_float(step.parts[part].type)) add_tiles(step.parts[part], own.first, bundle, shared.floats, sums);
+            else add_tiles(step.parts[part], own.first, bundle, shared.codes, sums);
+        }
+        float results[2][EACH * EACH]; /* in memory, so that one copy of the activations' code serves them all */
+        memcpy(results[0], gates, sizeof gates), memcpy(results[1], sums, sizeof sums);
+        GS_LOOP
+        for (int i = 0; i < EACH * EACH; i++) {
+            const int token = thread_index() / SIDE + i / EACH * SIDE,
+                      row = own.first + thread_index() % SIDE + i % EACH * SIDE;
+            if (token < bundle.count && row < step.parts[own.part].rows)
+                finish(own, row, bundle.first + token, results[0][i], results[1][i]);
+        }
+    }
+};
+
+inline int bundle_size(int tokens) { return tokens <= RowProduct::TOKENS ? RowProduct::TOKENS : TileProduct::TOKENS; }
+
+template <class Kernel> void launch_product(Launcher &launch, const Product &product, int bundles) {
+    int groups = 0;
+    for (int i = 0; i < (product.step.kind == GS_STEP_GATED ? 1 : product.step.part_count); i++)
+        groups += GS_CEIL_DIV(product.step.parts[i].rows, Kernel::ROWS);
+    launch(Kernel{product}, groups, bundles);
+}
+
+/* `in` has `in_rows` rows. The size of the bundles follows from the frame's count. */
+inline void multiply(Launcher &launch, Product product, int in_rows, int bundles) {
+    const gs_step &step = product.step;
+    bool quantizes = false;
+    for (int i = 0; i < step.part_count; i++) quantizes |= !gs_is_float(step.parts[i].type);
+    if (quantizes) {
+        const size_t count = (size_t)in_rows * step.parts->columns;
+        Codes *pieces = launch.take<Codes>(count / Codes::VALUES);
+        launch(Quantize{product.in, pieces, count}, (int)GS_CEIL_DIV(count, Quantize::THREADS));
+        product.quantized = pieces;
+    }
+    if (bundle_size(launch.frame.count) == RowProduct::TOKENS) launch_product<RowProduct>(launch, product, bundles);
+    else launch_product<TileProduct>(launch, product, bundles);
+}
+
+inline void matmul(Launcher &launch, const gs_step &step) {
+    const int tokens = launch.frame.count;
+    multiply(launch, {step, launch.buffer(step.in), launch.buffer(step.out), launch.width(step.out), tokens}, tokens,
+             GS_CEIL_DIV(tokens, bundle_size(tokens)));
+}
+
+} // namespace gpu

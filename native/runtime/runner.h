@@ -1,0 +1,26 @@
+/* Runs a plan on the CPU, on a device, or on both. A buffer crosses over only when the other side reads it. */
+#pragma once
+
+#include "runtime/cpu_backend.h"
+#include "runtime/placement.h"
+
+typedef struct {
+    gs_cpu_backend cpu;             /* its buffers are the ones that a caller fills */
+    const gs_placed *placed;        /* NULL if all runs on the CPU */
+    gs_device_arena memory, output; /* the output grows with the rows that are asked for */
+    gs_device_frame frame;
+    void **caches;                 /* [layer] */
+    gs_row *rows;                  /* of all batches in one array, on their way to the device */
+    uint8_t sides[GS_MAX_BUFFERS]; /* those that have the buffer's latest values */
+} gs_runner;
+
+/* As gs_cpu_open. `placed` may be NULL. If the CPU has to take over, `warning` gets the reason. */
+bool gs_runner_open(gs_runner *runner, const gs_plan *plan, const gs_placed *placed, gs_team *team, gs_extent extent,
+                    char warning[GS_WARNING_BYTES]);
+void gs_runner_close(gs_runner *runner);
+
+/* As gs_cpu_run, for all steps. Only a device can fail. */
+bool gs_runner_run(gs_runner *runner, const gs_batch *batches, int count, float *output);
+
+/* Brings a buffer's first rows to the CPU's side, as is done for the output. */
+bool gs_runner_fetch(gs_runner *runner, int buffer, int rows);

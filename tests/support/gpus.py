@@ -1,0 +1,69 @@
+"""The GPU tool chains, and the Python package on an engine with back ends."""
+
+import multiprocessing
+import os
+import sys
+
+import ggsmith
+from ggsmith import _native
+
+from .commands import CHECKOUT, find_tool
+
+# SYCL takes half a minute to compile the kernels for a CPU, so processes share the result.
+os.environ |= {"SYCL_CACHE_PERSISTENT": "1", "SYCL_CACHE_DIR": str(CHECKOUT / "build/sycl-cache")}
+
+
+def _compiler(name, folder):
+    return find_tool(name, os.pathsep.join([os.environ["PATH"], str(CHECKOUT / folder)]))
+
+
+def gpu_options(device="SYCL0"):
+    """With a CUDA device, only its back end. Else both, and only the oldest and the newest of CUDA's chips."""
+    cuda = ["cuda=1", f"NVCC={_compiler('nvcc', '.venv/cuda/bin')}", "CXX=g++"]
+    if device.startswith("CUDA"):
+        return cuda
+    return [*cuda, "cuda_arch=75,120", "sycl=1", f"SYCLCXX={_compiler('icpx', '.venv/sycl/bin')}"]
+
+
+def use_engine(tree):
+    """For a fresh process. One that has imported torch may have a C++ library that is too old for SYCL."""
+    _native.engine_folder = lambda: tree
+    _native.library()
+
+
+def logits_of(file, ids, **placement):
+    """A prompt, a few tokens at once, and then one at a time."""
+    with ggsmith.Model(file, context=len(ids), **placement) as model:
+        assert model.device == placement["device"]
+        parts = (ids[:-5], ids[-5:-2], ids[-2:-1], ids[-1:])
+        return [model.eval(part) for part in parts]
+
+
+def seen_in(text, mmproj, images, **placement):
+    """The first picture's tokens, and the logits of a prompt with all of them and of one more token."""
+    with ggsmith.Model(text, mmproj=mmproj, context=1024, **placement) as model:
+        prompt = model.prompt("one " + "<__media__> more" * len(images), images)
+        return model.embed_image(images[0]), [model.eval(prompt), model.eval([7])]
+
+
+def message_after_a_fork(file, device):
+    model, messages = ggsmith.Model(file, device=device), multiprocessing.SimpleQueue()
+    model.eval([1])
+
+    def child():
+        try:
+            messages.put(model.eval([1]))
+        except ggsmith.Error as error:
+            messages.put(str(error))
+        model.close()
+
+    (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    process.join(60)
+    assert process.exitcode == 0 and model.eval([2]).any()
+    return messages.get()
+
+
+def ggsmith_in(tree):
+    """The words that run the command with that engine."""
+    choice = f"import pathlib, ggsmith._native as n; n.engine_folder = lambda: pathlib.Path({str(tree)!r})"
+    return sys.executable, "-c", f"{choice}; from ggsmith._cli import main; main()"
