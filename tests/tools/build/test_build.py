@@ -120,7 +120,9 @@ class TestPatches:
         options = [f"build_dir={tmp_path}", "variants=haswell"]
         built(*options)
         touched = compiled(built(*options, "patches=all", "cache_dir="))
-        assert touched == [f"common-runtime-{name}" for name in ("context", "cpu_backend", "images", "profile")]
+        assert touched == [
+            f"common-runtime-{name}" for name in ("context", "cpu_backend", "images", "profile", "prompt", "runner")
+        ]
         assert compiled(built(*options, "patches=step-profiler", "cache_dir=")) == []
 
         command = [tmp_path / "bin/ggsmith-run", "-m", tiny_as("q8_0"), "-p", "storms", "-n", 3, "--temp", 0]
@@ -129,7 +131,7 @@ class TestPatches:
         assert {line[0] for line in lines} >= {"norm", "matmul", "gated", "rope", "attention"}
         assert sum(float(line[4]) for line in lines) == pytest.approx(100, abs=1)
 
-        assert compiled(built(*options, "cache_dir=")) == touched[:3]
+        assert compiled(built(*options, "cache_dir=")) == [name for name in touched if "profile" not in name]
         plain = run(*command, env={"GGSMITH_VARIANT": ""})
         assert (plain.stdout, plain.stderr) == (profiled.stdout, "")
 
