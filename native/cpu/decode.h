@@ -1,91 +1,146 @@
-/* Reads weights from their blocks into vectors: all that the kernels know about a type. With a constant type, each
- * function folds to a few instructions.
+/* Reads weights from their blocks into vectors. With a constant type, each function folds to a few instructions.
  *
- * Rows are taken a span at a time: 256 values, or fewer at the end of a row, in runs of 32. */
+ * A lane is a row's block, so decoding is the same arithmetic on words for every instruction set. */
 #pragma once
 
-#include "cpu/simd/simd.h"
+#include <stddef.h>
+
+#include "cpu/simd/wide.h"
 #include "format/blocks.h"
 
-enum { RUN = 32, SPAN_RUNS = 8, SPAN = RUN * SPAN_RUNS, RUN_VECTORS = RUN / VECTOR_BYTES };
+/* A quad is four codes, a run is 32, and a span is 256, or what is left at the end of a row. */
+enum {
+    RUN = 32,
+    QUADS = RUN / 4,
+    SPAN_RUNS = 8,
+    SPAN = RUN * SPAN_RUNS,
+    LARGEST_SPAN_BYTES = SPAN_RUNS * sizeof(gs_q8_0)
+};
+
+enum { CACHE_LINE = 64 };
 
 /* For switch statements: `GS_EACH_QUANTIZED_TYPE(SPECIALIZE)` runs the file's CALL(type) with a constant type. */
 #define SPECIALIZE(type)                                                                                               \
     case type: CALL(type); break;
 
-GS_INLINE bool is_wide(gs_type type) { return gs_layout_of(type).bits == 8; }
+GS_INLINE int runs_per_block(gs_type type) { return gs_layout_of(type).values / RUN; }
+GS_INLINE bool has_bytes(gs_type type) { return gs_layout_of(type).bits == 8; }
 GS_INLINE int groups_per_run(gs_type type) { return RUN / gs_layout_of(type).group; }
 
 /* What the kernels take off every code. Five-bit codes need that to fit 16 products in int16 (16 * 16 * 127 < 32768),
- * so the types that have no zero of their own get one, and their mins make up for it. VNNI needs wide codes unsigned.
+ * so the types that have no zero of their own get one, and their mins make up for it. VNNI needs bytes unsigned.
  */
 GS_INLINE int kernel_zero(gs_type type) {
-    return HAS_VNNI && is_wide(type) ? 128 : gs_layout_of(type).bits == 5 ? 16 : gs_layout_of(type).zero;
+    return HAS_VNNI && has_bytes(type) ? 128 : gs_layout_of(type).bits == 5 ? 16 : gs_layout_of(type).zero;
+}
+
+/* WIDE_LANES blocks. */
+typedef struct {
+    const uint8_t *first;
+    size_t stride;
+} lane_blocks;
+
+/* At the end of a matrix only `count` rows have `bytes` to read. They are then copied, with zeros for the others. */
+GS_INLINE lane_blocks blocks_at(const uint8_t *first, size_t stride, int count, size_t bytes, uint8_t *padded) {
+    if (__builtin_expect(count >= WIDE_LANES, true)) return (lane_blocks){first, stride};
+    memset(padded, 0, WIDE_LANES * bytes);
+    GS_LOOP
+    for (int i = 0; i < count; i++) memcpy(padded + i * bytes, first + i * stride, bytes);
+    return (lane_blocks){padded, bytes};
+}
+
+/* value = scale[group] * (code - kernel_zero) + base */
+typedef struct {
+    wide_float scale[2], base;
+} run_scales;
+
+/* What is decoded ahead of the codes, so that the loop over those stays short. */
+typedef struct {
+    run_scales runs[SPAN_RUNS];
+    wide_bits high[2 * QUADS]; /* the codes' bits past the fourth */
+} block_heads;
+
+GS_INLINE void load_32_bytes(lane_blocks b, size_t offset, wide_bits words[QUADS]) {
+    load_words(b.first + offset, b.stride, words);
+    load_words(b.first + offset + 16, b.stride, words + 4);
 }
 
 /* `count` bits from bit `from` of each byte, moved to bit `to`. */
-GS_INLINE vint bit_field(const uint8_t *bytes, int from, int count, int to) {
-    vint v = load_bits(bytes);
-    return (from > to ? shift_right(v, from - to) : shift_left(v, to - from)) & (((1 << count) - 1) << to) * 0x01010101;
+#define BIT_FIELD(v, from, count, to)                                                                                  \
+    ((from > to ? v >> (from - to) : v << (to - from)) & (((1u << count) - 1) << to) * 0x01010101)
+GS_INLINE wide_bits bit_field(wide_bits v, int from, int count, int to) { return BIT_FIELD(v, from, count, to); }
+
+/* The bits under the mask trade places with those that lie `distance` above them. */
+GS_INLINE wide_bits swap_bits(wide_bits v, uint32_t mask, int distance) {
+    const wide_bits differing = (v ^ v >> distance) & mask;
+    return v ^ differing ^ differing << distance;
 }
 
-/* The codes of one run of the span, from its value `at` on, one to a byte. */
-GS_INLINE vint decode_codes(gs_type type, const uint8_t *span, int run, int at) {
-    const union {
-        const void *any;
-        const gs_q4_0 *q4_0;
-        const gs_q4_1 *q4_1;
-        const gs_q5_0 *q5_0;
-        const gs_q5_1 *q5_1;
-        const gs_q8_0 *q8_0;
-        const gs_q4_k *q4_k;
-        const gs_q5_k *q5_k;
-        const gs_q6_k *q6_k;
-    } b = {span};
-    switch (type) {
-    case GS_Q4_0: return low_nibbles(b.q4_0[run].low, at);
-    case GS_Q4_1: return low_nibbles(b.q4_1[run].low, at);
-    case GS_Q5_0: return low_nibbles(b.q5_0[run].low, at) | fifth_bits(b.q5_0[run].high, at);
-    case GS_Q5_1: return low_nibbles(b.q5_1[run].low, at) | fifth_bits(b.q5_1[run].high, at);
-    case GS_Q4_K: return bit_field(b.q4_k->low[run / 2] + at, run % 2 * 4, 4, 0);
-    case GS_Q5_K:
-        return bit_field(b.q5_k->low[run / 2] + at, run % 2 * 4, 4, 0) | bit_field(b.q5_k->high + at, run, 1, 4);
-    case GS_Q6_K:
-        return bit_field(b.q6_k->low[run / 4][run % 2] + at, run % 4 / 2 * 4, 4, 0) |
-               bit_field(b.q6_k->high[run / 4] + at, run % 4 * 2, 2, 4);
-    default: return load_bits(b.q8_0[run].codes + at) ^ splat_byte(kernel_zero(type));
-    }
+/* The six-bit scale (field 0) or min (field 1) of a group. */
+GS_INLINE wide_float six_bits(const wide_bits head[4], int field, int group) {
+    const wide_bits early = head[1 + field];
+    const wide_bits four = group < 4 ? early : bit_field(head[3], 4 * field, 4, 0) | bit_field(early, 6, 2, 4);
+    return wide_to_float((wide_int)(four >> group % 4 * 8 & 63));
 }
 
-/* One run to a lane: value = scale[group] * (code - kernel_zero) + base. */
-typedef struct {
-    vfloat scale[2], base;
-} run_scales;
-
-GS_INLINE run_scales decode_six_bit_scales(const uint8_t *block, int first) {
-    const vint both = six_bit_pairs(block, first);
-    const vfloat units = load_halves(block) * (vfloat){1.f / 16, -1.f / 16}; /* d and dmin; other lanes mean nothing */
-    return (run_scales){.scale = {to_float(both & 0xffff) * units[0]}, .base = to_float(both >> 16) * units[1]};
-}
-
-/* The scales of LANES runs from `first` on. Those past the span's `runs` are 0. */
-GS_INLINE run_scales decode_scales(gs_type type, const uint8_t *span, int first, int runs) {
+GS_INLINE void decode_heads(gs_type type, lane_blocks b, block_heads *heads) {
     const gs_layout layout = gs_layout_of(type);
-    run_scales s = {0};
-    if (type == GS_Q6_K) {
-        const gs_q6_k *block = (const void *)span;
-        vint pairs = widen_shorts(block->scales + 2 * first);
-        s.scale[0] = to_float(shift_left(pairs, 24) >> 24) * splat_half(block->d);
-        s.scale[1] = to_float(shift_left(pairs, 16) >> 24) * splat_half(block->d);
-    } else if (layout.values == SPAN) {
-        s = decode_six_bit_scales(span, first);
-    } else if (first < runs) {
-        s.scale[0] = gather_halves(span + first * layout.bytes, layout.bytes, runs - first);
-        if (layout.has_mins)
-            s.base = gather_halves(span + first * layout.bytes + sizeof(gs_half), layout.bytes, runs - first);
+    wide_bits head[4], *high = heads->high;
+    load_words(b.first + (type == GS_Q6_K ? layout.bytes - 16 : 0), b.stride, head);
+    const wide_float d = wide_low_halves(type == GS_Q6_K ? head[3] >> 16 : head[0]),
+                     second = wide_low_halves(head[0] >> 16);
+    if (type == GS_Q6_K) load_words(b.first + offsetof(gs_q6_k, scales), b.stride, head);
+    GS_UNROLL
+    for (int run = 0; run < runs_per_block(type); run++) {
+        run_scales *s = &heads->runs[run];
+        for (int g = 0; type == GS_Q6_K && g < 2; g++)
+            s->scale[g] = d * wide_to_float((wide_int)(head[run / 2] << (24 - (run % 2 * 2 + g) * 8)) >> 24);
+        if (type != GS_Q6_K) s->scale[0] = layout.values == RUN ? d : d * six_bits(head, 0, run);
+        if (layout.has_mins) s->base = layout.values == RUN ? second : -second * six_bits(head, 1, run);
+        if (layout.has_mins && kernel_zero(type)) s->base += s->scale[0] * (float)kernel_zero(type);
     }
-    if (layout.has_mins && kernel_zero(type)) s.base = multiply_add(s.scale[0], splat(kernel_zero(type)), s.base);
-    return s;
+    if (type == GS_Q6_K)
+        load_32_bytes(b, offsetof(gs_q6_k, high), high), load_32_bytes(b, offsetof(gs_q6_k, high[1]), high + QUADS);
+    else if (type == GS_Q5_K) load_32_bytes(b, offsetof(gs_q5_k, high), high);
+    else if (layout.bits ==
+             5) /* the swaps move value i's bit into byte i % 4, at a place that depends only on its quad */
+        *high =
+            swap_bits(swap_bits(layout.has_mins ? head[1] : head[0] >> 16 | head[1] << 16, 0xcccc, 14), 0xaa00aa, 7);
+}
+
+/* A block of 256 has four pairs of runs, each in the low and the high nibbles of the same bytes. */
+GS_INLINE int pairs_per_block(gs_type type) { return GS_CEIL_DIV(runs_per_block(type), 2); }
+GS_INLINE int runs_per_pair(gs_type type) { return GS_MIN(runs_per_block(type), 2); }
+GS_INLINE int run_of(gs_type type, int pair, int side) {
+    return type == GS_Q6_K ? pair + (pair & 2) + 2 * side : 2 * pair + side;
+}
+
+/* Quads 4 * half to 4 * half + 3 of both runs of a pair, before they are masked. */
+typedef struct {
+    wide_bits low[4], high[4];
+} packed_quads;
+
+GS_INLINE void load_half(gs_type type, lane_blocks b, const wide_bits *high, int pair, int half, packed_quads *to) {
+    const gs_layout layout = gs_layout_of(type);
+    const int start = type == GS_Q6_K ? 0 : layout.bytes - layout.values / (has_bytes(type) ? 1 : 2);
+    if (!half || layout.values == SPAN || has_bytes(type))
+        load_words(b.first + start + pair * 32 + half * 16, b.stride, to->low);
+    GS_UNROLL
+    for (int i = 0; i < 4; i++) {
+        if (type == GS_Q6_K) to->high[i] = high[pair / 2 * QUADS + 4 * half + i] >> pair % 2 * 2;
+        else if (type == GS_Q5_K) to->high[i] = high[4 * half + i] >> 2 * pair;
+        else if (layout.bits == 5) to->high[i] = *high;
+    }
+}
+
+GS_INLINE wide_bits decode_quad(gs_type type, const packed_quads *from, int side, int q) {
+    const wide_bits low = from->low[q % 4];
+    if (has_bytes(type)) return low ^ kernel_zero(type) * 0x01010101u;
+    const wide_bits nibbles = bit_field(low, 4 * (runs_per_block(type) > 1 ? side : q / 4), 4, 0);
+    if (type == GS_Q6_K) return nibbles | bit_field(from->high[q % 4], 4 * side, 2, 4);
+    return gs_layout_of(type).bits == 5
+               ? nibbles | bit_field(from->high[q % 4], type == GS_Q5_K ? side : q % 2 * 4 + q / 2, 1, 4)
+               : nibbles;
 }
 
 /* LANES values of a float type, from value `at` on. */

@@ -53,7 +53,10 @@ static void prepare_operands(job *j, gs_worker *worker) {
 
 static void multiply_part(const job *j, int part, int first, int count, float (*sums)[PANEL_ROWS]) {
     const gs_matrix *matrix = &j->step->parts[part];
-    (j->tokens > FEW_TOKENS ? gs_multiply_panel : gs_multiply_rows)(matrix, first, count, &j->operands[part], sums);
+    const bool is_along = j->tokens <= 2 ? goes_along_rows(matrix->type) : gs_is_float(matrix->type);
+    (j->tokens > FEW_TOKENS ? gs_multiply_panel
+     : is_along             ? gs_multiply_rows
+                            : gs_multiply_lanes)(matrix, first, count, &j->operands[part], sums);
     for (int t = 0; matrix->bias && t < j->tokens; t++)
         for (int i = 0; i < count; i++) sums[t][i] += matrix->bias[first + i];
 }

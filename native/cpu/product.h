@@ -6,8 +6,8 @@
 #include "cpu/steps.h"
 
 enum {
-    PANEL_ROWS = 64, /* the most weight rows in one call */
-    FEW_TOKENS = 4,  /* up to here, reading the weights in place beats unpacking them */
+    PANEL_ROWS = 64,          /* the most weight rows in one call */
+    FEW_TOKENS = TILE_TOKENS, /* up to here, reading the weights in place beats unpacking them */
 };
 
 /* One token's span as int8, with a scale for each run. */
@@ -24,10 +24,17 @@ typedef struct {
     const activations *quantized; /* [span][padded_tokens]; only for quantized weights */
 } operand;
 
-GS_INLINE int padded_tokens(int tokens) { return tokens > FEW_TOKENS ? GS_ROUND_UP(tokens, TILE_TOKENS) : tokens; }
+GS_INLINE int padded_tokens(int tokens) { return tokens > 1 ? GS_ROUND_UP(tokens, TILE_TOKENS) : tokens; }
+
+/* Two tokens do not repay turning rows into lanes, unless that brings wider vectors to codes of four bits. */
+GS_INLINE bool goes_along_rows(gs_type type) {
+    return gs_is_float(type) || type == GS_Q8_0 || type == GS_Q6_K ||
+           (WIDE_LANES == LANES && (type == GS_Q4_0 || type == GS_Q4_K));
+}
 
 #define gs_quantize_token PER_VARIANT(gs_quantize_token)
 #define gs_multiply_rows PER_VARIANT(gs_multiply_rows)
+#define gs_multiply_lanes PER_VARIANT(gs_multiply_lanes)
 #define gs_multiply_panel PER_VARIANT(gs_multiply_panel)
 
 /* Quantizes one token of the operand into `all`, for weights of this type. A padding token becomes zeros. */
@@ -36,8 +43,8 @@ void gs_quantize_token(gs_type type, int columns, const operand *x, int token, a
 /* sums[token][i] = row `first` + i times the token, for i below `count`. The rest of sums[padded_tokens] is scratch. */
 typedef void product(const gs_matrix *matrix, int first, int count, const operand *x, float (*sums)[PANEL_ROWS]);
 
-/* For generation, which waits on memory: each row is read once, front to back. */
-product gs_multiply_rows;
+/* For generation, which waits on memory: each row is read once, in place. */
+product gs_multiply_rows, gs_multiply_lanes;
 
 /* For prompts, which wait on arithmetic: a panel of rows is unpacked once, for all tokens. */
 product gs_multiply_panel;

@@ -5,7 +5,7 @@
 #include "cpu/dense.h"
 #include "cpu/product.h"
 
-enum { QUADS = RUN / 4, FLOAT_SPAN = 64, CACHE_LINE = 64 };
+enum { FLOAT_SPAN = 64 };
 
 /* One run of TILE_ROWS rows. */
 typedef struct {
@@ -20,39 +20,32 @@ GS_INLINE void find_rows(const gs_matrix *matrix, int first, int count, int from
         rows[i] = matrix->data + (first + GS_MIN(from + i, count - 1)) * gs_row_bytes(matrix) + offset;
 }
 
-GS_INLINE void prefetch_next_span(const uint8_t *const rows[LANES], int span_bytes) {
-    for (int i = 0; i < LANES; i++)
-        for (int at = 0; at < span_bytes; at += CACHE_LINE)
-            __builtin_prefetch((const void *)((uintptr_t)rows[i] + span_bytes + at), 0, 2);
+GS_INLINE void prefetch_next_span(const uint8_t *span, int span_bytes) {
+    for (int at = 0; at < span_bytes; at += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)span + span_bytes + at), 0, 2);
 }
 
-GS_INLINE void unpack_codes(gs_type type, const uint8_t *const rows[LANES], int runs, tile_run *to, int row) {
-    for (int run = 0; run < runs; run++)
-        for (int piece = 0; piece < RUN_VECTORS; piece++) {
-            vint v[LANES];
-            GS_UNROLL
-            for (int i = 0; i < LANES; i++) v[i] = decode_codes(type, rows[i], run, piece * VECTOR_BYTES);
-            transpose(v);
-            arrange_quads(v);
-            GS_UNROLL
-            for (int i = 0; i < LANES; i++) store_bits(to[run].codes[piece * LANES + i] + row, v[i]);
+GS_INLINE void unpack_block(gs_type type, lane_blocks b, tile_run *to, int row) {
+    block_heads heads;
+    wide_bits quads[4];
+    packed_quads packed;
+    decode_heads(type, b, &heads);
+    GS_UNROLL
+    for (int run = 0; run < runs_per_block(type); run++) {
+        for (int g = 0; g < groups_per_run(type); g++)
+            wide_store(to[run].scale[g] + row, (wide_bits)heads.runs[run].scale[g]);
+        if (gs_layout_of(type).has_mins) wide_store(to[run].base + row, (wide_bits)heads.runs[run].base);
+    }
+    GS_LOOP
+    for (int pair = 0; pair < pairs_per_block(type); pair++) {
+        GS_UNROLL
+        for (int i = 0; i < 2 * runs_per_pair(type); i++) {
+            const int half = i / runs_per_pair(type), side = i % runs_per_pair(type);
+            if (!side) load_half(type, b, heads.high, pair, half, &packed);
+            for (int q = 0; q < 4; q++) quads[q] = decode_quad(type, &packed, side, 4 * half + q);
+            arrange_quads(quads);
+            for (int q = 0; q < 4; q++) wide_store(to[run_of(type, pair, side)].codes[4 * half + q] + row, quads[q]);
         }
-}
-
-GS_INLINE void unpack_scales(gs_type type, const uint8_t *const rows[LANES], int runs, tile_run *to, int row) {
-    for (int first = 0; first < runs; first += LANES) {
-        vint scale[2][LANES], base[LANES];
-        for (int i = 0; i < LANES; i++) {
-            run_scales s = decode_scales(type, rows[i], first, runs);
-            scale[0][i] = (vint)s.scale[0], scale[1][i] = (vint)s.scale[1], base[i] = (vint)s.base;
-        }
-        for (int g = 0; g < groups_per_run(type); g++) {
-            transpose(scale[g]);
-            for (int i = 0; i < LANES; i++) store_bits(to[first + i].scale[g] + row, scale[g][i]);
-        }
-        if (!gs_layout_of(type).has_mins) continue;
-        transpose(base);
-        for (int i = 0; i < LANES; i++) store_bits(to[first + i].base + row, base[i]);
     }
 }
 
@@ -73,9 +66,9 @@ GS_INLINE void add_group(gs_type type, const tile_run *w, const activations *a, 
     tile_partial dots[TILE_TOKENS][TILE_VECTORS];
     EACH_IN_TILE(tokens[t] = a[t].codes + run * RUN + group * quads * 4;
                  dots[t][v] = tile_splat_partial(kernel_zero(type) ? a[t].start[group][run] : 0))
-    tile_add_dots(dots, w->codes + group * quads, quads, tokens, is_wide(type));
+    tile_add_dots(dots, w->codes + group * quads, quads, tokens, has_bytes(type));
     EACH_IN_TILE(const tile_float scale = tile_load(w->scale[group] + v * TILE_LANES) * a[t].scale[run];
-                 sums[t][v] = tile_multiply_add(tile_finish(dots[t][v], is_wide(type)), scale, sums[t][v]))
+                 sums[t][v] = tile_multiply_add(tile_finish(dots[t][v], has_bytes(type)), scale, sums[t][v]))
 }
 
 GS_INLINE void add_tile(gs_type type, const tile_run *w, int runs, const activations *a, float *out) {
@@ -100,12 +93,15 @@ GS_INLINE void quantized_panel(gs_type type, const gs_matrix *matrix, int first,
     const activations *a = x->quantized;
     for (int at = 0; at < matrix->columns; at += SPAN, a += tokens) {
         const int runs = GS_MIN(SPAN, matrix->columns - at) / RUN;
-        for (int row = 0; row < tiles * TILE_ROWS; row += LANES) {
-            const uint8_t *rows[LANES];
-            find_rows(matrix, first, count, row, gs_bytes_of(type, at), rows);
-            prefetch_next_span(rows, gs_bytes_of(type, SPAN));
-            unpack_codes(type, rows, runs, panel[row / TILE_ROWS], row % TILE_ROWS);
-            unpack_scales(type, rows, runs, panel[row / TILE_ROWS], row % TILE_ROWS);
+        for (int row = 0; row < tiles * TILE_ROWS; row += WIDE_LANES) {
+            uint8_t padded[WIDE_LANES * LARGEST_SPAN_BYTES];
+            const size_t stride = gs_row_bytes(matrix);
+            const uint8_t *span = matrix->data + (first + GS_MIN(row, count - 1)) * stride + gs_bytes_of(type, at);
+            for (int i = 0; i < WIDE_LANES; i++)
+                prefetch_next_span((const uint8_t *)((uintptr_t)span + i * stride), gs_bytes_of(type, SPAN));
+            lane_blocks b = blocks_at(span, stride, count - row, gs_bytes_of(type, runs * RUN), padded);
+            for (int run = 0; run < runs; run += runs_per_block(type), b.first += gs_layout_of(type).bytes)
+                unpack_block(type, b, panel[row / TILE_ROWS] + run, row % TILE_ROWS);
         }
         for (int t = 0; t < tokens; t += TILE_TOKENS)
             for (int tile = 0; tile < tiles; tile++)
@@ -122,7 +118,7 @@ GS_INLINE void float_panel(gs_type type, const gs_matrix *matrix, int first, int
         for (int from = 0; from < padded; from += LANES) {
             const uint8_t *rows[LANES];
             find_rows(matrix, first, count, from, gs_bytes_of(type, at), rows);
-            prefetch_next_span(rows, gs_bytes_of(type, FLOAT_SPAN));
+            for (int i = 0; i < LANES; i++) prefetch_next_span(rows[i], gs_bytes_of(type, FLOAT_SPAN));
             for (int k = 0; k < depth; k += LANES) {
                 vint v[LANES];
                 for (int i = 0; i < LANES; i++) v[i] = (vint)decode_some_floats(type, rows[i], k, depth - k);

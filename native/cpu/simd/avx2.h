@@ -27,10 +27,19 @@ GS_INLINE float largest_lane(vfloat v) {
 /* Changing widths */
 
 GS_INLINE vint widen_shorts(const void *from) { return (vint)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
-GS_INLINE vfloat splat_half(gs_half half) { return _mm256_cvtph_ps(_mm_set1_epi16((int16_t)half)); }
 GS_INLINE vfloat load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 GS_INLINE void store_halves(gs_half *to, vfloat v) {
     _mm_storeu_si128((void *)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+GS_INLINE vfloat low_halves(vint words) {
+    const __m256i low = (__m256i)(words & 0xffff);
+    return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+
+GS_INLINE vint load_quarters(const uint8_t *from, size_t stride) {
+    const __m256i first = _mm256_castsi128_si256(_mm_loadu_si128((const void *)from));
+    return (vint)_mm256_inserti128_si256(first, _mm_loadu_si128((const void *)(from + stride)), 1);
 }
 
 GS_INLINE vfloat gather_halves(const uint8_t *from, int stride, int count) {
@@ -77,13 +86,6 @@ GS_INLINE vint low_nibbles(const uint8_t low[16], int at) {
     return (vint)(twice >> (vuint){0, 0, 0, 0, 4, 4, 4, 4}) & 0x0f0f0f0f;
 }
 
-GS_INLINE vint fifth_bits(const uint8_t high[4], int at) {
-    (void)at;
-    const vint bits = (vint)_mm256_set1_epi64x((int64_t)0x8040201008040201),
-               byte_numbers = (lane_numbers() >> 1) * 0x01010101;
-    return AVX2(cmpeq_epi8, AVX2(shuffle_epi8, load_word(high) + (vint){0}, byte_numbers) & bits, bits) & 0x10101010;
-}
-
 /* Scales of a block of 256. One vector holds them all, so `first` is 0. */
 
 /* Each lane fetches the bytes that its two fields touch, masks them, and shifts and joins them by multiplying. */
@@ -100,31 +102,31 @@ GS_INLINE vint six_bit_pairs(const uint8_t header[16], int first) {
 
 GS_INLINE vint add_pairs(vint v) { return AVX2(madd_epi16, v, _mm256_set1_epi16(1)); }
 
-GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool wide) {
+GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool bytes) {
 #if HAS_VNNI && defined(__AVXVNNI__)
-    return (void)wide, (vint)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)codes, (__m256i)activations);
+    return (void)bytes, (vint)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)codes, (__m256i)activations);
 #elif HAS_VNNI
-    return (void)wide, (vint)_mm256_dpbusd_epi32((__m256i)sum, (__m256i)codes, (__m256i)activations);
+    return (void)bytes, (vint)_mm256_dpbusd_epi32((__m256i)sum, (__m256i)codes, (__m256i)activations);
 #else
     /* maddubs takes one side unsigned, and saturates. Neither 2 * 63 * 127 nor 2 * 128 * 127 reaches 32768. */
-    if (!wide) return add_partials(sum, AVX2(maddubs_epi16, codes, activations), false);
+    if (!bytes) return add_partials(sum, AVX2(maddubs_epi16, codes, activations), false);
     return sum + add_pairs(AVX2(maddubs_epi16, AVX1(abs_epi8, codes), AVX2(sign_epi8, activations, codes)));
 #endif
 }
 
-GS_INLINE vint finish_partial(partial sum, bool wide) { return is_paired(wide) ? add_pairs(sum) : sum; }
+GS_INLINE vint finish_partial(partial sum, bool bytes) { return is_paired(bytes) ? add_pairs(sum) : sum; }
 
-GS_INLINE void sum_halves(const partial pieces[8], bool wide, partial halves[2]) {
+GS_INLINE void sum_halves(const partial pieces[8], bool bytes, partial halves[2]) {
     partial twos[4], fours[2];
     GS_UNROLL
     for (int i = 0; i < 4; i++) {
         partial a = pieces[2 * i], b = pieces[2 * i + 1];
-        twos[i] = add_partials(AVX2(unpacklo_epi32, a, b), AVX2(unpackhi_epi32, a, b), wide);
+        twos[i] = add_partials(AVX2(unpacklo_epi32, a, b), AVX2(unpackhi_epi32, a, b), bytes);
     }
     GS_UNROLL
     for (int i = 0; i < 2; i++) {
         partial a = twos[2 * i], b = twos[2 * i + 1];
-        fours[i] = add_partials(AVX2(unpacklo_epi64, a, b), AVX2(unpackhi_epi64, a, b), wide);
+        fours[i] = add_partials(AVX2(unpacklo_epi64, a, b), AVX2(unpackhi_epi64, a, b), bytes);
     }
     halves[0] = low_sides(fours[0], fours[1]);
     halves[1] = high_sides(fours[0], fours[1]);

@@ -1,14 +1,14 @@
 /* The primitives that SSE and NEON share, in the compiler's own operators on 16-byte vectors. */
 #pragma once
 
-typedef uint8_t vbyte __attribute__((vector_size(VECTOR_BYTES)));
-
 GS_INLINE float sum_of_lanes(vfloat v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 
 GS_INLINE float largest_lane(vfloat v) {
     v = larger(v, (vfloat)SHUFFLE((vint)v, (vint)v, 2, 3, 0, 1));
     return GS_MAX(v[0], v[1]);
 }
+
+GS_INLINE vint load_quarters(const uint8_t *from, size_t stride) { return (void)stride, load_bits(from); }
 
 GS_INLINE vfloat gather_halves(const uint8_t *from, int stride, int count) {
     vushort halves = {0};
@@ -29,12 +29,6 @@ GS_INLINE void transpose(vint v[LANES]) {
 
 GS_INLINE vint low_nibbles(const uint8_t low[16], int at) { return shift_right(load_bits(low), at / 4) & 0x0f0f0f0f; }
 
-GS_INLINE vint fifth_bits(const uint8_t high[4], int at) {
-    const vbyte bits = {1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128};
-    const vbyte spread = (vbyte)SHUFFLE(splat_byte(high[at / 8]), splat_byte(high[at / 8 + 1]), 0, 1, 4, 5);
-    return (vint)((spread & bits) == bits) & 0x10101010;
-}
-
 GS_INLINE vint widen_bytes(const uint8_t from[4]);
 
 GS_INLINE vint six_bit_pairs(const uint8_t header[16], int first) {
@@ -43,11 +37,11 @@ GS_INLINE vint six_bit_pairs(const uint8_t header[16], int first) {
 }
 
 /* The sums of neighbouring lanes: a's two, then b's two. */
-GS_INLINE partial add_neighbours(partial a, partial b, bool wide);
+GS_INLINE partial add_neighbours(partial a, partial b, bool bytes);
 
-GS_INLINE void sum_halves(const partial pieces[8], bool wide, partial halves[2]) {
+GS_INLINE void sum_halves(const partial pieces[8], bool bytes, partial halves[2]) {
     GS_UNROLL
     for (int h = 0; h < 2; h++)
-        halves[h] = add_neighbours(add_neighbours(pieces[h], pieces[2 + h], wide),
-                                   add_neighbours(pieces[4 + h], pieces[6 + h], wide), wide);
+        halves[h] = add_neighbours(add_neighbours(pieces[h], pieces[2 + h], bytes),
+                                   add_neighbours(pieces[4 + h], pieces[6 + h], bytes), bytes);
 }

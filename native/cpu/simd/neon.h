@@ -16,7 +16,7 @@ GS_INLINE vint widen_bytes(const uint8_t from[4]) {
     return (vint)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_s32(load_word(from)))));
 }
 
-GS_INLINE vfloat splat_half(gs_half half) { return vcvt_f32_f16((float16x4_t)vdup_n_u16(half)); }
+GS_INLINE vfloat low_halves(vint words) { return vcvt_f32_f16((float16x4_t)vmovn_s32(words)); }
 GS_INLINE vfloat load_halves(const void *from) { return vcvt_f32_f16((float16x4_t)vld1_u8(from)); }
 GS_INLINE void store_halves(gs_half *to, vfloat v) { vst1_u16(to, (uint16x4_t)vcvt_f16_f32(v)); }
 
@@ -26,9 +26,9 @@ GS_INLINE vint narrow_to_bytes(const vint v[4]) {
 }
 
 /* Narrow codes are also signed bytes, so both kinds take one path. Two products fit in int16: 2 * 128 * 127. */
-GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool wide) {
+GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool bytes) {
     const int8x16_t c = (int8x16_t)codes, a = (int8x16_t)activations;
-    (void)wide;
+    (void)bytes;
 #ifdef __ARM_FEATURE_DOTPROD
     return vdotq_s32(sum, c, a);
 #else
@@ -36,5 +36,5 @@ GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool wide)
 #endif
 }
 
-GS_INLINE vint finish_partial(partial sum, bool wide) { return (void)wide, sum; }
-GS_INLINE partial add_neighbours(partial a, partial b, bool wide) { return (void)wide, vpaddq_s32(a, b); }
+GS_INLINE vint finish_partial(partial sum, bool bytes) { return (void)bytes, sum; }
+GS_INLINE partial add_neighbours(partial a, partial b, bool bytes) { return (void)bytes, vpaddq_s32(a, b); }

@@ -17,6 +17,8 @@
 #define GS_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+#define GS_LOOP _Pragma("GCC unroll 1") /* for a body so long that copies would overflow the cache of instructions */
+
 /* Picks lanes by number from the integer vectors a, then b. */
 #ifdef __clang__
 #define SHUFFLE __builtin_shufflevector
@@ -91,45 +93,45 @@ GS_INLINE float largest_lane(vfloat v);
 /* Primitives: changing widths */
 
 GS_INLINE vint widen_shorts(const void *from); /* LANES 16-bit values, without sign */
-GS_INLINE vfloat splat_half(gs_half half);
+GS_INLINE vfloat low_halves(vint words);       /* the F16 in the low 16 bits of each lane */
 GS_INLINE vfloat load_halves(const void *from);
 GS_INLINE void store_halves(gs_half *to, vfloat v);
 GS_INLINE vfloat gather_halves(const uint8_t *from, int stride, int count); /* one every `stride` bytes, then zeros */
-GS_INLINE vint narrow_to_bytes(const vint v[4]);                            /* values within int8, in order */
-GS_INLINE void transpose(vint v[LANES]); /* lane j of v[i] trades places with lane i of v[j] */
+GS_INLINE vint load_quarters(const uint8_t *from, size_t stride); /* 16 bytes from each stride, to fill a vector */
+GS_INLINE vint narrow_to_bytes(const vint v[4]);                  /* values within int8, in order */
+GS_INLINE void transpose(vint v[LANES]);                          /* lane j of v[i] trades places with lane i of v[j] */
 
-/* Primitives: blocks */
+/* Primitives: blocks along a row */
 
-/* The codes of a block of 32, one to a byte, from value `at` on. A fifth bit that is set gives 16. */
+/* The codes of a block of 32, one to a byte, from value `at` on. */
 GS_INLINE vint low_nibbles(const uint8_t low[16], int at);
-GS_INLINE vint fifth_bits(const uint8_t high[4], int at);
 
-/* From the start of a Q4_K or Q5_K block: for each group from `first` on, 16 * its scale | 16 * its min << 16. */
+/* From the start of a Q4_K block: for each group from `first` on, 16 * its scale | 16 * its min << 16. */
 GS_INLINE vint six_bit_pairs(const uint8_t header[16], int first);
 
 /* Primitives: dot products of bytes
  *
  * A lane of a `partial` is a running sum of products, four at a time. It is one int32, except for narrow codes
  * (unsigned, of up to 6 bits) on x86 without VNNI: there it is two int16, which may wrap around as long as they end in
- * range. Wide codes are whole bytes: signed, or with 128 added where VNNI needs them unsigned. */
+ * range. Codes that are whole `bytes` are signed, or with 128 added where VNNI needs them unsigned. */
 typedef vint partial;
 
 #if defined(__aarch64__) || HAS_VNNI
-GS_INLINE bool is_paired(bool wide) { return (void)wide, false; }
+GS_INLINE bool is_paired(bool bytes) { return (void)bytes, false; }
 #else
-GS_INLINE bool is_paired(bool wide) { return !wide; }
+GS_INLINE bool is_paired(bool bytes) { return !bytes; }
 #endif
 
-GS_INLINE partial add_partials(partial a, partial b, bool wide) {
-    return is_paired(wide) ? (vint)((vushort)a + (vushort)b) : a + b;
+GS_INLINE partial add_partials(partial a, partial b, bool bytes) {
+    return is_paired(bytes) ? (vint)((vushort)a + (vushort)b) : a + b;
 }
-GS_INLINE partial negate_partial(partial a, bool wide) { return is_paired(wide) ? (vint)(-(vushort)a) : -a; }
+GS_INLINE partial negate_partial(partial a, bool bytes) { return is_paired(bytes) ? (vint)(-(vushort)a) : -a; }
 
-GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool wide);
-GS_INLINE vint finish_partial(partial sum, bool wide);
+GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool bytes);
+GS_INLINE vint finish_partial(partial sum, bool bytes);
 
 /* `pieces` covers LANES runs of 32 values. Lane j of halves[h] becomes the sum of half h of run j. */
-GS_INLINE void sum_halves(const partial pieces[8], bool wide, partial halves[2]);
+GS_INLINE void sum_halves(const partial pieces[8], bool bytes, partial halves[2]);
 
 #if defined(__aarch64__)
 #include "cpu/simd/neon.h"
@@ -139,8 +141,8 @@ GS_INLINE void sum_halves(const partial pieces[8], bool wide, partial halves[2])
 #include "cpu/simd/sse.h"
 #endif
 
-GS_INLINE partial dot4(vint codes, vint activations, bool wide) {
-    return add_dot4((partial){0}, codes, activations, wide);
+GS_INLINE partial dot4(vint codes, vint activations, bool bytes) {
+    return add_dot4((partial){0}, codes, activations, bytes);
 }
 
 GS_INLINE vfloat clamp(vfloat v, float lowest, float highest) {

@@ -17,14 +17,14 @@ GS_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c) { return a * b + c; 
 GS_INLINE vfloat larger(vfloat a, vfloat b) { return _mm_max_ps(a, b); }
 GS_INLINE vfloat smaller(vfloat a, vfloat b) { return _mm_min_ps(a, b); }
 
-GS_INLINE vfloat splat_half(gs_half half) { return splat(gs_half_to_float(half)); }
-
-GS_INLINE vfloat load_halves(const void *from) {
-    vint halves = widen_shorts(from), size = halves & 0x7fff;
+GS_INLINE vfloat low_halves(vint halves) {
+    vint size = halves & 0x7fff;
     vint normal = (size << 13) + (112 << 23) + ((size >= 0x7c00) & 112 << 23);
     return (vfloat)(pick_bits(size < 0x400, (vint)(to_float(size) * 0x1p-24f), normal) |
                     shift_left(halves & 0x8000, 16));
 }
+
+GS_INLINE vfloat load_halves(const void *from) { return low_halves(widen_shorts(from)); }
 
 GS_INLINE void store_halves(gs_half *to, vfloat v) {
     for (int i = 0; i < LANES; i++) to[i] = gs_half_from_float(v[i]);
@@ -42,8 +42,8 @@ GS_INLINE vint widen_shorts(const void *from) { return SSE1(cvtepu16_epi32, _mm_
 GS_INLINE vint widen_bytes(const uint8_t from[4]) { return SSE1(cvtepu8_epi32, (vint){load_word(from)}); }
 
 /* maddubs takes one side unsigned, and saturates. Neither 2 * 63 * 127 nor 2 * 128 * 127 reaches 32768. */
-GS_INLINE vint multiply_pairs(vint codes, vint activations, bool wide) {
-    if (!wide) return SSE2(maddubs_epi16, codes, activations);
+GS_INLINE vint multiply_pairs(vint codes, vint activations, bool bytes) {
+    if (!bytes) return SSE2(maddubs_epi16, codes, activations);
     return SSE2(maddubs_epi16, SSE1(abs_epi8, codes), SSE2(sign_epi8, activations, codes));
 }
 
@@ -56,20 +56,20 @@ GS_INLINE vint widen_bytes(const uint8_t from[4]) {
 
 GS_INLINE vushort odd_bytes(vushort v) { return (vushort)_mm_srai_epi16((__m128i)v, 8); }
 
-GS_INLINE vint multiply_pairs(vint codes, vint activations, bool wide) {
+GS_INLINE vint multiply_pairs(vint codes, vint activations, bool bytes) {
     const vushort c = (vushort)codes, a = (vushort)activations;
-    return (vint)((wide ? odd_bytes(c << 8) : c & 255) * odd_bytes(a << 8) + odd_bytes(c) * odd_bytes(a));
+    return (vint)((bytes ? odd_bytes(c << 8) : c & 255) * odd_bytes(a << 8) + odd_bytes(c) * odd_bytes(a));
 }
 
 #endif
 
-GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool wide) {
-    const vint pairs = multiply_pairs(codes, activations, wide);
-    return add_partials(sum, wide ? add_pairs(pairs) : pairs, wide);
+GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool bytes) {
+    const vint pairs = multiply_pairs(codes, activations, bytes);
+    return add_partials(sum, bytes ? add_pairs(pairs) : pairs, bytes);
 }
 
-GS_INLINE vint finish_partial(partial sum, bool wide) { return wide ? sum : add_pairs(sum); }
+GS_INLINE vint finish_partial(partial sum, bool bytes) { return bytes ? sum : add_pairs(sum); }
 
-GS_INLINE partial add_neighbours(partial a, partial b, bool wide) {
-    return add_partials(SHUFFLE(a, b, 0, 2, 4, 6), SHUFFLE(a, b, 1, 3, 5, 7), wide);
+GS_INLINE partial add_neighbours(partial a, partial b, bool bytes) {
+    return add_partials(SHUFFLE(a, b, 0, 2, 4, 6), SHUFFLE(a, b, 1, 3, 5, 7), bytes);
 }

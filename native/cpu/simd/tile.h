@@ -1,17 +1,14 @@
 /* The vectors of the register tiles, where prompts and attention spend their time. A lane is a row of weights.
  *
- * These are the widest that the variant has. That is twice LANES with AVX-512, where a run of 32 codes would not fill
- * a vector along a row, and with AVX alone, which has wide floats but no wide integers. */
+ * These are wide.h's, but for AVX alone, which has wide floats and no wide integers. */
 #pragma once
 
-#include "cpu/simd/simd.h"
+#include "cpu/simd/wide.h"
 
-#if LANES == 8 && defined(__AVX512BW__)
-#define TILE_LANES 16
-#elif defined(__AVX__)
+#if defined(__AVX__) && LANES == 4
 #define TILE_LANES 8
 #else
-#define TILE_LANES LANES
+#define TILE_LANES WIDE_LANES
 #endif
 
 /* A tile's integer sums take half the registers, or a quarter with AVX-512, whose float sums stay in them too. */
@@ -31,24 +28,21 @@ GS_INLINE tile_float tile_load(const float *from) { return *(const any_tile_floa
 GS_INLINE void tile_store(float *to, tile_float v) { *(any_tile_float *)to = v; }
 GS_INLINE tile_float tile_splat(float value) { return value - (tile_float){0}; }
 
-#if TILE_LANES == 16
-#include "cpu/simd/tile_avx512.h"
-#elif TILE_LANES > LANES
+#if TILE_LANES > WIDE_LANES
 #include "cpu/simd/tile_avx.h"
 #else
 
-/* Each of these is simd.h's namesake, TILE_LANES wide. The two headers above define the same set. */
-typedef partial tile_partial;
+typedef wide_int tile_partial;
 
-GS_INLINE tile_float tile_multiply_add(tile_float a, tile_float b, tile_float c) { return multiply_add(a, b, c); }
-GS_INLINE tile_float tile_load_halves(const gs_half *from) { return load_halves(from); }
-GS_INLINE tile_partial tile_splat_partial(int32_t lane) { return lane + (vint){0}; }
-GS_INLINE tile_float tile_finish(tile_partial sum, bool wide) { return to_float(finish_partial(sum, wide)); }
+GS_INLINE tile_float tile_multiply_add(tile_float a, tile_float b, tile_float c) { return wide_multiply_add(a, b, c); }
+GS_INLINE tile_float tile_load_halves(const gs_half *from) { return wide_load_halves(from); }
+GS_INLINE tile_partial tile_splat_partial(int32_t lane) { return wide_splat(lane); }
+GS_INLINE tile_float tile_finish(tile_partial sum, bool bytes) { return wide_finish(sum, bytes); }
 
 /* Adds each row's four codes times the same four activations. */
-GS_INLINE tile_partial tile_add_dot4(tile_partial sum, const int32_t *codes, int32_t activations, bool wide) {
-    sum = add_dot4(sum, load_bits(codes), activations + (vint){0}, wide);
-    PIN(sum);
+GS_INLINE tile_partial tile_add_dot4(tile_partial sum, const int32_t *codes, int32_t activations, bool bytes) {
+    sum = wide_add_dot4(sum, wide_load(codes), (wide_bits)tile_splat_partial(activations), bytes);
+    WIDE_PIN(sum);
     return sum;
 }
 
@@ -57,27 +51,28 @@ GS_INLINE tile_partial tile_add_dot4(tile_partial sum, const int32_t *codes, int
 /* Four consecutive codes of each row of a tile. */
 typedef int32_t tile_quad[TILE_ROWS];
 
-/* Has the last word on the layout of LANES quads of LANES rows, before they are stored. */
-GS_INLINE void arrange_quads(vint quads[LANES]);
+/* Has the last word on the layout of four quads, before they are stored. */
+GS_INLINE void arrange_quads(wide_bits quads[4]);
 
 /* Adds `count` quads, a multiple of four, times as many quads of activations for each token. */
 GS_INLINE void tile_add_dots(tile_partial sums[TILE_TOKENS][TILE_VECTORS], const tile_quad *quads, int count,
-                             const int8_t *const tokens[TILE_TOKENS], bool wide);
+                             const int8_t *const tokens[TILE_TOKENS], bool bytes);
 
 #ifdef __ARM_FEATURE_DOTPROD
 #include "cpu/simd/tile_arm.h"
 #else
 
-GS_INLINE void arrange_quads(vint quads[LANES]) { (void)quads; }
+GS_INLINE void arrange_quads(wide_bits quads[4]) { (void)quads; }
 
 GS_INLINE void tile_add_dots(tile_partial sums[TILE_TOKENS][TILE_VECTORS], const tile_quad *quads, int count,
-                             const int8_t *const tokens[TILE_TOKENS], bool wide) {
+                             const int8_t *const tokens[TILE_TOKENS], bool bytes) {
     GS_UNROLL
     for (int quad = 0; quad < count; quad++) {
         GS_UNROLL
         for (int i = 0; i < TILE_TOKENS * TILE_VECTORS; i++) {
             const int t = i / TILE_VECTORS, v = i % TILE_VECTORS;
-            sums[t][v] = tile_add_dot4(sums[t][v], quads[quad] + v * TILE_LANES, load_word(tokens[t] + 4 * quad), wide);
+            sums[t][v] =
+                tile_add_dot4(sums[t][v], quads[quad] + v * TILE_LANES, load_word(tokens[t] + 4 * quad), bytes);
         }
     }
 }

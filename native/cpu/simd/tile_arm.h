@@ -5,11 +5,11 @@
 
 /* smmla takes eight values of two tokens and of two rows, and adds to [token 0: row 0, row 1; token 1: row 0, row 1].
  * So each two quads are stored as eight codes of rows 0 and 1, then eight of rows 2 and 3. */
-GS_INLINE void arrange_quads(vint quads[LANES]) {
+GS_INLINE void arrange_quads(wide_bits quads[4]) {
     GS_UNROLL
     for (int i = 0; i < LANES; i += 2) {
-        const vint first = quads[i], second = quads[i + 1];
-        quads[i] = vzip1q_s32(first, second), quads[i + 1] = vzip2q_s32(first, second);
+        const wide_bits first = quads[i], second = quads[i + 1];
+        quads[i] = vzip1q_u32(first, second), quads[i + 1] = vzip2q_u32(first, second);
     }
 }
 
@@ -19,8 +19,8 @@ GS_INLINE vint join_halves(vint a, vint b, int half) {
 }
 
 GS_INLINE void tile_add_dots(tile_partial sums[TILE_TOKENS][TILE_VECTORS], const tile_quad *quads, int count,
-                             const int8_t *const tokens[TILE_TOKENS], bool wide) {
-    (void)wide;
+                             const int8_t *const tokens[TILE_TOKENS], bool bytes) {
+    (void)bytes;
     vint squares[TILE_TOKENS][TILE_VECTORS]; /* [t] has tokens t & ~1 and t | 1, against the vector's row pair t & 1 */
     GS_UNROLL
     for (int i = 0; i < TILE_TOKENS * TILE_VECTORS; i++) {
@@ -46,12 +46,12 @@ GS_INLINE void tile_add_dots(tile_partial sums[TILE_TOKENS][TILE_VECTORS], const
 
 #else
 
-GS_INLINE void arrange_quads(vint quads[LANES]) { (void)quads; }
+GS_INLINE void arrange_quads(wide_bits quads[4]) { (void)quads; }
 
 /* sdot picks a token's quad from a lane, so one load of activations serves four quads. */
 GS_INLINE void tile_add_dots(tile_partial sums[TILE_TOKENS][TILE_VECTORS], const tile_quad *quads, int count,
-                             const int8_t *const tokens[TILE_TOKENS], bool wide) {
-    (void)wide;
+                             const int8_t *const tokens[TILE_TOKENS], bool bytes) {
+    (void)bytes;
     GS_UNROLL
     for (int quad = 0; quad < count; quad++) {
         GS_UNROLL

@@ -17,14 +17,11 @@
 #ifdef EMULATE_AVX512BW
 #define __AVX512BW__ 1
 #define __AVX512VL__ 1
-#define PIN_512(vector) (void)(vector)
+#define WIDE_PIN(vector) (void)(vector)
 
-/* SIMDe 0.7 gets the first alias wrong, and lacks the conversions. */
+/* SIMDe 0.7 gets the first alias wrong, and lacks the conversion. */
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
-typedef int32_t sixteen_ints __attribute__((vector_size(64)));
-#undef _mm512_cvtepi32_ps
-#define _mm512_cvtepi32_ps(v) __builtin_convertvector((sixteen_ints)(v), __m512)
 #undef _mm512_cvtph_ps
 #define _mm512_cvtph_ps(v)                                                                                             \
     simde_mm512_insertf32x8(simde_mm512_castps256_ps512(_mm256_cvtph_ps(_mm256_castsi256_si128(v))),                   \
