@@ -14,7 +14,7 @@ enum { MAX_ITEMS = 256, MAX_REPETITIONS = 1000, MAX_TOKENS = 1 << 22 };
 typedef struct {
     int count;
     char *texts[MAX_ITEMS];
-    int32_t numbers[MAX_ITEMS];
+    int32_t numbers[MAX_ITEMS], largest;
 } list;
 
 /* A comma in braces belongs to a pattern's {1,2}. */
@@ -38,7 +38,9 @@ static list split_list(const char *name, const char *text) {
 
 static list number_list(const char *name, const char *text) {
     list items = split_list(name, text);
-    for (int i = 0; i < items.count; i++) items.numbers[i] = parse_integer(name, items.texts[i], 0, MAX_TOKENS);
+    for (int i = 0; i < items.count; i++)
+        if ((items.numbers[i] = parse_integer(name, items.texts[i], 0, MAX_TOKENS)) > items.largest)
+            items.largest = items.numbers[i];
     free(items.texts[0]);
     return items;
 }
@@ -47,9 +49,9 @@ typedef struct {
     const char *path;
     const gs_model *model;
     gs_placement_options where;
-    const gs_placement *placement;
-    char device[32]; /* that ran it */
-    int32_t threads, depth, prompt, generated, repetitions;
+    gs_context_options options;
+    gs_context *context;
+    int32_t depth, prompt, generated, repetitions;
     double seconds[MAX_REPETITIONS];
 } test;
 
@@ -59,38 +61,35 @@ static double now(void) {
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-/* Like llama-bench, this feeds random tokens, and leaves out tokenizing and sampling. */
+/* Like llama-bench, this feeds random tokens, and leaves out tokenizing and sampling. Each sequence gets `count`. */
+static void feed(const test *t, int32_t count, float *logits) {
+    const int32_t vocab_size = gs_model_property(t->model, GS_VOCAB_SIZE), total = count * t->options.sequences;
+    gs_input *inputs = allocate(total, sizeof *inputs);
+    for (int32_t i = 0; i < total; i++)
+        inputs[i] = (gs_input){rand() % vocab_size, i / count, logits && i % count == count - 1};
+    require(gs_eval(t->context, inputs, total, logits));
+    free(inputs);
+}
+
 static void run_test(test *t) {
-    const int32_t vocab_size = gs_model_property(t->model, GS_VOCAB_SIZE), timed = t->prompt + t->generated;
-    gs_context_options options = GS_CONTEXT_DEFAULTS;
-    options.length = t->depth + timed;
-    options.threads = t->threads;
-    options.placement = t->placement;
-    gs_context *context = create_context(t->model, &options);
-    snprintf(t->device, sizeof t->device, "%s", gs_context_device(context));
-    float *logits = allocate(vocab_size, sizeof *logits);
-    gs_input *inputs = allocate(options.length, sizeof *inputs);
-    for (int32_t i = 0; i < options.length; i++)
-        inputs[i] = (gs_input){.token = rand() % vocab_size, .wants_logits = i >= t->depth + t->prompt - !t->generated};
-    require(gs_eval(context, inputs, t->depth, logits));
+    float *logits = allocate(t->options.sequences * gs_model_property(t->model, GS_VOCAB_SIZE), sizeof *logits);
     for (int repetition = -1; repetition < t->repetitions; repetition++) { /* the first one warms up */
-        require(gs_truncate(context, 0, t->depth));
-        double start = now();
-        require(gs_eval(context, inputs + t->depth, t->prompt, logits));
-        for (int32_t i = 0; i < t->generated && (repetition >= 0 || !i); i++)
-            require(gs_eval(context, inputs + t->depth + i, 1, logits));
+        for (int32_t i = 0; i < t->options.sequences; i++) require(gs_truncate(t->context, i, t->depth));
+        const double start = now();
+        feed(t, t->prompt, logits);
+        for (int32_t i = 0; i < t->generated && (repetition >= 0 || !i); i++) feed(t, 1, logits);
         if (repetition >= 0) t->seconds[repetition] = now() - start;
     }
-    free(inputs);
     free(logits);
-    gs_context_free(context);
 }
 
 typedef struct {
     double mean, deviation;
 } statistic;
 
-static double rate(const test *t, int repetition) { return (t->prompt + t->generated) / t->seconds[repetition]; }
+static double rate(const test *t, int repetition) {
+    return (double)t->options.sequences * (t->prompt + t->generated) / t->seconds[repetition];
+}
 static double nanoseconds(const test *t, int repetition) { return t->seconds[repetition] * 1e9; }
 
 static statistic summarize(const test *t, double (*sample)(const test *, int)) {
@@ -124,10 +123,12 @@ static void print_json(const test *t, const char *before, const char *after) {
     print_string("{", "model_filename", t->path);
     printf(",\"model_size\":%" PRId64 ",\"model_n_params\":%" PRId64 ",\"backends\":\"%.*s\",\"variant\":\"%s\"",
            gs_model_property(t->model, GS_WEIGHT_BYTES), gs_model_property(t->model, GS_PARAMETER_COUNT),
-           (int)strcspn(t->device, "0123456789"), t->device, gs_variant());
-    printf(",\"devices\":\"%s\",\"n_gpu_layers\":%d", t->device, t->where.gpu_layers);
+           (int)strcspn(gs_context_device(t->context), "0123456789"), gs_context_device(t->context), gs_variant());
+    printf(",\"devices\":\"%s\",\"n_gpu_layers\":%d", gs_context_device(t->context), t->where.gpu_layers);
     print_string(",", "tensor_buft_overrides", overrides_of(t));
-    printf(",\"n_threads\":%d,\"n_prompt\":%d,\"n_gen\":%d,\"n_depth\":%d", t->threads, t->prompt, t->generated,
+    printf(",\"type_k\":\"%s\",\"type_v\":\"%s\",\"n_parallel\":%d", t->options.key_type, t->options.value_type,
+           t->options.sequences);
+    printf(",\"n_threads\":%d,\"n_prompt\":%d,\"n_gen\":%d,\"n_depth\":%d", t->options.threads, t->prompt, t->generated,
            t->depth);
     print_samples(t, "ns", 0, nanoseconds);
     print_samples(t, "ts", 6, rate);
@@ -139,35 +140,44 @@ static void print_cell(const char *text) {
     printf(" |");
 }
 
-static void print_table_row(const test *t, bool is_first, bool shows_placement) {
+static void print_table_row(const test *t, bool is_first, bool shows_placement, bool shows_cache) {
     if (is_first)
-        printf("| model | size | variant | threads |%s test | t/s |\n| --- | ---: | --- | ---: |%s ---: | ---: |\n",
-               shows_placement ? " device | ngl | ot |" : "", shows_placement ? " --- | ---: | --- |" : "");
+        printf("| model | size | variant | threads |%s%s test | t/s |\n| --- | ---: | --- | ---: |%s%s ---: | ---: |\n",
+               shows_placement ? " device | ngl | ot |" : "", shows_cache ? " type_k | type_v |" : "",
+               shows_placement ? " --- | ---: | --- |" : "", shows_cache ? " --- | --- |" : "");
     putchar('|'), print_cell(t->path);
-    printf(" %.0f MB | %s | %d |", gs_model_property(t->model, GS_WEIGHT_BYTES) / 1e6, gs_variant(), t->threads);
-    if (shows_placement) printf(" %s | %d |", t->device, t->where.gpu_layers), print_cell(overrides_of(t));
+    printf(" %.0f MB | %s | %d |", gs_model_property(t->model, GS_WEIGHT_BYTES) / 1e6, gs_variant(),
+           t->options.threads);
+    if (shows_placement)
+        printf(" %s | %d |", gs_context_device(t->context), t->where.gpu_layers), print_cell(overrides_of(t));
+    if (shows_cache) printf(" %s | %s |", t->options.key_type, t->options.value_type);
     printf(" %s%d", t->prompt ? "pp" : "tg", t->prompt + t->generated);
+    if (t->options.sequences > 1) printf(" x%d", t->options.sequences);
     if (t->depth) printf(" @ d%d", t->depth);
     printf(" | %.2f ± %.2f |\n", summarize(t, rate).mean, summarize(t, rate).deviation);
 }
 
 typedef struct {
-    list models, layers, devices, overrides, prompts, generations, depths, threads;
-    int32_t repetitions;
+    list models, layers, devices, overrides, prompts, generations, depths, threads, key_types, value_types, sequences;
+    int32_t repetitions, longest;
     const char *format;
-    bool shows_placement;
+    bool shows_placement, shows_cache;
 } settings;
 
 static void read_settings(int argc, char **argv, settings *s) {
     const char *models = NULL, *prompts = "512", *generations = "128", *depths = "0", *threads = "0",
-               *repetitions = "5", *layers = NULL, *devices = NULL, *overrides = NULL;
+               *repetitions = "5", *layers = NULL, *devices = NULL, *overrides = NULL, *key_types = NULL,
+               *value_types = NULL, *sequences = "1";
     s->format = "md";
     const option options[] = {
         {"-m", "--model", "GGUF files", &models, true},
         {"-p", "--n-prompt", "prompt lengths; 0 is none (default 512)", &prompts, true},
         {"-n", "--n-gen", "tokens to generate; 0 is none (default 128)", &generations, true},
         {"-d", "--n-depth", "tokens already in the context (default 0)", &depths, true},
-        {"-t", "--threads", "thread counts (default: all available)", &threads, true},
+        {"-t", "--threads", "thread counts (default: one for each usable core)", &threads, true},
+        {"-np", "--parallel", "sequences that share each batch; the rate is their total (default 1)", &sequences, true},
+        {"-ctk", "--cache-type-k", "the cached keys' types: f16, q8_0 or f32 (default f16)", &key_types, true},
+        {"-ctv", "--cache-type-v", "the same for the values", &value_types, true},
         {"-ngl", "--n-gpu-layers", "how many layers a GPU runs (default: all, if there is a GPU)", &layers, true},
         {"-dev", "--device", "such as CUDA0, SYCL0 or CPU (default: the first GPU)", &devices, true},
         {"-ot", "--override-tensor", "PATTERN=BUFFER;... for each run; an empty one has no rules", &overrides, true},
@@ -187,10 +197,16 @@ static void read_settings(int argc, char **argv, settings *s) {
     s->devices = split_list("-dev", devices ? devices : "auto");
     s->overrides = split_list("-ot", overrides ? overrides : "");
     s->shows_placement = layers || devices || overrides;
+    s->key_types = split_list("-ctk", key_types ? key_types : "f16");
+    s->value_types = split_list("-ctv", value_types ? value_types : "f16");
+    s->shows_cache = key_types || value_types;
+    s->sequences = number_list("-np", sequences);
     s->prompts = number_list("-p", prompts);
     s->generations = number_list("-n", generations);
     s->depths = number_list("-d", depths);
     s->threads = number_list("-t", threads);
+    s->longest = s->prompts.largest > s->generations.largest ? s->prompts.largest : s->generations.largest;
+    if (!s->longest) die("-p and -n are both 0, so there is nothing to time. Raise one of them.");
     s->repetitions = parse_integer("-r", repetitions, 1, MAX_REPETITIONS);
 }
 
@@ -201,57 +217,92 @@ static int run_lengths(settings *s, test *t, int done) {
         t->generated = i < s->prompts.count ? 0 : s->generations.numbers[i - s->prompts.count];
         if (!t->prompt && !t->generated) continue;
         run_test(t);
-        if (!done && strcmp(t->device, "CPU")) s->shows_placement = true;
+        if (!done && strcmp(gs_context_device(t->context), "CPU")) s->shows_placement = true;
         if (!strcmp(s->format, "json")) print_json(t, done ? ",\n" : "[\n", "");
         else if (!strcmp(s->format, "jsonl")) print_json(t, "", "\n");
-        else print_table_row(t, !done, s->shows_placement);
+        else print_table_row(t, !done, s->shows_placement, s->shows_cache);
         flush_output();
         done++;
     }
     return done;
 }
 
-static int count_placements(const settings *s) { return s->layers.count * s->devices.count * s->overrides.count; }
+/* Takes one axis off the number of a combination. The first that is taken varies fastest. */
+static int pick(const list *axis, int *combination) {
+    const int index = *combination % axis->count;
+    *combination /= axis->count;
+    return index;
+}
 
-static gs_placement *place(const settings *s, int index, test *t) {
+/* Each of these sets up one combination, and returns false past the last. */
+
+static bool choose_placement(const settings *s, int combination, test *t) {
     t->where = (gs_placement_options)GS_PLACEMENT_DEFAULTS;
-    t->where.overrides = s->overrides.texts[index % s->overrides.count];
-    t->where.device = s->devices.texts[index / s->overrides.count % s->devices.count];
-    t->where.gpu_layers = s->layers.numbers[index / s->overrides.count / s->devices.count];
+    t->where.overrides = s->overrides.texts[pick(&s->overrides, &combination)];
+    t->where.device = s->devices.texts[pick(&s->devices, &combination)];
+    t->where.gpu_layers = s->layers.numbers[pick(&s->layers, &combination)];
+    return !combination;
+}
+
+static bool choose_context(const settings *s, int combination, test *t) {
+    t->options = (gs_context_options)GS_CONTEXT_DEFAULTS;
+    t->depth = s->depths.numbers[pick(&s->depths, &combination)];
+    t->options.sequences = s->sequences.numbers[pick(&s->sequences, &combination)];
+    t->options.threads = s->threads.numbers[pick(&s->threads, &combination)];
+    t->options.value_type = s->value_types.texts[pick(&s->value_types, &combination)];
+    t->options.key_type = s->key_types.texts[pick(&s->key_types, &combination)];
+    if (!t->options.threads) t->options.threads = gs_default_threads();
+    t->options.length = t->depth + s->longest;
+    return !combination;
+}
+
+static gs_placement *place(const test *t) {
     gs_placement *placement = gs_place(t->model, NULL, &t->where);
-    require((t->placement = placement));
+    require(placement);
     return placement;
 }
 
+/* The tests of one depth share the tokens that fill it. */
 static int run_model(settings *s, test *t, int done) {
-    for (int p = 0; p < count_placements(s); p++) {
-        gs_placement *placement = place(s, p, t);
-        for (int i = 0; i < s->threads.count * s->depths.count; i++) {
-            const int32_t threads = s->threads.numbers[i / s->depths.count];
-            t->threads = threads ? threads : gs_default_threads(), t->depth = s->depths.numbers[i % s->depths.count];
+    for (int p = 0; choose_placement(s, p, t); p++) {
+        gs_placement *placement = place(t);
+        for (int c = 0; choose_context(s, c, t); c++) {
+            t->options.placement = placement;
+            t->context = create_context(t->model, &t->options);
+            feed(t, t->depth, NULL);
             done = run_lengths(s, t, done);
+            gs_context_free(t->context);
         }
         gs_placement_free(placement);
     }
     return done;
 }
 
+/* So that a bad model or setting stops the run before any output. A lone one does that by itself. */
+static gs_model *open_checked(const settings *s, const char *path) {
+    gs_model *model = gs_model_open(path);
+    require(model);
+    static test t;
+    t.model = model;
+    const bool has_several = s->models.count > 1 || choose_placement(s, 1, &t);
+    for (int p = 0; has_several && s->shows_placement && choose_placement(s, p, &t); p++) gs_placement_free(place(&t));
+    for (int c = 0; choose_context(s, c, &t); c++) {
+        t.options.length = t.options.threads = 1;
+        gs_context_free(create_context(model, &t.options));
+    }
+    return model;
+}
+
 int main(int argc, char **argv) {
     static settings s;
     read_settings(argc, argv, &s);
-    gs_model *models[MAX_ITEMS]; /* all are tried first, so that a bad one or a bad placement stops the run before any
-                                    output */
-    for (int m = 0; m < s.models.count; m++) {
-        require((models[m] = gs_model_open(s.models.texts[m])));
-        for (int p = !m; s.shows_placement && p < count_placements(&s); p++)
-            gs_placement_free(place(&s, p, &(test){.model = models[m]}));
-    }
+    gs_model *models[MAX_ITEMS];
+    for (int m = 0; m < s.models.count; m++) models[m] = open_checked(&s, s.models.texts[m]);
     int done = 0;
     for (int m = 0; m < s.models.count; m++) {
         done = run_model(&s, &(test){s.models.texts[m], models[m], .repetitions = s.repetitions}, done);
         gs_model_close(models[m]);
     }
-    if (!done) die("-p and -n are both 0, so there is nothing to time. Raise one of them.");
     if (!strcmp(s.format, "json")) printf("\n]\n");
     flush_output();
 }

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "base/system.h"
 
 enum { CACHE_LINE = 64 };
 
@@ -21,6 +22,7 @@ void *gs_arena_alloc(gs_arena *arena, size_t count, size_t item_bytes) {
                 (double)count * (double)item_bytes / 1e6);
         return NULL;
     }
+    gs_prefer_huge_pages(allocation, bytes);
     allocation->older = arena->newest;
     arena->newest = allocation;
     return (void *)GS_ROUND_UP((uintptr_t)(allocation + 1), CACHE_LINE);

@@ -16,7 +16,11 @@ void gs_unmap_file(gs_mapping *mapping);
 
 #define GS_NOT_A_FILE "%s: not a regular file. Give a GGUF file; `ggsmith convert` makes one from a folder."
 
-int gs_usable_processors(void);
+/* `root` stands before Linux's /sys and /proc, for the tests. */
+int gs_usable_cores(const char *root);
+
+/* A hint, for memory that fills from its start. */
+void gs_prefer_huge_pages(void *memory, size_t bytes);
 
 /* A POSIX extended regular expression. One that cannot be made writes its cause, and sets no error. */
 typedef struct gs_regex gs_regex;

@@ -121,7 +121,7 @@ void gs_team_free(gs_team *team) {
 }
 
 int32_t gs_default_threads(void) {
-    const int usable = gs_usable_processors();
+    const int usable = gs_usable_cores("");
     return GS_MIN(GS_MAX(usable, 1), GS_MAX_THREADS);
 }
 

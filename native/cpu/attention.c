@@ -1,90 +1,44 @@
-/* The KV cache: RoPE writes it, and attention reads it a page at a time with an online softmax.
- *
- * Each sequence, layer and KV head has its own row of pages. A page holds 64 tokens as keys[width][64], then
- * values[64][width], where `width` is the head size padded to a tile. With the keys transposed, both of attention's
- * products broadcast one side and leave no sum across lanes. */
+/* Attention, a page of the cache at a time, with an online softmax. */
 #include <float.h>
 
-#include "cpu/dense.h"
-#include "cpu/steps.h"
+#include "cpu/cache.h"
 
-enum { PAGE = 64, QUERIES = 32 };
+enum { QUERIES = 32 };
 
 /* The queries that share one pass over a KV head: several heads of several consecutive tokens. */
 typedef struct {
     float q[QUERIES * GS_MAX_HEAD_SIZE], out[QUERIES * GS_MAX_HEAD_SIZE]; /* [query][width] */
-    float scores[QUERIES][PAGE];
+    float scores[QUERIES][PAGE], expanded[PAGE * GS_MAX_HEAD_SIZE];
     float highest[QUERIES], total[QUERIES]; /* the softmax so far: out is a sum weighted by e^(score - highest) */
     gs_seen visible[QUERIES];               /* the cached tokens that the query may see */
 } queries;
 
-static int padded_width(const gs_attention *a) { return GS_ROUND_UP(a->head_size, DENSE_COLUMNS); }
-static size_t page_bytes(const gs_attention *a) {
-    return 2 * PAGE * padded_width(a) * (a->caches_floats ? sizeof(float) : sizeof(gs_half));
-}
-static size_t head_bytes(const gs_frame *frame) {
-    return GS_CEIL_DIV(frame->length, PAGE) * page_bytes(&frame->plan->attention);
-}
-
 void gs_measure_attention(gs_frame *frame) {
-    const gs_attention *a = &frame->plan->attention;
-    frame->cache_bytes = (size_t)a->layers * a->kv_heads * head_bytes(frame);
+    frame->cache_bytes = GS_CEIL_DIV(frame->shape.length, PAGE) * layout_of_pages(frame).stride;
     frame->worker_bytes = GS_MAX(frame->worker_bytes, sizeof(queries));
 }
 
-static uint8_t *pages_of(const gs_frame *frame, int sequence, int layer, int kv_head) {
-    uint8_t *cache = frame->cache + sequence * frame->cache_bytes;
-    return cache + ((size_t)layer * frame->plan->attention.kv_heads + kv_head) * head_bytes(frame);
-}
-
-GS_INLINE void rotate(float *head, const float *restrict turn, int pairs, int stride, int gap) {
-    for (int i = 0; i < pairs; i++) {
-        float *first = head + i * stride, x = first[0], y = first[gap];
-        first[0] = x * turn[2 * i] - y * turn[2 * i + 1];
-        first[gap] = x * turn[2 * i + 1] + y * turn[2 * i];
+GS_INLINE void expand_bytes(const page_layout *p, int side, const int8_t *restrict codes, float *restrict out) {
+    for (int first = 0; first < p->width; first += RUN) {
+        const gs_half *halves = (const gs_half *)(codes + PAGE * p->width) + first / RUN * PAGE;
+        float scales[PAGE];
+        for (int t = 0; t < PAGE; t += LANES) store(scales + t, load_halves(halves + t));
+        const int end = GS_MIN(first + RUN, p->width);
+        for (int i = first; side == KEYS && i < end; i++)
+            for (int t = 0; t < PAGE; t++) out[i * PAGE + t] = codes[i * PAGE + t] * scales[t];
+        for (int t = 0; side == VALUES && t < PAGE; t++)
+            for (int at = t * p->width + first; at < t * p->width + end; at += DENSE_COLUMNS)
+                for (int i = 0; i < DENSE_COLUMNS; i++) out[at + i] = codes[at + i] * scales[t];
     }
 }
 
-static void prepare_head(const gs_attention *a, const gs_step *norm, const float *turn, float *head) {
-    if (norm->gain) gs_norm_row(norm, head, head, a->head_size);
-    if (a->pairs_apart) rotate(head, turn, a->rope_pairs, 1, a->rope_pairs);
-    else rotate(head, turn, a->rope_pairs, 2, 1);
-}
-
-static void cache_token(const gs_attention *a, uint8_t *pages, int index, const float *key, const float *value) {
-    const int width = padded_width(a);
-    void *page = pages + index / PAGE * page_bytes(a);
-    if (a->caches_floats) {
-        for (int i = 0; i < a->head_size; i++) ((float *)page)[i * PAGE + index % PAGE] = key[i];
-        memcpy((float *)page + (PAGE + index % PAGE) * width, value, a->head_size * sizeof *value);
-        return;
-    }
-    gs_half *keys = page, *values = keys + PAGE * width;
-    for (int i = 0; i < a->head_size; i += LANES) {
-        gs_half halves[LANES];
-        store_halves(halves, load_some(key + i, a->head_size - i));
-        for (int lane = 0; lane < LANES; lane++) keys[(i + lane) * PAGE + index % PAGE] = halves[lane];
-        store_halves(values + index % PAGE * width + i, load_some(value + i, a->head_size - i));
-    }
-}
-
-void gs_rope(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
-    const gs_attention *a = &frame->plan->attention;
-    const int tokens = frame->batch->count, group = a->heads / a->kv_heads;
-    const gs_step q_norm = {.epsilon = step->epsilon, .gain = step->q_gain};
-    const gs_step k_norm = {.epsilon = step->epsilon, .gain = step->k_gain};
-    const gs_range mine = gs_share(worker, a->kv_heads * tokens);
-    for (int item = mine.first; item < mine.end; item++) {
-        const int kv_head = item / tokens, t = item % tokens;
-        const gs_row *row = &frame->batch->rows[t];
-        const float *turn = gs_frame_row(frame, step->in, t);
-        float *q = gs_frame_row(frame, step->out, t), *key = q + (a->heads + kv_head) * a->head_size;
-        for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
-            prepare_head(a, &q_norm, turn, q + head * a->head_size);
-        prepare_head(a, &k_norm, turn, key);
-        cache_token(a, pages_of(frame, row->sequence, step->layer, kv_head), row->index, key,
-                    key + a->kv_heads * a->head_size);
-    }
+/* Meanwhile the same side of the head's next page is fetched, which lies too far away for the CPU to guess. */
+GS_INLINE void multiply_by(const page_layout *p, int side, const uint8_t *page, bool has_next, queries *w,
+                           dense_product product, int count, int columns) {
+    product.b = page += side * p->bytes[KEYS];
+    for (size_t i = 0; has_next && i < p->bytes[side]; i += CACHE_LINE) __builtin_prefetch(page + p->stride + i, 0, 2);
+    if (p->types[side] == GS_Q8_0) expand_bytes(p, side, product.b, w->expanded), product.b = w->expanded;
+    gs_multiply_dense(p->types[side] == GS_F16 ? GS_F16 : GS_F32, &product, count, columns);
 }
 
 /* Turns a page's scores into weights, and rescales what came before if the highest score has risen. */
@@ -112,26 +66,26 @@ static void weigh_scores(queries *w, int query, int page_start, int width) {
     w->total[query] += sum_of_lanes(total);
 }
 
-static void attend_pages(const gs_attention *a, queries *w, int count, const uint8_t *pages) {
-    const gs_type type = a->caches_floats ? GS_F32 : GS_F16;
-    const int width = padded_width(a), length = w->visible[count - 1].end, skipped = w->visible[0].first / PAGE;
-    pages += skipped * page_bytes(a);
-    for (int first = skipped * PAGE; first < length; first += PAGE, pages += page_bytes(a)) {
+static void attend_pages(const gs_attention *a, const page_layout *p, queries *w, int count, const uint8_t *page) {
+    const int width = p->width, length = w->visible[count - 1].end;
+    for (int first = w->visible[0].first / PAGE * PAGE; first < length; first += PAGE, page += p->stride) {
         const int filled = GS_MIN(PAGE, length - first);
+        const bool has_next = first + PAGE < length;
         memset(w->scores, 0, count * sizeof *w->scores);
-        gs_multiply_dense(type, &(dense_product){*w->scores, w->q, pages, PAGE, width, PAGE, a->head_size}, count,
-                          GS_ROUND_UP(filled, DENSE_COLUMNS));
+        multiply_by(p, KEYS, page, has_next, w,
+                    (dense_product){*w->scores, w->q, NULL, PAGE, width, PAGE, a->head_size}, count,
+                    GS_ROUND_UP(filled, DENSE_COLUMNS));
         for (int i = 0; i < count; i++) weigh_scores(w, i, first, width);
-        gs_multiply_dense(type,
-                          &(dense_product){w->out, *w->scores, pages + page_bytes(a) / 2, width, PAGE, width, filled},
-                          count, width);
+        multiply_by(p, VALUES, page, has_next, w, (dense_product){w->out, *w->scores, NULL, width, PAGE, width, filled},
+                    count, width);
     }
 }
 
 /* Query i of a KV head is head i % group of its group, in token i / group. */
 static void attend_queries(const gs_step *step, const gs_frame *frame, queries *w, int kv_head, int first, int count) {
     const gs_attention *a = &frame->plan->attention;
-    const int group = a->heads / a->kv_heads, width = padded_width(a);
+    const page_layout p = layout_of_pages(frame);
+    const int group = a->heads / a->kv_heads, width = p.width;
     memset(w->out, 0, count * width * sizeof(float));
     for (int i = 0; i < count; i++) {
         const int t = (first + i) / group, head = kv_head * group + (first + i) % group;
@@ -141,8 +95,8 @@ static void attend_queries(const gs_step *step, const gs_frame *frame, queries *
         w->total[i] = 0;
         w->visible[i] = gs_seen_by(step, &frame->batch->rows[t]);
     }
-    const uint8_t *pages = pages_of(frame, frame->batch->rows[first / group].sequence, step->layer, kv_head);
-    attend_pages(a, w, count, pages);
+    const int sequence = frame->batch->rows[first / group].sequence;
+    attend_pages(a, &p, w, count, page_of(frame, &p, sequence, step->layer, kv_head, w->visible[0].first));
     for (int i = 0; i < count; i++) {
         const int t = (first + i) / group, head = kv_head * group + (first + i) % group;
         float *out = gs_frame_row(frame, step->out, t) + head * a->head_size, inverse = 1 / w->total[i];
@@ -162,10 +116,14 @@ void gs_attend(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
         if (!joins) blocks[count++].first = t;
         blocks[count - 1].end = t + 1;
     }
-    for (int task; (task = gs_take_task(worker, a->kv_heads * count)) >= 0;) {
-        const gs_range block = blocks[task % count];
-        for (int first = block.first * group, end = block.end * group; first < end; first += QUERIES)
-            attend_queries(step, frame, gs_own_scratch(frame, worker), task / count, first,
+    /* With more workers than that gives tasks, a block's queries are shared out too. */
+    const int shares = GS_CEIL_DIV(worker->count, a->kv_heads * count);
+    for (int task; (task = gs_take_task(worker, a->kv_heads * count * shares)) >= 0;) {
+        const gs_range block = blocks[task / shares % count];
+        const int size = GS_CEIL_DIV((block.end - block.first) * group, shares),
+                  start = block.first * group + task % shares * size;
+        for (int first = start, end = GS_MIN(start + size, block.end * group); first < end; first += QUERIES)
+            attend_queries(step, frame, gs_own_scratch(frame, worker), task / shares / count, first,
                            GS_MIN(QUERIES, end - first));
     }
 }

@@ -9,7 +9,7 @@ typedef struct {
     const gs_plan *plan;
     const gs_batch *batch;
     float *buffers[GS_MAX_BUFFERS];
-    int length;     /* tokens per sequence */
+    gs_cache_shape shape;
     uint8_t *cache; /* [sequence][cache_bytes] */
     uint8_t *shared_scratch;
     uint8_t *worker_scratch; /* [worker][worker_bytes] */
@@ -28,7 +28,7 @@ typedef enum { GS_ENCODED, GS_NOT_FINITE, GS_TOO_LARGE } gs_encoding;
 /* The one symbol that a variant's library exports, as gs_kernels_<variant>. */
 typedef struct {
     const char *version; /* stays first, so that any release can refuse another's table */
-    /* Fills in the frame's three sizes from its plan and length. */
+    /* Fills in the frame's three sizes from its plan and its cache's shape. */
     void (*measure)(gs_frame *frame);
     gs_kernel *steps[GS_STEP_KINDS];
     gs_encoding (*quantize)(gs_type source_type, const void *source, size_t count, gs_type target_type, void *target);

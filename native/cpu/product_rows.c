@@ -110,8 +110,9 @@ GS_INLINE void multiply(gs_type type, const gs_matrix *matrix, int first, int co
     for (int i = 0; goes_along_rows(type) && i < count; i++) {
         const uint8_t *row = matrix->data + (first + i) * gs_bytes_of(type, columns);
         for (int t = 0; t < x->tokens; t++)
-            out[t][i] = sum_of_lanes(gs_is_float(type) ? float_row(type, row, columns, x->values + (size_t)t * columns)
-                                                       : quantized_row(type, row, columns, x->quantized + t, padded_tokens(x->tokens)));
+            out[t][i] = sum_of_lanes(
+                gs_is_float(type) ? float_row(type, row, columns, x->values + (size_t)t * columns)
+                                  : quantized_row(type, row, columns, x->quantized + t, padded_tokens(x->tokens)));
     }
 }
 

@@ -9,21 +9,36 @@ namespace gpu {
 
 struct Cache {
     gs_attention a;
-    void *memory;
-    int length;
+    uint8_t *memory;
+    gs_cache_shape shape;
+    int key_bytes, token_bytes;
 
-    /* Where a token's key starts. Its value follows. */
-    GS_DEVICE size_t place(int sequence, int kv_head, int index) const {
-        return (((size_t)sequence * a.kv_heads + kv_head) * length + index) * 2 * a.head_size;
+    GS_DEVICE uint8_t *place(int sequence, int kv_head, int index) const {
+        return memory + (((size_t)sequence * a.kv_heads + kv_head) * shape.length + index) * token_bytes;
     }
 
-    GS_DEVICE float load(size_t at) const {
-        return a.caches_floats ? ((const float *)memory)[at] : from_half(((const gs_half *)memory)[at]);
+    /* Side 0 is the key, and side 1 the value. */
+    GS_DEVICE float load(const uint8_t *token, int side, int i) const {
+        const void *head = token + side * key_bytes;
+        if (shape.types[side] == GS_F32) return ((const float *)head)[i];
+        if (shape.types[side] == GS_F16) return from_half(((const gs_half *)head)[i]);
+        const gs_q8_0 &block = ((const gs_q8_0 *)head)[i / WARP];
+        return from_half(block.d) * (float)block.codes[i % WARP];
     }
 
-    GS_DEVICE void store(size_t at, float value) const {
-        if (a.caches_floats) ((float *)memory)[at] = value;
-        else ((gs_half *)memory)[at] = to_half(value);
+    /* A warp stores 32 neighbouring values together. Those past the head are 0. */
+    GS_DEVICE void store(uint8_t *token, int side, int i, float value) const {
+        void *head = token + side * key_bytes;
+        const gs_half d =
+            shape.types[side] == GS_Q8_0 ? to_half(largest_lane(fabs(value)) / 127 + sum_of_lanes(0 * value)) : 0;
+        if (i >= a.head_size) return;
+        if (shape.types[side] == GS_F32) ((float *)head)[i] = value;
+        else if (shape.types[side] == GS_F16) ((gs_half *)head)[i] = to_half(value);
+        else {
+            gs_q8_0 &block = ((gs_q8_0 *)head)[i / WARP];
+            if (i % WARP == 0) block.d = d;
+            block.codes[i % WARP] = (int8_t)fmax(-fmax(-rint(value / from_half(d)), -127.f), -127.f);
+        }
     }
 };
 
@@ -54,8 +69,9 @@ struct Rope : Cache {
         }
         if (cached < 0) return;
         const gs_row &row = rows[group_x()];
-        const size_t at = place(row.sequence, cached % a.kv_heads, row.index) + cached / a.kv_heads * a.head_size;
-        for (int i = thread_index(); i < a.head_size; i += THREADS) store(at + i, values[i]);
+        for (int i = thread_index(); i < GS_ROUND_UP(a.head_size, THREADS); i += THREADS)
+            store(place(row.sequence, cached % a.kv_heads, row.index), cached / a.kv_heads, i,
+                  i < a.head_size ? values[i] : 0);
     }
 };
 
@@ -83,16 +99,16 @@ struct Attend : Cache {
     Softmax *softmaxes; /* [token][head][split], if there are several splits */
 
     struct Tile {
-        size_t place; /* of the first key */
+        const uint8_t *place; /* of the first key */
         int first, count;
     };
 
     /* Zeros stand for what lies past the tile or the head. */
-    GS_DEVICE void load_chunk(Shared &shared, const Tile &tile, int offset, int chunk) const {
+    GS_DEVICE void load_chunk(Shared &shared, const Tile &tile, int side, int chunk) const {
         sync_group();
         for (int key = thread_index() / CHUNK, i = thread_index() % CHUNK; key < KEYS; key += THREADS / CHUNK) {
             const bool exists = key < tile.count && chunk + i < a.head_size;
-            shared.cached[key][i] = exists ? load(tile.place + key * 2 * a.head_size + offset + chunk + i) : 0;
+            shared.cached[key][i] = exists ? load(tile.place + key * token_bytes, side, chunk + i) : 0;
         }
     }
 
@@ -138,7 +154,7 @@ struct Attend : Cache {
         GS_UNROLL
         for (int c = 0; c < CHUNKS; c++) {
             if (c * CHUNK >= a.head_size) break;
-            load_chunk(shared, tile, a.head_size, c * CHUNK);
+            load_chunk(shared, tile, 1, c * CHUNK);
             sync_group();
             GS_UNROLL
             for (int j = 0; j < EACH; j++) sums[c][j] *= shrink;
@@ -205,7 +221,12 @@ struct JoinSplits {
     }
 };
 
-inline Cache cache_of(const gs_device_frame &frame) { return {frame.plan->attention, frame.cache, frame.length}; }
+inline Cache cache_of(const gs_device_frame &frame) {
+    const gs_attention &a = frame.plan->attention;
+    const int key_bytes = (int)gs_cached_bytes(&frame.shape, a.head_size, 0);
+    return {a, (uint8_t *)frame.cache, frame.shape, key_bytes,
+            key_bytes + (int)gs_cached_bytes(&frame.shape, a.head_size, 1)};
+}
 
 inline void rope(Launcher &launch, const gs_step &step) {
     const Rope kernel = {cache_of(launch.frame), step, launch.frame.rows, launch.buffer(step.in),

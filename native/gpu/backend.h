@@ -19,11 +19,17 @@ typedef struct {
     const int *selected;
     int count;   /* of the step's rows, in all batches together */
     int longest; /* the most tokens that one of them sees */
-    int length;  /* tokens per sequence */
+    gs_cache_shape shape;
     float *buffers[GS_MAX_BUFFERS];
-    void *cache; /* of the step's layer: [sequence][KV head][length][key, value][head_size] */
+    void *cache; /* of the step's layer: [sequence][KV head][length][key, value] */
     void *scratch;
 } gs_device_frame;
+
+/* Of one head's key (side 0) or value. Each starts on a multiple of four bytes. */
+GS_ANYWHERE size_t gs_cached_bytes(const gs_cache_shape *shape, int head_size, int side) {
+    const gs_layout layout = gs_layout_of(shape->types[side]);
+    return GS_ROUND_UP(GS_CEIL_DIV(head_size, layout.values) * layout.bytes, 4);
+}
 
 /* Work on a queue runs in order. Memory that one queue took serves the device's other queues too. */
 typedef struct gs_queue gs_queue;

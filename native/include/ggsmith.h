@@ -111,13 +111,14 @@ typedef struct gs_context gs_context;
 
 typedef struct {
     size_t size;
-    int32_t length;                /* tokens per sequence; 0 is the model's trained length, up to 32,768 */
-    int32_t sequences;             /* independent texts that can share a batch */
-    int32_t threads;               /* 0 is gs_default_threads() */
-    const gs_placement *placement; /* NULL runs everything on the CPU */
+    int32_t length;                    /* tokens per sequence; 0 is the model's trained length, up to 32,768 */
+    int32_t sequences;                 /* independent texts that can share a batch */
+    int32_t threads;                   /* 0 is gs_default_threads() */
+    const gs_placement *placement;     /* NULL runs everything on the CPU */
+    const char *key_type, *value_type; /* of the KV cache: "f16", "q8_0" or "f32"; NULL is "f16" */
 } gs_context_options;
 
-#define GS_CONTEXT_DEFAULTS {sizeof(gs_context_options), 0, 1, 0, NULL}
+#define GS_CONTEXT_DEFAULTS {sizeof(gs_context_options), 0, 1, 0, NULL, NULL, NULL}
 
 /* The model and the placement must outlive the context. NULL options are the defaults. */
 GS_API gs_context *gs_context_create(const gs_model *model, const gs_context_options *options);

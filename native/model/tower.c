@@ -54,14 +54,8 @@ static void set_attention(builder *b, int width, int heads) {
     const int size = width / GS_MAX(heads, 1), rotates = b->projector->kind->rotates;
     if (size * heads != width || size > GS_MAX_HEAD_SIZE || (rotates && size % 4))
         gs_gguf_fail(b->settings->file, "a width of %d over %d heads cannot be run." GS_REMEDY_DAMAGED, width, heads);
-    b->plan->attention = (gs_attention){1,
-                                        heads,
-                                        heads,
-                                        size,
-                                        rotates * size / 2,
-                                        1 / sqrtf((float)GS_MAX(size, 1)),
-                                        .pairs_apart = true,
-                                        .caches_floats = true};
+    b->plan->attention = (gs_attention){
+        1, heads, heads, size, rotates * size / 2, 1 / sqrtf((float)GS_MAX(size, 1)), .pairs_apart = true};
     b->plan->widths[QKV] = 3 * width;
     b->plan->widths[ATTENDED] = width;
 }

@@ -40,8 +40,14 @@ typedef struct {
     int layers, heads, kv_heads, head_size, rope_pairs;
     float scale;
     bool pairs_apart;
-    bool caches_floats; /* F32 in place of F16, whose range a tower's keys and values may outgrow */
 } gs_attention;
+
+/* The KV cache. In Q8_0, each 32 values of a head, or the fewer at its end, are the multiples of an F16 scale that lie
+ * nearest to them. The scale is their largest magnitude over 127. */
+typedef struct {
+    int length;       /* tokens per sequence */
+    gs_type types[2]; /* of the keys and of the values: F32, F16 or Q8_0 */
+} gs_cache_shape;
 
 typedef struct {
     gs_step_kind kind;

@@ -90,8 +90,19 @@ static void angles(const gs_step *step, const gs_row *row, float *out, int pairs
 
 static float *cached(const gs_reference *state, const gs_step *step, const gs_row *row, int index) {
     const gs_attention *a = &state->plan->attention;
-    size_t slot = ((size_t)row->sequence * a->layers + step->layer) * state->length + index;
+    size_t slot = ((size_t)row->sequence * a->layers + step->layer) * state->shape.length + index;
     return state->cache + slot * 2 * a->kv_heads * a->head_size;
+}
+
+static void round_head(gs_type type, const float *values, int size, float *out) {
+    for (int i = 0; i < size; i++) {
+        float largest = 0;
+        for (int k = i / 32 * 32; type == GS_Q8_0 && k < GS_MIN(i / 32 * 32 + 32, size); k++)
+            largest = fmaxf(largest, fabsf(values[k]));
+        const float scale = gs_half_to_float(gs_half_from_float(largest / 127));
+        if (type == GS_Q8_0) out[i] = scale ? scale * fmaxf(fminf(rintf(values[i] / scale), 127), -127) : 0;
+        else out[i] = type == GS_F16 ? gs_half_to_float(gs_half_from_float(values[i])) : values[i];
+    }
 }
 
 static void rope(const gs_reference *state, const gs_step *step, const gs_row *row, const float *turn, float *qkv) {
@@ -107,11 +118,9 @@ static void rope(const gs_reference *state, const gs_step *step, const gs_row *r
             values[second] = x * turn[2 * i + 1] + y * turn[2 * i];
         }
     }
-    for (int i = 0; i < 2 * a->kv_heads * a->head_size; i++) {
-        const float value = qkv[a->heads * a->head_size + i];
-        cached(state, step, row, row->index)[i] =
-            a->caches_floats ? value : gs_half_to_float(gs_half_from_float(value));
-    }
+    for (int head = 0; head < 2 * a->kv_heads; head++)
+        round_head(state->shape.types[head / a->kv_heads], qkv + (a->heads + head) * a->head_size, a->head_size,
+                   cached(state, step, row, row->index) + head * a->head_size);
 }
 
 static void attend(const gs_reference *state, const gs_step *step, const gs_row *row, const float *q, float *out) {

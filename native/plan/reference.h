@@ -6,8 +6,8 @@
 typedef struct {
     const gs_plan *plan;
     float *buffers[GS_MAX_BUFFERS];
-    float *cache; /* [sequence][layer][length][K V], rounded to F16 */
-    int length;
+    float *cache; /* [sequence][layer][length][K V], rounded to their types */
+    gs_cache_shape shape;
 } gs_reference;
 
 void gs_reference_step(const gs_reference *state, const gs_step *step, const gs_batch *batch);

@@ -40,15 +40,23 @@ static bool settle_options(gs_context_options *options, const gs_context_options
            in_range("the number of threads", options->threads, 1, GS_MAX_THREADS);
 }
 
+static bool find_cache_type(const char *name, gs_type *type) {
+    *type = !name || !strcmp(name, "f16") ? GS_F16 : !strcmp(name, "q8_0") ? GS_Q8_0 : GS_F32;
+    return *type != GS_F32 || !strcmp(name, "f32") ||
+           gs_fail("the KV cache has no type \"%.40s\". Use f16, q8_0 or f32.", name);
+}
+
 static bool take_memory(gs_context *context) {
     const gs_model *model = context->model;
     const gs_context_options *options = &context->options;
     const size_t tokens = (size_t)options->sequences * options->length;
     const gs_placement *placement = options->placement;
-    const gs_extent extent = {options->sequences, options->length, GS_MAX_BATCH};
+    gs_extent extent = {options->sequences, {options->length}, GS_MAX_BATCH};
     gs_cpu_backend *cpu = &context->runner.cpu;
     if (placement) strcpy(context->warning, placement->warning);
-    return (context->team = gs_team_create(options->threads)) &&
+    return find_cache_type(options->key_type, &extent.cache.types[0]) &&
+           find_cache_type(options->value_type, &extent.cache.types[1]) &&
+           (context->team = gs_team_create(options->threads)) &&
            gs_runner_open(&context->runner, &model->plan, placement ? &placement->text : NULL, context->team, extent,
                           context->warning) &&
            (!model->short_context || (context->history = GS_NEW(&cpu->arena, gs_input, tokens))) &&

@@ -5,7 +5,7 @@
 bool gs_cpu_open(gs_cpu_backend *cpu, const gs_plan *plan, gs_team *team, gs_extent extent) {
     if (!(cpu->kernels = gs_chosen_kernels())) return false;
     gs_frame *frame = &cpu->frame;
-    cpu->team = team, frame->plan = plan, frame->length = extent.length;
+    cpu->team = team, frame->plan = plan, frame->shape = extent.cache;
     cpu->kernels->measure(frame);
     for (int i = 0; i < GS_MAX_BUFFERS; i++)
         if (i != plan->output &&

@@ -14,8 +14,9 @@ typedef struct {
 } gs_cpu_backend;
 
 typedef struct {
-    int sequences, length; /* of the cache */
-    int rows;              /* the most in one pass */
+    int sequences;
+    gs_cache_shape cache;
+    int rows; /* the most in one pass */
 } gs_extent;
 
 /* Takes all the memory that running will need, but for the plan's output buffer, which is the caller's to set. So is

@@ -162,8 +162,9 @@ static bool take_memory(encoder *e, gs_context *context) {
                   tile = patches_of(e, gs_tile_size(&e->arrangement));
     const int patches = GS_MAX(overview.width * overview.height, tile.width * tile.height) + 1;
     const int tokens = GS_MAX(GS_CEIL_DIV(patches, e->processor->merge * e->processor->merge), e->processor->queries);
-    return gs_open_vision(context, e->projector, &e->projector->tower, (gs_extent){1, patches, patches}, &e->tower) &&
-           gs_open_vision(context, e->projector, &e->projector->head, (gs_extent){1, patches, tokens}, &e->head) &&
+    const gs_cache_shape cache = {patches, {GS_F32, GS_F32}}; /* a tower's keys and values may outgrow F16 */
+    return gs_open_vision(context, e->projector, &e->projector->tower, (gs_extent){1, cache, patches}, &e->tower) &&
+           gs_open_vision(context, e->projector, &e->projector->head, (gs_extent){1, cache, tokens}, &e->head) &&
            (e->batches = GS_NEW(&e->arena, gs_batch, GS_CEIL_DIV(patches, GS_MAX_BATCH))) &&
            (e->places = GS_NEW(&e->arena, int, tokens)) &&
            (e->tokens = GS_NEW(&e->arena, float, (size_t)tokens * e->projector->model->width));

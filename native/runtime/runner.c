@@ -9,12 +9,13 @@ static bool open_device(gs_runner *r, const gs_plan *plan, gs_extent extent) {
     const gs_device *device = r->placed->device;
     gs_device_frame *frame = &r->frame;
     const int rows = GS_MAX(extent.rows, GS_MAX_BATCH); /* a batch may select more rows than it has */
-    *frame = (gs_device_frame){plan, .count = extent.rows, .length = extent.length};
+    *frame = (gs_device_frame){plan, .count = extent.rows, .shape = extent.cache};
     if (!(r->caches = GS_NEW(&r->cpu.arena, void *, a->layers)) || !(r->rows = GS_NEW(&r->cpu.arena, gs_row, rows)) ||
         !gs_device_open(&r->memory, device))
         return false;
-    const uint64_t cache_bytes = (uint64_t)extent.sequences * extent.length * 2 * a->kv_heads * a->head_size *
-                                 (a->caches_floats ? sizeof(float) : sizeof(gs_half));
+    const uint64_t cache_bytes =
+        (uint64_t)extent.sequences * extent.cache.length * a->kv_heads *
+        (gs_cached_bytes(&extent.cache, a->head_size, 0) + gs_cached_bytes(&extent.cache, a->head_size, 1));
     size_t scratch_bytes = 0;
     for (int i = 0; i < plan->step_count; i++) {
         const gs_step *step = &r->placed->steps[i];

@@ -43,6 +43,8 @@ class Model:
         mmproj: str | os.PathLike[str] | None = None,
         context: int | None = None,
         threads: int | None = None,
+        cache_type_k: str = "f16",
+        cache_type_v: str = "f16",
         gpu_layers: int | None = None,
         device: str | None = None,
         override_tensor: str | None = None,
@@ -53,6 +55,9 @@ class Model:
             whole("the context length", context or 0),
             1,
             _native.thread_count(threads),
+            None,
+            utf8(cache_type_k),
+            utf8(cache_type_v),
         )
         self._where = _native.PlacementOptions(
             ctypes.sizeof(_native.PlacementOptions),

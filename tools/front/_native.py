@@ -24,6 +24,8 @@ class ContextOptions(ctypes.Structure):
         ("sequences", c_int32),
         ("threads", c_int32),
         ("placement", c_void_p),
+        ("key_type", c_char_p),
+        ("value_type", c_char_p),
     )
 
 

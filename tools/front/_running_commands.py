@@ -73,17 +73,16 @@ def _prompt(model: Model, args: argparse.Namespace, parts: list[dict[str, Any]])
     )
 
 
-def placement_of(args: argparse.Namespace) -> dict[str, Any]:
-    return {"gpu_layers": args.gpu_layers, "device": args.device, "override_tensor": ";".join(args.override_tensor)}
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    plain = {name: getattr(args, name) for name in ("threads", "cache_type_k", "cache_type_v", "gpu_layers", "device")}
+    return plain | {"context": args.ctx_size, "override_tensor": ";".join(args.override_tensor)}
 
 
 def run(args: argparse.Namespace) -> None:
     args.seed = None if args.seed == -1 else args.seed
     sampling = Sampling(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sampling)})
     parts = _parts(args)
-    with _open_model(
-        args, mmproj=_projector(args), context=args.ctx_size, threads=args.threads, **placement_of(args)
-    ) as model:
+    with _open_model(args, mmproj=_projector(args), **model_options(args)) as model:
         prompt = _prompt(model, args, parts)
         limit = None if args.n_predict == -1 else args.n_predict
         for piece in model.stream(prompt, max_tokens=limit, sampling=sampling):
@@ -117,7 +116,10 @@ def layer_count(text: str) -> int:
     return {"all": 2**31 - 1, "auto": -1}.get(text) or int(text)
 
 
-def add_placement_options(command: argparse.ArgumentParser) -> None:
+def add_engine_options(command: argparse.ArgumentParser) -> None:
+    for side, what in (("k", "keys"), ("v", "values")):
+        explanation = f"the cached {what}' type: f16, q8_0 or f32 (default f16)"
+        command.add_argument(f"-ct{side}", f"--cache-type-{side}", default="f16", metavar="TYPE", help=explanation)
     layers = "how many layers a GPU runs, or all (default: all, if there is a GPU)"
     command.add_argument("-ngl", "--n-gpu-layers", dest="gpu_layers", type=layer_count, metavar="N", help=layers)
     command.add_argument(
@@ -129,7 +131,7 @@ def add_placement_options(command: argparse.ArgumentParser) -> None:
 
 def add_run_options(command: argparse.ArgumentParser) -> None:
     add_model_and_prompt(command)
-    add_placement_options(command)
+    add_engine_options(command)
     command.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
     command.add_argument(
         "--image",
@@ -152,7 +154,7 @@ def add_run_options(command: argparse.ArgumentParser) -> None:
             "most tokens to generate (default: until the model or the context ends)",
         ),
         (("-c", "--ctx-size"), "ctx_size", int, "context length (default: the model's, up to 32768)"),
-        (("-t", "--threads"), "threads", int, "default: all available"),
+        (("-t", "--threads"), "threads", int, "default: one for each usable core"),
         (("--temp",), "temperature", float, "0 is greedy (default %(default)s)"),
         (("--top-k",), "top_k", int, "0 is off (default %(default)s)"),
         (("--top-p",), "top_p", float, "1 is off (default %(default)s)"),

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <regex.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -11,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/numbers.h"
 
 static bool map_descriptor(gs_mapping *mapping, int descriptor, const char *path) {
     struct stat status;
@@ -37,12 +37,13 @@ void gs_unmap_file(gs_mapping *mapping) {
     *mapping = (gs_mapping){0};
 }
 
-int gs_usable_processors(void) {
-#ifdef __linux__
-    cpu_set_t allowed;
-    if (!sched_getaffinity(0, sizeof allowed, &allowed)) return CPU_COUNT(&allowed);
+void gs_prefer_huge_pages(void *memory, size_t bytes) {
+    const uintptr_t huge = 2 << 20, first = GS_ROUND_UP((uintptr_t)memory, huge),
+                    end = ((uintptr_t)memory + bytes) / huge * huge;
+    if (first >= end) return;
+#ifdef MADV_HUGEPAGE
+    madvise((void *)first, end - first, MADV_HUGEPAGE);
 #endif
-    return (int)sysconf(_SC_NPROCESSORS_ONLN);
 }
 
 struct gs_regex {

@@ -34,12 +34,19 @@ void gs_unmap_file(gs_mapping *mapping) {
 }
 
 /* The mask is empty when the process spans several groups of processors. */
-int gs_usable_processors(void) {
-    DWORD_PTR allowed, present;
-    if (GetProcessAffinityMask(GetCurrentProcess(), &allowed, &present) && allowed)
-        return __builtin_popcountll(allowed);
-    return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+int gs_usable_cores(const char *root) {
+    SYSTEM_LOGICAL_PROCESSOR_INFORMATION parts[512];
+    DWORD bytes = sizeof parts;
+    DWORD_PTR allowed, all;
+    int count = 0;
+    if (!GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) || !allowed) allowed = ~(DWORD_PTR)0;
+    if (!GetLogicalProcessorInformation(parts, &bytes)) return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+    for (size_t i = 0; i < bytes / sizeof *parts; i++)
+        count += parts[i].Relationship == RelationProcessorCore && parts[i].ProcessorMask & allowed;
+    return (void)root, count;
 }
+
+void gs_prefer_huge_pages(void *memory, size_t bytes) { (void)memory, (void)bytes; }
 
 /* Only -ot uses patterns, and no GPU back end is built for Windows. */
 gs_regex *gs_regex_create(const char *expression, char *cause, size_t capacity) {

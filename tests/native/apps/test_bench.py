@@ -14,10 +14,10 @@ def test_matrix_and_fields_are_llama_benchs(tiny_as, tmp_path):
     ours, stock = (
         json.loads(output_of(*program, *flags)) for program in ([*GGSMITH, "bench"], [stock_tool("llama-bench")])
     )
-    same = ["model_filename", "model_size", "model_n_params", "n_threads", "n_depth", "n_prompt", "n_gen"]
+    same = ["model_filename", "model_size", "model_n_params", "n_threads", "n_depth", "n_prompt", "n_gen", "type_k"]
     assert [[test[name] for name in same] for test in ours] == [[test[name] for name in same] for test in stock]
     for test in ours:
-        assert test.keys() - stock[0].keys() == {"variant"}
+        assert test.keys() - stock[0].keys() == {"variant", "n_parallel"}
         rates = [1e9 * (test["n_prompt"] + test["n_gen"]) / time for time in test["samples_ns"]]
         assert len(rates) == 3
         assert (test["avg_ts"], test["stddev_ts"]) == pytest.approx(
@@ -39,6 +39,18 @@ def test_commas_separate_runs_of_overrides_and_an_empty_one_has_none(tiny_as):
     assert " | CPU | 0 | ffn_(up\\|down)=CPU;attn=CPU | tg1 | " in output_of(*command, *rules)
 
 
+def test_cache_types_and_sequences_are_axes_and_the_rate_is_the_total(tiny_as):
+    flags = ["-m", tiny_as("f16"), "-p", 0, "-n", 3, "-d", 2, "-r", 1, "-np", "1,4", "-ctv", "q8_0,f32", "-o", "json"]
+    tests = json.loads(output_of(*GGSMITH, "bench", *flags))
+    assert [(test["type_v"], test["n_parallel"]) for test in tests] == [
+        ("q8_0", 1),
+        ("q8_0", 4),
+        ("f32", 1),
+        ("f32", 4),
+    ]
+    assert [round(test["avg_ts"] * test["avg_ns"] / 1e9) for test in tests] == [3, 12, 3, 12]
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -48,6 +60,8 @@ def test_commas_separate_runs_of_overrides_and_an_empty_one_has_none(tiny_as):
         (["--fast"], "--fast"),
         (["-ot", "ffn=CPU,exps=CPU"], "matches no tensor"),
         (["-ngl", "0,1"], "no GPU back end"),
+        (["-ctk", "f16,q4_0"], 'no type "q4_0"'),
+        (["-np", "1,0"], "sequences is 0"),
         (["-n"], "needs a value"),
         (["-p", 0, "-n", 0], "nothing to time"),
         (["-m", "absent.gguf"], "absent.gguf"),

@@ -14,6 +14,7 @@ static gs_arena arena;
 static gs_batch batch;
 static int checks, failures;
 static const gs_device *device;
+static gs_cache_shape cache = {LENGTH};
 
 static void require(bool succeeded) {
     if (!succeeded) exit(printf("%s\n", gs_error()) > 0);
@@ -53,10 +54,10 @@ static void open_pair(pair *p, gs_plan *plan) {
     require(!device || (gs_device_open(&p->weights, device) && gs_upload_plan(plan, &p->placed, &p->weights, &arena)));
     gs_team *team = gs_team_create(1 + random_below(6));
     require(team &&
-            gs_runner_open(&p->runner, plan, &p->placed, team, (gs_extent){SEQUENCES, LENGTH, GS_MAX_BATCH}, NULL));
+            gs_runner_open(&p->runner, plan, &p->placed, team, (gs_extent){SEQUENCES, cache, GS_MAX_BATCH}, NULL));
     const gs_attention *a = &plan->attention;
     p->reference =
-        (gs_reference){plan, .length = LENGTH,
+        (gs_reference){plan, .shape = cache,
                        .cache = GS_NEW(&arena, float, SEQUENCES * LENGTH * 2 * a->layers * a->kv_heads * a->head_size)};
     for (int buffer = 0; buffer < UNUSED_OUTPUT; buffer++) {
         p->reference.buffers[buffer] = GS_NEW(&arena, float, GS_MAX_BATCH * plan->widths[buffer]);
@@ -158,7 +159,7 @@ static void check_product(gs_step_kind kind, const gs_type *types, int count, in
 static const gs_type TYPES[] = {GS_EACH_FLOAT_TYPE(LISTED) GS_EACH_QUANTIZED_TYPE(LISTED)};
 
 static void check_products(void) {
-    static const int TOKENS[] = {1, 2, 4, 5, 8, 23}, ROWS[] = {7, 16, 61};
+    static const int TOKENS[] = {1, 2, 3, 5, 8, 23}, ROWS[] = {7, 16, 61};
     for (int t = 0; t < GS_COUNT(TOKENS); t++)
         for (int i = 0; i < GS_COUNT(TYPES); i++) {
             batch.count = TOKENS[t];
@@ -201,7 +202,7 @@ static void check_experts(gs_type type, int tokens, int experts, int used) {
     for (int i = 0; i < 3; i++) free((void *)steps[1].parts[i].data);
 }
 
-/* A key that differs in its last bit may round to another F16 value in the cache. So RoPE is judged by itself, and
+/* A key that differs in its last bit may round to another value in the cache. So RoPE is judged by itself, and
  * the reference then caches the kernel's keys, unturned. */
 static void compare_attention(pair *p, gs_plan *plan) {
     require(gs_runner_run(&p->runner, &batch, 1, NULL));
@@ -214,7 +215,8 @@ static void compare_attention(pair *p, gs_plan *plan) {
     judge(p, "attention", OUT, 2e-5);
 }
 
-static void check_attention(gs_attention a, int window, bool norms_heads) {
+static void check_attention(gs_attention a, int window, bool norms_heads, gs_type keys, gs_type values) {
+    cache = (gs_cache_shape){LENGTH, {keys, values}};
     const float *q_gain = norms_heads ? random_floats(a.head_size) : NULL,
                 *k_gain = q_gain ? random_floats(a.head_size) : NULL;
     uint8_t *axes = GS_NEW(&arena, uint8_t, a.rope_pairs);
@@ -249,6 +251,7 @@ static void check_attention(gs_attention a, int window, bool norms_heads) {
 /* Patches see later ones too: those of their window, or all. */
 static void check_picture(gs_sight sight) {
     enum { WINDOW = 20, HEADS = 3, HEAD_SIZE = 24 };
+    cache = (gs_cache_shape){LENGTH, {GS_F32, GS_F32}};
     batch = (gs_batch){.count = 150};
     for (int t = 0; t < batch.count; t++) {
         const int first = t - t % WINDOW;
@@ -259,7 +262,7 @@ static void check_picture(gs_sight sight) {
     gs_plan plan = {steps,
                     GS_COUNT(steps),
                     {3 * HEADS * HEAD_SIZE, HEADS * HEAD_SIZE},
-                    .attention = {1, HEADS, HEADS, HEAD_SIZE, .scale = 0.5f, .caches_floats = true}};
+                    .attention = {1, HEADS, HEADS, HEAD_SIZE, .scale = 0.5f}};
     pair p;
     open_pair(&p, &plan);
     compare(&p, "attention in a picture", OUT, 2e-5);
@@ -315,11 +318,11 @@ int main(int argc, char **argv) {
         if (!strcmp(argv[1], gs_find_devices()->all[i].name)) device = &gs_find_devices()->all[i];
     if (argc > 1 && !device) return printf("there is no device %s. %s\n", argv[1], gs_find_devices()->faults) > 0;
     check_products();
-    check_attention((gs_attention){2, 4, 4, 64, 32, 0.5f}, 0, false);
-    check_attention((gs_attention){2, 9, 3, 22, 7, 2.0f, .pairs_apart = true}, 37, false);
-    check_attention((gs_attention){3, 40, 1, 2, 1, 9.0f}, 1, false);
-    check_attention((gs_attention){2, 2, 1, 152, 76, 0.1f, .pairs_apart = true}, 100, true);
-    check_attention((gs_attention){2, 1, 1, GS_MAX_HEAD_SIZE, 3, 0.05f}, 70, true);
+    check_attention((gs_attention){2, 4, 4, 64, 32, 0.5f}, 0, false, GS_F16, GS_F16);
+    check_attention((gs_attention){2, 9, 3, 22, 7, 2.0f, .pairs_apart = true}, 37, false, GS_F16, GS_Q8_0);
+    check_attention((gs_attention){3, 40, 1, 2, 1, 9.0f}, 1, false, GS_Q8_0, GS_F16);
+    check_attention((gs_attention){2, 2, 1, 152, 76, 0.1f, .pairs_apart = true}, 100, true, GS_Q8_0, GS_Q8_0);
+    check_attention((gs_attention){2, 1, 1, GS_MAX_HEAD_SIZE, 3, 0.05f}, 70, true, GS_F16, GS_F32);
     check_picture(GS_SEES_PICTURE);
     check_picture(GS_SEES_WINDOW);
     check_experts(GS_F16, 1, 5, 2);
