@@ -21,6 +21,7 @@ GS_INLINE void find_rows(const gs_matrix *matrix, int first, int count, int from
 }
 
 GS_INLINE void prefetch_next_span(const uint8_t *span, int span_bytes) {
+    GS_LOOP
     for (int at = 0; at < span_bytes; at += CACHE_LINE)
         __builtin_prefetch((const void *)((uintptr_t)span + span_bytes + at), 0, 2);
 }
@@ -49,6 +50,19 @@ GS_INLINE void unpack_block(gs_type type, lane_blocks b, tile_run *to, int row) 
     }
 }
 
+#define CALL(type)                                                                                                     \
+    for (int run = 0; run < runs; run += runs_per_block(type), b.first += gs_layout_of(type).bytes)                    \
+    unpack_block(type, b, to + run, row)
+
+static __attribute__((noinline)) void unpack_span(gs_type type, lane_blocks b, int runs, tile_run *to, int row) {
+    switch (type) {
+        GS_EACH_QUANTIZED_TYPE(SPECIALIZE)
+    default: break;
+    }
+}
+
+#undef CALL
+
 /* Runs its statement for each token t and each vector v of a tile. */
 #define EACH_IN_TILE(...)                                                                                              \
     GS_UNROLL                                                                                                          \
@@ -71,11 +85,11 @@ GS_INLINE void add_group(gs_type type, const tile_run *w, const activations *a, 
                  sums[t][v] = tile_multiply_add(tile_finish(dots[t][v], has_bytes(type)), scale, sums[t][v]))
 }
 
-GS_INLINE void add_tile(gs_type type, const tile_run *w, int runs, const activations *a, float *out) {
+GS_INLINE void add_tile(gs_type type, bool has_mins, const tile_run *w, int runs, const activations *a, float *out) {
     tile_sums sums;
     EACH_IN_TILE(sums[t][v] = tile_load(out + t * PANEL_ROWS + v * TILE_LANES))
     /* Every value of a run has the same base, so the bases are a small product of their own, with the runs' totals. */
-    for (int run = 0; gs_layout_of(type).has_mins && run < runs; run++) {
+    for (int run = 0; has_mins && run < runs; run++) {
         EACH_IN_TILE(sums[t][v] = tile_multiply_add(tile_load(w[run].base + v * TILE_LANES),
                                                     tile_splat(a[t].total[run]), sums[t][v]))
     }
@@ -86,26 +100,34 @@ GS_INLINE void add_tile(gs_type type, const tile_run *w, int runs, const activat
     EACH_IN_TILE(tile_store(out + t * PANEL_ROWS + v * TILE_LANES, sums[t][v]))
 }
 
-GS_INLINE void quantized_panel(gs_type type, const gs_matrix *matrix, int first, int count, const operand *x,
-                               float (*sums)[PANEL_ROWS]) {
+GS_INLINE void add_tiles(gs_type type, bool has_mins, tile_run (*panel)[SPAN_RUNS], int tiles, int runs,
+                         const activations *a, int tokens, float (*sums)[PANEL_ROWS]) {
+    for (int t = 0; t < tokens; t += TILE_TOKENS)
+        for (int tile = 0; tile < tiles; tile++)
+            add_tile(type, has_mins, panel[tile], runs, a + t, sums[t] + tile * TILE_ROWS);
+}
+
+static __attribute__((noinline)) void quantized_panel(gs_type type, const gs_matrix *matrix, int first, int count,
+                                                      const operand *x, float (*sums)[PANEL_ROWS]) {
     alignas(CACHE_LINE) tile_run panel[PANEL_ROWS / TILE_ROWS][SPAN_RUNS];
     const int tokens = padded_tokens(x->tokens), tiles = GS_CEIL_DIV(count, TILE_ROWS);
+    const size_t stride = gs_row_bytes(matrix), span_bytes = gs_bytes_of(type, SPAN);
     const activations *a = x->quantized;
     for (int at = 0; at < matrix->columns; at += SPAN, a += tokens) {
         const int runs = GS_MIN(SPAN, matrix->columns - at) / RUN;
         for (int row = 0; row < tiles * TILE_ROWS; row += WIDE_LANES) {
             uint8_t padded[WIDE_LANES * LARGEST_SPAN_BYTES];
-            const size_t stride = gs_row_bytes(matrix);
-            const uint8_t *span = matrix->data + (first + GS_MIN(row, count - 1)) * stride + gs_bytes_of(type, at);
+            const uint8_t *span = matrix->data + (first + GS_MIN(row, count - 1)) * stride + at / SPAN * span_bytes;
             for (int i = 0; i < WIDE_LANES; i++)
-                prefetch_next_span((const uint8_t *)((uintptr_t)span + i * stride), gs_bytes_of(type, SPAN));
-            lane_blocks b = blocks_at(span, stride, count - row, gs_bytes_of(type, runs * RUN), padded);
-            for (int run = 0; run < runs; run += runs_per_block(type), b.first += gs_layout_of(type).bytes)
-                unpack_block(type, b, panel[row / TILE_ROWS] + run, row % TILE_ROWS);
+                prefetch_next_span((const uint8_t *)((uintptr_t)span + i * stride), span_bytes);
+            unpack_span(type, blocks_at(span, stride, count - row, runs * span_bytes / SPAN_RUNS, padded), runs,
+                        panel[row / TILE_ROWS], row % TILE_ROWS);
         }
-        for (int t = 0; t < tokens; t += TILE_TOKENS)
-            for (int tile = 0; tile < tiles; tile++)
-                add_tile(type, panel[tile], runs, a + t, sums[t] + tile * TILE_ROWS);
+        /* Once unpacked, the types differ in little, so four stand for them all. */
+        if (type == GS_Q8_0) add_tiles(GS_Q8_0, false, panel, tiles, runs, a, tokens, sums);
+        else if (type == GS_Q6_K) add_tiles(GS_Q6_K, false, panel, tiles, runs, a, tokens, sums);
+        else if (!kernel_zero(type)) add_tiles(GS_Q4_K, true, panel, tiles, runs, a, tokens, sums);
+        else add_tiles(GS_Q5_K, gs_layout_of(type).has_mins, panel, tiles, runs, a, tokens, sums);
     }
 }
 
@@ -131,14 +153,12 @@ GS_INLINE void float_panel(gs_type type, const gs_matrix *matrix, int first, int
     }
 }
 
-#define CALL(type)                                                                                                     \
-    gs_is_float(type) ? float_panel(type, matrix, first, count, x, sums)                                               \
-                      : quantized_panel(type, matrix, first, count, x, sums)
+#define CALL(type) float_panel(type, matrix, first, count, x, sums)
 
 void gs_multiply_panel(const gs_matrix *matrix, int first, int count, const operand *x, float (*sums)[PANEL_ROWS]) {
     memset(sums, 0, padded_tokens(x->tokens) * sizeof *sums);
     switch (matrix->type) {
         GS_EACH_FLOAT_TYPE(SPECIALIZE)
-        GS_EACH_QUANTIZED_TYPE(SPECIALIZE)
+    default: quantized_panel(matrix->type, matrix, first, count, x, sums);
     }
 }

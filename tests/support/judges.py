@@ -50,10 +50,10 @@ def stock_ids(file, text):
     )
 
 
-def stock_last_logits(file, text, context=1024):
+def stock_last_logits(file, text, context=1024, flags=("-fa", "off")):
     """Returns the ids that llama.cpp made of the text, and the logits after the last."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-c", context, "-fa", "off", "--no-escape", "--save-logits", "--logits-output-dir", folder]
+        flags = ["-c", context, *flags, "--no-escape", "--save-logits", "--logits-output-dir", folder]
         output_of(stock_tool("llama-debug"), "-m", file, "-p", text, *flags)
         stem = Path(folder, f"llamacpp-{file.stem}")
         return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)

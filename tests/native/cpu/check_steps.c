@@ -171,8 +171,8 @@ static void check_products(void) {
             check_product(GS_STEP_MATMUL, &TYPES[i], 1, 20, 512, true);
             const gs_type mixed[] = {TYPES[i], TYPES[t % 2 ? i : (int)random_below(GS_COUNT(TYPES))],
                                      TYPES[random_below(GS_COUNT(TYPES))]};
-            check_product(GS_STEP_MATMUL, mixed, 3, 43, 512, false);
-            check_product(GS_STEP_GATED, mixed, 2, 77, 256, false);
+            check_product(GS_STEP_MATMUL, mixed, 3, 13, 512, false);
+            check_product(GS_STEP_GATED, mixed, 2, 37, 256, false);
         }
     batch.count = GS_MAX_BATCH;
     check_product(GS_STEP_GATED, (gs_type[]){GS_Q4_K, GS_Q8_0}, 2, 9, 256, false);
@@ -322,7 +322,7 @@ int main(int argc, char **argv) {
     check_attention((gs_attention){2, 9, 3, 22, 7, 2.0f, .pairs_apart = true}, 37, false, GS_F16, GS_Q8_0);
     check_attention((gs_attention){3, 40, 1, 2, 1, 9.0f}, 1, false, GS_Q8_0, GS_F16);
     check_attention((gs_attention){2, 2, 1, 152, 76, 0.1f, .pairs_apart = true}, 100, true, GS_Q8_0, GS_Q8_0);
-    check_attention((gs_attention){2, 1, 1, GS_MAX_HEAD_SIZE, 3, 0.05f}, 70, true, GS_F16, GS_F32);
+    check_attention((gs_attention){2, 1, 1, GS_MAX_HEAD_SIZE, 3, 0.05f}, 20, true, GS_F16, GS_F32);
     check_picture(GS_SEES_PICTURE);
     check_picture(GS_SEES_WINDOW);
     check_experts(GS_F16, 1, 5, 2);

@@ -81,3 +81,12 @@ def test_llama_quantizes_files_give_stock_llama_cpps_answers(smol_as, tmp_path, 
 def test_stock_llama_cpp_gives_our_answers_on_our_quantized_files(smol_as, type_name):
     ids, want = stock_last_logits(smol_as(type_name), TEXT)
     assert divergence(ggsmith.Model(smol_as(type_name)).eval(ids)[-1], want) < 0.01
+
+
+def test_a_q8_0_cache_stays_near_the_exact_one_and_stock_llama_cpps(smol, smol_as):
+    ids = source_ids(smol, PROSE)
+    exact, rounded = (
+        ggsmith.Model(smol_as("f16"), cache_type_k=name, cache_type_v=name).eval(ids)[-1] for name in ("f32", "q8_0")
+    )
+    _, stock = stock_last_logits(smol_as("f16"), PROSE, flags=["-fa", "on", "-ctk", "q8_0", "-ctv", "q8_0"])
+    assert 1e-3 < logit_error(rounded, exact) < 0.03 and logit_error(rounded, stock) < 0.03

@@ -1,15 +1,18 @@
 """The benchmark's bookkeeping. No test judges a speed."""
 
+import shlex
 import sys
 
 import pytest
 
 import ggsmith
-from tests.support.commands import CHECKOUT, output_of
+from tests.support.checkpoints import PROSE
+from tests.support.commands import CHECKOUT, GGSMITH, output_of
 from tests.support.judges import stock_tool
 from tests.support.variants import ON_HARDWARE
-from tools.bench import images
-from tools.bench.benchmark import Work, weight_error, work_per_token
+from tools.bench import divergence, images
+from tools.bench.conversion import weight_error
+from tools.bench.engine import Work, work_per_token
 
 
 def test_work_counts_what_a_token_really_needs(tiny_as):
@@ -22,15 +25,39 @@ def test_weight_error_is_what_rounding_to_eight_bits_predicts(wide_as):
     assert weight_error(wide_as("f16"), wide_as("q8_0")) == pytest.approx(2.39 / 127 / 12**0.5, rel=0.03)
 
 
-def test_one_round_reports_ratios_of_its_own_figures(wide):
-    peers = ["--llama-quantize", stock_tool("llama-quantize"), "--peer-bench", stock_tool("llama-bench")]
-    report = output_of(
-        sys.executable, "-m", "tools.bench.benchmark", *peers, "--model", wide, "--rounds", 1, cwd=CHECKOUT
+def figures_of(module, *flags):
+    report = output_of(sys.executable, "-m", f"tools.bench.{module}", *flags, "--rounds", 1, cwd=CHECKOUT)
+    rows = [row.split("|") for row in report.splitlines() if row.startswith("| ")]
+    return {cells[1].strip(): float(cells[2]) for cells in rows[1:]}
+
+
+def test_conversion_is_compared_with_both_of_the_peers_steps(wide):
+    converter = shlex.join([*GGSMITH, "convert"])
+    figures = figures_of(
+        "conversion", "--llama-quantize", stock_tool("llama-quantize"), "--peer-converter", converter, "--model", wide
     )
-    figures = {cells[1].strip(): float(cells[2]) for cells in (row.split("|") for row in report.splitlines()[4:-2])}
-    ratio = figures["Checkpoint to Q4_K_M, s"] / figures["llama-quantize from F16, s"]
-    assert figures["Conversion time / llama-quantize's"] == pytest.approx(ratio, rel=0.02)
+    peer = figures["Peer's converter, s"] + figures["llama-quantize from F16, s"]
+    assert figures["Speed / peer's"] == pytest.approx(peer / figures["Checkpoint to Q4_K_M, s"], rel=0.02)
+
+
+def test_the_engines_shares_follow_from_its_rates_and_the_ceilings(build, tiny_as):
+    flags = [tiny_as("f16"), "--peer-bench", stock_tool("llama-bench"), "--prompt", 16, "--generate", 2, "--threads", 1]
+    figures = figures_of("engine", *flags, "--peer-run", build / "bin/ggsmith-run")
+    read = figures["f16: generation, tokens/s"] * work_per_token(ggsmith.inspect(tiny_as("f16"))).generation_bytes
+    share = read / figures["Memory ceiling, GB/s"] / 1e7
+    assert figures["f16: generation, % of the ceiling"] == pytest.approx(share, rel=0.02)
     assert len(figures) == 12 and min(figures.values()) > 0
+    assert "f16: prompt after 32 / peer's" in figures_of("engine", *flags, "--depth", 32)
+
+
+def test_both_engines_diverge_alike_from_the_source(wide, wide_as, tmp_path, capsys):
+    (text := tmp_path / "text").write_text(PROSE * 4)
+    peer = f"{stock_tool('llama-perplexity')} -ub 16 -t 1"
+    divergence.main(
+        [str(wide), str(text), str(wide_as("q4_0")), "--peer-perplexity", peer, "--length", "64", "--chunks", "2"]
+    )
+    ours, _, ratio = map(float, capsys.readouterr().out.splitlines()[-1].split("|")[2:5])
+    assert 1e-3 < ours < 0.1 and ratio == pytest.approx(1, abs=0.02)
 
 
 def test_each_variant_that_runs_here_is_compared_with_the_baseline(tiny_as):

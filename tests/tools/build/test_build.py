@@ -68,7 +68,7 @@ def test_ccache_gets_the_compiles(tmp_path):
 def test_gcc_gives_the_same_bytes_in_another_folder_even_with_debugging_information(tmp_path):
     folders = [copy_checkout(tmp_path / name) for name in ("one", "the $other one")]
     for folder in folders:
-        assert scons("variants=haswell", "CFLAGS=-g -Og", cwd=folder).returncode == 0
+        assert scons("variants=x64", "CFLAGS=-g -Og", cwd=folder).returncode == 0
     first, second = ({p.name: p.read_bytes() for p in folder.glob("build/[bl]i[nb]/*ggsmith*")} for folder in folders)
     assert len(first) == 5 and first == second
 
