@@ -9,15 +9,8 @@
 #include "format/blocks.h"
 
 /* A quad is four codes, a run is 32, and a span is 256, or what is left at the end of a row. */
-enum {
-    RUN = 32,
-    QUADS = RUN / 4,
-    SPAN_RUNS = 8,
-    SPAN = RUN * SPAN_RUNS,
-    LARGEST_SPAN_BYTES = SPAN_RUNS * sizeof(gs_q8_0)
-};
-
-enum { CACHE_LINE = 64 };
+enum { RUN = 32, QUADS = RUN / 4, SPAN_RUNS = 8, SPAN = RUN * SPAN_RUNS };
+enum { LARGEST_SPAN_BYTES = SPAN_RUNS * sizeof(gs_q8_0), CACHE_LINE = 64 };
 
 /* For switch statements: `GS_EACH_QUANTIZED_TYPE(SPECIALIZE)` runs the file's CALL(type) with a constant type. */
 #define SPECIALIZE(type)                                                                                               \
@@ -28,8 +21,7 @@ GS_INLINE bool has_bytes(gs_type type) { return gs_layout_of(type).bits == 8; }
 GS_INLINE int groups_per_run(gs_type type) { return RUN / gs_layout_of(type).group; }
 
 /* What the kernels take off every code. Five-bit codes need that to fit 16 products in int16 (16 * 16 * 127 < 32768),
- * so the types that have no zero of their own get one, and their mins make up for it. VNNI needs bytes unsigned.
- */
+ * so the types that have no zero of their own get one, and their mins make up for it. VNNI needs bytes unsigned. */
 GS_INLINE int kernel_zero(gs_type type) {
     return HAS_VNNI && has_bytes(type) ? 128 : gs_layout_of(type).bits == 5 ? 16 : gs_layout_of(type).zero;
 }
@@ -99,13 +91,16 @@ GS_INLINE void decode_heads(gs_type type, lane_blocks b, block_heads *heads) {
         if (layout.has_mins) s->base = layout.values == RUN ? second : -second * six_bits(head, 1, run);
         if (layout.has_mins && kernel_zero(type)) s->base += s->scale[0] * (float)kernel_zero(type);
     }
-    if (type == GS_Q6_K)
-        load_32_bytes(b, offsetof(gs_q6_k, high), high), load_32_bytes(b, offsetof(gs_q6_k, high[1]), high + QUADS);
-    else if (type == GS_Q5_K) load_32_bytes(b, offsetof(gs_q5_k, high), high);
-    else if (layout.bits ==
-             5) /* the swaps move value i's bit into byte i % 4, at a place that depends only on its quad */
-        *high =
-            swap_bits(swap_bits(layout.has_mins ? head[1] : head[0] >> 16 | head[1] << 16, 0xcccc, 14), 0xaa00aa, 7);
+    if (type == GS_Q6_K) {
+        load_32_bytes(b, offsetof(gs_q6_k, high[0]), high);
+        load_32_bytes(b, offsetof(gs_q6_k, high[1]), high + QUADS);
+    } else if (type == GS_Q5_K) {
+        load_32_bytes(b, offsetof(gs_q5_k, high), high);
+    } else if (layout.bits == 5) {
+        /* The swaps move value i's bit into byte i % 4, at a place that depends only on its quad. */
+        const wide_bits in_order = layout.has_mins ? head[1] : head[0] >> 16 | head[1] << 16;
+        *high = swap_bits(swap_bits(in_order, 0xcccc, 14), 0xaa00aa, 7);
+    }
 }
 
 /* A block of 256 has four pairs of runs, each in the low and the high nibbles of the same bytes. */
@@ -138,9 +133,8 @@ GS_INLINE wide_bits decode_quad(gs_type type, const packed_quads *from, int side
     if (has_bytes(type)) return low ^ kernel_zero(type) * 0x01010101u;
     const wide_bits nibbles = bit_field(low, 4 * (runs_per_block(type) > 1 ? side : q / 4), 4, 0);
     if (type == GS_Q6_K) return nibbles | bit_field(from->high[q % 4], 4 * side, 2, 4);
-    return gs_layout_of(type).bits == 5
-               ? nibbles | bit_field(from->high[q % 4], type == GS_Q5_K ? side : q % 2 * 4 + q / 2, 1, 4)
-               : nibbles;
+    if (type == GS_Q5_K) return nibbles | bit_field(from->high[q % 4], side, 1, 4);
+    return gs_layout_of(type).bits == 5 ? nibbles | bit_field(from->high[q % 4], q % 2 * 4 + q / 2, 1, 4) : nibbles;
 }
 
 /* LANES values of a float type, from value `at` on. */
