@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <string.h>
+#include <time.h>
 
 #include "base/error.h"
 #include "base/memory.h"
@@ -10,14 +11,17 @@
 #include "base/system.h"
 #include "ggsmith.h"
 
-/* A waiting thread spins for a few microseconds, then offers its core for about a millisecond, then sleeps. The
- * middle stage keeps more threads than cores from collapsing, and spans the pause between two generated tokens. */
-enum { SPINS = 200, YIELDS = 3000 };
+/* A waiting thread spins for a few microseconds, then offers its core for a while, then sleeps. The middle stage keeps
+ * more threads than cores from collapsing, and spans the pause between two generated tokens. But a busy program beside
+ * ours keeps an offered core for a whole time slice, so once that happens the stage is left out for some time. */
+enum { SPINS = 200, OFFERING_MICROSECONDS = 1000, WARY_MICROSECONDS = 50000 };
 
 struct gs_team {
     alignas(64) atomic_int arrived;
     alignas(64) atomic_uint barriers_passed;
     alignas(64) atomic_int count, sleepers;
+    atomic_llong wary_until;
+    bool is_crowded; /* with more threads than cores, it is our own that keep an offered one */
     pthread_mutex_t lock;
     pthread_cond_t wake;
     gs_job *job; /* NULL tells the threads to end */
@@ -35,11 +39,22 @@ static void relax(void) {
 #endif
 }
 
+static long long microseconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000LL + time.tv_nsec / 1000;
+}
+
 static void await_release(gs_team *team, unsigned passed) {
-    for (int i = 0; i < SPINS + YIELDS; i++) {
+    for (int i = 0; i < SPINS; i++, relax())
         if (team->barriers_passed != passed) return;
-        if (i < SPINS) relax();
-        else sched_yield();
+    for (long long now = microseconds(), end = now + OFFERING_MICROSECONDS * (team->is_crowded ? team->count : 1);
+         now < end && now > team->wary_until;) {
+        const long long offered = now;
+        sched_yield();
+        now = microseconds();
+        if (now - offered > OFFERING_MICROSECONDS && !team->is_crowded) team->wary_until = now + WARY_MICROSECONDS;
+        if (team->barriers_passed != passed) return;
     }
     pthread_mutex_lock(&team->lock);
     team->sleepers++;
@@ -93,7 +108,11 @@ gs_team *gs_team_create(int count) {
         gs_arena_free(&arena);
         return NULL;
     }
-    *team = (gs_team){.count = count, .workers = workers, .threads = threads, .arena = arena};
+    *team = (gs_team){.count = count,
+                      .is_crowded = count > gs_default_threads(),
+                      .workers = workers,
+                      .threads = threads,
+                      .arena = arena};
     pthread_mutex_init(&team->lock, NULL);
     pthread_cond_init(&team->wake, NULL);
     for (int i = 0; i < count; i++) {
