@@ -19,7 +19,7 @@ void gs_unmap_file(gs_mapping *mapping);
 /* `root` stands before Linux's /sys and /proc, for the tests. */
 int gs_usable_cores(const char *root);
 
-/* A hint, for memory that fills from its start. */
+/* A hint. Touching one byte may then take 2 MB. */
 void gs_prefer_huge_pages(void *memory, size_t bytes);
 
 /* A POSIX extended regular expression. One that cannot be made writes its cause, and sets no error. */

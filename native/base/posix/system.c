@@ -19,6 +19,7 @@ static bool map_descriptor(gs_mapping *mapping, int descriptor, const char *path
     void *bytes = mmap(NULL, status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
     if (bytes == MAP_FAILED)
         return gs_fail("%s: cannot be mapped: %s. Copy it to a local disk.", path, strerror(errno));
+    gs_prefer_huge_pages(bytes, status.st_size); /* it decides how the parts that are not cached yet are read */
     *mapping = (gs_mapping){bytes, status.st_size};
     return true;
 }
