@@ -88,7 +88,7 @@ def _at_depth(args: argparse.Namespace, file: Path) -> Figures:
     flags = ["-p", args.prompt, "-d", args.depth]
     if args.peer_sweep:
         sizes = ["-c", args.depth + args.prompt, "-ub", args.prompt, "-n", args.generate, "-t", args.threads]
-        sweep = run(*shlex.split(args.peer_sweep), "-m", file, *sizes, "--output-format", "jsonl").output
+        sweep = run(*shlex.split(args.peer_sweep), "-m", file, *sizes, "--output-format", "jsonl").log
         peers = [float(re.findall(rf'"speed_{work}": ([\d.]+)', sweep)[-1]) for work in ("pp", "tg")]
     else:
         peers, _ = _bench(shlex.split(args.peer_bench), file, args, *flags)

@@ -18,6 +18,7 @@ MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 @dataclass(frozen=True)
 class Run:
     output: str
+    log: str
     seconds: float
     cpu_seconds: float  # with its children's
     peak_bytes: int
@@ -33,12 +34,12 @@ def run(*command: object) -> Run:
             sys.exit(f"error: {words[0]}: {error.strerror}. Check the path.")
         _, process.returncode, usage = os.wait4(process.pid, 0)
         seconds = time.monotonic() - start
-        stream = log if process.returncode else output
-        stream.seek(0)
-        text = stream.read().decode(errors="replace")
+        output.seek(0)
+        log.seek(0)
+        text, logged = (stream.read().decode(errors="replace") for stream in (output, log))
     if process.returncode:
-        sys.exit(f"error: {shlex.join(words)} failed:\n{text[-2000:]}")
-    return Run(text, seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+        sys.exit(f"error: {shlex.join(words)} failed:\n{logged[-2000:]}")
+    return Run(text, logged, seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
 
 
 def folder_of(model: str) -> Path:
