@@ -282,8 +282,7 @@ static int run_model(settings *s, test *t, int done) {
 static gs_model *open_checked(const settings *s, const char *path) {
     gs_model *model = gs_model_open(path);
     require(model);
-    static test t;
-    t.model = model;
+    test t = {.model = model};
     const bool has_several = s->models.count > 1 || choose_placement(s, 1, &t);
     for (int p = 0; has_several && s->shows_placement && choose_placement(s, p, &t); p++) gs_placement_free(place(&t));
     for (int c = 0; choose_context(s, c, &t); c++) {

@@ -6,16 +6,14 @@ Run it from the checkout, with ggsmith installed: python -m tools.bench.conversi
 import argparse
 import math
 import shlex
-import sys
 import tempfile
 from pathlib import Path
 
 import gguf
 import numpy as np
+from huggingface_hub import snapshot_download
 
-from .rounds import CHECKOUT, MODEL, folder_of, positive, print_table, run
-
-GGSMITH = [sys.executable, "-m", "ggsmith"]
+from .rounds import CHECKOUT, GGSMITH, positive, print_table, run
 
 
 def weight_error(source: Path, quantized: Path) -> float:
@@ -54,11 +52,13 @@ def main() -> None:
     parser.add_argument(
         "--peer-converter", metavar="COMMAND", help="runs convert_hf_to_gguf.py; else it is not counted"
     )
-    parser.add_argument("--model", default=MODEL, help="a folder or a hub id")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a folder or a hub id")
     for name, default in (("threads", 2), ("rounds", 3)):
         parser.add_argument(f"--{name}", type=positive, default=default, help="default %(default)s")
     args = parser.parse_args()
-    source = folder_of(args.model)
+    source = Path(args.model)
+    if not source.is_dir():  # the peer's converter takes only a folder
+        source = Path(snapshot_download(args.model, allow_patterns=["*.json", "*.safetensors"]))
     with tempfile.TemporaryDirectory(dir=CHECKOUT / "build") as folder:
         f16, ours, theirs = (Path(folder, f"{name}.gguf") for name in ("f16", "ours", "theirs"))
         run(*GGSMITH, "convert", source, "-o", f16, "--type", "f16")  # also warms the file cache

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 import ggsmith
 
-from .rounds import folder_of, positive, run
+from .rounds import positive, run
 
 Floats = NDArray[np.float32]
 
@@ -55,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
     for name, default in (("chunks", 8), ("length", 128)):
         parser.add_argument(f"--{name}", type=positive, default=default, help="default %(default)s")
     args = parser.parse_args(arguments)
-    source = transformers.AutoModelForCausalLM.from_pretrained(folder_of(args.model), dtype=torch.float32)
+    source = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     scored = slice(args.length // 2, -1)
     print("| File | Ours | Peer's | Ours / peer's |\n|---|---:|---:|---:|")
     for file in args.files:

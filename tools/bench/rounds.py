@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GGSMITH = [sys.executable, "-m", "ggsmith"]
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,6 @@ def run(*command: object) -> Run:
     if process.returncode:
         sys.exit(f"error: {shlex.join(words)} failed:\n{logged[-2000:]}")
     return Run(text, logged, seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
-
-
-def folder_of(model: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    return Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
 
 
 def positive(text: str) -> int:

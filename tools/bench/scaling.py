@@ -7,7 +7,6 @@ import argparse
 import json
 import math
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import ml_dtypes
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from .rounds import CHECKOUT, positive, print_table, run
+from .rounds import CHECKOUT, GGSMITH, positive, print_table, run
 
 TOKENIZER, VOCAB, HEAD_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152, 64
 NOISE_VALUES = 1 << 20
@@ -58,7 +57,7 @@ def _save(folder: Path, width: int, layers: int) -> None:
 
 
 def _round(folder: Path, threads: int) -> dict[str, float]:
-    command = [sys.executable, "-m", "ggsmith", "convert", "-t", threads, "-o", folder / "out.gguf"]
+    command = [*GGSMITH, "convert", "-t", threads, "-o", folder / "out.gguf"]
     runs = []
     for name in ("small", "large"):
         runs.append(run(*command, folder / name))
