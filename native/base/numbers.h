@@ -17,6 +17,10 @@
 #define GS_ANYWHERE static inline
 #endif
 
+typedef struct {
+    int32_t first, end;
+} gs_range;
+
 typedef uint16_t gs_half; /* IEEE binary16 */
 
 #define GS_HALF_MAX 65504.0f

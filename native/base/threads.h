@@ -4,6 +4,8 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 
+#include "base/numbers.h"
+
 enum { GS_MAX_THREADS = 1024 };
 
 typedef struct gs_team gs_team;
@@ -18,10 +20,6 @@ typedef struct gs_worker {
     alignas(64) int phase;     /* flips at each barrier */
     atomic_int tasks_taken[2]; /* from this worker's share, by phase */
 } gs_worker;
-
-typedef struct {
-    int first, end;
-} gs_range;
 
 /* This worker's part of an even, contiguous split. */
 static inline gs_range gs_share(const gs_worker *worker, int items) {

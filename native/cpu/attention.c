@@ -10,7 +10,7 @@ typedef struct {
     float q[QUERIES * GS_MAX_HEAD_SIZE], out[QUERIES * GS_MAX_HEAD_SIZE]; /* [query][width] */
     float scores[QUERIES][PAGE], expanded[PAGE * GS_MAX_HEAD_SIZE];
     float highest[QUERIES], total[QUERIES]; /* the softmax so far: out is a sum weighted by e^(score - highest) */
-    gs_seen visible[QUERIES];               /* the cached tokens that the query may see */
+    gs_range visible[QUERIES];              /* the cached tokens that the query may see */
 } queries;
 
 void gs_measure_attention(gs_frame *frame) {
@@ -43,7 +43,7 @@ GS_INLINE void multiply_by(const page_layout *p, int side, const uint8_t *page, 
 
 /* Turns a page's scores into weights, and rescales what came before if the highest score has risen. */
 static void weigh_scores(queries *w, int query, int page_start, int width) {
-    const gs_seen visible = w->visible[query];
+    const gs_range visible = w->visible[query];
     float *scores = w->scores[query];
     vfloat top = splat(w->highest[query]), total = splat(0);
     for (int i = 0; i < PAGE && (visible.first > page_start || visible.end < page_start + PAGE); i += LANES) {

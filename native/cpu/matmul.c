@@ -53,7 +53,7 @@ static void prepare_operands(job *j, gs_worker *worker) {
 
 static void multiply_part(const job *j, int part, int first, int count, float (*sums)[PANEL_ROWS]) {
     const gs_matrix *matrix = &j->step->parts[part];
-    const bool is_along = j->tokens <= 2 ? goes_along_rows(matrix->type) : gs_is_float(matrix->type);
+    const bool is_along = j->tokens <= 2 && goes_along_rows(matrix->type);
     (j->tokens > FEW_TOKENS ? gs_multiply_panel
      : is_along             ? gs_multiply_rows
                             : gs_multiply_lanes)(matrix, first, count, &j->operands[part], sums);

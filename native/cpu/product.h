@@ -1,4 +1,8 @@
-/* Products of a weight matrix with a batch of tokens, a few rows at a time. */
+/* Products of a weight matrix with a batch of tokens, a few rows at a time.
+ *
+ * The three kernels round alike, so that a token's result does not depend on its batch. One sum goes along a row. With
+ * floats it takes the values in order. Otherwise it takes each span's runs, in the order of run_in_turn, and then their
+ * bases. A run adds its groups' dots times their scales, and all of that times the activations' scale. */
 #pragma once
 
 #include "cpu/decode.h"
@@ -28,9 +32,11 @@ GS_INLINE int padded_tokens(int tokens) { return tokens > 1 ? GS_ROUND_UP(tokens
 
 /* Two tokens do not repay turning rows into lanes, unless that brings wider vectors to codes of four bits. */
 GS_INLINE bool goes_along_rows(gs_type type) {
-    return gs_is_float(type) || type == GS_Q8_0 || type == GS_Q6_K ||
-           (WIDE_LANES == LANES && (type == GS_Q4_0 || type == GS_Q4_K));
+    return type == GS_Q8_0 || type == GS_Q6_K || (WIDE_LANES == LANES && (type == GS_Q4_0 || type == GS_Q4_K));
 }
+
+/* The order in which a span's runs are decoded. */
+GS_INLINE int run_in_turn(gs_type type, int turn) { return type == GS_Q6_K ? run_of(type, turn / 2, turn % 2) : turn; }
 
 #define gs_quantize_token PER_VARIANT(gs_quantize_token)
 #define gs_multiply_rows PER_VARIANT(gs_multiply_rows)

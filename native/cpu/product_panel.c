@@ -73,29 +73,33 @@ static __attribute__((noinline)) void unpack_span(gs_type type, lane_blocks b, i
 
 typedef tile_float tile_sums[TILE_TOKENS][TILE_VECTORS];
 
-/* Adds one group of a run: in integers first, and then by the scales of both sides. */
-GS_INLINE void add_group(gs_type type, const tile_run *w, const activations *a, int run, int group, tile_sums sums) {
+/* Adds one run: in integers first, and then by the scales of both sides. */
+GS_INLINE void add_run(gs_type type, const tile_run *w, const activations *a, int run, tile_sums sums) {
     const int quads = QUADS / groups_per_run(type);
-    const int8_t *tokens[TILE_TOKENS];
-    tile_partial dots[TILE_TOKENS][TILE_VECTORS];
-    EACH_IN_TILE(tokens[t] = a[t].codes + run * RUN + group * quads * 4;
-                 dots[t][v] = tile_splat_partial(kernel_zero(type) ? a[t].start[group][run] : 0))
-    tile_add_dots(dots, w->codes + group * quads, quads, tokens, has_bytes(type));
-    EACH_IN_TILE(const tile_float scale = tile_load(w->scale[group] + v * TILE_LANES) * a[t].scale[run];
-                 sums[t][v] = tile_multiply_add(tile_finish(dots[t][v], has_bytes(type)), scale, sums[t][v]))
+    tile_sums scaled;
+    GS_UNROLL
+    for (int group = 0; group < groups_per_run(type); group++) {
+        const int8_t *tokens[TILE_TOKENS];
+        tile_partial dots[TILE_TOKENS][TILE_VECTORS];
+        EACH_IN_TILE(tokens[t] = a[t].codes + run * RUN + group * quads * 4;
+                     dots[t][v] = tile_splat_partial(kernel_zero(type) ? a[t].start[group][run] : 0))
+        tile_add_dots(dots, w->codes + group * quads, quads, tokens, has_bytes(type));
+        EACH_IN_TILE(const tile_float dot = tile_finish(dots[t][v], has_bytes(type)),
+                     scale = tile_load(w->scale[group] + v * TILE_LANES);
+                     scaled[t][v] = group ? tile_multiply_add(dot, scale, scaled[t][v]) : dot * scale)
+    }
+    EACH_IN_TILE(sums[t][v] = tile_multiply_add(scaled[t][v], tile_splat(a[t].scale[run]), sums[t][v]))
 }
 
 GS_INLINE void add_tile(gs_type type, bool has_mins, const tile_run *w, int runs, const activations *a, float *out) {
     tile_sums sums;
     EACH_IN_TILE(sums[t][v] = tile_load(out + t * PANEL_ROWS + v * TILE_LANES))
+    for (int turn = 0; turn < runs; turn++)
+        add_run(type, w + run_in_turn(type, turn), a, run_in_turn(type, turn), sums);
     /* Every value of a run has the same base, so the bases are a small product of their own, with the runs' totals. */
     for (int run = 0; has_mins && run < runs; run++) {
         EACH_IN_TILE(sums[t][v] = tile_multiply_add(tile_load(w[run].base + v * TILE_LANES),
                                                     tile_splat(a[t].total[run]), sums[t][v]))
-    }
-    for (int run = 0; run < runs; run++) {
-        GS_UNROLL
-        for (int group = 0; group < groups_per_run(type); group++) add_group(type, w + run, a, run, group, sums);
     }
     EACH_IN_TILE(tile_store(out + t * PANEL_ROWS + v * TILE_LANES, sums[t][v]))
 }

@@ -1,8 +1,11 @@
-/* Products that go along each row: one or two tokens with the commonest quantized types, or a few with floats. */
+/* Products that go along each row: one or two tokens with the commonest quantized types. */
+#include <stdalign.h>
+
 #include "cpu/product.h"
 
 /* The file is mapped in small pages, and the CPU's own prefetcher stops at the end of each. */
 enum { PREFETCH_BYTES = 8192, RUN_VECTORS = RUN / VECTOR_BYTES };
+enum { MOST_SPANS = 64 }; /* of a row at a time */
 
 GS_INLINE void prefetch_ahead(const uint8_t *at, int bytes) {
     GS_UNROLL
@@ -49,8 +52,8 @@ GS_INLINE span_scales scales_of(gs_type type, const uint8_t *span, int first, in
         {first < runs ? gather_halves(span + first * block_bytes, block_bytes, runs - first) : splat(0)}};
 }
 
-/* Adds LANES runs of a span, one to a lane. */
-GS_INLINE vfloat add_runs(gs_type type, const uint8_t *span, int first, int runs, const activations *a, vfloat sum) {
+/* LANES runs of a span, one to a lane, as far as the weights' own scales go. */
+GS_INLINE void weigh_runs(gs_type type, const uint8_t *span, int first, int runs, const activations *a, float *terms) {
     const bool bytes = has_bytes(type);
     const span_scales scales = scales_of(type, span, first, runs);
     partial pieces[8], halves[2];
@@ -69,58 +72,70 @@ GS_INLINE vfloat add_runs(gs_type type, const uint8_t *span, int first, int runs
         const vfloat dot = to_float(finish_partial(halves[g], bytes));
         scaled = g ? multiply_add(dot, scales.scale[g], scaled) : dot * scales.scale[g];
     }
-    sum = multiply_add(scaled, load(a->scale + first), sum);
-    return gs_layout_of(type).has_mins ? multiply_add(scales.base, load(a->total + first), sum) : sum;
+    store(terms + first, scaled);
+    if (gs_layout_of(type).has_mins) store(terms + SPAN_RUNS + first, scales.base);
 }
 
-GS_INLINE vfloat add_span(gs_type type, const uint8_t *span, int runs, const activations *a, vfloat sum) {
+GS_INLINE int terms_per_span(gs_type type) { return SPAN_RUNS << gs_layout_of(type).has_mins; }
+
+GS_INLINE void weigh_span(gs_type type, const uint8_t *span, int runs, const activations *a, float *terms) {
     prefetch_ahead(span, gs_bytes_of(type, SPAN));
     GS_UNROLL
-    for (int first = 0; first < SPAN_RUNS; first += LANES) sum = add_runs(type, span, first, runs, a, sum);
+    for (int first = 0; first < SPAN_RUNS; first += LANES) weigh_runs(type, span, first, runs, a, terms);
+}
+
+GS_INLINE void weigh_row(gs_type type, const uint8_t *row, int columns, const activations *a, int step, float *terms) {
+    for (; columns >= SPAN; columns -= SPAN, row += gs_bytes_of(type, SPAN), a += step, terms += terms_per_span(type))
+        weigh_span(type, row, SPAN_RUNS, a, terms);
+    if (gs_layout_of(type).values < SPAN && columns) weigh_span(type, row, columns / RUN, a, terms);
+}
+
+/* The terms turn to a row in each lane, to be added in the order that the other kernels have. */
+GS_INLINE wide_float add_terms(gs_type type, const float *terms, int spans, const activations *a, int step,
+                               wide_float sum) {
+    const int each = terms_per_span(type);
+    for (int span = 0; span < spans; span++, a += step) {
+        GS_UNROLL
+        for (int first = 0; first < each; first += 4) {
+            wide_bits four[4];
+            load_words((const uint8_t *)(terms + span * each + first), spans * each * sizeof *terms, four);
+            GS_UNROLL
+            for (int i = 0; i < 4; i++) {
+                const int run = run_in_turn(type, (first + i) % SPAN_RUNS);
+                const float factor = first < SPAN_RUNS ? a->scale[run] : a->total[run];
+                sum = wide_multiply_add((wide_float)four[run % 4], factor - (wide_float){0}, sum);
+            }
+        }
+    }
     return sum;
 }
 
-GS_INLINE vfloat quantized_row(gs_type type, const uint8_t *row, int columns, const activations *a, int step) {
-    vfloat sum = {0};
-    for (; columns >= SPAN; columns -= SPAN, row += gs_bytes_of(type, SPAN), a += step)
-        sum = add_span(type, row, SPAN_RUNS, a, sum);
-    return gs_layout_of(type).values < SPAN && columns ? add_span(type, row, columns / RUN, a, sum) : sum;
-}
-
-GS_INLINE vfloat float_row(gs_type type, const uint8_t *row, int columns, const float *values) {
-    enum { CHAINS = 4 }; /* independent sums, to cover the latency of an addition */
-    vfloat chains[CHAINS] = {0};
-    int at = 0;
-    for (; at + CHAINS * LANES <= columns; at += CHAINS * LANES) {
-        prefetch_ahead(row + gs_bytes_of(type, at), gs_bytes_of(type, CHAINS * LANES));
-        GS_UNROLL
-        for (int i = 0; i < CHAINS; i++)
-            chains[i] =
-                multiply_add(decode_floats(type, row, at + i * LANES), load(values + at + i * LANES), chains[i]);
-    }
-    for (; at < columns; at += LANES)
-        chains[0] = multiply_add(decode_some_floats(type, row, at, columns - at), load_some(values + at, columns - at),
-                                 chains[0]);
-    return (chains[0] + chains[1]) + (chains[2] + chains[3]);
-}
-
 GS_INLINE void multiply(gs_type type, const gs_matrix *matrix, int first, int count, const operand *x,
-                        float (*out)[PANEL_ROWS]) {
-    const int columns = matrix->columns;
-    for (int i = 0; goes_along_rows(type) && i < count; i++) {
-        const uint8_t *row = matrix->data + (first + i) * gs_bytes_of(type, columns);
-        for (int t = 0; t < x->tokens; t++)
-            out[t][i] = sum_of_lanes(
-                gs_is_float(type) ? float_row(type, row, columns, x->values + (size_t)t * columns)
-                                  : quantized_row(type, row, columns, x->quantized + t, padded_tokens(x->tokens)));
-    }
+                        float (*out)[PANEL_ROWS], float *terms) {
+    const size_t row_bytes = gs_bytes_of(type, matrix->columns);
+    const int step = padded_tokens(x->tokens);
+    for (int row = 0; goes_along_rows(type) && row < count; row += WIDE_LANES)
+        for (int t = 0; t < x->tokens; t++) {
+            wide_float sum = {0};
+            for (int at = 0; at < matrix->columns; at += MOST_SPANS * SPAN) {
+                const int columns = GS_MIN(matrix->columns - at, MOST_SPANS * SPAN), spans = GS_CEIL_DIV(columns, SPAN);
+                const activations *a = x->quantized + at / SPAN * step + t;
+                for (int i = 0; i < WIDE_LANES; i++) /* rows past `count` repeat the last one */
+                    weigh_row(type,
+                              matrix->data + (first + GS_MIN(row + i, count - 1)) * row_bytes + gs_bytes_of(type, at),
+                              columns, a, step, terms + i * spans * terms_per_span(type));
+                sum = add_terms(type, terms, spans, a, step, sum);
+            }
+            wide_store(out[t] + row, (wide_bits)sum);
+        }
 }
 
-#define CALL(type) multiply(type, matrix, first, count, x, sums)
+#define CALL(type) multiply(type, matrix, first, count, x, sums, terms)
 
 void gs_multiply_rows(const gs_matrix *matrix, int first, int count, const operand *x, float (*sums)[PANEL_ROWS]) {
+    alignas(CACHE_LINE) float terms[16 * MOST_SPANS * SPAN_RUNS]; /* 16 rows, or 8 with bases */
     switch (matrix->type) {
-        GS_EACH_FLOAT_TYPE(SPECIALIZE)
         GS_EACH_QUANTIZED_TYPE(SPECIALIZE)
+    default: break;
     }
 }

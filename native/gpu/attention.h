@@ -129,7 +129,7 @@ struct Attend : Cache {
     }
 
     /* Leaves the weights in the group's memory, and returns the factor for the sums so far. */
-    GS_DEVICE float weigh(Shared &shared, const Tile &tile, gs_seen seen, float (&scores)[EACH],
+    GS_DEVICE float weigh(Shared &shared, const Tile &tile, gs_range seen, float (&scores)[EACH],
                           Softmax &softmax) const {
         const int query = thread_index() / LANES, lane = thread_index() % LANES;
         float highest = softmax.highest, total = 0;
@@ -178,7 +178,7 @@ struct Attend : Cache {
         for (int first = first_query / group, last; first <= last_query / group; first = last + 1) {
             for (last = first; last < last_query / group && rows[last + 1].sequence == rows[first].sequence;) last++;
             const bool is_active = wanted == query && token >= first && token <= last;
-            const gs_seen seen = is_active ? gs_seen_by(&step, rows + token) : gs_seen{};
+            const gs_range seen = is_active ? gs_seen_by(&step, rows + token) : gs_range{};
             const int end = gs_seen_by(&step, rows + last).end;
             for (int key = gs_seen_by(&step, rows + first).first + group_z() * KEYS; key < end; key += splits * KEYS) {
                 const Tile tile = {place(rows[first].sequence, group_y(), key), key, GS_MIN(KEYS, end - key)};

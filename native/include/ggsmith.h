@@ -197,6 +197,10 @@ GS_API int64_t gs_tokenize_prompt(const gs_projector *projector, const gs_prompt
 GS_API bool gs_eval_prompt(gs_context *context, const gs_projector *projector, int32_t sequence,
                            const gs_prompt *prompt, size_t wanted, float *logits);
 
+/* The same for its tokens from `first` up to `end`. Only the views of a picture that those need are encoded. */
+GS_API bool gs_eval_prompt_part(gs_context *context, const gs_projector *projector, int32_t sequence,
+                                const gs_prompt *prompt, size_t first, size_t end, size_t wanted, float *logits);
+
 /* Sampling. The stages run in the order of these fields. */
 
 typedef struct {

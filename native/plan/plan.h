@@ -94,16 +94,12 @@ typedef struct {
 } gs_plan;
 
 typedef struct {
-    int32_t first, end;
-} gs_seen;
-
-typedef struct {
     int32_t token, sequence;
     int32_t index; /* order in the sequence: the place in the cache, and the causal mask */
     int32_t position[GS_POSITION_AXES];
-    bool is_long;                  /* its sequence has outgrown LongRoPE's short frequencies */
-    const float *embedding;        /* of a picture's token, in place of the table's row */
-    gs_seen groups[GS_SIGHTS - 1]; /* what a patch sees, for each sight past the first */
+    bool is_long;                   /* its sequence has outgrown LongRoPE's short frequencies */
+    const float *embedding;         /* of a picture's token, in place of the table's row */
+    gs_range groups[GS_SIGHTS - 1]; /* what a patch sees, for each sight past the first */
 } gs_row;
 
 /* One pass over the plan. */
@@ -118,10 +114,10 @@ static inline int gs_step_rows(const gs_step *step, const gs_batch *batch) {
 }
 
 /* The cached tokens that a row's attention covers. Neither end falls from one row of a sequence to the next. */
-GS_ANYWHERE gs_seen gs_seen_by(const gs_step *step, const gs_row *row) {
+GS_ANYWHERE gs_range gs_seen_by(const gs_step *step, const gs_row *row) {
     if (step->sight != GS_SEES_EARLIER) return row->groups[step->sight - 1];
     const int32_t end = row->index + 1;
-    return (gs_seen){step->window && step->window < end ? end - step->window : 0, end};
+    return (gs_range){step->window && step->window < end ? end - step->window : 0, end};
 }
 
 /* One of an expert's two products, as a step of its own: the gated one, or the one that follows it. */

@@ -127,7 +127,7 @@ static void attend(const gs_reference *state, const gs_step *step, const gs_row 
     const gs_attention *a = &state->plan->attention;
     for (int head = 0; head < a->heads; head++, q += a->head_size, out += a->head_size) {
         double total = 0, sums[GS_MAX_HEAD_SIZE] = {0};
-        const gs_seen seen = step->sight ? row->groups[step->sight - 1] : (gs_seen){0, row->index + 1};
+        const gs_range seen = step->sight ? row->groups[step->sight - 1] : (gs_range){0, row->index + 1};
         for (int index = seen.first; index < seen.end; index++) {
             if (step->window && row->index - index >= step->window) continue;
             const float *key = cached(state, step, row, index) + head / (a->heads / a->kv_heads) * a->head_size;

@@ -24,4 +24,8 @@ bool gs_check_projector(const gs_context *context, const gs_projector *projector
 bool gs_open_vision(gs_context *context, const gs_projector *projector, const gs_plan *plan, gs_extent extent,
                     gs_runner *runner);
 
+/* As gs_encode_image, but only the tokens in `wanted` are sure to be written. */
+bool gs_encode_tokens(gs_context *context, const gs_projector *projector, const gs_bitmap *image, gs_range wanted,
+                      float *embeddings);
+
 bool gs_are_finite(const float *values, size_t count);

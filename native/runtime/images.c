@@ -93,7 +93,7 @@ static int add_patches(const encoder *e, const view *v) {
     for (int top = 0; top < rows; top += window)
         for (int left = 0; left < columns; left += window) {
             const int width = GS_MIN(window, columns - left), tokens = width * GS_MIN(window, rows - top);
-            row.groups[1] = (gs_seen){row.index, row.index + tokens * merge * merge};
+            row.groups[1] = (gs_range){row.index, row.index + tokens * merge * merge};
             for (int token = 0; token < tokens; token++) {
                 const int x = left + token % width, y = top + token / width;
                 e->places[row.index / (merge * merge)] = y * columns + x;
@@ -170,30 +170,45 @@ static bool take_memory(encoder *e, gs_context *context) {
            (e->tokens = GS_NEW(&e->arena, float, (size_t)tokens * e->projector->model->width));
 }
 
-static bool encode_views(encoder *e, float *embeddings) {
-    const size_t width = e->projector->model->width, count = gs_token_count(e->processor, &e->arrangement);
-    for (size_t i = 0; e->processor->ends_rows && i < count; i++) /* those that no view fills */
+static bool is_wanted(const encoder *e, int index, gs_size grid, gs_range wanted) {
+    for (int i = 0; i < grid.width * grid.height; i++) {
+        const int place = place_of(e, index, grid, i);
+        if (place >= wanted.first && place < wanted.end) return true;
+    }
+    return false;
+}
+
+static bool encode_views(encoder *e, gs_range wanted, float *embeddings) {
+    const size_t width = e->projector->model->width;
+    wanted.end = GS_MIN(wanted.end, gs_token_count(e->processor, &e->arrangement));
+    for (int i = wanted.first; e->processor->ends_rows && i < wanted.end; i++) /* those that no view fills */
         memcpy(embeddings + i * width, e->projector->row_end, width * sizeof(float));
     for (int index = -1; index < gs_tile_count(&e->arrangement); index++) {
         const view v = view_of(e, index);
         const gs_size grid = gs_token_grid(e->processor, v.size);
+        if (!is_wanted(e, index, grid, wanted)) continue;
         if (!encode_view(e, &v)) return false;
         for (int i = 0; i < grid.width * grid.height; i++) {
             const int place = place_of(e, index, grid, e->places[i]);
             if (place >= 0) memcpy(embeddings + place * width, e->tokens + i * width, width * sizeof(float));
         }
     }
-    return gs_are_finite(embeddings, count * width) ||
+    return gs_are_finite(embeddings + wanted.first * width, (wanted.end - wanted.first) * width) ||
            gs_fail("%s: a picture's tokens are not finite, so its weights are damaged." GS_REMEDY_DAMAGED,
                    e->projector->file.path);
 }
 
-bool gs_encode_image(gs_context *context, const gs_projector *projector, const gs_bitmap *image, float *embeddings) {
-    if (!gs_check_projector(context, projector)) return false;
+bool gs_encode_tokens(gs_context *context, const gs_projector *projector, const gs_bitmap *image, gs_range wanted,
+                      float *embeddings) {
     encoder e;
-    const bool done = prepare(&e, projector, image) && take_memory(&e, context) && encode_views(&e, embeddings);
+    const bool done = prepare(&e, projector, image) && take_memory(&e, context) && encode_views(&e, wanted, embeddings);
     gs_runner_close(&e.tower);
     gs_runner_close(&e.head);
     gs_arena_free(&e.arena);
     return done;
+}
+
+bool gs_encode_image(gs_context *context, const gs_projector *projector, const gs_bitmap *image, float *embeddings) {
+    return gs_check_projector(context, projector) &&
+           gs_encode_tokens(context, projector, image, (gs_range){0, INT32_MAX}, embeddings);
 }

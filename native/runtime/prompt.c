@@ -108,42 +108,56 @@ int64_t gs_tokenize_prompt(const gs_projector *projector, const gs_prompt *promp
     return done ? (int64_t)l.count : -1;
 }
 
-static bool encode_images(layout *l, gs_context *context, gs_pictured *pictured) {
+/* `pictured` has an entry for each token of the prompt. */
+static bool encode_images(layout *l, gs_context *context, size_t first, size_t end, gs_pictured *pictured) {
     const size_t width = l->projector->model->width;
-    float *embeddings = gs_arena_alloc(&l->arena, l->image_tokens, width * sizeof(float));
     size_t at = 0;
     for (size_t number = 0; number < l->prompt->image_count; number++) {
         const gs_bitmap *image = &l->prompt->images[number];
         gs_image_shape shape;
-        if (!embeddings || !gs_measure_image(l->projector, image->width, image->height, &shape) ||
-            !gs_encode_image(context, l->projector, image, embeddings))
-            return false;
-        for (int i = 0; i < shape.tokens; i++, embeddings += width) {
+        if (!gs_measure_image(l->projector, image->width, image->height, &shape)) return false;
+        float *embeddings = gs_arena_alloc(&l->arena, shape.tokens, width * sizeof(float));
+        if (!embeddings) return false;
+        gs_range wanted = {0};
+        for (int i = 0; i < shape.tokens; i++) {
             while (l->ids[at] != GS_IMAGE_TOKEN) at++;
+            wanted.first += at < first, wanted.end += at < end;
             const int advance = i == shape.tokens - 1 ? GS_MAX(shape.columns, shape.rows) : 0;
-            pictured[at++] = (gs_pictured){embeddings, i / shape.columns, i % shape.columns, advance};
+            pictured[at++] = (gs_pictured){embeddings + i * width, i / shape.columns, i % shape.columns, advance};
         }
+        if (wanted.first < wanted.end && !gs_encode_tokens(context, l->projector, image, wanted, embeddings))
+            return false;
     }
     return true;
 }
 
-static bool evaluate(layout *l, gs_context *context, int32_t sequence, size_t wanted, float *logits) {
-    if (wanted > l->count)
-        return gs_fail("%zu rows of logits are wanted, but the prompt has %zu tokens.", wanted, l->count);
-    gs_input *inputs = GS_NEW(&l->arena, gs_input, l->count);
+static bool evaluate(layout *l, gs_context *context, int32_t sequence, size_t first, size_t end, size_t wanted,
+                     float *logits) {
+    if (first > end || end > l->count)
+        return gs_fail("tokens %zu to %zu are asked for, but the prompt has %zu.", first, end, l->count);
+    const size_t count = end - first;
+    if (wanted > count) return gs_fail("%zu rows of logits are wanted, but the prompt has %zu tokens.", wanted, count);
+    gs_input *inputs = GS_NEW(&l->arena, gs_input, count);
     gs_pictured *pictured = GS_NEW(&l->arena, gs_pictured, l->count);
     if (!inputs || !pictured) return false;
-    for (size_t i = 0; i < l->count; i++)
-        inputs[i] = (gs_input){GS_MAX(l->ids[i], 0), sequence, i >= l->count - wanted};
-    return gs_check_inputs(context, inputs, l->count, logits) && /* before the long work */
-           encode_images(l, context, pictured) && gs_eval_pictured(context, inputs, pictured, l->count, logits);
+    for (size_t i = 0; i < count; i++)
+        inputs[i] = (gs_input){GS_MAX(l->ids[first + i], 0), sequence, i >= count - wanted};
+    return gs_check_inputs(context, inputs, count, logits) && /* before the long work */
+           encode_images(l, context, first, end, pictured) &&
+           gs_eval_pictured(context, inputs, pictured + first, count, logits);
+}
+
+bool gs_eval_prompt_part(gs_context *context, const gs_projector *projector, int32_t sequence, const gs_prompt *prompt,
+                         size_t first, size_t end, size_t wanted, float *logits) {
+    layout l = {projector, .prompt = prompt};
+    const bool done = gs_check_projector(context, projector) && lay_out(&l) &&
+                      evaluate(&l, context, sequence, first, end, wanted, logits);
+    gs_arena_free(&l.arena);
+    return done;
 }
 
 bool gs_eval_prompt(gs_context *context, const gs_projector *projector, int32_t sequence, const gs_prompt *prompt,
                     size_t wanted, float *logits) {
-    layout l = {projector, .prompt = prompt};
-    const bool done =
-        gs_check_projector(context, projector) && lay_out(&l) && evaluate(&l, context, sequence, wanted, logits);
-    gs_arena_free(&l.arena);
-    return done;
+    const int64_t count = gs_tokenize_prompt(projector, prompt, NULL, 0);
+    return count >= 0 && gs_eval_prompt_part(context, projector, sequence, prompt, 0, count, wanted, logits);
 }

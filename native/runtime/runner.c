@@ -119,7 +119,7 @@ static bool run_on_device(gs_runner *r, const gs_step *step, int rows) {
     frame->count = rows, frame->longest = 0;
     if (step->kind == GS_STEP_ROPE || step->kind == GS_STEP_ATTENTION) frame->cache = r->caches[step->layer];
     for (int t = 0; step->kind == GS_STEP_ATTENTION && t < rows; t++) {
-        const gs_seen seen = gs_seen_by(step, &r->rows[t]);
+        const gs_range seen = gs_seen_by(step, &r->rows[t]);
         frame->longest = GS_MAX(frame->longest, seen.end - seen.first);
     }
     return (step->kind != GS_STEP_GATHER || step->by_position || send_embeddings(r, step->out)) &&

@@ -49,11 +49,15 @@ static void sink(candidate *heap, int32_t size, int32_t at, candidate item) {
     heap[at] = item;
 }
 
-/* Leaves the best `keep` at the front, best first. */
+/* Moves the best `keep` to the front, best first. */
 static void sort_best(candidate *all, int32_t count, int32_t keep) {
     for (int32_t i = keep / 2; i--;) sink(all, keep, i, all[i]);
     for (int32_t i = keep; i < count; i++)
-        if (is_worse(all[0], all[i])) sink(all, keep, 0, all[i]);
+        if (is_worse(all[0], all[i])) {
+            const candidate better = all[i];
+            all[i] = all[0];
+            sink(all, keep, 0, better);
+        }
     while (--keep) {
         candidate last = all[keep];
         all[keep] = all[0];
@@ -61,29 +65,43 @@ static void sort_best(candidate *all, int32_t count, int32_t keep) {
     }
 }
 
+/* The candidates that are left. Only the first `sorted` are in order, since a draw seldom goes far down. */
+typedef struct {
+    candidate *all;
+    int32_t count, sorted;
+} ranking;
+
+static candidate ranked(ranking *r, int32_t i) {
+    if (i >= r->sorted) sort_best(r->all, r->count, r->sorted = (int32_t)GS_MIN(16 * (i + 4LL), r->count));
+    return r->all[i];
+}
+
 /* Unnormalized: the best candidate has weight 1. */
-static double weight(const candidate *sorted, int32_t i, float temperature) {
-    return exp(((double)sorted[i].logit - sorted[0].logit) / temperature);
+static double weight(const ranking *r, candidate c, float temperature) {
+    return expf((c.logit - r->all->logit) / temperature);
 }
 
 /* The fewest of the best candidates that hold `share` of the probability. */
-static int32_t count_to_reach(const candidate *sorted, int32_t count, float temperature, double share) {
+static int32_t count_to_reach(ranking *r, float temperature, double share) {
     double total = 0, sum = 0;
-    for (int32_t i = 0; i < count; i++) total += weight(sorted, i, temperature);
+    for (int32_t i = 0; i < r->count; i++) total += weight(r, r->all[i], temperature);
     int32_t taken = 0;
-    do sum += weight(sorted, taken++, temperature);
-    while (taken < count && sum < share * total);
-    return taken;
+    do sum += weight(r, ranked(r, taken++), temperature);
+    while (taken < r->count && sum < share * total && r->all[taken - 1].logit > -INFINITY);
+    return taken - (r->all[taken - 1].logit == -INFINITY); /* rounding may leave the sum just short */
 }
 
 static int32_t draw(const gs_sampling *s, candidate *all, int32_t count, size_t turn) {
-    int32_t kept = s->temperature == 0 ? 1 : s->top_k ? GS_MIN(s->top_k, count) : count;
-    sort_best(all, count, kept);
-    if (kept == 1) return all[0].token;
-    if (s->top_p < 1) kept = count_to_reach(all, kept, 1, s->top_p);
-    while (kept > 1 && weight(all, kept - 1, 1) < s->min_p) kept--;
+    const int32_t top_k = s->temperature == 0 ? 1 : GS_MIN(s->top_k, count);
+    ranking r = {all, top_k ? top_k : count, top_k};
+    if (top_k) sort_best(all, count, top_k);
+    const int32_t best = ranked(&r, 0).token;
+    if (r.count == 1) return best;
+    if (s->top_p < 1) r.count = count_to_reach(&r, 1, s->top_p);
+    for (int32_t i = 1; s->min_p > 0 && i < r.count; i++)
+        if (weight(&r, ranked(&r, i), 1) < s->min_p) r.count = i;
     double uniform = (double)(gs_mix64(gs_mix64(s->seed) + (turn + 1) * 0x9e3779b97f4a7c15u) >> 11) * 0x1p-53;
-    return all[count_to_reach(all, kept, s->temperature, uniform) - 1].token;
+    return all[count_to_reach(&r, s->temperature, uniform) - 1].token;
 }
 
 int32_t gs_sample(const gs_sampling *sampling, const float *logits, int32_t vocab_size, const int32_t *history,
