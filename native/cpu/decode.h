@@ -58,9 +58,9 @@ GS_INLINE void load_32_bytes(lane_blocks b, size_t offset, wide_bits words[QUADS
 }
 
 /* `count` bits from bit `from` of each byte, moved to bit `to`. */
-#define BIT_FIELD(v, from, count, to)                                                                                  \
-    ((from > to ? v >> (from - to) : v << (to - from)) & (((1u << count) - 1) << to) * 0x01010101)
-GS_INLINE wide_bits bit_field(wide_bits v, int from, int count, int to) { return BIT_FIELD(v, from, count, to); }
+GS_INLINE wide_bits bit_field(wide_bits v, int from, int count, int to) {
+    return (from > to ? v >> (from - to) : v << (to - from)) & (((1u << count) - 1) << to) * 0x01010101;
+}
 
 /* The bits under the mask trade places with those that lie `distance` above them. */
 GS_INLINE wide_bits swap_bits(wide_bits v, uint32_t mask, int distance) {

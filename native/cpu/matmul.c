@@ -53,10 +53,11 @@ static void prepare_operands(job *j, gs_worker *worker) {
 
 static void multiply_part(const job *j, int part, int first, int count, float (*sums)[PANEL_ROWS]) {
     const gs_matrix *matrix = &j->step->parts[part];
-    const bool is_along = j->tokens <= 2 && goes_along_rows(matrix->type);
-    (j->tokens > FEW_TOKENS ? gs_multiply_panel
-     : is_along             ? gs_multiply_rows
-                            : gs_multiply_lanes)(matrix, first, count, &j->operands[part], sums);
+    /* The two kernels for floats round differently. A quantized model's routers keep to one. */
+    const bool may_be_router = matrix->type == GS_F32 && matrix->rows <= j->frame->plan->experts;
+    (j->tokens > FEW_TOKENS || may_be_router ? gs_multiply_panel
+     : gs_is_float(matrix->type)             ? gs_multiply_rows
+                                             : gs_multiply_lanes)(matrix, first, count, &j->operands[part], sums);
     for (int t = 0; matrix->bias && t < j->tokens; t++)
         for (int i = 0; i < count; i++) sums[t][i] += matrix->bias[first + i];
 }

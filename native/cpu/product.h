@@ -1,8 +1,9 @@
 /* Products of a weight matrix with a batch of tokens, a few rows at a time.
  *
- * The three kernels round alike, so that a token's result does not depend on its batch. One sum goes along a row. With
- * floats it takes the values in order. Otherwise it takes each span's runs, in the order of run_in_turn, and then their
- * bases. A run adds its groups' dots times their scales, and all of that times the activations' scale. */
+ * With quantized weights the two kernels round alike, so a token's result does not depend on its batch. A last bit
+ * would matter, because the next product rounds its input to 8 bits. One sum takes each span's runs, in the order of
+ * run_in_turn, and then their bases. A run adds up its groups' dots times their scales, and then takes its activations'
+ * scale. */
 #pragma once
 
 #include "cpu/decode.h"
@@ -30,11 +31,6 @@ typedef struct {
 
 GS_INLINE int padded_tokens(int tokens) { return tokens > 1 ? GS_ROUND_UP(tokens, TILE_TOKENS) : tokens; }
 
-/* Two tokens do not repay turning rows into lanes, unless that brings wider vectors to codes of four bits. */
-GS_INLINE bool goes_along_rows(gs_type type) {
-    return type == GS_Q8_0 || type == GS_Q6_K || (WIDE_LANES == LANES && (type == GS_Q4_0 || type == GS_Q4_K));
-}
-
 /* The order in which a span's runs are decoded. */
 GS_INLINE int run_in_turn(gs_type type, int turn) { return type == GS_Q6_K ? run_of(type, turn / 2, turn % 2) : turn; }
 
@@ -49,7 +45,7 @@ void gs_quantize_token(gs_type type, int columns, const operand *x, int token, a
 /* sums[token][i] = row `first` + i times the token, for i below `count`. The rest of sums[padded_tokens] is scratch. */
 typedef void product(const gs_matrix *matrix, int first, int count, const operand *x, float (*sums)[PANEL_ROWS]);
 
-/* For generation, which waits on memory: each row is read once, in place. */
+/* For generation, which waits on memory: each row is read once, in place. Floats, and quantized types. */
 product gs_multiply_rows, gs_multiply_lanes;
 
 /* For prompts, which wait on arithmetic: a panel of rows is unpacked once, for all tokens. */

@@ -1,6 +1,8 @@
-/* Products for a few tokens, with a row in each lane. Weights go from the file's layout through registers to
+/* Quantized products for a few tokens, with a row in each lane. Codes go from the file's layout through registers to
  * all the tokens, and no sum across lanes is left. */
 #include "cpu/product.h"
+
+enum { SCOUT_BYTES = 16384 }; /* one line is fetched this much further on, so that its page is known in time */
 
 /* For each token t and each side of a pair. `own` is the run's number in its block, and `run` that in the span. */
 #define EACH_DOT(...)                                                                                                  \
@@ -44,17 +46,12 @@ GS_INLINE void add_bases(const wide_float *bases, int runs, const activations *a
 }
 
 /* Memory likes one stream better than a stream for each lane, so the next rows are fetched front to back meanwhile. */
-GS_INLINE void prefetch_next_rows(uintptr_t *ahead, int bytes) {
-    GS_UNROLL
-    for (int i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(*ahead + i), 0, 2);
-    *ahead += bytes;
-}
-
-GS_INLINE void quantized_lanes(gs_type type, int tokens, const gs_matrix *matrix, int first, int count,
-                               const activations *a, wide_float *sums) {
+GS_INLINE void multiply_lanes(gs_type type, int tokens, const gs_matrix *matrix, int first, int count,
+                              const activations *a, wide_float *sums) {
     const size_t row_bytes = gs_bytes_of(type, matrix->columns), block_bytes = gs_layout_of(type).bytes;
     const unsigned runs = (unsigned)matrix->columns / RUN, each = runs_per_block(type);
     const uint8_t *block = matrix->data + first * row_bytes;
+    const int pair_bytes = WIDE_LANES * block_bytes / pairs_per_block(type);
     uintptr_t ahead = (uintptr_t)block + WIDE_LANES * row_bytes;
     uint8_t padded[WIDE_LANES * LARGEST_SPAN_BYTES];
     wide_float bases[SPAN_RUNS];
@@ -65,8 +62,10 @@ GS_INLINE void quantized_lanes(gs_type type, int tokens, const gs_matrix *matrix
         block_heads heads;
         decode_heads(type, b, &heads);
         GS_LOOP
-        for (int pair = 0; pair < pairs_per_block(type); pair++) {
-            prefetch_next_rows(&ahead, WIDE_LANES * block_bytes / pairs_per_block(type));
+        for (int pair = 0; pair < pairs_per_block(type); pair++, ahead += pair_bytes) {
+            GS_UNROLL
+            for (int i = 0; i < pair_bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(ahead + i), 0, 2);
+            __builtin_prefetch((const void *)(ahead + SCOUT_BYTES), 0, 2);
             add_pair(type, b, &heads, pair, span, in_span, tokens, sums);
         }
         if (!gs_layout_of(type).has_mins) continue;
@@ -76,78 +75,22 @@ GS_INLINE void quantized_lanes(gs_type type, int tokens, const gs_matrix *matrix
     }
 }
 
-/* Two sets of rows go together, since each sum waits on its own last step. */
-enum { FLOAT_SETS = 2, FLOAT_BYTES = 16 };
-
-GS_INLINE wide_float float_of(gs_type type, const wide_bits words[4], int i) {
-    if (type == GS_F32) return (wide_float)words[i];
-    if (type == GS_F16) return wide_low_halves(words[i / 2] >> i % 2 * 16);
-    return (wide_float)(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
-}
-
-GS_INLINE void add_floats(gs_type type, int tokens, const lane_blocks *sets, const float *const *values, int at,
-                          int count, wide_float (*sums)[FEW_TOKENS]) {
-    GS_UNROLL
-    for (int set = 0; set < FLOAT_SETS; set++) {
-        wide_bits words[4];
-        load_words(sets[set].first, sets[set].stride, words);
-        GS_UNROLL
-        for (int i = 0; i < FLOAT_BYTES / gs_layout_of(type).bytes; i++) {
-            const wide_float weight = float_of(type, words, i);
-            GS_UNROLL
-            for (int t = 0; t < tokens; t++)
-                if (i < count)
-                    sums[set][t] = wide_multiply_add(weight, values[t][at + i] - (wide_float){0}, sums[set][t]);
-        }
-    }
-}
-
-GS_INLINE void float_lanes(gs_type type, int tokens, const gs_matrix *matrix, int first, int count, const operand *x,
-                           wide_float (*sums)[FEW_TOKENS]) {
-    const int columns = matrix->columns, step = FLOAT_BYTES / gs_layout_of(type).bytes;
-    const size_t row_bytes = gs_bytes_of(type, columns);
-    const uint8_t *rows = matrix->data + first * row_bytes;
-    uintptr_t ahead = (uintptr_t)rows + FLOAT_SETS * WIDE_LANES * row_bytes;
-    const float *values[FEW_TOKENS];
-    for (int t = 0; t < tokens; t++) values[t] = x->values + (size_t)GS_MIN(t, x->tokens - 1) * columns;
-    int at = 0;
-    for (; count >= FLOAT_SETS * WIDE_LANES && at + step <= columns; at += step) {
-        const uint8_t *from = rows + gs_bytes_of(type, at);
-        prefetch_next_rows(&ahead, FLOAT_SETS * WIDE_LANES * FLOAT_BYTES);
-        add_floats(type, tokens, (lane_blocks[]){{from, row_bytes}, {from + WIDE_LANES * row_bytes, row_bytes}}, values,
-                   at, step, sums);
-    }
-    for (; at < columns; at += step) { /* at an edge of the matrix */
-        uint8_t padded[FLOAT_SETS * WIDE_LANES][FLOAT_BYTES] = {0};
-        GS_LOOP
-        for (int i = 0; i < GS_MIN(count, FLOAT_SETS * WIDE_LANES); i++)
-            memcpy(padded[i], rows + i * row_bytes + gs_bytes_of(type, at),
-                   gs_bytes_of(type, GS_MIN(step, columns - at)));
-        const uint8_t *from = (const uint8_t *)padded;
-        add_floats(type, tokens, (lane_blocks[]){{from, FLOAT_BYTES}, {from + WIDE_LANES * FLOAT_BYTES, FLOAT_BYTES}},
-                   values, at, columns - at, sums);
-    }
-}
-
 GS_INLINE void multiply(gs_type type, int tokens, const gs_matrix *matrix, int first, int count, const operand *x,
                         float (*out)[PANEL_ROWS]) {
-    const int sets = gs_is_float(type) ? FLOAT_SETS : 1;
-    for (int row = 0; row < count; row += sets * WIDE_LANES) {
-        wide_float sums[FLOAT_SETS][FEW_TOKENS] = {0};
-        if (gs_is_float(type)) float_lanes(type, tokens, matrix, first + row, count - row, x, sums);
-        else quantized_lanes(type, tokens, matrix, first + row, count - row, x->quantized, *sums);
-        for (int i = 0; i < sets * tokens; i++)
-            wide_store(out[i % tokens] + row + i / tokens * WIDE_LANES, (wide_bits)sums[i / tokens][i % tokens]);
+    for (int row = 0; row < count; row += WIDE_LANES) {
+        wide_float sums[FEW_TOKENS] = {0};
+        multiply_lanes(type, tokens, matrix, first + row, count - row, x->quantized, sums);
+        for (int t = 0; t < tokens; t++) wide_store(out[t] + row, (wide_bits)sums[t]);
     }
 }
 
 #define CALL(type)                                                                                                     \
-    x->tokens == 1 && !goes_along_rows(type) ? multiply(type, 1, matrix, first, count, x, sums)                        \
-                                             : multiply(type, FEW_TOKENS, matrix, first, count, x, sums)
+    x->tokens == 1 ? multiply(type, 1, matrix, first, count, x, sums)                                                  \
+                   : multiply(type, FEW_TOKENS, matrix, first, count, x, sums)
 
 void gs_multiply_lanes(const gs_matrix *matrix, int first, int count, const operand *x, float (*sums)[PANEL_ROWS]) {
     switch (matrix->type) {
-        GS_EACH_FLOAT_TYPE(SPECIALIZE)
         GS_EACH_QUANTIZED_TYPE(SPECIALIZE)
+    default: break;
     }
 }

@@ -42,14 +42,6 @@ GS_INLINE vint load_quarters(const uint8_t *from, size_t stride) {
     return (vint)_mm256_inserti128_si256(first, _mm_loadu_si128((const void *)(from + stride)), 1);
 }
 
-GS_INLINE vfloat gather_halves(const uint8_t *from, int stride, int count) {
-    gs_half __attribute__((vector_size(16))) halves = {0};
-    GS_UNROLL
-    for (int i = 0; i < LANES; i++)
-        if (i < count) halves[i] = *(const gs_half *)(from + i * stride);
-    return _mm256_cvtph_ps((__m128i)halves);
-}
-
 GS_INLINE vint narrow_to_bytes(const vint v[4]) {
     vint shuffled = AVX2(packs_epi16, AVX2(packs_epi32, v[0], v[1]), AVX2(packs_epi32, v[2], v[3]));
     return SHUFFLE(shuffled, shuffled, 0, 4, 1, 5, 2, 6, 3, 7);
@@ -76,26 +68,6 @@ GS_INLINE void transpose(vint v[LANES]) {
         v[i] = low_sides(quads[i], quads[i + 4]);
         v[i + 4] = high_sides(quads[i], quads[i + 4]);
     }
-}
-
-/* Codes of a block of 32. One vector holds them all, so `at` is 0. */
-
-GS_INLINE vint low_nibbles(const uint8_t low[16], int at) {
-    (void)at;
-    vuint twice = (vuint)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)low));
-    return (vint)(twice >> (vuint){0, 0, 0, 0, 4, 4, 4, 4}) & 0x0f0f0f0f;
-}
-
-/* Scales of a block of 256. One vector holds them all, so `first` is 0. */
-
-/* Each lane fetches the bytes that its two fields touch, masks them, and shifts and joins them by multiplying. */
-GS_INLINE vint six_bit_pairs(const uint8_t header[16], int first) {
-    (void)first;
-    const vint twice = (vint)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)header));
-    const vint sources = {0x080004, 0x090005, 0x0a0006, 0x0b0007, 0x080c040c, 0x090d050d, 0x0a0e060e, 0x0b0f070f};
-    const vuint masks = {0x3f003f, 0x3f003f, 0x3f003f, 0x3f003f, 0xc0f0c00f, 0xc0f0c00f, 0xc0f0c00f, 0xc0f0c00f};
-    const vint factors = {0x100010, 0x100010, 0x100010, 0x100010, 0x04010410, 0x04010410, 0x04010410, 0x04010410};
-    return AVX2(maddubs_epi16, AVX2(shuffle_epi8, twice, sources) & (vint)masks, factors);
 }
 
 /* Dot products of bytes */

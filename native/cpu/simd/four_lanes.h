@@ -10,14 +10,6 @@ GS_INLINE float largest_lane(vfloat v) {
 
 GS_INLINE vint load_quarters(const uint8_t *from, size_t stride) { return (void)stride, load_bits(from); }
 
-GS_INLINE vfloat gather_halves(const uint8_t *from, int stride, int count) {
-    vushort halves = {0};
-    GS_UNROLL
-    for (int i = 0; i < LANES; i++)
-        if (i < count) halves[i] = *(const gs_half *)(from + i * stride);
-    return load_halves(&halves);
-}
-
 GS_INLINE void transpose(vint v[LANES]) {
     vint a = SHUFFLE(v[0], v[1], 0, 4, 1, 5), b = SHUFFLE(v[0], v[1], 2, 6, 3, 7);
     vint c = SHUFFLE(v[2], v[3], 0, 4, 1, 5), d = SHUFFLE(v[2], v[3], 2, 6, 3, 7);
@@ -25,15 +17,6 @@ GS_INLINE void transpose(vint v[LANES]) {
     v[1] = SHUFFLE(a, c, 2, 3, 6, 7);
     v[2] = SHUFFLE(b, d, 0, 1, 4, 5);
     v[3] = SHUFFLE(b, d, 2, 3, 6, 7);
-}
-
-GS_INLINE vint low_nibbles(const uint8_t low[16], int at) { return shift_right(load_bits(low), at / 4) & 0x0f0f0f0f; }
-
-GS_INLINE vint widen_bytes(const uint8_t from[4]);
-
-GS_INLINE vint six_bit_pairs(const uint8_t header[16], int first) {
-    const vint early = widen_bytes(header + 4) | widen_bytes(header + 8) << 16, nibbles = widen_bytes(header + 12);
-    return (first ? ((nibbles | nibbles << 12) & 0x000f000f) | (early >> 2 & 0x00300030) : early & 0x003f003f) << 4;
 }
 
 /* The sums of neighbouring lanes: a's two, then b's two. */

@@ -12,9 +12,6 @@ GS_INLINE vfloat larger(vfloat a, vfloat b) { return pick(a > b, a, b); }
 GS_INLINE vfloat smaller(vfloat a, vfloat b) { return pick(a < b, a, b); }
 
 GS_INLINE vint widen_shorts(const void *from) { return (vint)vmovl_u16((uint16x4_t)vld1_u8(from)); }
-GS_INLINE vint widen_bytes(const uint8_t from[4]) {
-    return (vint)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_s32(load_word(from)))));
-}
 
 GS_INLINE vfloat low_halves(vint words) { return vcvt_f32_f16((float16x4_t)vmovn_s32(words)); }
 GS_INLINE vfloat load_halves(const void *from) { return vcvt_f32_f16((float16x4_t)vld1_u8(from)); }

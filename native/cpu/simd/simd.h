@@ -96,18 +96,9 @@ GS_INLINE vint widen_shorts(const void *from); /* LANES 16-bit values, without s
 GS_INLINE vfloat low_halves(vint words);       /* the F16 in the low 16 bits of each lane */
 GS_INLINE vfloat load_halves(const void *from);
 GS_INLINE void store_halves(gs_half *to, vfloat v);
-GS_INLINE vfloat gather_halves(const uint8_t *from, int stride, int count); /* one every `stride` bytes, then zeros */
 GS_INLINE vint load_quarters(const uint8_t *from, size_t stride); /* 16 bytes from each stride, to fill a vector */
 GS_INLINE vint narrow_to_bytes(const vint v[4]);                  /* values within int8, in order */
 GS_INLINE void transpose(vint v[LANES]);                          /* lane j of v[i] trades places with lane i of v[j] */
-
-/* Primitives: blocks along a row */
-
-/* The codes of a block of 32, one to a byte, from value `at` on. */
-GS_INLINE vint low_nibbles(const uint8_t low[16], int at);
-
-/* From the start of a Q4_K block: for each group from `first` on, 16 * its scale | 16 * its min << 16. */
-GS_INLINE vint six_bit_pairs(const uint8_t header[16], int first);
 
 /* Primitives: dot products of bytes
  *

@@ -39,7 +39,6 @@ GS_INLINE vint add_pairs(vint v) { return SSE2(madd_epi16, v, _mm_set1_epi16(1))
 #ifdef __SSE4_1__
 
 GS_INLINE vint widen_shorts(const void *from) { return SSE1(cvtepu16_epi32, _mm_loadl_epi64(from)); }
-GS_INLINE vint widen_bytes(const uint8_t from[4]) { return SSE1(cvtepu8_epi32, (vint){load_word(from)}); }
 
 /* maddubs takes one side unsigned, and saturates. Neither 2 * 63 * 127 nor 2 * 128 * 127 reaches 32768. */
 GS_INLINE vint multiply_pairs(vint codes, vint activations, bool bytes) {
@@ -50,9 +49,6 @@ GS_INLINE vint multiply_pairs(vint codes, vint activations, bool bytes) {
 #else
 
 GS_INLINE vint widen_shorts(const void *from) { return SSE2(unpacklo_epi16, _mm_loadl_epi64(from), (vint){0}); }
-GS_INLINE vint widen_bytes(const uint8_t from[4]) {
-    return SSE2(unpacklo_epi16, SSE2(unpacklo_epi8, (vint){load_word(from)}, (vint){0}), (vint){0});
-}
 
 GS_INLINE vushort odd_bytes(vushort v) { return (vushort)_mm_srai_epi16((__m128i)v, 8); }
 
