@@ -20,6 +20,9 @@ from ._prompts import MARKER
 _FROM_MESSAGE = "\udcff"
 # What templates write for a picture. The engine writes all that goes around its tokens.
 _PLACEHOLDERS = ("<|vision_start|><|image_pad|><|vision_end|>", "(<image>./</image>)", "<image>")
+_PLACEHOLDER = re.compile(f"(?<!{_FROM_MESSAGE})({'|'.join(map(re.escape, _PLACEHOLDERS))})")
+# Follows a message that is to be continued. No valid text holds it either.
+_CUT = "\udcfe"
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -45,6 +48,7 @@ def environment() -> jinja2.Environment:
 
 
 Message = Mapping[str, Any]
+_Form = Callable[[list[dict[str, str]]], object]
 
 
 def _parts_of(message: Message) -> list[Mapping[str, Any]]:
@@ -79,32 +83,60 @@ def _as_text(parts: list[dict[str, str]]) -> str:
     return "".join(part["text"] if part["type"] == "text" else f"{MARKER}\n" for part in parts)
 
 
-def render(template: str, messages: Sequence[Message], control_tokens: Sequence[str], **variables: Any) -> bytes:
-    """The prompt, with a marker for each picture, and with escapes, so that only the template's own markup counts."""
-    markup = re.compile("(?=" + "|".join(map(re.escape, [*control_tokens, MARKER, *_PLACEHOLDERS])) + ")")
-    compiled, count = environment().from_string(template), len(images_in(messages))
-    variables |= {"add_generation_prompt": True, "tools": None, "documents": None}
+class ChatTemplate:
+    def __init__(self, source: str, control_tokens: Sequence[str], **variables: Any) -> None:
+        self._compiled = environment().from_string(source)
+        self._variables = variables | {"tools": None, "documents": None}
+        self._takes_only_parts = "selectattr('type'" in source.replace('"', "'")
+        markups = {*control_tokens, MARKER, *_PLACEHOLDERS}
+        self._markup = re.compile(f"(?={'|'.join(map(re.escape, markups))})")
+        self._beginnings = {markup[:end] for markup in markups for end in range(1, len(markup))}
+        self._longest = max(map(len, markups))
 
-    def escaped(fields: Mapping[str, Any]) -> dict[str, str]:
+    def _escaped(self, fields: Mapping[str, Any]) -> dict[str, str]:
         return {
-            name: markup.sub(_FROM_MESSAGE, text)
+            name: self._markup.sub(_FROM_MESSAGE, text)
             for name, text in fields.items()
             if isinstance(text, str) and name != "image"
         }
 
-    def rendered(form: Callable[[list[dict[str, str]]], object]) -> str:
-        formed = [
-            escaped(m) | ({"content": form(list(map(escaped, _parts_of(m))))} if "content" in m else {})
-            for m in messages
-        ]
-        return compiled.render(variables, messages=formed)
+    def _escaped_parts(self, message: Message) -> list[dict[str, str]]:
+        """Markup may also begin in one part and end in the next."""
+        parts = list(map(self._escaped, _parts_of(message)))
+        for part in (part for part in parts[:-1] if "text" in part):
+            text, end = part["text"], len(part["text"].rstrip())
+            for at in reversed(range(max(end - self._longest, 0), end)):
+                if text[at:end] in self._beginnings:
+                    part["text"] = part["text"][:at] + _FROM_MESSAGE + part["text"][at:]
+        return parts
 
-    # Some templates take only text, and some, such as LLaVA's, drop all but lists of parts.
-    prompt = None
-    if count or "selectattr('type'" in template.replace('"', "'"):
-        with contextlib.suppress(TypeError, jinja2.TemplateError):
-            prompt, found = re.subn(
-                f"(?<!{_FROM_MESSAGE})({'|'.join(map(re.escape, _PLACEHOLDERS))})", MARKER, rendered(list)
-            )
-            prompt = prompt if found == count and "[{'type': " not in prompt else None
-    return (rendered(_as_text) if prompt is None else prompt).encode(errors="surrogateescape")
+    def _text(self, messages: Sequence[Message], form: _Form, continues: bool, options: Mapping[str, Any]) -> str:
+        contents = [self._escaped_parts(message) for message in messages]
+        if continues and contents[-1] and "text" in contents[-1][-1]:
+            contents[-1][-1]["text"] += _CUT
+        elif continues:
+            contents[-1].append({"type": "text", "text": _CUT})
+        formed = [
+            self._escaped(message) | ({"content": form(parts)} if "content" in message else {})
+            for message, parts in zip(messages, contents, strict=True)
+        ]
+        text = self._compiled.render(
+            {**options, **self._variables}, messages=formed, add_generation_prompt=not continues
+        )
+        if continues and _CUT not in text:
+            raise jinja2.TemplateError("it leaves out the last message, which therefore cannot be continued")
+        return text.rpartition(_CUT)[0] if continues else text
+
+    def render(self, messages: Sequence[Message], pictures: int, continues: bool, options: Mapping[str, Any]) -> bytes:
+        """The prompt, with a marker for each picture, and with escapes, so that only the template's own markup counts.
+
+        With `continues` it ends where the last message does, even if the template would trim that.
+        """
+        # Some templates take only text, and some, such as LLaVA's, drop all but lists of parts.
+        prompt = None
+        if pictures or self._takes_only_parts:
+            with contextlib.suppress(TypeError, jinja2.TemplateError):
+                prompt, found = _PLACEHOLDER.subn(MARKER, self._text(messages, list, continues, options))
+                prompt = prompt if found == pictures and "[{'type': " not in prompt else None
+        text = self._text(messages, _as_text, continues, options) if prompt is None else prompt
+        return text.encode(errors="surrogateescape")

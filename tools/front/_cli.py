@@ -11,6 +11,7 @@ from typing import Any
 from . import _conversion_commands as conversion
 from . import _native, _reports
 from . import _running_commands as running
+from . import _serving_command as serving
 from ._auditing import audit
 from ._errors import Error, naming_files
 
@@ -62,8 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     conversion.add_surgery_options(
         command("surgery", conversion.surgery, "write a LLaVA's llava.projector and llava.clip")
     )
-    running.add_run_options(command("run", running.run, "continue a text, or answer it with --chat"))
-    running.add_model_and_prompt(command("tokenize", running.tokenize, "print a text's token ids as JSON"))
+    running.add_run_options(command("run", running.run, "continue a text, answer it with --chat, or chat"))
+    serving.add_options(command("serve", serving.serve, "serve a model over the OpenAI API"))
+    running.add_tokenize_options(command("tokenize", running.tokenize, "print a text's token ids as JSON"))
     command("bench", None, "time prompts and generation")
     _add_audit_options(command("audit", _audit, "find the instructions in a binary that a CPU lacks"))
     inspect = command("inspect", _inspect, "show a GGUF file's metadata and tensors")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from . import _native
 from ._convert import mixes, pipeline
+from ._convert.checkpoint import Checkpoint
 from ._convert.hub import HubModel
 from ._convert.weights.files import ADAPTER_FILES, MODEL_FILES
 from ._converting import DEFAULT_TYPE
@@ -45,19 +46,31 @@ def _ready_made(repo: HubModel, names: list[str], type_name: str) -> Path:
     return repo.require(found[0])
 
 
+def _ready_projectors(repo: HubModel) -> list[str]:
+    return [name for name in repo.file_names if name.endswith(".gguf") and "mmproj" in name]
+
+
 def _ready_projector(repo: HubModel, type_name: str) -> Path:
-    names = [name for name in repo.file_names if name.endswith(".gguf") and "mmproj" in name]
-    if not names:
+    if not (names := _ready_projectors(repo)):
         raise Error(f"{repo.location} has no mmproj file, so its model takes no images. Give one with --mmproj.")
     return repo.require(
         [*(name for each in (type_name, "f16", "q8_0") if each for name in _of_type(names, each)), *names][0]
     )
 
 
+def _ready_models(repo: HubModel) -> list[str]:
+    """Empty if the repository is a checkpoint."""
+    is_checkpoint = any(map(repo.has, (*MODEL_FILES, *ADAPTER_FILES)))
+    return [name for name in repo.file_names if name.endswith(".gguf") and "mmproj" not in name and not is_checkpoint]
+
+
+def has_projector(reference: str) -> bool:
+    repo = HubModel(reference.partition(":")[0])
+    return bool(_ready_projectors(repo) if _ready_models(repo) else Checkpoint(repo).vision)
+
+
 def fetch(reference: str, is_projector: bool = False) -> Path:
     location, _, type_name = reference.partition(":")
-    repo = HubModel(location)
-    ready = [name for name in repo.file_names if name.endswith(".gguf") and "mmproj" not in name]
-    if ready and not any(map(repo.has, (*MODEL_FILES, *ADAPTER_FILES))):
+    if ready := _ready_models(repo := HubModel(location)):
         return _ready_projector(repo, type_name) if is_projector else _ready_made(repo, ready, type_name)
     return _converted(repo, type_name or DEFAULT_TYPE, is_projector)

@@ -3,22 +3,22 @@
 import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ._errors import Error, naming_files
+from ._native import MAX_PIXELS
 
 if TYPE_CHECKING:
     from ._prompts import ImageSource
 
-MAX_PIXELS = 1 << 26  # GS_MAX_PIXELS
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")  # not EPS, for which Pillow runs a program
 
 
-def _as_rgb(image: Image.Image, name: str) -> Image.Image:
-    if not 0 < image.width * image.height <= MAX_PIXELS:
-        raise Error(f"{name} has {image.width} x {image.height} pixels; the limit is {MAX_PIXELS:,}. Resize it.")
+def _as_rgb(image: Image.Image, name: str, most_pixels: int) -> Image.Image:
+    if not 0 < image.width * image.height <= most_pixels:
+        raise Error(f"{name} has {image.width} x {image.height} pixels; the limit is {most_pixels:,}. Resize it.")
     if image.mode == "F":
         raise Error(f"{name} holds floating-point values, whose range is unknown. Save it with 8 or 16 bits.")
     image = ImageOps.exif_transpose(image)
@@ -30,17 +30,21 @@ def _as_rgb(image: Image.Image, name: str) -> Image.Image:
 
 
 def read_image(source: "ImageSource") -> Image.Image:
-    """A file is refused by its header, before it is decoded."""
-    if not isinstance(source, Image.Image | str | os.PathLike):
+    if isinstance(source, Image.Image):
+        return decode_image(source, "an image")
+    if not isinstance(source, str | os.PathLike):
         raise Error(f"an image is a {type(source).__name__}. Give a path or a Pillow image.")
-    name = "an image" if isinstance(source, Image.Image) else os.fspath(source)
+    with naming_files(), Path(source).open("rb") as file:
+        return decode_image(file, os.fspath(source))
+
+
+def decode_image(source: Image.Image | BinaryIO, name: str, most_pixels: int = MAX_PIXELS) -> Image.Image:
+    """A file is refused by its header, before it is decoded."""
     try:
         if isinstance(source, Image.Image):
-            return _as_rgb(source, name)
-        with naming_files():
-            file = Path(source).open("rb")  # noqa: SIM115 - only the opening's errors are the file system's
-        with file, warnings.catch_warnings(action="ignore"), Image.open(file, formats=FORMATS) as image:
-            return _as_rgb(image, name)
+            return _as_rgb(source, name, most_pixels)
+        with warnings.catch_warnings(action="ignore"), Image.open(source, formats=FORMATS) as image:
+            return _as_rgb(image, name, most_pixels)
     except Error:
         raise
     except UnidentifiedImageError:

@@ -1,31 +1,35 @@
 import codecs
 import ctypes
+import functools
 import itertools
 import logging
 import os
 import threading
 import weakref
-from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
 from . import _native
+from ._context import Context, Piece
 from ._errors import Error, utf8
 from ._native import checked, whole
-from ._prompts import MARKER, ImageSource, Prompt, bitmap_of, cut_at_markers
-from ._sampling import Sampling, native_options
+from ._prompts import MARKER, ImageSource, Prompt, bitmap_of, cut_at_markers, keys_of
+from ._sampling import Sampler, Sampling
+from ._vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from ._chat import ChatTemplate
+    from ._grammar import Grammars
+
 _DEFAULT_SAMPLING = Sampling()
 
 
-def _free_in(process: int, free: Callable[[int], None], handle: int) -> None:
-    if process == os.getpid():
-        free(handle)
+def _checked_ids(ids: Iterable[int]) -> list[int]:
+    return [whole("a token id", int(id_)) for id_ in ids]
 
 
 class Model:
@@ -65,7 +69,6 @@ class Model:
             utf8(device or ""),
             utf8(override_tensor or ""),
         )
-        self._warning: bytes | None = None
         self._lock = threading.RLock()  # the library runs without the GIL
         self._resources = ExitStack()
         self._release = weakref.finalize(self, self._resources.close)
@@ -76,8 +79,7 @@ class Model:
             0 if mmproj is None else checked(self._library.gs_projector_open(self._model, os.fsencode(mmproj)))
         )
         self._resources.callback(self._library.gs_projector_close, self._projector)
-        self._context = self._context_process = 0
-        self._changes = 0
+        self._context: Context | None = None
 
     def close(self) -> None:
         with self._lock:
@@ -96,24 +98,21 @@ class Model:
                 raise Error(f"{self._path} has been closed. Open it again.")
             return getattr(self._library, name)(self._model, *arguments)
 
-    def _own_context(self) -> int:
-        """It is made on first use: tokenizing needs no threads, no cache and no device."""
-        if self._context_process != os.getpid() or not self._release.alive:  # threads do not survive a fork
-            with ExitStack() as made:
-                self._options.placement = checked(self._call("gs_place", self._projector, ctypes.byref(self._where)))
-                made.callback(_free_in, os.getpid(), self._library.gs_placement_free, self._options.placement)
-                self._context = checked(self._call("gs_context_create", ctypes.byref(self._options)))
-                made.callback(_free_in, os.getpid(), self._library.gs_context_free, self._context)
-                self._resources.push(made.pop_all())
-            self._context_process = os.getpid()
-        if (warning := self._library.gs_context_warning(self._context)) != self._warning and warning:
-            logging.getLogger("ggsmith").warning(os.fsdecode(warning))
-        self._warning = warning
-        return self._context
-
-    def _call_context(self, name: str, *arguments: Any) -> Any:
+    def _new_context(self, sequences: int, default_length: int = 0) -> Context:
+        options = _native.ContextOptions.from_buffer_copy(self._options)
+        options.sequences, options.length = sequences, options.length or default_length
         with self._lock:
-            return checked(getattr(self._library, name)(self._own_context(), *arguments))
+            self._call("gs_model_property", _native.WIDTH)  # refuses a closed model
+            context = Context(self._model, self._projector, self._where, options)
+            self._resources.callback(context.close)
+        return context
+
+    def _own_context(self) -> Context:
+        """It is made on first use: tokenizing needs no threads, no cache and no device."""
+        with self._lock:
+            if not (self._context and self._context.process == os.getpid() and self._release.alive):
+                self._context = self._new_context(1)
+            return self._context
 
     def _call_projector(self, name: str, *arguments: Any) -> Any:
         with self._lock:
@@ -135,12 +134,11 @@ class Model:
 
     @property
     def device(self) -> str:
-        with self._lock:
-            return str(self._library.gs_context_device(self._own_context()).decode())
+        return self._own_context().device
 
     @property
     def context(self) -> int:
-        return int(self._call_context("gs_context_length"))
+        return self._own_context().length
 
     def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """`add_special` adds the BOS or EOS that the model asks for. `parse_special` reads control tokens."""
@@ -158,36 +156,67 @@ class Model:
     def _token_bytes(self, token: int) -> bytes:
         return checked(self._bytes("gs_token_bytes", whole("a token id", int(token))))
 
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        flags = [self._call("gs_token_flags", id_) for id_ in range(self.vocab_size)]
+        controls, ends = (
+            frozenset(id_ for id_, own in enumerate(flags) if own & flag)
+            for flag in (_native.TOKEN_CONTROL, _native.TOKEN_END)
+        )
+        model = weakref.proxy(self)  # a cycle would keep the file open until the next collection
+        return Vocabulary(
+            list(map(self._token_bytes, range(len(flags)))), controls, ends, lambda text: model._tokenize(text, 0)
+        )
+
+    @functools.cached_property
+    def _grammars(self) -> "Grammars":
+        from ._grammar import Grammars
+
+        return Grammars(self._vocabulary)
+
+    def _special_text(self, role: int) -> str | None:
+        return self.detokenize([id_]) if (id_ := self._call("gs_model_property", role)) >= 0 else None
+
+    @property
+    def _template_source(self) -> bytes | None:
+        return self._bytes("gs_model_string", b"tokenizer.chat_template")
+
+    @functools.cached_property
+    def _template(self) -> "ChatTemplate":
+        from ._chat import ChatTemplate
+
+        roles = {"bos_token": _native.BOS_TOKEN, "eos_token": _native.EOS_TOKEN}
+        named = {name: text for name, role in roles.items() if (text := self._special_text(role)) is not None}
+        controls = (id_ for id_ in range(self.vocab_size) if self._call("gs_token_flags", id_) & _native.TOKEN_CONTROL)
+        control_texts = [text for id_ in controls if (text := self.detokenize([id_]))]
+        return ChatTemplate((self._template_source or b"").decode(), control_texts, **named)
+
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int] | Prompt:
         """A conversation in the model's template, up to the assistant's turn. Messages stay plain text.
 
         The result is ids, unless a message's content is a list with a part {"type": "image", "image": ...}.
         """
-        from ._chat import images_in, render
+        return self._chat_prompt(messages, False, {})
 
-        template = self._bytes("gs_model_string", b"tokenizer.chat_template")
-        if template is None:
-            raise Error(f"{self._path} has no chat template. Use an instruction-tuned model, or leave out --chat.")
+    def _chat_prompt(
+        self, messages: Sequence[Mapping[str, Any]], continues: bool, options: Mapping[str, Any]
+    ) -> list[int] | Prompt:
+        from ._chat import images_in
+
+        if self._template_source is None:
+            raise Error(f"{self._path} has no chat template. Use an instruction-tuned model, or give a plain prompt.")
         images = images_in(messages)
-        roles = {"bos_token": _native.BOS_TOKEN, "eos_token": _native.EOS_TOKEN}
-        named = {
-            name: self.detokenize([id_])
-            for name, role in roles.items()
-            if (id_ := self._call("gs_model_property", role)) >= 0
-        }
-        controls = (id_ for id_ in range(self.vocab_size) if self._call("gs_token_flags", id_) & _native.TOKEN_CONTROL)
-        control_texts = [text for id_ in controls if (text := self.detokenize([id_]))]
         try:
-            prompt = render(template.decode(), messages, control_texts, **named)
+            prompt = self._template.render(messages, len(images), continues, options)
         except Exception as error:  # a template is a program, and can fail in any way
             raise Error(
-                f"{self._path}: the chat template failed: {error}. Change the messages, or leave out --chat."
+                f"{self._path}: the chat template failed: {error}. Change the messages, or give a plain prompt."
             ) from None
         flags = _native.PARSE_SPECIAL | _native.PARSE_ESCAPES
         if not images:
             return self._tokenize(prompt, flags)
         # As in the processors, a template that writes no BOS gets the one that the model asks for.
-        has_bos = prompt.startswith(named.get("bos_token", "").encode())
+        has_bos = prompt.startswith((self._special_text(_native.BOS_TOKEN) or "").encode())
         return self._with_ids(Prompt(prompt, flags if has_bos else flags | _native.ADD_SPECIAL, images))
 
     def prompt(self, text: str, images: Sequence[ImageSource]) -> Prompt:
@@ -198,7 +227,7 @@ class Model:
     def _with_ids(self, prompt: Prompt) -> Prompt:
         ids = (ctypes.c_int32 * self._call_projector("gs_tokenize_prompt", ctypes.byref(prompt._native), None, 0))()
         self._call_projector("gs_tokenize_prompt", ctypes.byref(prompt._native), ids, len(ids))
-        prompt.ids = list(ids)
+        prompt._set_ids(list(ids), lambda width, height: self.measure_image(width, height)["tokens"])
         return prompt
 
     def measure_image(self, width: int, height: int) -> dict[str, int]:
@@ -219,28 +248,24 @@ class Model:
             self._call("gs_model_property", _native.WIDTH),
         )
         embeddings = np.empty(shape, np.float32)
-        self._call_context("gs_encode_image", self._projector, ctypes.byref(bitmap), embeddings.ctypes)
+        with self._lock:
+            self._own_context().encode_image(bitmap, embeddings.ctypes)
         return embeddings
 
     def reset(self) -> None:
         """Empties the sequence."""
         with self._lock:
-            self._call_context("gs_truncate", 0, 0)
-            self._changes += 1
+            self._own_context().truncate(0, 0)
 
-    def _append(self, ids: Sequence[int] | Prompt, wanted: int, logits: Any) -> None:
-        """Gets the logits of the last `wanted` ids."""
+    def _append(self, ids: Sequence[int] | Prompt, wanted: int, logits: Any, first: int = 0) -> None:
+        """Appends the ids from `first` on, and gets the logits of the last `wanted`."""
         with self._lock:
-            if isinstance(ids, Prompt):
-                if self._call_projector("gs_tokenize_prompt", ctypes.byref(ids._native), None, 0) != len(ids):
-                    raise Error(f"the prompt was made by another model. Make it with {self._path}.")
-                self._call_context("gs_eval_prompt", self._projector, 0, ctypes.byref(ids._native), wanted, logits)
+            if not isinstance(ids, Prompt):
+                self._own_context().append([Piece(0, _checked_ids(ids[first:]), wanted)], logits)
+            elif self._call_projector("gs_tokenize_prompt", ctypes.byref(ids._native), None, 0) == len(ids):
+                self._own_context().append_part(0, ids, range(first, len(ids)), wanted, logits)
             else:
-                inputs = [
-                    _native.Input(whole("a token id", int(id_)), 0, i >= len(ids) - wanted) for i, id_ in enumerate(ids)
-                ]
-                self._call_context("gs_eval", (_native.Input * len(ids))(*inputs), len(ids), logits)
-            self._changes += 1
+                raise Error(f"the prompt was made by another model. Make it with {self._path}.")
 
     def eval(self, ids: Sequence[int] | Prompt) -> "NDArray[np.float32]":
         """Appends tokens to the sequence, and returns the logits after each: [len(ids), vocab_size]."""
@@ -257,18 +282,13 @@ class Model:
         *,
         max_tokens: int | None = None,
         sampling: Sampling = _DEFAULT_SAMPLING,
+        grammar: str | Mapping[str, Any] | None = None,
     ) -> Iterator[str]:
-        """Starts a new sequence and yields its continuation, in pieces that are whole characters."""
-        if not isinstance(prompt, Prompt):
-            prompt = (
-                self.tokenize(prompt) if isinstance(prompt, str) else [whole("a token id", int(id_)) for id_ in prompt]
-            )
-        if not len(prompt):
-            raise Error("the prompt has no tokens. Give some text.")
-        limit = None if max_tokens is None else whole("the number of tokens to generate", max_tokens)
-        tokens = itertools.islice(self._sample_tokens(prompt, native_options(sampling)), limit)
-        shown = (token for token in tokens if not self._call("gs_token_flags", token) & _native.TOKEN_CONTROL)
-        return codecs.iterdecode(map(self._token_bytes, shown), "utf-8", "replace")
+        """Starts a new sequence and yields its continuation, in pieces that are whole characters.
+
+        A `grammar` is a text in GBNF or Lark, or a JSON schema as a dict.
+        """
+        return self._stream(prompt, max_tokens, sampling, grammar, reuses_cache=False)
 
     def generate(
         self,
@@ -276,27 +296,53 @@ class Model:
         *,
         max_tokens: int | None = None,
         sampling: Sampling = _DEFAULT_SAMPLING,
+        grammar: str | Mapping[str, Any] | None = None,
     ) -> str:
         """All of `stream` as one text."""
         with self._lock:
-            return "".join(self.stream(prompt, max_tokens=max_tokens, sampling=sampling))
+            return "".join(self.stream(prompt, max_tokens=max_tokens, sampling=sampling, grammar=grammar))
 
-    def _sample_tokens(self, unfed: Sequence[int] | Prompt, options: _native.SamplingOptions) -> Iterator[int]:
-        logits, fed = (ctypes.c_float * self.vocab_size)(), 0
-        history = array("i", (id_ for id_ in (unfed.ids if isinstance(unfed, Prompt) else unfed) if id_ >= 0))
-        self.reset()
-        changes = self._changes
-        while not fed or fed < self.context:
+    def _stream(
+        self,
+        prompt: str | Sequence[int] | Prompt,
+        max_tokens: int | None,
+        sampling: Sampling,
+        grammar: str | Mapping[str, Any] | None,
+        reuses_cache: bool,
+    ) -> Iterator[str]:
+        if not isinstance(prompt, Prompt):
+            prompt = self.tokenize(prompt) if isinstance(prompt, str) else _checked_ids(prompt)
+        if not len(prompt):
+            raise Error("the prompt has no tokens. Give some text.")
+        limit = None if max_tokens is None else whole("the number of tokens to generate", max_tokens)
+        sampler = Sampler(sampling, keys_of(prompt), None if grammar is None else self._grammars.compile(grammar))
+        tokens = self._sample_tokens(prompt, sampler, limit, reuses_cache)
+        shown = (token for token in tokens if not self._call("gs_token_flags", token) & _native.TOKEN_CONTROL)
+        return codecs.iterdecode(map(self._token_bytes, shown), "utf-8", "replace")
+
+    def _sample_tokens(
+        self, unfed: list[int] | Prompt, sampler: Sampler, limit: int | None, reuses_cache: bool
+    ) -> Iterator[int]:
+        logits, log = (ctypes.c_float * self.vocab_size)(), logging.getLogger("ggsmith")
+        with self._lock:
+            context = self._own_context()
+            context.truncate(0, first := context.reusable(0, keys_of(unfed)) if reuses_cache else 0)
+            changes = context.changes
+        for _ in itertools.islice(itertools.count(), limit):
             with self._lock:
-                if self._changes != changes:
+                if self._own_context() is not context or context.changes != changes:
                     raise Error("the model was used for something else during this stream. Open one Model for each.")
-                self._append(unfed, 1, logits)
-                fed, changes = fed + len(unfed), self._changes
-            token = checked(self._library.gs_sample(ctypes.byref(options), logits, len(logits), *history.buffer_info()))
+                if len(context.held[0]) == context.length:
+                    log.warning(
+                        f"stopped because the context of {context.length} tokens is full. Set a larger one with -c."
+                    )
+                    return
+                self._append(unfed, 1, logits, first)
+                changes = context.changes
+            token = sampler.pick(logits)
             if self._call("gs_token_flags", token) & _native.TOKEN_END:
                 return
-            history.extend(unfed := [token])
+            unfed, first = [token], 0
             yield token
-        logging.getLogger("ggsmith").warning(
-            f"stopped because the context of {self.context} tokens is full. Set a larger one with -c."
-        )
+        if sampler.constraint and not sampler.constraint.is_complete:
+            log.warning(f"stopped after {limit} tokens, before the grammar was complete. Allow more with -n.")

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from ._errors import Error
 
-VOCAB_SIZE, BOS_TOKEN, EOS_TOKEN, ADDS_SPACE, WIDTH = 0, 4, 5, 6, 7
+VOCAB_SIZE, TRAINED_CONTEXT, BOS_TOKEN, EOS_TOKEN, ADDS_SPACE, WIDTH = 0, 1, 4, 5, 6, 7
 ADD_SPECIAL, PARSE_SPECIAL, PARSE_ESCAPES = 1, 2, 4
 TOKEN_CONTROL, TOKEN_END = 1, 2
-MAX_THREADS = 1024
+MAX_THREADS, MAX_SEQUENCES, MAX_PIXELS = 1024, 256, 1 << 26
 
 
 class ContextOptions(ctypes.Structure):
@@ -111,7 +111,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gs_prepare_image": (c_bool, c_void_p, c_void_p, c_void_p),
     "gs_encode_image": (c_bool, c_void_p, c_void_p, c_void_p, c_void_p),
     "gs_tokenize_prompt": (c_int64, c_void_p, c_void_p, c_void_p, c_size_t),
-    "gs_eval_prompt": (c_bool, c_void_p, c_void_p, c_int32, c_void_p, c_size_t, c_void_p),
+    "gs_eval_prompt_part": (c_bool, c_void_p, c_void_p, c_int32, c_void_p, c_size_t, c_size_t, c_size_t, c_void_p),
     "gs_sample": (c_int32, c_void_p, c_void_p, c_int32, c_void_p, c_size_t),
     "gs_quantize": (c_bool, c_int32, c_void_p, c_size_t, c_int32, c_void_p),
 }

@@ -1,9 +1,10 @@
 """Prompts with pictures, and the markers that say where those go."""
 
 import ctypes
+import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -23,11 +24,15 @@ def projector_beside(model: Path) -> Path:
     return model.with_name(f"mmproj-{model.name}")
 
 
-def bitmap_of(source: ImageSource) -> _native.Bitmap:
+def _pixels_of(source: ImageSource) -> tuple[int, int, bytes]:
     from ._images import read_image
 
     image = read_image(source)
-    return _native.Bitmap(image.width, image.height, image.tobytes())
+    return image.width, image.height, image.tobytes()
+
+
+def bitmap_of(source: ImageSource) -> _native.Bitmap:
+    return _native.Bitmap(*_pixels_of(source))
 
 
 def has_markers(text: str) -> bool:
@@ -51,10 +56,29 @@ class Prompt:
     """Text and decoded pictures, from `Model.prompt` or `Model.chat_prompt`."""
 
     ids: list[int]  # with -1 for each token of a picture
+    _keys: list[int]  # the same, but with a number below 0 that stands for the picture's pixels
 
     def __init__(self, text: bytes, flags: int, images: Sequence[ImageSource]) -> None:
-        bitmaps = (_native.Bitmap * len(images))(*map(bitmap_of, images))
-        self._native = _native.Prompt(ctypes.sizeof(_native.Prompt), text, len(text), flags, bitmaps, len(images))
+        self._digests: list[int] = []
+        self._bitmaps = (_native.Bitmap * len(images))()
+        for i, image in enumerate(images):
+            self._bitmaps[i] = _native.Bitmap(*(pixels := _pixels_of(image)))
+            digest = hashlib.sha256(b"%d %d " % pixels[:2])
+            digest.update(pixels[2])
+            self._digests.append(~int.from_bytes(digest.digest()))
+        self._native = _native.Prompt(ctypes.sizeof(_native.Prompt), text, len(text), flags, self._bitmaps, len(images))
+
+    def _set_ids(self, ids: list[int], count_tokens: Callable[[int, int], int]) -> None:
+        pictured = (
+            digest
+            for digest, bitmap in zip(self._digests, self._bitmaps, strict=True)
+            for _ in range(count_tokens(bitmap.width, bitmap.height))
+        )
+        self.ids, self._keys = ids, [id_ if id_ >= 0 else next(pictured) for id_ in ids]
 
     def __len__(self) -> int:
         return len(self.ids)
+
+
+def keys_of(prompt: list[int] | Prompt) -> list[int]:
+    return prompt._keys if isinstance(prompt, Prompt) else prompt

@@ -23,7 +23,7 @@ def _fetch(reference: str, is_projector: bool = False) -> Path:
     return fetch(reference, is_projector)
 
 
-def _open_model(args: argparse.Namespace, **options: Any) -> Model:
+def open_model(args: argparse.Namespace, **options: Any) -> Model:
     path = args.model if args.hf is None else _fetch(args.hf)
     # Nothing is left to clean up, and a handler would wait for the engine.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -31,19 +31,51 @@ def _open_model(args: argparse.Namespace, **options: Any) -> Model:
     return Model(path, **options)
 
 
-def _projector(args: argparse.Namespace) -> Path | None:
-    """It is looked for, or fetched, only for a prompt with pictures."""
-    if args.no_mmproj and args.images:
-        raise Error("--image needs the model's projector. Leave out --no-mmproj.")
-    if args.no_mmproj or args.mmproj or not args.images:
+def any_projector(args: argparse.Namespace) -> Path | None:
+    """The one that was given, or the model's own if it has one."""
+    if args.no_mmproj or args.mmproj:
         return None if args.no_mmproj else args.mmproj
     if args.hf is not None:
+        from ._hub import has_projector
+
+        return _fetch(args.hf, is_projector=True) if has_projector(args.hf) else None
+    return beside if (beside := projector_beside(Path(args.model).absolute())).exists() else None
+
+
+def _projector(args: argparse.Namespace) -> Path | None:
+    """For one prompt it is looked for, or fetched, only if that has pictures."""
+    if not args.images:
+        return any_projector(args) if args.mmproj or args.prompt is None else None
+    if args.no_mmproj:
+        raise Error("--image needs the model's projector. Leave out --no-mmproj.")
+    if args.hf is not None and not args.mmproj:
         return _fetch(args.hf, is_projector=True)
-    if Path(args.model).is_file() and not projector_beside(Path(args.model)).exists():
+    if not (found := any_projector(args)) and Path(args.model).is_file():
         raise Error(
             f"--image needs a projector, and there is no {projector_beside(Path(args.model))}. Give it with --mmproj."
         )
-    return projector_beside(Path(args.model).absolute())
+    return found
+
+
+def _text_or_file(argument: str) -> str:
+    if not os.path.isfile(argument):  # noqa: PTH113 - Path's raises for a text that is too long for a name
+        return argument
+    from ._convert.source import read_text
+
+    return read_text(Path(argument))
+
+
+def _grammar(args: argparse.Namespace) -> str | dict[str, Any] | None:
+    if args.json_schema is None:
+        return None if args.grammar is None else _text_or_file(args.grammar)
+    try:
+        if isinstance(schema := json.loads(_text_or_file(args.json_schema)), dict):
+            return schema
+        raise ValueError("it is no object")
+    except (ValueError, RecursionError) as error:
+        raise Error(
+            f"--json-schema {args.json_schema:.80} is not a JSON schema: {error}. Give one, or a file that holds one."
+        ) from None
 
 
 def _parts(args: argparse.Namespace) -> list[dict[str, Any]]:
@@ -53,9 +85,8 @@ def _parts(args: argparse.Namespace) -> list[dict[str, Any]]:
         from ._images import read_image
 
         images += map(read_image, args.images)
-    texts, images = cut_at_markers(
-        args.prompt if has_markers(args.prompt) else MARKER * len(images) + args.prompt, images
-    )
+    text = args.prompt or ""
+    texts, images = cut_at_markers(text if has_markers(text) else MARKER * len(images) + text, images)
     parts: list[dict[str, Any]] = [{"type": "text", "text": texts[0]}]
     for image, text in zip(images, texts[1:], strict=True):
         parts += [{"type": "image", "image": image}, {"type": "text", "text": text}]
@@ -63,10 +94,10 @@ def _parts(args: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def _prompt(model: Model, args: argparse.Namespace, parts: list[dict[str, Any]]) -> str | list[int] | Prompt:
+    if args.chat or (args.images and model._template_source is not None):
+        return model.chat_prompt([{"role": "user", "content": parts if args.images else args.prompt}])
     if not args.images:
-        return model.chat_prompt([{"role": "user", "content": args.prompt}]) if args.chat else args.prompt
-    if args.chat or model._bytes("gs_model_string", b"tokenizer.chat_template") is not None:
-        return model.chat_prompt([{"role": "user", "content": parts}])
+        return str(args.prompt)
     logging.getLogger("ggsmith").warning("the model has no chat template, so the prompt is continued as it stands.")
     return model.prompt(
         "".join(part.get("text", MARKER) for part in parts), [part["image"] for part in parts if "image" in part]
@@ -81,17 +112,20 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
 def run(args: argparse.Namespace) -> None:
     args.seed = None if args.seed == -1 else args.seed
     sampling = Sampling(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sampling)})
-    parts = _parts(args)
-    with _open_model(args, mmproj=_projector(args), **model_options(args)) as model:
-        prompt = _prompt(model, args, parts)
-        limit = None if args.n_predict == -1 else args.n_predict
-        for piece in model.stream(prompt, max_tokens=limit, sampling=sampling):
+    parts, grammar, limit = _parts(args), _grammar(args), None if args.n_predict == -1 else args.n_predict
+    with open_model(args, mmproj=_projector(args), **model_options(args)) as model:
+        if args.prompt is None:
+            from ._interactive import Chat
+
+            Chat(model, parts, lambda prompt: model._stream(prompt, limit, sampling, grammar, reuses_cache=True)).run()
+            return
+        for piece in model.stream(_prompt(model, args, parts), max_tokens=limit, sampling=sampling, grammar=grammar):
             print(piece, end="", flush=True)
     print()
 
 
 def tokenize(args: argparse.Namespace) -> None:
-    with _open_model(args) as model:
+    with open_model(args) as model:
         print(json.dumps(model.tokenize(args.prompt)))
 
 
@@ -103,12 +137,16 @@ def bench(arguments: list[str]) -> NoReturn:
     os.execv(program, [program, *arguments])
 
 
-def add_model_and_prompt(command: argparse.ArgumentParser) -> None:
+def add_model(command: argparse.ArgumentParser) -> None:
     model = command.add_mutually_exclusive_group(required=True)
     model.add_argument("-m", "--model", metavar="GGUF")
     model.add_argument(
         "-hf", "--hf-repo", dest="hf", metavar="REPO[:TYPE]", help="a hub model; a checkpoint is converted once"
     )
+
+
+def add_tokenize_options(command: argparse.ArgumentParser) -> None:
+    add_model(command)
     command.add_argument("-p", "--prompt", required=True, type=text_argument, metavar="TEXT")
 
 
@@ -116,7 +154,13 @@ def layer_count(text: str) -> int:
     return {"all": 2**31 - 1, "auto": -1}.get(text) or int(text)
 
 
-def add_engine_options(command: argparse.ArgumentParser) -> None:
+def add_engine_options(command: argparse.ArgumentParser, default_context: str) -> None:
+    command.add_argument(
+        "--mmproj", type=Path, metavar="GGUF", help="default: mmproj-<the model's name>, or the hub model's"
+    )
+    command.add_argument("--no-mmproj", action="store_true", help="neither fetch nor load a projector")
+    command.add_argument("-c", "--ctx-size", type=int, metavar="N", help=f"context length (default: {default_context})")
+    command.add_argument("-t", "--threads", type=int, metavar="N", help="default: one for each usable core")
     for side, what in (("k", "keys"), ("v", "values")):
         explanation = f"the cached {what}' type: f16, q8_0 or f32 (default f16)"
         command.add_argument(f"-ct{side}", f"--cache-type-{side}", default="f16", metavar="TYPE", help=explanation)
@@ -130,8 +174,9 @@ def add_engine_options(command: argparse.ArgumentParser) -> None:
 
 
 def add_run_options(command: argparse.ArgumentParser) -> None:
-    add_model_and_prompt(command)
-    add_engine_options(command)
+    add_model(command)
+    command.add_argument("-p", "--prompt", type=text_argument, metavar="TEXT", help="default: an interactive chat")
+    add_engine_options(command, "the model's, up to 32768")
     command.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
     command.add_argument(
         "--image",
@@ -142,10 +187,11 @@ def add_run_options(command: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=f"pictures, at each {MARKER} or else first",
     )
-    command.add_argument(
-        "--mmproj", type=Path, metavar="GGUF", help="default: mmproj-<the model's name>, or the hub model's"
+    rules = command.add_mutually_exclusive_group()
+    rules.add_argument(
+        "-j", "--json-schema", type=text_argument, metavar="JSON|FILE", help="the reply follows this schema"
     )
-    command.add_argument("--no-mmproj", action="store_true", help="neither fetch nor load a projector")
+    rules.add_argument("--grammar", type=text_argument, metavar="TEXT|FILE", help="or this grammar, in GBNF or Lark")
     for flags, name, kind, explanation in (
         (
             ("-n", "--n-predict"),
@@ -153,8 +199,6 @@ def add_run_options(command: argparse.ArgumentParser) -> None:
             int,
             "most tokens to generate (default: until the model or the context ends)",
         ),
-        (("-c", "--ctx-size"), "ctx_size", int, "context length (default: the model's, up to 32768)"),
-        (("-t", "--threads"), "threads", int, "default: one for each usable core"),
         (("--temp",), "temperature", float, "0 is greedy (default %(default)s)"),
         (("--top-k",), "top_k", int, "0 is off (default %(default)s)"),
         (("--top-p",), "top_p", float, "1 is off (default %(default)s)"),

@@ -5,14 +5,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 from ..build.errors import StepError
 from ..build.project import Project
 from .archives import timestamp
 
-_PACKAGING = ["pyproject.toml", "setup.py", "README.md", "tools/front/*.*"]
-_PACKAGING += ["convert/**/*.py", "tools/audit/*.py", "tools/verify/*.py"]
+
+def _packaged_files() -> list[Path]:
+    folders = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]["package-dir"].values()
+    patterns = ["pyproject.toml", "setup.py", "README.md"]
+    patterns += [f"{folder}/**/{name}" for folder in folders for name in ("*.py", "py.typed")]
+    return [path for pattern in patterns for path in Path().glob(pattern)]
 
 
 def build(project: Project, folder: Path) -> None:
@@ -23,7 +28,7 @@ def build(project: Project, folder: Path) -> None:
     settings = {"GGSMITH_ENGINE": project.out.absolute(), "GGSMITH_PLATFORM": tag, "SOURCE_DATE_EPOCH": timestamp()}
     program = "import sys, setuptools.build_meta as backend; backend.build_wheel(sys.argv[1])"
     with tempfile.TemporaryDirectory() as copy:
-        for path in (path for pattern in _PACKAGING for path in Path().glob(pattern)):
+        for path in _packaged_files():
             (copy / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy / path).chmod(0o644)
         result = subprocess.run(

@@ -1,0 +1,112 @@
+"""A real `ggsmith serve` on a free loopback port."""
+
+import base64
+import contextlib
+import http.client
+import io
+import json
+import os
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from .commands import GGSMITH
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+
+def user(*parts):
+    """A message of one text, or of several texts and Pillow images."""
+    listed = [{"type": "text", "text": part} if isinstance(part, str) else image_part(part) for part in parts]
+    return {"role": "user", "content": parts[0] if len(parts) == 1 and isinstance(parts[0], str) else listed}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def image_part(image):
+    if not isinstance(image, bytes):
+        image.save(file := io.BytesIO(), "PNG")
+        image = file.getvalue()
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(image).decode()}"}}
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.01)
+    return result
+
+
+class Server:
+    def __init__(self, process, port, key):
+        self.process, self.port, self._headers = process, port, {"Authorization": f"Bearer {key}"}
+        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0, timeout=300)
+
+    def chat(self, *messages, **options):
+        return self.client.chat.completions.create(model="any", messages=messages, **{"temperature": 0} | options)
+
+    def say(self, *messages, **options):
+        return self.chat(*messages, **options).choices[0].message.content
+
+    def pieces(self, *messages, **options):
+        return [chunk.choices[0].delta.content for chunk in self.chat(*messages, stream=True, **options)]
+
+    def complete(self, prompt, **options):
+        return self.client.completions.create(model="any", prompt=prompt, **{"temperature": 0} | options)
+
+    def open(self, route, body=None, headers=None):
+        """Sends a request, and returns its connection."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(
+            "GET" if body is None else "POST", route, data, self._headers if headers is None else headers
+        )
+        return connection
+
+    def call(self, route, body=None, headers=None):
+        with contextlib.closing(self.open(route, body, headers)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def refusal(self, route, body=None, headers=None):
+        """The status and the message of an error, which must have OpenAI's shape."""
+        status, text = self.call(route, body, headers)
+        error = json.loads(text)["error"]
+        assert error.keys() == {"message", "type", "param", "code"}
+        return status, error["message"]
+
+    def metric(self, name, **labels):
+        samples = (s for family in text_string_to_metric_families(self.call("/metrics")[1]) for s in family.samples)
+        return sum(s.value for s in samples if s.name.removeprefix("ggsmith_") == name and s.labels == labels)
+
+
+@contextlib.contextmanager
+def serving(*flags, key=None, env=None):
+    """Whatever the test does, the server must log no traceback, and must end when it is told to."""
+    words = [*GGSMITH, "serve", "--port", 0, "-t", 1, *flags, *(["--api-key", key] if key else [])]
+    with tempfile.NamedTemporaryFile() as log:
+        environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
+        process = subprocess.Popen(list(map(str, words)), stderr=log, env=environment)
+
+        def port():
+            assert process.poll() is None, Path(log.name).read_text()
+            return re.search(r"http://127\.0\.0\.1:(\d+)/v1", Path(log.name).read_text())
+
+        try:
+            server = Server(process, int(wait_until(port)[1]), key or "none")
+            with server.client:
+                yield server
+            process.terminate()
+            process.wait(60)
+        finally:
+            process.kill()
+            process.wait()
+        assert "Traceback" not in Path(log.name).read_text()

@@ -1,0 +1,22 @@
+"""What the command line chooses, and the limits that it does not."""
+
+from dataclasses import dataclass
+
+LARGEST_BODY = 32 << 20
+BODY_SECONDS = 60  # for a client to send it
+MOST_IMAGES = 16  # in a request; together they may have as many pixels as one
+MOST_CHOICES = 16  # a request's prompts times its n
+MOST_MESSAGES = 4096
+MOST_STOPS, LONGEST_STOP = 16, 256
+MOST_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    name: str
+    host: str
+    port: int
+    api_key: bytes | None
+    slots: int
+    queue: int
+    prefills: bool
