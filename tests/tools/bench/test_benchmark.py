@@ -40,6 +40,12 @@ def test_conversion_is_compared_with_both_of_the_peers_steps(wide):
     assert figures["Speed / peer's"] == pytest.approx(peer / figures["Checkpoint to Q4_K_M, s"], rel=0.02)
 
 
+def test_the_server_is_timed_with_one_client_and_with_four(tiny_as):
+    figures = figures_of("serving", tiny_as("f16"), "--generate", 4, "--threads", 1)
+    assert list(figures) == ["bench, tokens/s", "One client / bench", "4 clients' total / one's"]
+    assert min(figures.values()) > 0
+
+
 def test_the_engines_shares_follow_from_its_rates_and_the_ceilings(build, tiny_as):
     flags = [tiny_as("f16"), "--peer-bench", stock_tool("llama-bench"), "--prompt", 16, "--generate", 2, "--threads", 1]
     figures = figures_of("engine", *flags, "--peer-run", build / "bin/ggsmith-run")

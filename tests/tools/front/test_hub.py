@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
+from tests.support.servers import CHAT, serving, user
 from tests.support.vision import picture
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -105,3 +106,11 @@ def test_a_repositorys_own_projector_is_fetched_only_for_pictures(offline, seein
 def test_what_is_neither_a_folder_nor_reachable_gets_one_message(offline):
     assert_refused(run(*GGSMITH, "convert", "owner/absent", env=offline), "owner/absent is not a folder", "hub")
     assert_refused(run(*GGSMITH, "convert", "./absent", env=offline), "./absent", "not a folder")
+
+
+def test_serve_takes_a_hub_models_projector_if_it_has_one(offline, seeing, tiny):
+    asking = {"messages": [user(picture(60, 40), "a")], "max_tokens": 1}
+    for commit, folder, status in (("a", tiny, 400), ("b", seeing("smolvlm").folder, 200)):
+        publish(offline, commit * 40, {path.name: path for path in folder.iterdir()})
+        with serving("-hf", "owner/model:f16", env=offline) as server:
+            assert server.call(CHAT, asking)[0] == status

@@ -1,0 +1,69 @@
+"""Times generation through the server, for one client and for several, against `ggsmith bench`.
+
+Run it from the checkout, with the serve extra installed: python -m tools.bench.serving GGUF
+"""
+
+import argparse
+import http.client
+import json
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from .rounds import GGSMITH, positive, print_table, run
+
+
+def _stream(port: int, seed: int, tokens: int) -> int:
+    """With the API's own sampling, over the whole vocabulary. Returns the number of tokens that came."""
+    body = {"prompt": "Once", "max_tokens": tokens, "seed": seed, "ignore_eos": True, "stream": True}
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body | {"stream_options": {"include_usage": True}}))
+        events = [json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {")]
+    if not (events and events[-1].get("usage")):
+        sys.exit(f"error: the server gave no whole reply: {events[-1:]}")
+    return int(events[-1]["usage"]["completion_tokens"])
+
+
+def _rate(port: int, clients: int, tokens: int) -> float:
+    """From the first request to the last byte."""
+    start = time.monotonic()
+    with ThreadPoolExecutor(clients) as pool:
+        total = sum(pool.map(lambda seed: _stream(port, seed, tokens), range(clients)))
+    return total / (time.monotonic() - start)
+
+
+def _round(args: argparse.Namespace, port: int) -> dict[str, float]:
+    flags = ["-m", args.file, "-p", 0, "-n", args.generate, "-t", args.threads, "-r", 1, "-o", "json"]
+    bench = json.loads(run(*GGSMITH, "bench", *flags).output)[0]["avg_ts"]
+    one, several = (_rate(port, clients, args.generate) for clients in (1, args.clients))
+    return {
+        "bench, tokens/s": bench,
+        "One client / bench": one / bench,
+        f"{args.clients} clients' total / one's": several / one,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file", type=Path, metavar="GGUF")
+    for name, default in (("threads", 2), ("rounds", 15), ("generate", 64), ("clients", 4)):
+        parser.add_argument(f"--{name}", type=positive, default=default, help="default %(default)s")
+    args = parser.parse_args()
+    command = [*GGSMITH, "serve", "-m", args.file, "--port", 0, "-t", args.threads, "-np", args.clients]
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stderr
+            if not (address := re.search(r"127\.0\.0\.1:(\d+)/v1", line := server.stderr.readline())):
+                sys.exit(line)
+            _rate(port := int(address[1]), args.clients, 2)  # maps the file
+            print_table([_round(args, port) for _ in range(args.rounds)])
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()
