@@ -84,7 +84,7 @@ def _template_from(path: Path) -> str:
     return template
 
 
-def _edited_entries(file: GgufFile, settings: Sequence[str], removed: Sequence[str]) -> list[bytes]:
+def edited_entries(file: GgufFile, settings: Sequence[str], removed: Sequence[str]) -> dict[str, bytes]:
     old = file.entries()
     entries, named = {key: each.encoded for key, each in old.items()}, [*removed]
     for key in removed:
@@ -101,7 +101,7 @@ def _edited_entries(file: GgufFile, settings: Sequence[str], removed: Sequence[s
         raise Error(f"{file.path}: {ALIGNMENT_KEY} says where the tensors are, and cannot be changed. Leave it out.")
     for key in (key for key in entries if key not in old and key != TEMPLATE_KEY):
         logging.getLogger("ggsmith").warning(f"{file.path} has no key {key}, so it is added.")
-    return list(entries.values())
+    return entries
 
 
 def edit(
@@ -118,7 +118,7 @@ def edit(
     start = min((tensor.start for tensor in tensors), default=0)
     size = max((tensor.start + bytes_of(tensor.type, tensor.size) for tensor in tensors), default=0) - start
     descriptions = [description(t.name, t.shape, t.type, t.start - start) for t in tensors]
-    header = header_of(_edited_entries(file, settings, removed), descriptions, alignment)
+    header = header_of(list(edited_entries(file, settings, removed).values()), descriptions, alignment)
     with source.open("rb") as old, whole_files({output: len(header) + aligned(size, alignment)}, force) as (new,):
         new.write(header)
         old.seek(start)

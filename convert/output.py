@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .._errors import Error
+from .._names import part_names
 
 
 def check_output(path: Path, force: bool, inputs: Iterable[Path] = ()) -> None:
@@ -22,11 +23,20 @@ def check_output(path: Path, force: bool, inputs: Iterable[Path] = ()) -> None:
         raise Error(f"{path} exists. Pass --force to replace it, or choose another output.")
 
 
+def _ending(path: Path, number: int) -> str:
+    return (
+        f"-{number}.partial"
+        if len(part_names(path.name)) == 1
+        else f".partial{path.name[-len('-00001-of-00002.gguf') :]}"
+    )
+
+
 @contextmanager
 def whole_files(sizes: Mapping[Path, int], force: bool) -> Iterator[list[BinaryIO]]:
     """Yields zeroed files of these sizes, in one folder. They all take their names, and only if the block finishes."""
     first, size = next(iter(sizes)), sum(sizes.values())
-    partials = {path: path.with_name(f".ggsmith-{secrets.token_hex(4)}.partial") for path in sizes}
+    token = secrets.token_hex(4)  # a split model's parts keep their endings, so that they can be verified
+    partials = {path: path.with_name(f".ggsmith-{token}{_ending(path, number)}") for number, path in enumerate(sizes)}
     try:
         first.parent.mkdir(parents=True, exist_ok=True)
         if (free := shutil.disk_usage(first.parent).free) < size:

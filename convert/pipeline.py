@@ -1,56 +1,59 @@
-"""A conversion: first everything is checked and placed, then slabs of rows stream through the quantizer."""
+"""A conversion: first everything is checked and placed, and then the files are filled."""
 
 import os
-import threading
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import islice
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import numpy as np
 from gguf import GGML_QUANT_VERSION
-from gguf import GGMLQuantizationType as Type
-from numpy.typing import NDArray
 
-from .. import _native
 from .._errors import Error, naming_files
-from .._prompts import projector_beside
+from .._names import projector_beside
 from .checkpoint import Checkpoint
+from .cluster import cluster_workers
+from .encoding import fill, own_threads
 from .mixes import MIXES, Mix, check_type_name
+from .options import FilePath, Options, Progress
 from .output import check_output, whole_files
+from .recipe import Recipe
 from .source import Folder
 from .tokens.listing import with_model_name
 from .vision.projector import PROJECTOR_TYPES, type_of
-from .weights.tensor import BF16, F16, F32, Tensor
-from .writer import Layout, Metadata, Placed, bytes_of, entries_of, lay_out
-
-FLOAT_TYPES = {F32: Type.F32, F16: Type.F16, BF16: Type.BF16}
-
-Progress = Callable[[int, int], None]
+from .weights.tensor import BF16
+from .writer import Layout, Metadata, entries_of, entry, lay_out
 
 
 @dataclass(frozen=True)
 class Request:
-    output: str | os.PathLike[str] | None
+    output: FilePath | None
     type: str
     force: bool = False
-    base: str | os.PathLike[str] | None = None
+    base: FilePath | None = None
     name: str | None = None
     mmproj: bool | None = None  # true for the projector alone, and false for the text model alone
     mmproj_type: str | None = None
-    vision_tower: str | os.PathLike[str] | None = None
+    vision_tower: FilePath | None = None
+    options: Options = field(default_factory=Options)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Conversion:
-    checkpoint: Checkpoint
-    text: Path | None
-    projector: Path | None
-    layouts: dict[Path, Layout]  # the text model's first
+    checkpoint: Checkpoint | None  # None from a GGUF file
+    text: Recipe | None
+    projector: dict[Path, Layout]  # one or none
+    options: Options
+    inputs: set[Path]
     force: bool
+
+    def __post_init__(self) -> None:
+        self.inputs |= {Path(path) for path in (self.options.imatrix, self.options.calibrate) if path}
+        self.lay_out()
+
+    def lay_out(self) -> None:
+        self.layouts = (self.text.layouts() if self.text else {}) | self.projector
+        for path in self.layouts:
+            check_output(path, self.force, self.inputs)
 
     @property
     def output(self) -> Path:
@@ -71,17 +74,14 @@ def _output_path(given: str | os.PathLike[str] | None, model_name: str, type_nam
 def _general_keys(checkpoint: Checkpoint, kind: str, mix: Mix) -> Metadata:
     keys: Metadata = {"general.type": kind, "general.file_type": int(mix.file_type)}
     keys["general.quantization_version"] = GGML_QUANT_VERSION
-    with naming_files():
-        return keys | (checkpoint.vision.pair_key(checkpoint.weights) if checkpoint.vision else {})
+    return keys | (checkpoint.vision.pair_key(checkpoint.weights) if checkpoint.vision else {})
 
 
-def _text_layout(checkpoint: Checkpoint, mix: Mix, name: str | None) -> Layout:
-    decoder, tensors = checkpoint.decoder, checkpoint.tensors
-    metadata = decoder.metadata | _general_keys(checkpoint, "model", mix) | checkpoint.vocabulary.metadata
-    entries = entries_of(with_model_name(metadata, name) if name else metadata)
-    return lay_out(
-        entries, ((name, tensor, mix.type_of(name, tensors, decoder.sizes)) for name, tensor in tensors.items())
-    )
+def _text_recipe(checkpoint: Checkpoint, path: Path, mix: Mix, request: Request) -> Recipe:
+    metadata = checkpoint.decoder.metadata | _general_keys(checkpoint, "model", mix) | checkpoint.vocabulary.metadata
+    metadata = with_model_name(metadata, request.name) if request.name else metadata
+    entries = {key: entry(key, value) for key, value in metadata.items()}
+    return Recipe(path, metadata, entries, checkpoint.tensors, mix, request.options)
 
 
 def _projector_layout(checkpoint: Checkpoint, mix: Mix) -> Layout:
@@ -103,86 +103,62 @@ def plan(source: Folder, request: Request) -> Conversion:
     """Finds every fault that shows without reading the weights' values, and what it can before they are downloaded."""
     type_name, force = check_type_name(request.type), request.force
     projector_type = _projector_type(request, type_name)
-    if type_name != "auto" and not request.mmproj:
-        check_output(_output_path(request.output, source.name, type_name), force)
+    options, size = request.options, str(request.options.size or "").replace(" ", "")
+    if type_name != "auto" and not (request.mmproj or options.split_max_size or options.split_max_tensors):
+        check_output(_output_path(request.output, source.name, size or type_name), force)
     checkpoint = Checkpoint(source, request.base, request.vision_tower)
     if has_projector := bool(checkpoint.vision) if request.mmproj is None else request.mmproj:
         _ = checkpoint.projector
     if type_name == "auto":
         type_name = "bf16" if checkpoint.tensors["token_embd.weight"].dtype == BF16 else "f16"
-    path = _output_path(request.output, source.name, projector_type if request.mmproj else type_name)
-    text, projector, layouts = None if request.mmproj else path, None, {}
-    if text:
-        layouts[text] = _text_layout(checkpoint, MIXES[type_name], request.name)
+    path = _output_path(request.output, source.name, projector_type if request.mmproj else size or type_name)
+    text, projector = None if request.mmproj else _text_recipe(checkpoint, path, MIXES[type_name], request), {}
     if has_projector:
-        projector = path if request.mmproj and "mmproj" in path.name else projector_beside(path)
-        layouts[projector] = _projector_layout(checkpoint, MIXES[projector_type])
-    for each in layouts:
-        check_output(each, force, checkpoint.files_used)
-    return Conversion(checkpoint, text, projector, layouts, force)
+        path = path if request.mmproj and "mmproj" in path.name else projector_beside(path)
+        projector[path] = _projector_layout(checkpoint, MIXES[projector_type])
+    return Conversion(checkpoint, text, projector, options, checkpoint.files_used, force)
 
 
-def encode(tensor: Tensor, type_: Type, first: int, count: int) -> NDArray[np.uint8]:
-    with naming_files(), np.errstate(all="ignore"):  # the quantizer refuses what is not finite
-        values = np.ascontiguousarray(tensor.read(first, count))
-    encoded = np.empty(bytes_of(type_, values.size), np.uint8)
-    if not _native.library().gs_quantize(FLOAT_TYPES[tensor.dtype], values.ctypes, values.size, type_, encoded.ctypes):
-        raise Error(f"{tensor.origin} cannot be stored as {type_.name}: {_native.last_error()}")
-    return encoded
+def _verified(conversion: Conversion, partials: list[Path], threads: int | None) -> dict[str, Any]:
+    from .._verify.report import compare
+
+    assert conversion.checkpoint
+    report = compare(
+        conversion.checkpoint, partials[0], partials[-1] if conversion.projector else None, threads=threads
+    )
+    if report["faults"]:
+        raise Error(f"{conversion.output} was not written, since it fails verification: {report['faults'][0]}.")
+    return report
 
 
-def fill(
-    file: BinaryIO, layout: Layout, threads: int | None = None, advance: Callable[[int], None] | None = None
-) -> None:
-    """Slabs are encoded in parallel, and each goes to its final offset: the bytes cannot depend on the threads."""
-    threads = _native.thread_count(threads)
-    _native.checked(_native.library().gs_variant())
-    total, done, lock = sum(placed.tensor.size for placed in layout.tensors), 0, threading.Lock()
-
-    def store(placed: Placed, first: int, count: int) -> int:
-        encoded, row_size = encode(placed.tensor, placed.type, first, count), placed.tensor.row_size
-        with lock:
-            file.seek(len(layout.header) + placed.offset + bytes_of(placed.type, first * row_size))
-            file.write(encoded.data)
-        return count * row_size
-
-    file.write(layout.header)
-    slabs = ((placed, *slab) for placed in layout.tensors for slab in placed.tensor.slabs())
-    pending: deque[Future[int]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        while done < total:
-            pending.extend(pool.submit(store, *slab) for slab in islice(slabs, 4 * threads - len(pending)))
-            done += (weights := pending.popleft().result())
-            if advance:
-                advance(weights)
-    file.flush()
-
-
+@naming_files()
 def write(
-    conversion: Conversion, threads: int | None = None, progress: Progress | None = None, verify: bool = False
+    conversion: Conversion, threads: int | None = None, progress: Progress = lambda *_: None, verify: bool = False
 ) -> dict[str, Any] | None:
     """With `verify`, gives the report, and files that fail never get their names."""
-    layouts, report = conversion.layouts, None
+    text, options, done = conversion.text, conversion.options, 0
     if verify:
-        from .._verify.report import check_ready, compare
+        from .._verify.report import check_ready
 
-        if not conversion.text:
+        if not (text and conversion.checkpoint):
             raise Error("a projector is verified along with its text model. Leave out --mmproj or --verify.")
         check_ready(conversion.checkpoint)
-    total, done = sum(placed.tensor.size for layout in layouts.values() for placed in layout.tensors), 0
+    total = sum(placed.tensor.size for layout in conversion.layouts.values() for placed in layout.tensors)
 
     def advance(weights: int) -> None:
         nonlocal done
         done += weights
-        if progress:
-            progress(done, total)
+        progress("converting", done, total)
 
-    with whole_files({path: layout.size for path, layout in layouts.items()}, conversion.force) as files:
+    with ExitStack() as stack:
+        workers = stack.enter_context(cluster_workers(options.scheduler) if options.scheduler else own_threads(threads))
+        if text and (options.calibrate or options.size is not None):
+            from .calibration import improved
+
+            stack.enter_context(improved(text, threads, progress))
+            conversion.lay_out()
+        layouts, importances = conversion.layouts, text.importances() if text else None
+        files = stack.enter_context(whole_files({path: each.size for path, each in layouts.items()}, conversion.force))
         for file, layout in zip(files, layouts.values(), strict=True):
-            fill(file, layout, threads, advance)
-        if verify:
-            projector = Path(files[1].name) if conversion.projector else None
-            report = compare(conversion.checkpoint, Path(files[0].name), projector, threads=threads)
-        if report and report["faults"]:
-            raise Error(f"{conversion.output} was not written, since it fails verification: {report['faults'][0]}.")
-    return report
+            fill(file, layout, workers, importances, advance)
+        return _verified(conversion, [Path(file.name) for file in files], threads) if verify else None

@@ -30,8 +30,9 @@ static void add_run_sums(gs_type type, activations *a) {
         partial halves[2];
         if (gs_layout_of(type).has_mins) {
             times_constant(a->codes + first * RUN, 1, halves);
-            store(a->total + first,
-                  to_float(finish_partial(add_partials(halves[0], halves[1], false), false)) * load(a->scale + first));
+            if (groups_per_run(type) == 1) halves[0] = add_partials(halves[0], halves[1], false);
+            for (int h = 0; h < 2; h++)
+                store(a->total[h] + first, to_float(finish_partial(halves[h], false)) * load(a->scale + first));
         }
         if (kernel_zero(type)) {
             times_constant(a->codes + first * RUN, kernel_zero(type), halves);

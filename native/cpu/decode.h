@@ -17,7 +17,7 @@ enum { LARGEST_SPAN_BYTES = SPAN_RUNS * sizeof(gs_q8_0), CACHE_LINE = 64 };
     case type: CALL(type); break;
 
 GS_INLINE int runs_per_block(gs_type type) { return gs_layout_of(type).values / RUN; }
-GS_INLINE bool has_bytes(gs_type type) { return gs_layout_of(type).bits == 8; }
+GS_INLINE bool has_bytes(gs_type type) { return type == GS_Q8_0 || gs_layout_of(type).has_table; }
 GS_INLINE int groups_per_run(gs_type type) { return RUN / gs_layout_of(type).group; }
 
 /* What the kernels take off every code. Five-bit codes need that to fit 16 products in int16 (16 * 16 * 127 < 32768),
@@ -41,15 +41,15 @@ GS_INLINE lane_blocks blocks_at(const uint8_t *first, size_t stride, int count, 
     return (lane_blocks){padded, bytes};
 }
 
-/* value = scale[group] * (code - kernel_zero) + base */
+/* value = scale[group] * (code - kernel_zero) + base[group] */
 typedef struct {
-    wide_float scale[2], base;
+    wide_float scale[2], base[2];
 } run_scales;
 
 /* What is decoded ahead of the codes, so that the loop over those stays short. */
 typedef struct {
     run_scales runs[SPAN_RUNS];
-    wide_bits high[2 * QUADS]; /* the codes' bits past the fourth */
+    wide_bits high[2 * QUADS]; /* the codes' bits past the fourth, or in Q2_K and Q3_K their first two */
 } block_heads;
 
 GS_INLINE void load_32_bytes(lane_blocks b, size_t offset, wide_bits words[QUADS]) {
@@ -75,25 +75,48 @@ GS_INLINE wide_float six_bits(const wide_bits head[4], int field, int group) {
     return wide_to_float((wide_int)(four >> group % 4 * 8 & 63));
 }
 
+/* Group g's multiple of d (field 0) or of dmin (field 1), from the 16 bytes that hold them. */
+GS_INLINE wide_float multiple_of(gs_type type, const wide_bits words[4], int field, int g) {
+    wide_bits low, high;
+    switch (type) {
+    case GS_Q2_K: return wide_to_float((wide_int)(words[g / 4] >> (g % 4 * 8 + 4 * field) & 15));
+    case GS_Q6_K: return wide_to_float((wide_int)(words[g / 4] << (24 - g % 4 * 8)) >> 24);
+    case GS_Q3_K:
+        low = bit_field(words[1 + g % 8 / 4], g / 8 * 4, 4, 0), high = bit_field(words[3], g / 4 * 2, 2, 4);
+        return wide_to_float((wide_int)((low | high) >> g % 4 * 8 & 63) - 32);
+    case GS_IQ4_XS:
+        low = words[1] >> 4 * g & 15, high = words[0] >> (12 + 2 * g) & 48;
+        return wide_to_float((wide_int)(low | high) - 32);
+    default: return six_bits(words, field, g);
+    }
+}
+
 GS_INLINE void decode_heads(gs_type type, lane_blocks b, block_heads *heads) {
     const gs_layout layout = gs_layout_of(type);
+    const bool d_is_last = layout.group == 16;
     wide_bits head[4], *high = heads->high;
-    load_words(b.first + (type == GS_Q6_K ? layout.bytes - 16 : 0), b.stride, head);
-    const wide_float d = wide_low_halves(type == GS_Q6_K ? head[3] >> 16 : head[0]),
-                     second = wide_low_halves(head[0] >> 16);
-    if (type == GS_Q6_K) load_words(b.first + offsetof(gs_q6_k, scales), b.stride, head);
+    load_words(b.first + (d_is_last ? layout.bytes - 16 : 0), b.stride, head);
+    const wide_bits both = d_is_last ? head[3] >> 16 * !layout.has_mins : head[0];
+    const wide_float d = wide_low_halves(both), second = wide_low_halves(both >> 16);
+    /* Q3_K's twelve bytes are taken with the four before them, since the block ends too soon. */
+    const size_t scales_at = type == GS_Q6_K   ? offsetof(gs_q6_k, scales)
+                             : type == GS_Q3_K ? offsetof(gs_q3_k, packed) - 4
+                                               : 0;
+    if (d_is_last) load_words(b.first + scales_at, b.stride, head);
     GS_UNROLL
-    for (int run = 0; run < runs_per_block(type); run++) {
-        run_scales *s = &heads->runs[run];
-        for (int g = 0; type == GS_Q6_K && g < 2; g++)
-            s->scale[g] = d * wide_to_float((wide_int)(head[run / 2] << (24 - (run % 2 * 2 + g) * 8)) >> 24);
-        if (type != GS_Q6_K) s->scale[0] = layout.values == RUN ? d : d * six_bits(head, 0, run);
-        if (layout.has_mins) s->base = layout.values == RUN ? second : -second * six_bits(head, 1, run);
-        if (layout.has_mins && kernel_zero(type)) s->base += s->scale[0] * (float)kernel_zero(type);
+    for (int i = 0; i < runs_per_block(type) * groups_per_run(type); i++) {
+        run_scales *s = &heads->runs[i / groups_per_run(type)];
+        const int g = i % groups_per_run(type);
+        s->scale[g] = layout.values == RUN ? d : d * multiple_of(type, head, 0, i);
+        if (layout.has_mins) s->base[g] = layout.values == RUN ? second : -second * multiple_of(type, head, 1, i);
+        if (layout.has_mins && kernel_zero(type)) s->base[g] += s->scale[g] * (float)kernel_zero(type);
     }
-    if (type == GS_Q6_K) {
-        load_32_bytes(b, offsetof(gs_q6_k, high[0]), high);
-        load_32_bytes(b, offsetof(gs_q6_k, high[1]), high + QUADS);
+    if (d_is_last) {
+        const size_t at = type == GS_Q6_K   ? offsetof(gs_q6_k, high)
+                          : type == GS_Q3_K ? offsetof(gs_q3_k, low)
+                                            : offsetof(gs_q2_k, low);
+        load_32_bytes(b, at, high);
+        load_32_bytes(b, at + 32, high + QUADS);
     } else if (type == GS_Q5_K) {
         load_32_bytes(b, offsetof(gs_q5_k, high), high);
     } else if (layout.bits == 5) {
@@ -103,11 +126,11 @@ GS_INLINE void decode_heads(gs_type type, lane_blocks b, block_heads *heads) {
     }
 }
 
-/* A block of 256 has four pairs of runs, each in the low and the high nibbles of the same bytes. */
+/* A block of 256 has four pairs of runs, mostly in the low and the high nibbles of the same bytes. */
 GS_INLINE int pairs_per_block(gs_type type) { return GS_CEIL_DIV(runs_per_block(type), 2); }
 GS_INLINE int runs_per_pair(gs_type type) { return GS_MIN(runs_per_block(type), 2); }
 GS_INLINE int run_of(gs_type type, int pair, int side) {
-    return type == GS_Q6_K ? pair + (pair & 2) + 2 * side : 2 * pair + side;
+    return groups_per_run(type) == 2 ? pair + (pair & 2) + 2 * side : 2 * pair + side;
 }
 
 /* Quads 4 * half to 4 * half + 3 of both runs of a pair, before they are masked. */
@@ -117,20 +140,28 @@ typedef struct {
 
 GS_INLINE void load_half(gs_type type, lane_blocks b, const wide_bits *high, int pair, int half, packed_quads *to) {
     const gs_layout layout = gs_layout_of(type);
-    const int start = type == GS_Q6_K ? 0 : layout.bytes - layout.values / (has_bytes(type) ? 1 : 2);
-    if (!half || layout.values == SPAN || has_bytes(type))
-        load_words(b.first + start + pair * 32 + half * 16, b.stride, to->low);
+    const int start = layout.group == 16 ? 0 : layout.bytes - layout.values / (type == GS_Q8_0 ? 1 : 2);
+    const bool is_one_load = layout.bits < 8 && (layout.values == RUN || layout.has_table); /* for both halves */
+    if (type == GS_IQ4_XS && !half) load_words(b.first + start + pair * 32 + 16, b.stride, to->high);
+    if (type != GS_Q2_K && !(half && is_one_load))
+        load_words(b.first + start + (type == GS_Q3_K ? 0 : pair * 32) + half * 16, b.stride, to->low);
     GS_UNROLL
     for (int i = 0; i < 4; i++) {
-        if (type == GS_Q6_K) to->high[i] = high[pair / 2 * QUADS + 4 * half + i] >> pair % 2 * 2;
+        if (type == GS_Q3_K) to->low[i] >>= run_of(type, pair, 0);
+        if (layout.group == 16) to->high[i] = high[pair / 2 * QUADS + 4 * half + i] >> pair % 2 * 2;
         else if (type == GS_Q5_K) to->high[i] = high[4 * half + i] >> 2 * pair;
         else if (layout.bits == 5) to->high[i] = *high;
     }
 }
 
 GS_INLINE wide_bits decode_quad(gs_type type, const packed_quads *from, int side, int q) {
-    const wide_bits low = from->low[q % 4];
-    if (has_bytes(type)) return low ^ kernel_zero(type) * 0x01010101u;
+    if (type == GS_Q2_K) return bit_field(from->high[q % 4], 4 * side, 2, 0);
+    const wide_bits low = (type == GS_IQ4_XS && side ? from->high : from->low)[q % 4];
+    const uint64_t unsigning = kernel_zero(type) * UINT64_C(0x0101010101010101);
+    if (type == GS_Q8_0) return low ^ (uint32_t)unsigning;
+    if (type == GS_Q3_K) return bit_field(from->high[q % 4], 4 * side, 2, 0) | bit_field(low, 2 * side, 1, 2);
+    if (gs_layout_of(type).has_table)
+        return wide_look_up(GS_LOW_LEVELS ^ unsigning, GS_HIGH_LEVELS ^ unsigning, bit_field(low, q / 4 * 4, 4, 0));
     const wide_bits nibbles = bit_field(low, 4 * (runs_per_block(type) > 1 ? side : q / 4), 4, 0);
     if (type == GS_Q6_K) return nibbles | bit_field(from->high[q % 4], 4 * side, 2, 4);
     if (type == GS_Q5_K) return nibbles | bit_field(from->high[q % 4], side, 1, 4);

@@ -25,11 +25,18 @@ typedef void gs_kernel(const gs_step *step, const gs_frame *frame, gs_worker *wo
 
 typedef enum { GS_ENCODED, GS_NOT_FINITE, GS_TOO_LARGE } gs_encoding;
 
+/* Of each column of a row. NULL values count all alike. */
+typedef struct {
+    const float *values;
+    size_t count;
+} gs_importance;
+
 /* The one symbol that a variant's library exports, as gs_kernels_<variant>. */
 typedef struct {
     const char *version; /* stays first, so that any release can refuse another's table */
     /* Fills in the frame's three sizes from its plan and its cache's shape. */
     void (*measure)(gs_frame *frame);
     gs_kernel *steps[GS_STEP_KINDS];
-    gs_encoding (*quantize)(gs_type source_type, const void *source, size_t count, gs_type target_type, void *target);
+    gs_encoding (*quantize)(gs_type source_type, const void *source, size_t count, gs_type target_type, void *target,
+                            gs_importance importance);
 } gs_kernels;

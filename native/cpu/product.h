@@ -19,7 +19,7 @@ enum {
 typedef struct {
     int8_t codes[SPAN];
     float scale[SPAN_RUNS];
-    float total[SPAN_RUNS];      /* the sum of the run's values, which a weight's base multiplies */
+    float total[2][SPAN_RUNS];   /* the sum of each group's values, which a weight's base multiplies */
     int32_t start[2][SPAN_RUNS]; /* partials that take kernel_zero off each group's sum */
 } activations;
 
@@ -32,7 +32,9 @@ typedef struct {
 GS_INLINE int padded_tokens(int tokens) { return tokens > 1 ? GS_ROUND_UP(tokens, TILE_TOKENS) : tokens; }
 
 /* The order in which a span's runs are decoded. */
-GS_INLINE int run_in_turn(gs_type type, int turn) { return type == GS_Q6_K ? run_of(type, turn / 2, turn % 2) : turn; }
+GS_INLINE int run_in_turn(gs_type type, int turn) {
+    return groups_per_run(type) == 2 ? run_of(type, turn / 2, turn % 2) : turn;
+}
 
 #define gs_quantize_token PER_VARIANT(gs_quantize_token)
 #define gs_multiply_rows PER_VARIANT(gs_multiply_rows)

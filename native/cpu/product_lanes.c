@@ -37,11 +37,14 @@ GS_INLINE void add_pair(gs_type type, lane_blocks b, const block_heads *heads, i
     EACH_DOT(sums[t] = wide_multiply_add(scaled[i], a[t].scale[run] - (wide_float){0}, sums[t]))
 }
 
-GS_INLINE void add_bases(const wide_float *bases, int runs, const activations *a, int tokens, wide_float *sums) {
+GS_INLINE void add_bases(gs_type type, const run_scales *scales, int runs, const activations *a, int tokens,
+                         wide_float *sums) {
     for (int run = 0; run < runs; run++) {
         GS_UNROLL
-        for (int t = 0; t < tokens; t++)
-            sums[t] = wide_multiply_add(bases[run], a[t].total[run] - (wide_float){0}, sums[t]);
+        for (int i = 0; i < groups_per_run(type) * tokens; i++) {
+            const int g = i / tokens, t = i % tokens;
+            sums[t] = wide_multiply_add(scales[run].base[g], a[t].total[g][run] - (wide_float){0}, sums[t]);
+        }
     }
 }
 
@@ -54,7 +57,7 @@ GS_INLINE void multiply_lanes(gs_type type, int tokens, const gs_matrix *matrix,
     const int pair_bytes = WIDE_LANES * block_bytes / pairs_per_block(type);
     uintptr_t ahead = (uintptr_t)block + WIDE_LANES * row_bytes;
     uint8_t padded[WIDE_LANES * LARGEST_SPAN_BYTES];
-    wide_float bases[SPAN_RUNS];
+    run_scales small_blocks[SPAN_RUNS]; /* their bases wait for the end of the span */
     for (unsigned run = 0; run < runs; run += each, block += block_bytes) {
         const lane_blocks b = blocks_at(block, row_bytes, count, block_bytes, padded);
         const activations *span = a + run / SPAN_RUNS * tokens;
@@ -69,9 +72,9 @@ GS_INLINE void multiply_lanes(gs_type type, int tokens, const gs_matrix *matrix,
             add_pair(type, b, &heads, pair, span, in_span, tokens, sums);
         }
         if (!gs_layout_of(type).has_mins) continue;
-        GS_UNROLL
-        for (unsigned i = 0; i < each; i++) bases[in_span + i] = heads.runs[i].base;
-        if (in_span + each == SPAN_RUNS || run + each == runs) add_bases(bases, in_span + each, span, tokens, sums);
+        if (each == 1) *small_blocks[in_span].base = *heads.runs->base;
+        if (in_span + each == SPAN_RUNS || run + each == runs)
+            add_bases(type, each == 1 ? small_blocks : heads.runs, in_span + each, span, tokens, sums);
     }
 }
 

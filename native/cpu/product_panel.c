@@ -10,7 +10,7 @@ enum { FLOAT_SPAN = 64 };
 /* One run of TILE_ROWS rows. */
 typedef struct {
     tile_quad codes[QUADS];
-    float scale[2][TILE_ROWS], base[TILE_ROWS];
+    float scale[2][TILE_ROWS], base[2][TILE_ROWS];
 } tile_run;
 
 /* Rows past `count` repeat the last one, and their sums are never used. */
@@ -33,9 +33,10 @@ GS_INLINE void unpack_block(gs_type type, lane_blocks b, tile_run *to, int row) 
     decode_heads(type, b, &heads);
     GS_UNROLL
     for (int run = 0; run < runs_per_block(type); run++) {
-        for (int g = 0; g < groups_per_run(type); g++)
+        for (int g = 0; g < groups_per_run(type); g++) {
             wide_store(to[run].scale[g] + row, (wide_bits)heads.runs[run].scale[g]);
-        if (gs_layout_of(type).has_mins) wide_store(to[run].base + row, (wide_bits)heads.runs[run].base);
+            if (gs_layout_of(type).has_mins) wide_store(to[run].base[g] + row, (wide_bits)heads.runs[run].base[g]);
+        }
     }
     GS_LOOP
     for (int pair = 0; pair < pairs_per_block(type); pair++) {
@@ -96,10 +97,11 @@ GS_INLINE void add_tile(gs_type type, bool has_mins, const tile_run *w, int runs
     EACH_IN_TILE(sums[t][v] = tile_load(out + t * PANEL_ROWS + v * TILE_LANES))
     for (int turn = 0; turn < runs; turn++)
         add_run(type, w + run_in_turn(type, turn), a, run_in_turn(type, turn), sums);
-    /* Every value of a run has the same base, so the bases are a small product of their own, with the runs' totals. */
-    for (int run = 0; has_mins && run < runs; run++) {
-        EACH_IN_TILE(sums[t][v] = tile_multiply_add(tile_load(w[run].base + v * TILE_LANES),
-                                                    tile_splat(a[t].total[run]), sums[t][v]))
+    /* A group's values have one base, so the bases are a small product of their own, with the groups' totals. */
+    for (int at = 0; has_mins && at < runs * groups_per_run(type); at++) {
+        const int run = at / groups_per_run(type), g = at % groups_per_run(type);
+        EACH_IN_TILE(sums[t][v] = tile_multiply_add(tile_load(w[run].base[g] + v * TILE_LANES),
+                                                    tile_splat(a[t].total[g][run]), sums[t][v]))
     }
     EACH_IN_TILE(tile_store(out + t * PANEL_ROWS + v * TILE_LANES, sums[t][v]))
 }
@@ -127,9 +129,10 @@ static __attribute__((noinline)) void quantized_panel(gs_type type, const gs_mat
             unpack_span(type, blocks_at(span, stride, count - row, runs * span_bytes / SPAN_RUNS, padded), runs,
                         panel[row / TILE_ROWS], row % TILE_ROWS);
         }
-        /* Once unpacked, the types differ in little, so four stand for them all. */
-        if (type == GS_Q8_0) add_tiles(GS_Q8_0, false, panel, tiles, runs, a, tokens, sums);
-        else if (type == GS_Q6_K) add_tiles(GS_Q6_K, false, panel, tiles, runs, a, tokens, sums);
+        /* Once unpacked, the types differ in little, so five stand for them all. */
+        if (has_bytes(type)) add_tiles(GS_Q8_0, false, panel, tiles, runs, a, tokens, sums);
+        else if (type == GS_Q2_K) add_tiles(GS_Q2_K, true, panel, tiles, runs, a, tokens, sums);
+        else if (groups_per_run(type) == 2) add_tiles(GS_Q6_K, false, panel, tiles, runs, a, tokens, sums);
         else if (!kernel_zero(type)) add_tiles(GS_Q4_K, true, panel, tiles, runs, a, tokens, sums);
         else add_tiles(GS_Q5_K, gs_layout_of(type).has_mins, panel, tiles, runs, a, tokens, sums);
     }

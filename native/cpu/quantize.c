@@ -2,6 +2,8 @@
  *
  * A lane holds a whole block, so the search reads like scalar code and never mixes lanes. With no fused multiply-add
  * and no fast math either, every variant rounds alike and writes the same bytes. */
+#include <float.h>
+
 #include "cpu/decode.h"
 #include "cpu/steps.h"
 
@@ -9,7 +11,7 @@
 typedef struct {
     const vfloat *x;
     int count, lowest, highest;
-    bool has_min;
+    bool has_min, has_table;
     vfloat w[RUN], wx[RUN]; /* how much each value's error counts, and that times the value */
     vfloat sum_w, sum_wx;
 } group;
@@ -34,30 +36,45 @@ GS_INLINE vfloat round_to_half(vfloat v) {
     return load_halves(halves);
 }
 
-/* Large weights matter more to a model's answers than their squared error says, so they count for more. The mean
- * keeps that mild: with less of it, the plain squared error rises above llama-quantize's. */
-GS_INLINE void describe_group(group *g, gs_type type, const vfloat *x) {
-    const gs_layout layout = gs_layout_of(type);
+/* Large weights, and outliers most of all, matter more to a model's answers than their squared error says, so they
+ * count for more. The constant keeps that mild: with less of it, the plain squared error passes llama-quantize's. */
+GS_INLINE void describe_group(group *g, gs_layout layout, const vfloat *x, const vfloat *importance) {
+    g->has_table = layout.has_table;
     g->x = x, g->count = layout.group, g->has_min = layout.has_mins;
     g->lowest = -layout.zero, g->highest = (1 << layout.bits) - 1 - layout.zero;
     vfloat mean = splat(0);
-    for (int i = 0; i < g->count; i++) mean += magnitude(x[i]) * (1.f / layout.group);
+    for (int i = 0; i < g->count; i++) mean += magnitude(x[i]) * (1.f / (float)layout.group);
+    const vfloat inverse_mean = pick(mean > FLT_MIN, 1 / mean, splat(0));
     g->sum_w = g->sum_wx = splat(0);
     for (int i = 0; i < g->count; i++) {
-        g->sum_w += g->w[i] = 2 * mean + magnitude(x[i]);
+        const vfloat size = x[i] * inverse_mean, square = size * size;
+        const vfloat own = (g->has_table ? 3.f : 8.f) + square + square * square * 0.1f;
+        g->sum_w += g->w[i] = importance ? own * importance[i] : own;
         g->sum_wx += g->wx[i] = g->w[i] * x[i];
     }
 }
 
-GS_INLINE vfloat nearest_code(const group *g, int i, vfloat inverse_scale, vfloat min) {
-    return nearest(clamp((g->has_min ? g->x[i] + min : g->x[i]) * inverse_scale, g->lowest, g->highest));
+/* How many of the table's midpoints a value lies above. With `as_level`, the level that those add up to. */
+static __attribute__((noinline)) vfloat search_table(vfloat v, bool as_level) {
+    vint steps = {0};
+    GS_UNROLL
+    for (int i = 1; i < 16; i++) {
+        const int low = gs_table_level(i - 1), high = gs_table_level(i);
+        steps += (v > (float)(low + high) / 2) & ((high - low) << 8 | 1);
+    }
+    return to_float(as_level ? (steps >> 8) + gs_table_level(0) : steps & 255);
+}
+
+GS_INLINE vfloat nearest_code(const group *g, int i, vfloat inverse_scale, vfloat min, bool as_level) {
+    const vfloat v = (g->has_min ? g->x[i] + min : g->x[i]) * inverse_scale;
+    return g->has_table ? search_table(v, as_level) : nearest(clamp(v, g->lowest, g->highest));
 }
 
 GS_INLINE moments round_onto(const group *g, grid on) {
     const vfloat inverse_scale = ratio(splat(1), on.scale);
     moments m = {0};
-    for (int i = 0; i < g->count; i++) {
-        vfloat code = nearest_code(g, i, inverse_scale, on.min), weighted = g->w[i] * code;
+    _Pragma("GCC unroll 4") for (int i = 0; i < g->count; i++) {
+        vfloat code = nearest_code(g, i, inverse_scale, on.min, true), weighted = g->w[i] * code;
         m.c += weighted, m.cc += weighted * code, m.cx += g->wx[i] * code;
     }
     return m;
@@ -86,38 +103,48 @@ GS_INLINE void keep_better(grid *best, vfloat *least, grid candidate, vfloat err
     *least = pick(better, error, *least);
 }
 
-enum { STRETCHES = 8 };
+enum { STRETCHES = 8, REFITS = 2 };
 #define STRETCH_IN_CODES 0.15f
 
-/* Stretches the group's range over a little more or less than all the codes, and fits a grid to each rounding. */
+/* Stretches the group's range over a little more or less than all the codes, and fits a grid to each rounding. A table
+ * is not symmetric, so both of its ends are tried. With few codes, the best grid is then rounded onto and fitted again.
+ */
 GS_INLINE grid search_grid(const group *g) {
     vfloat low = splat(0), high = splat(0);
     for (int i = 0; i < g->count; i++) low = smaller(low, g->x[i]), high = larger(high, g->x[i]);
     const vfloat range = g->has_min ? high - low : -farther_from_zero(low, high), min = g->has_min ? -low : splat(0);
-    const float steps = g->has_min ? g->highest : -g->lowest;
-    grid best = {range / steps, min};
-    vfloat least = error_of(g, round_onto(g, best), best);
-    for (int i = -STRETCHES; i <= STRETCHES; i++) {
-        moments m = round_onto(g, (grid){range / (steps + (float)i * STRETCH_IN_CODES), min});
-        grid fitted = best_grid(g, m);
+    const int stretched = 2 * STRETCHES + 1, refits = g->has_table || g->highest - g->lowest < 8 ? REFITS : 0;
+    grid best = {splat(0), splat(0)};
+    vfloat least = splat(INFINITY);
+    GS_LOOP
+    for (int i = 0; i < stretched + refits; i++) {
+        const float stretch = (float)(i - STRETCHES) * STRETCH_IN_CODES;
+        const float steps = g->has_table ? (float)-gs_table_level(i % 2 * 15) * (1.04f + stretch / 6)
+                                         : (float)(g->has_min ? g->highest : -g->lowest) + stretch;
+        const grid tried = i < stretched ? (grid){range / steps, min} : best;
+        const moments m = round_onto(g, tried);
+        const grid fitted = best_grid(g, m);
+        if (i == STRETCHES) keep_better(&best, &least, tried, error_of(g, m, tried)); /* equal values have no fit */
         keep_better(&best, &least, fitted, error_of(g, m, fitted));
     }
     return best;
 }
 
 /* A block of 256 stores each group's grid as small multiples of `unit`. Returns the best multiples near `wanted`. */
-GS_INLINE grid search_multiples(const group *g, grid wanted, grid unit) {
-    const float lowest = g->has_min ? 0 : -128, highest = g->has_min ? 63 : 127;
+GS_INLINE grid search_multiples(const group *g, int farthest, grid wanted, grid unit) {
+    const float lowest = GS_MIN(farthest, 0), highest = farthest < 0 ? -farthest - 1 : farthest;
     const grid near = {nearest(clamp(ratio(wanted.scale, unit.scale), lowest, highest)),
-                       nearest(clamp(ratio(wanted.min, unit.min), 0, 63))};
+                       nearest(clamp(ratio(wanted.min, unit.min), 0, highest))};
     grid best = near;
     vfloat least = splat(INFINITY);
-    for (int i = -1; i <= 1; i++)
-        for (int j = -g->has_min; j <= g->has_min; j++) {
-            grid multiples = {clamp(near.scale + (float)i, lowest, highest), clamp(near.min + (float)j, 0, 63)};
-            grid on = {multiples.scale * unit.scale, multiples.min * unit.min};
-            keep_better(&best, &least, multiples, error_of(g, round_onto(g, on), on));
-        }
+    const int neighbours = g->has_min ? 9 : 3;
+    GS_LOOP
+    for (int i = 0; i < neighbours; i++) {
+        const grid multiples = {clamp(near.scale + (float)(i % 3 - 1), lowest, highest),
+                                clamp(near.min + (float)(i / 3 - 1), 0, highest)};
+        const grid on = {multiples.scale * unit.scale, multiples.min * unit.min};
+        keep_better(&best, &least, multiples, error_of(g, round_onto(g, on), on));
+    }
     return best;
 }
 
@@ -127,39 +154,47 @@ typedef struct {
     vint codes[SPAN];
 } encoded;
 
-GS_INLINE void search_block(gs_type type, const vfloat *x, encoded *e) {
-    const gs_layout layout = gs_layout_of(type);
+GS_INLINE void search_block(gs_layout layout, const vfloat *x, const vfloat *importance, encoded *e) {
     const int groups = layout.values / layout.group;
     grid wanted[SPAN / 16], largest = {0};
     group g;
     for (int i = 0; i < groups; i++) {
-        describe_group(&g, type, x + i * layout.group);
+        describe_group(&g, layout, x + i * layout.group, importance ? importance + i * layout.group : NULL);
         wanted[i] = search_grid(&g);
         largest = (grid){farther_from_zero(largest.scale, wanted[i].scale), larger(largest.min, wanted[i].min)};
     }
-    const float top = groups == 1 ? 1 : layout.has_mins ? 63 : -128;
+    const float top = layout.farthest_scale;
     e->unit = (grid){round_to_half(largest.scale / top), round_to_half(largest.min / top)};
     for (int i = 0; i < groups; i++) {
-        describe_group(&g, type, x + i * layout.group);
+        describe_group(&g, layout, x + i * layout.group, importance ? importance + i * layout.group : NULL);
         const grid times = e->multiples[i] =
-            groups == 1 ? (grid){splat(1), splat(1)} : search_multiples(&g, wanted[i], e->unit);
+            groups == 1 ? (grid){splat(1), splat(1)} : search_multiples(&g, layout.farthest_scale, wanted[i], e->unit);
         const vfloat inverse_scale = ratio(splat(1), times.scale * e->unit.scale), min = times.min * e->unit.min;
         for (int k = 0; k < layout.group; k++)
-            e->codes[i * layout.group + k] = nearest_int(nearest_code(&g, k, inverse_scale, min)) + layout.zero;
+            e->codes[i * layout.group + k] = nearest_int(nearest_code(&g, k, inverse_scale, min, false)) + layout.zero;
     }
 }
 
-/* At eight bits a search gains nothing that a model shows. */
+/* Eight bits need no fit. The largest value lands on each of the highest codes in turn, and the luckiest is kept. */
 static void round_q8_0(const vfloat *x, encoded *e) {
-    vfloat largest = splat(0);
+    vfloat largest = splat(0), least = splat(INFINITY);
     for (int i = 0; i < RUN; i++) largest = larger(largest, magnitude(x[i]));
-    e->unit = (grid){round_to_half(largest / 127), splat(0)};
+    e->unit = (grid){splat(INFINITY), splat(0)};
+    for (int top = 127; top > 121; top--) {
+        const vfloat scale = round_to_half(largest / (float)top), inverse_scale = ratio(splat(1), scale);
+        vfloat error = splat(0);
+        for (int i = 0; i < RUN; i++) {
+            const vfloat off = x[i] - scale * nearest(clamp(x[i] * inverse_scale, -127, 127));
+            error += off * off;
+        }
+        keep_better(&e->unit, &least, (grid){scale, splat(0)}, error);
+    }
     e->multiples[0] = (grid){splat(1), splat(1)};
     const vfloat inverse_scale = ratio(splat(1), e->unit.scale);
     for (int i = 0; i < RUN; i++) e->codes[i] = nearest_int(clamp(x[i] * inverse_scale, -127, 127));
 }
 
-GS_INLINE bool pack_lanes(gs_type type, const encoded *e, int blocks, uint8_t *target) {
+static bool pack_lanes(gs_type type, const encoded *e, int blocks, uint8_t *target) {
     const gs_layout layout = gs_layout_of(type);
     gs_block_fields fields[LANES];
     for (int at = 0; at < layout.values; at += VECTOR_BYTES) {
@@ -184,20 +219,34 @@ GS_INLINE bool pack_lanes(gs_type type, const encoded *e, int blocks, uint8_t *t
     return true;
 }
 
-/* Each encoder takes up to LANES blocks, and returns whether the type could hold them. */
-
-GS_INLINE bool encode_blocks(gs_type type, const float *values, int count, uint8_t *target) {
-    const int size = gs_layout_of(type).values, blocks = count / size;
-    vfloat x[SPAN];
+/* Puts a block in each lane, from value `first` on. The values repeat after `period`. */
+static void into_lanes(const float *values, size_t first, size_t period, int size, int blocks, vfloat *x) {
+    const float *starts[LANES];
+    for (int lane = 0; lane < LANES; lane++) starts[lane] = values + (first + GS_MIN(lane, blocks - 1) * size) % period;
     for (int at = 0; at < size; at += LANES) {
         vint v[LANES];
-        for (int lane = 0; lane < LANES; lane++) v[lane] = load_bits(values + GS_MIN(lane, blocks - 1) * size + at);
+        for (int lane = 0; lane < LANES; lane++) v[lane] = load_bits(starts[lane] + at);
         transpose(v);
         for (int i = 0; i < LANES; i++) x[at + i] = (vfloat)v[i];
     }
+}
+
+/* Each encoder takes up to LANES blocks, and returns whether the type could hold them. */
+
+static bool encode_blocks(gs_type type, const float *values, int count, gs_importance importance, size_t at,
+                          uint8_t *target) {
+    gs_layout layout = gs_layout_of(type);
+    const int blocks = count / layout.values;
+    vfloat x[SPAN], weights[SPAN];
+    into_lanes(values, 0, count, layout.values, blocks, x);
+    if (importance.values) into_lanes(importance.values, at, importance.count, layout.values, blocks, weights);
+    const vfloat *w = importance.values ? weights : NULL;
     encoded e;
+    /* The search is compiled once for each of these three kinds. */
     if (type == GS_Q8_0) round_q8_0(x, &e);
-    else search_block(type, x, &e);
+    else if (layout.has_table) layout.has_mins = false, search_block(layout, x, w, &e);
+    else if (layout.has_mins) search_block(layout, x, w, &e);
+    else search_block(layout, x, w, &e);
     return pack_lanes(type, &e, blocks, target);
 }
 
@@ -212,10 +261,10 @@ GS_INLINE bool encode_floats(gs_type type, const float *values, int count, uint8
     return !infinite;
 }
 
-#define CALL(type)                                                                                                     \
-    fits = (gs_is_float(type) ? encode_floats(type, values, taken, to) : encode_blocks(type, values, taken, to))
+#define CALL(type) fits = encode_floats(type, values, taken, to)
 
-gs_encoding gs_encode(gs_type source_type, const void *source, size_t count, gs_type target_type, void *target) {
+gs_encoding gs_encode(gs_type source_type, const void *source, size_t count, gs_type target_type, void *target,
+                      gs_importance importance) {
     const size_t stride = LANES * (gs_is_float(target_type) ? SPAN : gs_layout_of(target_type).values);
     for (size_t at = 0; at < count; at += stride) {
         const int taken = (int)GS_MIN(stride, count - at);
@@ -230,7 +279,7 @@ gs_encoding gs_encode(gs_type source_type, const void *source, size_t count, gs_
         bool fits = false;
         switch (target_type) {
             GS_EACH_FLOAT_TYPE(SPECIALIZE)
-            GS_EACH_QUANTIZED_TYPE(SPECIALIZE)
+        default: fits = encode_blocks(target_type, values, taken, importance, at, to);
         }
         if (!fits) return GS_TOO_LARGE;
     }

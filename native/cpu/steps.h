@@ -36,7 +36,8 @@ void gs_measure_matmul(gs_frame *frame);
 void gs_measure_attention(gs_frame *frame);
 void gs_measure_experts(gs_frame *frame); /* last: it takes the end of the shared scratch area */
 
-gs_encoding gs_encode(gs_type source_type, const void *source, size_t count, gs_type target_type, void *target);
+gs_encoding gs_encode(gs_type source_type, const void *source, size_t count, gs_type target_type, void *target,
+                      gs_importance importance);
 
 static inline void *gs_own_scratch(const gs_frame *frame, const gs_worker *worker) {
     return frame->worker_scratch + worker->index * frame->worker_bytes;

@@ -1,7 +1,8 @@
 /* GGUF's tensor types and the layouts of their blocks.
  *
  * Every quantized type that we run is one formula over groups of 16 or 32 values:
- *     value = d * scales[group] * (code - zero) - dmin * mins[group]                                              */
+ *     value = d * scales[group] * (code - zero) - dmin * mins[group]
+ * The IQ4 types have gs_table_level(code) in place of code - zero. */
 #pragma once
 
 #include <stdbool.h>
@@ -18,23 +19,29 @@ typedef enum {
     GS_Q5_0 = 6,
     GS_Q5_1 = 7,
     GS_Q8_0 = 8,
+    GS_Q2_K = 10,
+    GS_Q3_K = 11,
     GS_Q4_K = 12,
     GS_Q5_K = 13,
     GS_Q6_K = 14,
+    GS_IQ4_NL = 20,
+    GS_IQ4_XS = 23,
     GS_BF16 = 30,
 } gs_type;
 
 /* Kernels expand these into a switch, so that each type gets its own specialized copy. */
 #define GS_EACH_FLOAT_TYPE(X) X(GS_F32) X(GS_F16) X(GS_BF16)
 #define GS_EACH_QUANTIZED_TYPE(X)                                                                                      \
-    X(GS_Q4_0) X(GS_Q4_1) X(GS_Q5_0) X(GS_Q5_1) X(GS_Q8_0) X(GS_Q4_K) X(GS_Q5_K) X(GS_Q6_K)
+    X(GS_Q4_0)                                                                                                         \
+    X(GS_Q4_1)                                                                                                         \
+    X(GS_Q5_0) X(GS_Q5_1) X(GS_Q8_0) X(GS_Q2_K) X(GS_Q3_K) X(GS_Q4_K) X(GS_Q5_K) X(GS_Q6_K) X(GS_IQ4_NL) X(GS_IQ4_XS)
 
 /* Blocks of 32. low[i] holds value i in its low nibble and value i + 16 in its high one. Bit i of `high` is value
  * i's fifth bit. `base` is the value of code 0. */
 typedef struct {
     gs_half d;
     uint8_t low[16];
-} gs_q4_0;
+} gs_q4_0; /* also IQ4_NL */
 
 typedef struct {
     gs_half d, base;
@@ -77,25 +84,65 @@ typedef struct {
     gs_half d;
 } gs_q6_k;
 
+/* Their codes' low two bits lie as Q6_K's top two. A byte of `packed` is a scale, with its min in the high nibble. */
+typedef struct {
+    uint8_t packed[16], low[2][32];
+    gs_half d, dmin;
+} gs_q2_k;
+
+/* Bit r of high[i] is the third bit of run r's value i. */
+typedef struct {
+    uint8_t high[32], low[2][32], packed[12];
+    gs_half d;
+} gs_q3_k;
+
+GS_ANYWHERE int gs_q3_k_scale(const gs_q3_k *block, int g) {
+    return ((block->packed[g % 8] >> g / 8 * 4 & 15) | (block->packed[8 + g % 4] >> g / 4 * 2 & 3) << 4) - 32;
+}
+
+/* Eight groups, laid out as blocks of 32. */
+typedef struct {
+    gs_half d;
+    uint8_t pairs[2], nibbles[4], low[8][16];
+} gs_iq4_xs;
+
+GS_ANYWHERE int gs_iq4_xs_scale(const gs_iq4_xs *block, int g) {
+    return ((block->nibbles[g / 2] >> g % 2 * 4 & 15) | (block->pairs[g / 4] >> g % 4 * 2 & 3) << 4) - 32;
+}
+
+/* Sixteen signed bytes, from -127 to 113, in two words. */
+#define GS_LOW_LEVELS UINT64_C(0xf6eaddcfbfad9881)
+#define GS_HIGH_LEVELS UINT64_C(0x7159453526190d01)
+
+GS_ANYWHERE int gs_table_level(int code) {
+    return (int8_t)((code < 8 ? GS_LOW_LEVELS : GS_HIGH_LEVELS) >> code % 8 * 8);
+}
+
 typedef struct {
     int values, bytes; /* per block; 0 for a type that we do not run */
     int bits, group, zero;
     bool has_mins;
+    int farthest_scale; /* from 0, of scales[]. A negative one means that they are signed */
+    bool has_table;
 } gs_layout;
 
 GS_ANYWHERE gs_layout gs_layout_of(gs_type type) {
     switch (type) {
-    case GS_F32: return (gs_layout){1, 4, 32, 0, 0, false};
+    case GS_F32: return (gs_layout){1, 4, 32, 0, 0, false, 0, false};
     case GS_F16:
-    case GS_BF16: return (gs_layout){1, 2, 16, 0, 0, false};
-    case GS_Q4_0: return (gs_layout){32, sizeof(gs_q4_0), 4, 32, 8, false};
-    case GS_Q4_1: return (gs_layout){32, sizeof(gs_q4_1), 4, 32, 0, true};
-    case GS_Q5_0: return (gs_layout){32, sizeof(gs_q5_0), 5, 32, 16, false};
-    case GS_Q5_1: return (gs_layout){32, sizeof(gs_q5_1), 5, 32, 0, true};
-    case GS_Q8_0: return (gs_layout){32, sizeof(gs_q8_0), 8, 32, 0, false};
-    case GS_Q4_K: return (gs_layout){256, sizeof(gs_q4_k), 4, 32, 0, true};
-    case GS_Q5_K: return (gs_layout){256, sizeof(gs_q5_k), 5, 32, 0, true};
-    case GS_Q6_K: return (gs_layout){256, sizeof(gs_q6_k), 6, 16, 32, false};
+    case GS_BF16: return (gs_layout){1, 2, 16, 0, 0, false, 0, false};
+    case GS_Q4_0: return (gs_layout){32, sizeof(gs_q4_0), 4, 32, 8, false, 1, false};
+    case GS_Q4_1: return (gs_layout){32, sizeof(gs_q4_1), 4, 32, 0, true, 1, false};
+    case GS_Q5_0: return (gs_layout){32, sizeof(gs_q5_0), 5, 32, 16, false, 1, false};
+    case GS_Q5_1: return (gs_layout){32, sizeof(gs_q5_1), 5, 32, 0, true, 1, false};
+    case GS_Q8_0: return (gs_layout){32, sizeof(gs_q8_0), 8, 32, 0, false, 1, false};
+    case GS_Q2_K: return (gs_layout){256, sizeof(gs_q2_k), 2, 16, 0, true, 15, false};
+    case GS_Q3_K: return (gs_layout){256, sizeof(gs_q3_k), 3, 16, 4, false, -32, false};
+    case GS_Q4_K: return (gs_layout){256, sizeof(gs_q4_k), 4, 32, 0, true, 63, false};
+    case GS_Q5_K: return (gs_layout){256, sizeof(gs_q5_k), 5, 32, 0, true, 63, false};
+    case GS_Q6_K: return (gs_layout){256, sizeof(gs_q6_k), 6, 16, 32, false, -128, false};
+    case GS_IQ4_NL: return (gs_layout){32, sizeof(gs_q4_0), 4, 32, 0, false, 1, true};
+    case GS_IQ4_XS: return (gs_layout){256, sizeof(gs_iq4_xs), 4, 32, 0, false, -32, true};
     }
     return (gs_layout){0};
 }
@@ -117,3 +164,6 @@ void gs_pack_block(gs_type type, const gs_block_fields *fields, void *block);
 
 /* Plain code for any type that we run: the reference for the kernels' decoders. */
 void gs_dequantize(gs_type type, const void *blocks, size_t count, float *values);
+
+/* Keeps the blocks' scales and mins, and gives each value the code that comes nearest to it. */
+void gs_round_onto_blocks(gs_type type, const float *values, size_t count, void *blocks);

@@ -1,6 +1,7 @@
 #include "format/gguf.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/error.h"
@@ -205,8 +206,57 @@ bool gs_gguf_open(gs_gguf *file, const char *path) {
 }
 
 void gs_gguf_close(gs_gguf *file) {
+    for (size_t i = 0; i < file->part_count; i++) gs_gguf_close(&file->parts[i]);
     gs_unmap_file(&file->mapping);
     gs_arena_free(&file->arena);
+}
+
+/* Split models. Part i of n is NAME-0000i-of-0000n.gguf, and counts itself from 0. Only the first has the model's keys.
+ */
+
+enum { MAX_PARTS = 4096, ENDING_BYTES = 32 };
+
+static int part_ending(char ending[ENDING_BYTES], int number, int count) {
+    return snprintf(ending, ENDING_BYTES, "-%05d-of-%05d.gguf", number + 1, count);
+}
+
+static bool open_part(gs_gguf *file, const char *path, int number, int count, int32_t tensors) {
+    gs_gguf *part = &file->parts[file->part_count++];
+    if (!gs_gguf_open(part, path))
+        return part->path
+                   ? false
+                   : gs_gguf_fail(file, "its part %s cannot be opened. Put all %d parts in one folder.", path, count);
+    return (gs_gguf_integer(part, "split.no", 0, MAX_PARTS, 0) == number &&
+            gs_gguf_integer(part, "split.count", 0, MAX_PARTS, 0) == count &&
+            gs_gguf_integer(part, "split.tensors.count", 0, MAX_TENSORS, 0) == tensors) ||
+           gs_gguf_fail(part, "is not part %d of %s." GS_REMEDY_DAMAGED, number + 1, file->path);
+}
+
+bool gs_gguf_join_parts(gs_gguf *file) {
+    const int count = gs_gguf_integer(file, "split.count", 0, MAX_PARTS, 0);
+    if (count < 2) return !file->failed;
+    const int32_t tensors = gs_gguf_integer(file, "split.tensors.count", 0, MAX_TENSORS, GS_REQUIRED);
+    char ending[ENDING_BYTES];
+    const size_t length = strlen(file->path), stem = length - GS_MIN(length, (size_t)part_ending(ending, 0, count));
+    if (gs_gguf_integer(file, "split.no", 0, count - 1, GS_REQUIRED) || strcmp(file->path + stem, ending))
+        return gs_gguf_fail(file, "is a part of a split model. Give the first, under a name that ends in %s.", ending);
+    char *path = gs_gguf_alloc(file, stem + ENDING_BYTES, 1);
+    gs_tensor *all = gs_gguf_alloc(file, tensors, sizeof *all);
+    if (!(file->parts = gs_gguf_alloc(file, count - 1, sizeof *file->parts))) return false;
+    memcpy(path, file->path, stem);
+    size_t found = 0;
+    for (int number = 0; number < count; number++) {
+        part_ending(path + stem, number, count);
+        if (number && !open_part(file, path, number, count, tensors)) return false;
+        const gs_gguf *part = number ? &file->parts[number - 1] : file;
+        for (size_t i = 0; i < part->tensor_count; i++, found++)
+            if (found < (size_t)tensors) all[found] = part->tensors[i];
+    }
+    if (found != (size_t)tensors)
+        return gs_gguf_fail(file, "its parts have %zu of %d tensors." GS_REMEDY_DAMAGED, found, tensors);
+    file->tensors = all, file->tensor_count = found;
+    file->tensors_by_name = index_by_name(file, all, found, sizeof *all);
+    return !file->failed;
 }
 
 /* Looking up */

@@ -40,7 +40,7 @@ typedef struct {
     const uint8_t *data;
 } gs_tensor;
 
-typedef struct {
+typedef struct gs_gguf {
     const char *path;
     uint32_t version;
     size_t entry_count, tensor_count;
@@ -49,12 +49,17 @@ typedef struct {
     const gs_text **entries_by_name, **tensors_by_name;
     bool failed;
     gs_mapping mapping;
+    struct gs_gguf *parts; /* the later ones of a split model */
+    size_t part_count;
     gs_arena arena; /* also for what is built from the file */
 } gs_gguf;
 
 /* Close the file whether or not it opened. */
 bool gs_gguf_open(gs_gguf *file, const char *path);
 void gs_gguf_close(gs_gguf *file);
+
+/* If the file is the first part of a split model, opens the others and adds their tensors to it. */
+bool gs_gguf_join_parts(gs_gguf *file);
 
 /* Reports a fault of the file and returns false. Only the first report counts, so a reader can go on with harmless
  * values and look at `failed` once. */

@@ -36,7 +36,7 @@ GS_DEVICE float value_of(const Codes &piece, int i) {
 
 GS_DEVICE float value_of(const Floats &piece, int i) { return piece.values[i]; }
 
-/* A device faults on a load that is not aligned, and blocks of 18, 22, 34 or 210 bytes align only to two. */
+/* A device faults on a load that is not aligned, and blocks of 18, 22, 34, 110 or 210 bytes align only to two. */
 template <class Block> GS_DEVICE uint32_t load_word(const Block &, const void *bytes) {
     if (sizeof(Block) % 4 == 0) return *(const uint32_t *)bytes;
     return ((const uint16_t *)bytes)[0] | (uint32_t)((const uint16_t *)bytes)[1] << 16;
@@ -51,6 +51,16 @@ GS_DEVICE void add_bits(Codes &piece, const Block &block, const void *bytes, int
                           << to;
 }
 
+GS_DEVICE void look_up_levels(Codes &piece) {
+    GS_UNROLL
+    for (int i = 0; i < 4; i++) {
+        uint32_t levels = 0;
+        GS_UNROLL
+        for (int at = 0; at < 32; at += 8) levels |= (uint32_t)(uint8_t)gs_table_level(piece.words[i] >> at & 15) << at;
+        piece.words[i] = levels;
+    }
+}
+
 template <gs_type TYPE, class Block> GS_DEVICE Codes decode_32(const uint8_t *row, int index) {
     const Block &block = ((const Block *)row)[index / 2];
     const int half = index % 2;
@@ -62,6 +72,7 @@ template <gs_type TYPE, class Block> GS_DEVICE Codes decode_32(const uint8_t *ro
         GS_UNROLL /* the product puts four neighbouring bits into a byte each */
         for (int i = 0; i < 4; i++) piece.words[i] |= ((fifths >> 4 * i & 15) * 0x00204081 & 0x01010101) << 4;
     }
+    if constexpr (TYPE == GS_IQ4_NL) look_up_levels(piece);
     if constexpr (TYPE == GS_Q4_1 || TYPE == GS_Q5_1) piece.offset = from_half(block.base);
     else piece.offset = -piece.scale * (float)gs_layout_of(TYPE).zero;
     return piece;
@@ -89,6 +100,33 @@ GS_DEVICE Codes decode_q6_k(const uint8_t *row, int index) {
     return piece;
 }
 
+GS_DEVICE Codes decode_q2_k(const uint8_t *row, int index) {
+    const gs_q2_k &block = ((const gs_q2_k *)row)[index / 16];
+    const int run = index % 16 / 2, both = block.packed[index % 16];
+    Codes piece = {{}, from_half(block.d) * (float)(both & 15), -from_half(block.dmin) * (float)(both >> 4)};
+    add_bits(piece, block, block.low[run / 4] + index % 2 * 16, run % 4 * 2, 2);
+    return piece;
+}
+
+GS_DEVICE Codes decode_q3_k(const uint8_t *row, int index) {
+    const gs_q3_k &block = ((const gs_q3_k *)row)[index / 16];
+    const int group = index % 16, run = group / 2, at = index % 2 * 16;
+    const float scale = from_half(block.d) * (float)gs_q3_k_scale(&block, group);
+    Codes piece = {{}, scale, -scale * (float)gs_layout_of(GS_Q3_K).zero};
+    add_bits(piece, block, block.low[run / 4] + at, run % 4 * 2, 2);
+    add_bits(piece, block, block.high + at, run, 1, 2);
+    return piece;
+}
+
+GS_DEVICE Codes decode_iq4_xs(const uint8_t *row, int index) {
+    const gs_iq4_xs &block = ((const gs_iq4_xs *)row)[index / 16];
+    const int group = index % 16 / 2;
+    Codes piece = {{}, from_half(block.d) * (float)gs_iq4_xs_scale(&block, group), 0};
+    add_bits(piece, block, block.low[group], index % 2 * 4, 4);
+    look_up_levels(piece);
+    return piece;
+}
+
 /* Piece `index` of a row, which it must not start past. A constant type leaves one case. */
 template <class Piece> GS_DEVICE Piece decode(gs_type type, const uint8_t *row, int columns, int index);
 
@@ -98,6 +136,10 @@ template <> GS_DEVICE Codes decode(gs_type type, const uint8_t *row, int, int in
     case GS_Q4_1: return decode_32<GS_Q4_1, gs_q4_1>(row, index);
     case GS_Q5_0: return decode_32<GS_Q5_0, gs_q5_0>(row, index);
     case GS_Q5_1: return decode_32<GS_Q5_1, gs_q5_1>(row, index);
+    case GS_IQ4_NL: return decode_32<GS_IQ4_NL, gs_q4_0>(row, index);
+    case GS_IQ4_XS: return decode_iq4_xs(row, index);
+    case GS_Q2_K: return decode_q2_k(row, index);
+    case GS_Q3_K: return decode_q3_k(row, index);
     case GS_Q4_K: return decode_8x32<GS_Q4_K, gs_q4_k>(row, index);
     case GS_Q5_K: return decode_8x32<GS_Q5_K, gs_q5_k>(row, index);
     case GS_Q6_K: return decode_q6_k(row, index);

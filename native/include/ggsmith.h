@@ -41,7 +41,7 @@ GS_API void gs_free(char *description);
 
 typedef struct gs_model gs_model;
 
-/* Maps a GGUF file. The file must not change while the model is open. */
+/* Maps a GGUF file, or the parts of a split one from its first. The files must not change while the model is open. */
 GS_API gs_model *gs_model_open(const char *path);
 GS_API void gs_model_close(gs_model *model);
 
@@ -57,6 +57,9 @@ typedef enum {
 } gs_property;
 
 GS_API int64_t gs_model_property(const gs_model *model, gs_property property);
+
+/* The model's steps as JSON, for ggsmith's own calibration. Its fields may change. Release it with gs_free. */
+GS_API char *gs_describe_plan(const gs_model *model);
 
 /* A string in the file's metadata, or NULL. It lives as long as the model and has no terminating zero. */
 GS_API const char *gs_model_string(const gs_model *model, const char *key, size_t *length);
@@ -226,6 +229,13 @@ GS_API int32_t gs_sample(const gs_sampling *sampling, const float *logits, int32
 /* Encodes `count` values, a whole number of blocks. Types are GGUF's numbers; the source is F32 (0), F16 (1) or
  * BF16 (30). Every variant gives the same bytes. Fails on a value that is not finite or that the target cannot hold. */
 GS_API bool gs_quantize(int32_t source_type, const void *source, size_t count, int32_t target_type, void *target);
+
+/* The same for rows of `columns` values, whose errors count by the column's importance. Its mean should be near 1. */
+GS_API bool gs_quantize_weighted(int32_t source_type, const void *source, size_t count, int32_t target_type,
+                                 void *target, const float *importance, size_t columns);
+
+/* Keeps the scales that the blocks have, and gives them the codes that come nearest to these values. */
+GS_API bool gs_round_onto(int32_t type, const float *values, size_t count, void *blocks);
 
 #ifdef __cplusplus
 }

@@ -217,8 +217,6 @@ bool gs_load_decoder(gs_model *model) {
         return gs_gguf_fail(file,
                             "the architecture \"%.*s\" is not supported. Use a model that `ggsmith convert` takes.",
                             GS_SHOW(architecture));
-    if (gs_gguf_integer(file, "split.count", 0, INT32_MAX, 0) > 1)
-        return gs_gguf_fail(file, "one part of a split model. Join the parts with `llama-gguf-split --merge`.");
     b.settings = (gs_settings){.file = file, .architecture = b.family->architecture};
     read_sizes(&b);
     b.plan->steps =

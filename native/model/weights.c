@@ -61,7 +61,7 @@ static gs_matrix as_matrix(gs_weights *weights, const gs_tensor *tensor, int row
     if (!gs_layout_of(tensor->type).values)
         gs_gguf_fail(
             weights->file,
-            "tensor %.*s has the type %s, which this engine does not run. Use a Q4_K_M, Q4_0, Q8_0 or F16 file.",
+            "tensor %.*s has the type %s, which this engine does not run. Use a file of another type, such as Q4_K_M.",
             GS_SHOW(tensor->name), tensor->type_name);
     return (gs_matrix){tensor->type, rows, columns, tensor->data, NULL};
 }

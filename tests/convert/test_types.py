@@ -1,5 +1,7 @@
 """File types: their mixes, their error, and their bytes."""
 
+import re
+
 import gguf
 import numpy as np
 import pytest
@@ -7,10 +9,16 @@ import safetensors.torch
 import torch
 
 import ggsmith
+from ggsmith._convert import requantizing
+from ggsmith._convert.encoding import quantized
+from ggsmith._convert.mixes import MIXES, QUANTIZED
+from ggsmith._convert.options import Options
 from tests.support.checkpoints import save_checkpoint
-from tests.support.commands import GGSMITH, output_of
+from tests.support.commands import GGSMITH, output_of, run
 from tests.support.files import metadata_of, types_of, weights_of
-from tests.support.judges import stock_quantized
+from tests.support.judges import stock_quantized, stock_tool
+
+QUANTIZING = [name for name, mix in MIXES.items() if mix.usual in QUANTIZED]
 
 
 def assert_no_worse_than_llama_quantize(f16, ours, type_name, tmp_path):
@@ -23,7 +31,7 @@ def assert_no_worse_than_llama_quantize(f16, ours, type_name, tmp_path):
         assert np.linalg.norm(own[name] - want) <= np.linalg.norm(theirs[name] - want), name
 
 
-@pytest.mark.parametrize(("model", "type_name"), [("smol_as", "q4_k_m"), ("wide_as", "q4_0"), ("wide_as", "q8_0")])
+@pytest.mark.parametrize(("model", "type_name"), [("smol_as", "q4_k_m"), *(("wide_as", name) for name in QUANTIZING)])
 def test_weights_have_no_more_error_than_llama_quantize_gives(request, model, type_name, tmp_path):
     converted = request.getfixturevalue(model)
     assert_no_worse_than_llama_quantize(converted("f16"), converted(type_name), type_name, tmp_path)
@@ -48,10 +56,15 @@ def test_weights_have_no_more_error_than_llama_quantize_gives(request, model, ty
     ],
     ids=["K-quants", "70B's depth", "fallbacks", "eight experts", "nine experts", "fused", "positions"],
 )
-def test_q4_k_m_has_llama_quantizes_mix_and_no_more_error(tmp_path, config):
+def test_every_mix_is_llama_quantizes_and_q4_k_m_has_no_more_error(tmp_path, config):
     folder = save_checkpoint(tmp_path / "model", dtype=torch.float16, **config)
     f16, ours = (ggsmith.convert(folder, tmp_path, type=name) for name in ("f16", "q4_k_m"))
     assert_no_worse_than_llama_quantize(f16, ours, "q4_k_m", tmp_path)
+    for name in QUANTIZING:
+        printed = run(stock_tool("llama-quantize"), "--dry-run", f16, name).stderr
+        stock = {tensor: type_.upper() for tensor, type_ in re.findall(r"\] (\S+) +- .* MiB \((\w+)\)", printed)}
+        planned = requantizing.plan(f16, tmp_path / "unwritten.gguf", name, Options()).text.types
+        assert {tensor: type_.name for tensor, type_ in planned.items()} == types_of(f16) | stock, name
 
 
 @pytest.mark.parametrize(
@@ -88,10 +101,12 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("block", BLOCKS)
-@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"])
-def test_degenerate_blocks_come_back_finite_and_close(type_name, block):
-    values, type_ = BLOCKS[block].astype(np.float32), gguf.GGMLQuantizationType[type_name]
-    encoded = np.empty(gguf.quant_shape_to_byte_shape([256], type_), np.uint8)
-    assert ggsmith._native.library().gs_quantize(0, values.ctypes, 256, type_, encoded.ctypes)
-    one_step_at_4_bits = np.abs(values).max() / 8
-    assert np.abs(gguf.dequantize(encoded, type_) - values).max() <= max(one_step_at_4_bits, 1e-29)
+@pytest.mark.parametrize("type_", QUANTIZED, ids=lambda type_: type_.name)
+def test_degenerate_blocks_come_back_finite_and_close(type_, block):
+    """Within one step of four bits, or of the type's own if it has fewer."""
+    values, steps = BLOCKS[block].astype(np.float32), {"Q2_K": 2, "Q3_K": 4}.get(type_.name, 8)
+    plain, weighted = (
+        gguf.dequantize(quantized(values, type_, w, "it"), type_) for w in (None, np.zeros(256, np.float32))
+    )
+    assert np.abs(plain - values).max() <= max(np.abs(values).max() / steps, 1e-29)
+    assert np.isfinite(weighted).all()

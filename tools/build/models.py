@@ -29,7 +29,7 @@ def declare(project: Project, built: Engine) -> list[Path]:
     try:
         from ggsmith._convert import checkpoint, hub, mixes
         from ggsmith._errors import Error, naming_files
-        from ggsmith._prompts import projector_beside
+        from ggsmith._names import projector_beside
     except ImportError as error:
         stop(f"gguf needs ggsmith in {sys.executable} ({error}). Run `pip install -e '.[verify]'`.")
     logging.getLogger("ggsmith").disabled = True  # each conversion gives the warnings

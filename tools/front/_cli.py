@@ -10,6 +10,7 @@ from typing import Any
 
 from . import _conversion_commands as conversion
 from . import _native, _reports
+from . import _quantizing_commands as quantizing
 from . import _running_commands as running
 from . import _serving_command as serving
 from ._auditing import audit
@@ -58,6 +59,9 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     conversion.add_convert_options(command("convert", conversion.convert, "convert a checkpoint to a GGUF file"))
+    quantizing.add_quantize_options(command("quantize", quantizing.quantize, "give a GGUF file another type"))
+    quantizing.add_imatrix_options(command("imatrix", quantizing.imatrix, "measure an importance matrix on a text"))
+    quantizing.add_compare_options(command("compare", quantizing.compare, "score GGUF files against their source"))
     conversion.add_verify_options(command("verify", conversion.verify, "compare a GGUF file with its checkpoint"))
     conversion.add_edit_options(command("edit", conversion.edit, "copy a GGUF file with changes to its metadata"))
     conversion.add_surgery_options(

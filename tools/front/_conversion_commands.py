@@ -9,15 +9,11 @@ from typing import Any
 
 from . import _converting, _reports
 from ._errors import Error
+from ._quantizing_commands import TYPE_NAMES, add_quantizing_options, carry_out, options_of
 
 # Flags of convert_hf_to_gguf.py. docs/convert_hf_to_gguf.md explains each.
 _ALWAYS_SO = ("--use-temp-file", "--no-lazy", "--verbose", "--remote", "--no-mtp", "--no-nextn")
 _UNSUPPORTED = {
-    "Convert to one file, and cut it with llama-gguf-split.": (
-        "--split-max-tensors",
-        "--split-max-size",
-        "--no-tensor-first-split",
-    ),
     "Set the keys afterwards, with `ggsmith edit --set`.": ("--metadata",),
     "Convert the whole model; its file has the vocabulary.": ("--vocab-only",),
     "Convert without it, and swap the bytes with gguf-convert-endian.": ("--bigendian",),
@@ -75,12 +71,11 @@ def _add_source(command: argparse.ArgumentParser) -> None:
 def add_convert_options(command: argparse.ArgumentParser) -> None:
     _add_source(command)
     command.add_argument("-o", "--output", help="a file or a folder (default: ./MODEL-TYPE.gguf)")
-    command.add_argument("--type", "--outtype", help="f32, f16, bf16, auto, q8_0, q4_0 or q4_k_m (the default)")
+    command.add_argument("--type", "--outtype", help=f"{TYPE_NAMES} or auto (default: q4_k_m)")
+    add_quantizing_options(command)
     command.add_argument(
         "--verify", action="store_true", help="compare the file with MODEL, and keep it only if it passes"
     )
-    command.add_argument("--force", action="store_true", help="replace an existing output")
-    command.add_argument("--dry-run", action="store_true", help="show the tensors and the size, and write nothing")
     parts = command.add_mutually_exclusive_group()
     parts.add_argument("--mmproj", action="store_const", const=True, help="write only a vision model's projector")
     parts.add_argument(
@@ -99,33 +94,25 @@ def add_convert_options(command: argparse.ArgumentParser) -> None:
 
 
 def convert(args: argparse.Namespace) -> None:
-    from ._convert import hub, pipeline, writer
-    from ._progress import progress_display
+    from ._convert import hub, pipeline
 
     source, type_name = (
         hub.open_source(args.model, args.revision),
         args.default_type if args.type is None else args.type,
     )
     request = pipeline.Request(
-        args.output, type_name, args.force, args.base, args.model_name, args.mmproj, args.mmproj_type, args.vision_tower
+        args.output,
+        type_name,
+        args.force,
+        args.base,
+        args.model_name,
+        args.mmproj,
+        args.mmproj_type,
+        args.vision_tower,
+        options_of(args),
     )
     conversion = pipeline.plan(source, request)
-    if args.dry_run:
-        for path, layout in conversion.layouts.items():
-            tensors = [
-                {
-                    "name": p.name,
-                    "type": p.type.name,
-                    "shape": p.tensor.shape[::-1],
-                    "bytes": writer.bytes_of(p.type, p.tensor.size),
-                }
-                for p in layout.tensors
-            ]
-            print(f"{_reports.tensor_report(tensors, layout.size)}\nwould write {path}")
-        return
-    with progress_display(conversion) as progress:
-        report = pipeline.write(conversion, args.threads, progress, args.verify)
-    if report:
+    if report := carry_out(conversion, args, args.verify):
         print(_reports.verify_report(str(conversion.output), args.model, report))
 
 

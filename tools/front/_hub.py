@@ -11,8 +11,8 @@ from ._convert.hub import HubModel
 from ._convert.weights.files import ADAPTER_FILES, MODEL_FILES
 from ._converting import DEFAULT_TYPE
 from ._errors import Error
-from ._progress import progress_display
-from ._prompts import projector_beside
+from ._names import part_names, projector_beside, unsplit_name
+from ._progress import writing_display
 
 
 def _cache_folder() -> Path:
@@ -27,13 +27,17 @@ def _converted(repo: HubModel, type_name: str, is_projector: bool) -> Path:
     path = projector_beside(path) if is_projector else path
     if not path.is_file():  # forced, since another process may finish first
         conversion = pipeline.plan(repo, pipeline.Request(path, type_name, force=True, mmproj=is_projector))
-        with progress_display(conversion) as progress:
+        with writing_display(conversion) as progress:
             pipeline.write(conversion, progress=progress)
     return path
 
 
 def _of_type(names: list[str], type_name: str) -> list[str]:
-    return [name for name in names if re.search(rf"(^|[-_./]){re.escape(type_name)}\.gguf$", name, re.IGNORECASE)]
+    return [
+        name
+        for name in names
+        if re.search(rf"(^|[-_./]){re.escape(type_name)}\.gguf$", unsplit_name(name), re.IGNORECASE)
+    ]
 
 
 def _ready_made(repo: HubModel, names: list[str], type_name: str) -> Path:
@@ -43,7 +47,7 @@ def _ready_made(repo: HubModel, names: list[str], type_name: str) -> Path:
             f"{repo.location} has {len(matches)} GGUF files of the type {wanted}. "
             f"Put the end of one name after a colon, as in {repo.location}:q8_0. It has: {', '.join(names)}."
         )
-    return repo.require(found[0])
+    return [repo.require(name) for name in part_names(found[0])][0]  # noqa: RUF015 - each is downloaded
 
 
 def _ready_projectors(repo: HubModel) -> list[str]:
@@ -61,7 +65,8 @@ def _ready_projector(repo: HubModel, type_name: str) -> Path:
 def _ready_models(repo: HubModel) -> list[str]:
     """Empty if the repository is a checkpoint."""
     is_checkpoint = any(map(repo.has, (*MODEL_FILES, *ADAPTER_FILES)))
-    return [name for name in repo.file_names if name.endswith(".gguf") and "mmproj" not in name and not is_checkpoint]
+    names = (name for name in repo.file_names if name.endswith(".gguf") and "mmproj" not in name)
+    return [name for name in names if name == part_names(name)[0] and not is_checkpoint]
 
 
 def has_projector(reference: str) -> bool:

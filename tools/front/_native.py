@@ -88,6 +88,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gs_default_threads": (c_int32,),
     "gs_describe_system": (c_void_p,),
     "gs_describe_file": (c_void_p, c_char_p),
+    "gs_describe_plan": (c_void_p, c_void_p),
     "gs_free": (None, c_void_p),
     "gs_model_open": (c_void_p, c_char_p),
     "gs_model_close": (None, c_void_p),
@@ -113,7 +114,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "gs_tokenize_prompt": (c_int64, c_void_p, c_void_p, c_void_p, c_size_t),
     "gs_eval_prompt_part": (c_bool, c_void_p, c_void_p, c_int32, c_void_p, c_size_t, c_size_t, c_size_t, c_void_p),
     "gs_sample": (c_int32, c_void_p, c_void_p, c_int32, c_void_p, c_size_t),
-    "gs_quantize": (c_bool, c_int32, c_void_p, c_size_t, c_int32, c_void_p),
+    "gs_quantize_weighted": (c_bool, c_int32, c_void_p, c_size_t, c_int32, c_void_p, c_void_p, c_size_t),
+    "gs_round_onto": (c_bool, c_int32, c_void_p, c_size_t, c_void_p),
 }
 
 
@@ -163,7 +165,7 @@ def thread_count(given: int | None) -> int:
     return whole("the number of threads", given or library().gs_default_threads(), 1, MAX_THREADS)
 
 
-def _take_json(address: int | None) -> dict[str, Any]:
+def take_json(address: int | None) -> dict[str, Any]:
     text = ctypes.string_at(checked(address))
     library().gs_free(address)
     return dict(json.loads(text))
@@ -171,9 +173,9 @@ def _take_json(address: int | None) -> dict[str, Any]:
 
 def info() -> dict[str, Any]:
     """This CPU, the variants that are present and the chosen one, and the devices."""
-    return _take_json(library().gs_describe_system())
+    return take_json(library().gs_describe_system())
 
 
 def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A GGUF file's metadata and tensors, whether or not the engine can run it."""
-    return _take_json(library().gs_describe_file(os.fsencode(path)))
+    return take_json(library().gs_describe_file(os.fsencode(path)))

@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from . import _native
@@ -18,10 +17,6 @@ ImageSource: TypeAlias = "str | os.PathLike[str] | Image"
 
 MARKER = "<__media__>"
 _ANY_MARKER = re.compile(rf"{MARKER}|\[img-(\d{{1,9}})\]")
-
-
-def projector_beside(model: Path) -> Path:
-    return model.with_name(f"mmproj-{model.name}")
 
 
 def _pixels_of(source: ImageSource) -> tuple[int, int, bytes]:

@@ -1,10 +1,12 @@
-"""The plain-text forms of `inspect`, `info`, `audit`, `verify` and `convert --dry-run`."""
+"""The plain-text forms of `inspect`, `info`, `audit`, `verify`, `compare` and `convert --dry-run`."""
 
 import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+from ._plots import mark_of, text_plot
 
 MOST_FAULTS_SHOWN = 10
 
@@ -40,6 +42,23 @@ def tensor_report(tensors: list[dict[str, Any]], file_bytes: int) -> str:
 def file_report(file: dict[str, Any]) -> str:
     metadata = table((key, _brief(value)) for key, value in file["metadata"].items())
     return f"GGUF version {file['version']}\n\n{metadata}\n\n{tensor_report(file['tensors'], file['bytes'])}"
+
+
+def comparison_report(report: dict[str, Any]) -> str:
+    rows = [("", "file", "size, MB", "KL divergence", "perplexity", "same top token")]
+    rows += [
+        (
+            mark_of(i),
+            f["file"],
+            f"{f['bytes'] / 1e6:,.1f}",
+            f"{f['kl_divergence']:.4g}",
+            f"{f['perplexity']:.4g}",
+            f"{f['top_token_agreement']:.1%}",
+        )
+        for i, f in enumerate(report["files"])
+    ]
+    source = f"The source's perplexity is {report['perplexity']:.4g}, over {report['tokens']:,} tokens."
+    return "\n\n".join([table(rows), source, *([text_plot(report["files"])] if len(rows) > 2 else [])])
 
 
 def audit_report(file: str, report: dict[str, Any]) -> str:

@@ -13,7 +13,8 @@ from . import _native
 from ._conversion_commands import text_argument
 from ._errors import Error
 from ._model import Model
-from ._prompts import MARKER, ImageSource, Prompt, cut_at_markers, has_markers, projector_beside
+from ._names import projector_beside
+from ._prompts import MARKER, ImageSource, Prompt, cut_at_markers, has_markers
 from ._sampling import Sampling
 
 

@@ -7,16 +7,15 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
 
-from .._convert.gguf_file import Encoded, GgufFile
+from .._convert.encoding import FLOAT_TYPES, fill, own_threads
+from .._convert.gguf_file import Encoded, GgufFile, is_models_key
+from .._convert.mixes import FLOATS, QUANTIZED
 from .._convert.output import whole_files
-from .._convert.pipeline import FLOAT_TYPES, fill
 from .._convert.weights.tensor import Tensor
 from .._convert.writer import entry, lay_out
+from .._names import unsplit_name
 
 CONTEXT = 256
-RUNNABLE = {
-    Type[name] for name in ("F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
-}
 
 
 def context_for(file: GgufFile) -> int:
@@ -35,7 +34,7 @@ def exact_copy(
     file: GgufFile, tensors: Mapping[str, Tensor], threads: int, layers: int | None = None
 ) -> Iterator[Path]:
     """The tensors are not quantized. With `layers`, a text model is cut to that depth."""
-    entries = {key: each.encoded for key, each in file.entries().items() if key != "general.alignment"}
+    entries = {key: each.encoded for key, each in file.entries().items() if is_models_key(key)}
     if layers:
         depth_key = f"{file.metadata['general.architecture']}.block_count"
         entries[depth_key] = entry(depth_key, layers)
@@ -46,12 +45,15 @@ def exact_copy(
         list(entries.values()), ((name, tensor, _type_for(name, tensor)) for name, tensor in tensors.items())
     )
     with tempfile.TemporaryDirectory(prefix="ggsmith-") as folder:
-        with whole_files({(path := Path(folder, file.path.name)): layout.size}, force=False) as (output,):
-            fill(output, layout, threads)
+        with (
+            whole_files({(path := Path(folder, unsplit_name(file.path.name))): layout.size}, force=False) as (output,),
+            own_threads(threads) as workers,
+        ):
+            fill(output, layout, workers)
         yield path
 
 
 def runnable(file: GgufFile, threads: int) -> AbstractContextManager[Path]:
     """A file with types that the engine lacks runs as a decoded copy."""
-    runs = all(tensor.type in RUNNABLE for tensor in file.tensors.values())
+    runs = all(tensor.type in FLOATS + QUANTIZED for tensor in file.tensors.values())
     return nullcontext(file.path) if runs else exact_copy(file, file.tensors, threads)

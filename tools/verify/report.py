@@ -94,10 +94,8 @@ def _check_answers(
 def compare(
     checkpoint: Checkpoint, path: Path, mmproj: Path | None, logits: bool = True, threads: int | None = None
 ) -> dict[str, Any]:
-    file, projector, findings = GgufFile(path), GgufFile(mmproj) if mmproj else None, Findings()
+    file, projector, findings = GgufFile.joined(path), GgufFile(mmproj) if mmproj else None, Findings()
     figures = dict.fromkeys(("tensors", "texts", "templates", "logits", "projector_tensors", "images"))
-    if file.metadata.get("split.count", 0) not in (0, 1):
-        raise Error(f"{path} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
     if (found := file.metadata.get("general.architecture")) == "clip":
         raise Error(f"{path} is a projector. Give the text model here, and this file with --mmproj.")
     if found != (wanted := checkpoint.decoder.family.architecture):

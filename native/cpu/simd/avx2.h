@@ -47,6 +47,10 @@ GS_INLINE vint narrow_to_bytes(const vint v[4]) {
     return SHUFFLE(shuffled, shuffled, 0, 4, 1, 5, 2, 6, 3, 7);
 }
 
+GS_INLINE vint look_up(uint64_t low, uint64_t high, vint nibbles) {
+    return AVX2(shuffle_epi8, _mm256_set_epi64x(high, low, high, low), nibbles);
+}
+
 GS_INLINE vint low_sides(vint a, vint b) {
     return (vint)_mm256_inserti128_si256((__m256i)a, _mm256_castsi256_si128((__m256i)b), 1);
 }

@@ -11,6 +11,9 @@ GS_INLINE wide_float wide_load_halves(const gs_half *from) { return _mm512_cvtph
 GS_INLINE wide_float wide_low_halves(wide_bits words) {
     return _mm512_cvtph_ps((__m256i) __builtin_convertvector(words, vushort));
 }
+GS_INLINE wide_bits wide_look_up(uint64_t low, uint64_t high, wide_bits nibbles) {
+    return (wide_bits)_mm512_shuffle_epi8(_mm512_set4_epi64(high, low, high, low), (__m512i)nibbles);
+}
 GS_INLINE wide_float wide_multiply_add(wide_float a, wide_float b, wide_float c) { return _mm512_fmadd_ps(a, b, c); }
 
 GS_INLINE __m512i wide_add_pairs(__m512i v) { return _mm512_madd_epi16(v, _mm512_set1_epi16(1)); }

@@ -22,6 +22,10 @@ GS_INLINE vint narrow_to_bytes(const vint v[4]) {
                            (int8x16_t)vuzp1q_s16((int16x8_t)v[2], (int16x8_t)v[3]));
 }
 
+GS_INLINE vint look_up(uint64_t low, uint64_t high, vint nibbles) {
+    return (vint)vqtbl1q_u8((uint8x16_t)(uint64x2_t){low, high}, (uint8x16_t)nibbles);
+}
+
 /* Narrow codes are also signed bytes, so both kinds take one path. Two products fit in int16: 2 * 128 * 127. */
 GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool bytes) {
     const int8x16_t c = (int8x16_t)codes, a = (int8x16_t)activations;

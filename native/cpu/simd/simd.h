@@ -96,9 +96,10 @@ GS_INLINE vint widen_shorts(const void *from); /* LANES 16-bit values, without s
 GS_INLINE vfloat low_halves(vint words);       /* the F16 in the low 16 bits of each lane */
 GS_INLINE vfloat load_halves(const void *from);
 GS_INLINE void store_halves(gs_half *to, vfloat v);
-GS_INLINE vint load_quarters(const uint8_t *from, size_t stride); /* 16 bytes from each stride, to fill a vector */
-GS_INLINE vint narrow_to_bytes(const vint v[4]);                  /* values within int8, in order */
-GS_INLINE void transpose(vint v[LANES]);                          /* lane j of v[i] trades places with lane i of v[j] */
+GS_INLINE vint load_quarters(const uint8_t *from, size_t stride);  /* 16 bytes from each stride, to fill a vector */
+GS_INLINE vint narrow_to_bytes(const vint v[4]);                   /* values within int8, in order */
+GS_INLINE vint look_up(uint64_t low, uint64_t high, vint nibbles); /* each byte picks one of the 16 in two words */
+GS_INLINE void transpose(vint v[LANES]); /* lane j of v[i] trades places with lane i of v[j] */
 
 /* Primitives: dot products of bytes
  *

@@ -40,6 +40,10 @@ GS_INLINE vint add_pairs(vint v) { return SSE2(madd_epi16, v, _mm_set1_epi16(1))
 
 GS_INLINE vint widen_shorts(const void *from) { return SSE1(cvtepu16_epi32, _mm_loadl_epi64(from)); }
 
+GS_INLINE vint look_up(uint64_t low, uint64_t high, vint nibbles) {
+    return SSE2(shuffle_epi8, _mm_set_epi64x(high, low), nibbles);
+}
+
 /* maddubs takes one side unsigned, and saturates. Neither 2 * 63 * 127 nor 2 * 128 * 127 reaches 32768. */
 GS_INLINE vint multiply_pairs(vint codes, vint activations, bool bytes) {
     if (!bytes) return SSE2(maddubs_epi16, codes, activations);
@@ -49,6 +53,16 @@ GS_INLINE vint multiply_pairs(vint codes, vint activations, bool bytes) {
 #else
 
 GS_INLINE vint widen_shorts(const void *from) { return SSE2(unpacklo_epi16, _mm_loadl_epi64(from), (vint){0}); }
+
+static __attribute__((noinline, unused)) vint look_up_each(uint64_t low, uint64_t high, vint nibbles) {
+    vint found = {0};
+    GS_UNROLL
+    for (int i = 0; i < 16; i++)
+        found |= SSE2(cmpeq_epi8, nibbles, splat_byte(i)) & splat_byte((i < 8 ? low : high) >> i % 8 * 8);
+    return found;
+}
+
+GS_INLINE vint look_up(uint64_t low, uint64_t high, vint nibbles) { return look_up_each(low, high, nibbles); }
 
 GS_INLINE vushort odd_bytes(vushort v) { return (vushort)_mm_srai_epi16((__m128i)v, 8); }
 

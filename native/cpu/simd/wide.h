@@ -36,6 +36,9 @@ GS_INLINE wide_bits wide_load_quarters(const uint8_t *from, size_t stride) {
 }
 GS_INLINE wide_float wide_load_halves(const gs_half *from) { return load_halves(from); }
 GS_INLINE wide_float wide_low_halves(wide_bits words) { return low_halves((vint)words); }
+GS_INLINE wide_bits wide_look_up(uint64_t low, uint64_t high, wide_bits nibbles) {
+    return (wide_bits)look_up(low, high, (vint)nibbles);
+}
 GS_INLINE wide_float wide_multiply_add(wide_float a, wide_float b, wide_float c) { return multiply_add(a, b, c); }
 GS_INLINE wide_float wide_finish(wide_int sum, bool bytes) { return to_float(finish_partial(sum, bytes)); }
 

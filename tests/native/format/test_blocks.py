@@ -2,12 +2,12 @@ import gguf
 import numpy as np
 import pytest
 
+from ggsmith._convert.mixes import FLOATS, QUANTIZED
 from tests.support.commands import output_of
 
 
-@pytest.mark.parametrize("name", ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"])
-def test_random_blocks_decode_as_the_gguf_library_decodes_them(build, name):
-    type_ = gguf.GGMLQuantizationType[name]
+@pytest.mark.parametrize("type_", FLOATS + QUANTIZED, ids=lambda type_: type_.name)
+def test_random_blocks_decode_as_the_gguf_library_decodes_them(build, type_):
     blocks = np.random.default_rng(1).integers(0, 256, (2000, gguf.GGML_QUANT_SIZES[type_][1]), np.uint8)
     got = output_of(build / "lib/dequantize", int(type_), input=blocks.tobytes(), encoding=None, errors=None)
     with np.errstate(invalid="ignore"):

@@ -50,7 +50,7 @@ def placements(device, rules):
 
 
 def test_every_kernel_matches_the_reference(gpu_build, device):
-    assert output_of(gpu_build / "lib/check-steps", device).startswith(f"{device}: 507 checks, 0 failed")
+    assert output_of(gpu_build / "lib/check-steps", device).startswith(f"{device}: 663 checks, 0 failed")
 
 
 @pytest.mark.parametrize("model_type", EVERY_FEATURE)

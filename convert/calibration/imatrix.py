@@ -1,0 +1,77 @@
+"""Makes an importance matrix."""
+
+from pathlib import Path
+
+import torch
+
+from ..._errors import naming_files
+from ..._model import Model
+from ..._native import whole
+from ..encoding import fill, own_threads
+from ..importance import MODEL_KEY, fingerprint, imatrix_layout
+from ..mixes import is_matrix
+from ..options import Progress
+from ..output import check_output, whole_files
+from ..texts import chunk_length, chunks_of
+from ..writer import Metadata
+from .network import Network, Part, Values, part_of
+from .stages import FEWEST_TOKENS, torch_threads
+
+TOKENS_AT_ONCE = 8192
+
+
+class _Sums:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self.of: dict[str, tuple[Values, Values]] = {}
+
+    def add(self, part: Part, inputs: Values) -> None:
+        tensor = self._network.file.tensors[part.name]
+        experts, (expert, past_its_start) = tensor.rows // tensor.shape[-2], divmod(part.first, tensor.shape[-2])
+        if is_matrix(part.name) and not past_its_start:
+            zeros = (torch.zeros(experts, width, dtype=torch.float64) for width in (tensor.row_size, 1))
+            squares, counts = self.of.setdefault(part.name, tuple(zeros))
+            squares[expert] += inputs.square().sum(0, dtype=torch.float64).cpu()
+            counts[expert] += len(inputs)
+
+    def multiply(self, part: Part, inputs: Values) -> Values:
+        self.add(part, inputs)
+        return self._network.exactly(part, inputs)
+
+
+@naming_files()
+def write_imatrix(
+    source: Path,
+    text: Path,
+    output: Path,
+    most_chunks: int | None,
+    length: int | None,
+    force: bool,
+    threads: int | None,
+    progress: Progress,
+) -> None:
+    with Model(source) as model:
+        network, length = Network(source, model), chunk_length(model, whole("the chunks' length", length or 0))
+        chunks = chunks_of(model, text, length, FEWEST_TOKENS)[
+            : whole("the number of chunks", most_chunks or 0) or None
+        ]
+    check_output(output, force, [*network.file.paths, text])
+    sums, step, (*norms, last) = _Sums(network), max(TOKENS_AT_ONCE // length, 1), network.end
+    starts = range(0, len(chunks), step)
+    with torch_threads(threads), torch.no_grad():
+        for batch, at in enumerate(starts):
+            state = network.begin(chunks[at : at + step])
+            for done, steps in enumerate(network.layers, batch * len(network.layers) + 1):
+                state = network.run(steps, state, sums.multiply)
+                progress("measuring", done, len(starts) * len(network.layers))
+            if part_of(last).name == "output.weight":  # a tied one also embeds, where all its columns count alike
+                sums.add(part_of(last), network.run(norms, state, network.exactly)[last["source"]].flatten(0, 1))
+    metadata: Metadata = {"imatrix.datasets": [text.name.encode(errors="replace").decode()]}
+    metadata |= {
+        "imatrix.chunk_count": len(chunks),
+        "imatrix.chunk_size": length,
+        MODEL_KEY: fingerprint(network.file.tensors),
+    }
+    layout = imatrix_layout({name: (a.numpy(), b.numpy()) for name, (a, b) in sums.of.items()}, metadata)
+    with whole_files({output: layout.size}, force) as (file,), own_threads(1) as workers:
+        fill(file, layout, workers)

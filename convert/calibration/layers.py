@@ -1,0 +1,120 @@
+"""Quantizes a model layer by layer. The text runs through both the exact model and the one that is being made, so each
+matrix can also make up for what the earlier ones lost."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import gguf
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from ..._errors import Error
+from ..encoding import quantized
+from ..options import Progress
+from ..writer import bytes_of
+from .feedback import Curvature
+from .network import Network, Part, State, Step, Values, part_of
+
+SLAB_VALUES = 1 << 24
+TIED_DOUBT = 0.3  # the same matrix embeds the tokens, where no error makes up for another
+
+
+def blocks_path(folder: Path, name: str) -> Path:
+    return folder / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.blocks"
+
+
+class _Calibration:
+    def __init__(self, network: Network, types: Mapping[str, Type], folder: Path) -> None:
+        self._network, self._types, self._folder = network, types, folder
+
+    def _save(self, part: Part, blocks: bytes) -> None:
+        path, row_size = blocks_path(self._folder, part.name), self._network.file.tensors[part.name].row_size
+        with path.open("r+b" if path.exists() else "wb") as file:
+            file.seek(bytes_of(self._types[part.name], part.first * row_size))
+            file.write(blocks)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _curvature(self, part: Part, inputs: Values, **options: float) -> Curvature:
+        if not (moments := inputs.T @ inputs).isfinite().all():
+            raise Error(f"the inputs of {part.name} are not finite, so the weights are damaged. Get them again.")
+        return Curvature(moments, len(inputs), **options)
+
+    def _quantize(self, part: Part, weights: Values, curvature: Curvature) -> Values:
+        step = max(SLAB_VALUES // weights.shape[1], 1)
+        for at in range(0, part.rows, step):
+            blocks, weights[at : at + step] = curvature.rounded(
+                weights[at : at + step], self._types[part.name], part.name
+            )
+            self._save(part._replace(first=part.first + at), blocks.tobytes())
+        return weights
+
+    def embedding(self, part: Part) -> Values:
+        """One that is the output matrix too waits for the end."""
+        weights = self._network.weights(part)
+        if part.name in self._types and part != part_of(self._network.end[-1]):
+            type_ = self._types[part.name]
+            blocks = quantized(weights.cpu().numpy(), type_, None, part.name)
+            self._save(part, blocks.tobytes())
+            return torch.tensor(gguf.dequantize(blocks, type_), device=weights.device).view(weights.shape)
+        return weights
+
+    def run_step(self, step: Step, exact: State, rounded: State) -> None:
+        network = self._network
+        known: tuple[Values, Curvature, Values | None] | None = None  # of the latest inputs
+
+        def multiply(part: Part, inputs: Values) -> Values:
+            nonlocal known
+            weights = network.weights(part)
+            if part.name not in self._types:
+                return inputs @ weights.T
+            if not known or known[0] is not inputs:
+                drift = lost("source").T @ inputs if step["kind"] != "experts" and not step["accumulates"] else None
+                known = inputs, self._curvature(part, inputs), drift
+            _, curvature, drift = known
+            # The weights move by least squares toward the exact outputs. An expert has other tokens in each model.
+            if drift is not None:
+                weights += curvature.solved(weights @ drift)
+            elif step["kind"] != "experts":
+                weights += curvature.solved(lost("target").addmm_(lost("source"), weights.T).T @ inputs)
+            return inputs @ self._quantize(part, weights, curvature).T
+
+        def lost(buffer: str) -> Values:
+            return (exact[step[buffer]] - rounded[step[buffer]]).flatten(0, 1)
+
+        network.run_step(step, rounded, multiply)
+        network.run_step(step, exact, network.exactly)
+
+    def finish(self, rounded: State) -> None:
+        *norms, output = self._network.end
+        if (part := part_of(output)).name in self._types:
+            inputs = self._network.run(norms, rounded, self._network.exactly)[output["source"]].flatten(0, 1)
+            options = {"doubt": TIED_DOUBT} if part == part_of(self._network.start[0]) else {}
+            self._quantize(part, self._network.weights(part), self._curvature(part, inputs, **options))
+
+
+@torch.no_grad()  # type: ignore[untyped-decorator]
+def quantize_layers(
+    network: Network, chunks: list[list[int]], types: Mapping[str, Type], folder: Path, progress: Progress
+) -> None:
+    """Leaves each tensor's blocks in the folder, and goes on from any layer that an earlier run finished there."""
+    calibration, saved, total = _Calibration(network, types, folder), folder / "state", len(network.layers) + 1
+    exact, rounded, done = network.begin(chunks), network.begin(chunks, calibration.embedding), 0
+    if saved.exists():
+        done, exact[network.residual], rounded[network.residual] = torch.load(saved, network.device, weights_only=True)
+    for steps in network.layers[done:]:
+        progress("calibrating", done, total)
+        kept = list(exact)
+        for step in steps:
+            calibration.run_step(step, exact, rounded)
+        exact, rounded = ({buffer: state[buffer] for buffer in kept} for state in (exact, rounded))
+        done += 1
+        with saved.with_suffix(".partial").open("wb") as file:
+            torch.save((done, exact[network.residual], rounded[network.residual]), file)
+            file.flush()
+            os.fsync(file.fileno())
+        saved.with_suffix(".partial").replace(saved)
+    calibration.finish(rounded)
+    progress("calibrating", total, total)

@@ -1,0 +1,137 @@
+"""Measures what each type would cost in each matrix, and spends a file's bytes where they help most.
+
+A small change of the weights moves the KL divergence by half the mean square of the change in the log-likelihood of
+tokens that the model itself draws. One backward pass gives that for every matrix.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import gguf
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from ..encoding import quantized
+from ..importance import relative
+from ..mixes import FLOATS
+from ..options import Progress
+from .feedback import Curvature
+from .network import IDS, Multiply, Network, Part, State, Values, part_of
+
+SAMPLED_ROWS = 96
+
+Costs = dict[str, dict[Type, float]]
+
+
+class _Survey:
+    def __init__(self, network: Network, choices: Mapping[str, list[Type]], has_feedback: bool) -> None:
+        self._network, self._choices, self._has_feedback = network, choices, has_feedback
+        self._chance = torch.Generator().manual_seed(0)
+        self._seen: dict[Part, list[tuple[Values, Values, Values]]] = defaultdict(list)
+        self.costs: Costs = {name: dict.fromkeys(types, 0.0) for name, types in choices.items()}
+
+    def watching(self, part: Part, inputs: Values) -> Values:
+        def note(gradient: Values) -> None:
+            squares = gradient.square()
+            self._seen[part].append((inputs.detach(), squares.sum(0), squares.sum(1)))
+
+        outputs = self._network.exactly(part, inputs)
+        if part.name in self._choices and len(inputs):
+            outputs.register_hook(note)
+        return outputs
+
+    def draw(self, logits: Values) -> Values:
+        return torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=self._chance)[:, 0].to(logits.device)
+
+    def add(self, part: Part, by_row: Values, by_column: Values) -> None:
+        """An error costs its square times its row's factor and its column's. Rows are sampled by their likely cost."""
+        weights, by_row, by_column = self._network.weights(part).cpu(), by_row.cpu().double(), by_column.cpu().double()
+        if not (likely := by_row * weights.square().mean(1)).sum() > 0:
+            return
+        rows = torch.multinomial(likely, SAMPLED_ROWS, replacement=True, generator=self._chance)
+        shares, sample = by_row[rows] * likely.sum() / likely[rows] / SAMPLED_ROWS, weights[rows].numpy()
+        importance = relative(by_column.numpy()) if self._has_feedback else None
+        for type_ in (type_ for type_ in self._choices[part.name] if type_ not in FLOATS):
+            errors = (
+                gguf.dequantize(quantized(sample, type_, importance, part.name), type_).reshape(sample.shape) - sample
+            )
+            self.costs[part.name][type_] += float(shares @ torch.tensor(errors).double().square() @ by_column)
+
+    def settle(self) -> None:
+        """A token's inputs count by the size of its gradient."""
+        for part, seen in self._seen.items():
+            inputs, by_row = (
+                torch.cat([x * by_token.sqrt()[:, None] for x, _, by_token in seen]),
+                sum(each[1] for each in seen),
+            )
+            by_column = (
+                Curvature(inputs.T @ inputs, len(inputs)).costs if self._has_feedback else inputs.square().sum(0)
+            )
+            self.add(part, by_row / by_row.sum().clamp(min=1e-30), by_column)
+        self._seen.clear()
+
+
+def _gradient_before(run: Callable[[State, Multiply], Values], state: State, residual: int, survey: _Survey) -> Values:
+    given = state[residual].detach().requires_grad_()
+    run(state | {residual: given}, survey.watching).backward()
+    return given.grad
+
+
+def measure_costs(
+    network: Network, chunks: list[list[int]], choices: Mapping[str, list[Type]], has_feedback: bool, progress: Progress
+) -> Costs:
+    """In units that are the same for all matrices. Only one layer's weights and gradients are held at a time."""
+    survey, residual, total = _Survey(network, choices, has_feedback), network.residual, 3 * len(network.layers)
+    states = [network.begin(chunks)]
+    with torch.no_grad():
+        for steps in network.layers:
+            progress("measuring", len(states) - 1, total)
+            states.append(network.run(steps, states[-1], network.exactly))
+
+    def surprise(state: State, multiply: Multiply) -> Values:
+        logits = network.run(network.end, state, multiply)[network.end[-1]["target"]][0]
+        return torch.nn.functional.cross_entropy(logits, survey.draw(logits), reduction="sum")
+
+    last = states.pop()
+    each_chunk = ({buffer: last[buffer][i : i + 1] for buffer in (IDS, residual)} for i in range(len(chunks)))
+    gradient = torch.cat([_gradient_before(surprise, state, residual, survey) for state in each_chunk])
+    for steps in reversed(network.layers):
+        survey.settle()
+
+        def onward(state: State, multiply: Multiply) -> Values:
+            return (network.run(steps, state, multiply)[residual] * gradient).sum()  # noqa: B023 - called at once
+
+        gradient = _gradient_before(onward, states.pop(), residual, survey)
+        progress("measuring", total - 2 * len(states), total)
+    survey.settle()
+    if (table := part_of(network.start[0])).name in choices:
+        squares = (gradient * network.start[0]["scale"]).square().flatten(0, 1)
+        by_row = squares.new_zeros(table.rows).index_add_(0, last[IDS].flatten(), squares.sum(1))
+        survey.add(table, by_row, squares.sum(0) / squares.sum())
+    return survey.costs
+
+
+def best_types(costs: Costs, size_of: Callable[[str, Type], int], spare_bytes: int) -> dict[str, Type]:
+    """From the smallest types up, it takes the step that gains most for its bytes, among those that still fit."""
+    chosen = {name: min(own, key=lambda type_: (size_of(name, type_), own[type_])) for name, own in costs.items()}
+
+    def best_step(name: str) -> list[tuple[float, int, str, Type]]:
+        steps = (
+            (cost - costs[name][chosen[name]], size_of(name, type_) - size_of(name, chosen[name]), type_)
+            for type_, cost in costs[name].items()
+        )
+        return sorted(
+            (change / max(added, 1), added, name, type_)
+            for change, added, type_ in steps
+            if change < 0 <= added <= spare_bytes
+        )[:1]
+
+    heapq.heapify(waiting := [step for name in costs for step in best_step(name)])
+    while waiting:
+        _, added, name, type_ = heapq.heappop(waiting)
+        if added <= spare_bytes:
+            chosen[name], spare_bytes = type_, spare_bytes - added
+        for step in best_step(name):
+            heapq.heappush(waiting, step)
+    return chosen

@@ -1,0 +1,122 @@
+"""The long work before a file is filled, in a folder beside it that outlives an interruption."""
+
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from gguf import GGMLQuantizationType as Type
+
+from ... import _native
+from ..._errors import Error
+from ..._model import Model
+from ..._sampling import Sampler, Sampling
+from ..encoding import fill, own_threads
+from ..gguf_file import Encoded
+from ..options import Progress
+from ..output import whole_files
+from ..recipe import Recipe
+from ..texts import chunk_length, chunks_of
+from ..weights.tensor import F32
+from .layers import blocks_path, quantize_layers
+from .network import Network
+from .sensitivity import best_types, measure_costs
+
+FEWEST_TOKENS = 1024
+SURVEYED_CHUNKS = 8
+DRAWN_CHUNKS, DRAWN_LENGTH = 8, 128
+
+
+@contextmanager
+def torch_threads(threads: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(_native.thread_count(threads))
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError:
+        raise Error(
+            "the GPU's memory is full. Give fewer --chunks, or set CUDA_VISIBLE_DEVICES= for the CPU."
+        ) from None
+    finally:
+        torch.set_num_threads(before)
+
+
+def _spread(chunks: list[list[int]], count: int) -> list[list[int]]:
+    return [chunks[i * len(chunks) // count] for i in range(count)] if count < len(chunks) else chunks
+
+
+def _drawn_chunks(model: Model, progress: Progress) -> list[list[int]]:
+    """Without a text, the model writes its own."""
+    length, chunks = chunk_length(model, DRAWN_LENGTH), []
+    for seed in range(DRAWN_CHUNKS):
+        ids = model.tokenize("The")[:length]
+        while len(ids) < length:
+            sampler = Sampler(Sampling(temperature=1, seed=seed), ids, None)
+            ids += [*model._sample_tokens(ids, sampler, length - len(ids), reuses_cache=True)] or model.tokenize("\n")[
+                -1:
+            ]
+        chunks.append(ids)
+        progress("writing a text", len(chunks), DRAWN_CHUNKS)
+    return chunks
+
+
+def _own_work(folder: Path, source: Path, settings: object) -> Path:
+    """The folder for this model and these settings. What others left is removed."""
+    with source.open("rb") as file:
+        digest = hashlib.file_digest(file, lambda: hashlib.sha256(repr(settings).encode())).hexdigest()
+    if (work := folder / digest[:16]).exists():
+        logging.getLogger("ggsmith").warning(f"resuming the work in {folder}.")
+    for other in folder.iterdir():
+        if other.is_dir() and other != work:
+            shutil.rmtree(other)
+    work.mkdir(exist_ok=True)
+    return work
+
+
+def _improve(recipe: Recipe, folder: Path, threads: int | None, progress: Progress) -> None:
+    options, source, layout = recipe.options, folder / "source.gguf", recipe.unchanged_layout()
+    with whole_files({source: layout.size}, force=True) as (file,), own_threads(threads) as workers:
+        fill(file, layout, workers)
+    with Model(source, threads=threads, device="CPU", context=None) as model:
+        network = Network(source, model)
+        if options.calibrate:
+            chunks = _spread(
+                chunks_of(model, Path(options.calibrate), chunk_length(model), FEWEST_TOKENS), options.chunks
+            )
+        else:
+            chunks = _drawn_chunks(model, progress)
+    version = _native.library().gs_version()
+    work = _own_work(folder, source, (version, chunks, recipe.types, options.size, recipe.choices()))
+    if options.size is not None:
+        if not (chosen := work / "types.json").exists():
+            surveyed = _spread(chunks, SURVEYED_CHUNKS)
+            costs = measure_costs(network, surveyed, recipe.choices(), bool(options.calibrate), progress)
+            chosen.with_suffix(".partial").write_text(
+                json.dumps(best_types(costs, recipe.bytes_as, recipe.spare_bytes()))
+            )
+            chosen.with_suffix(".partial").replace(chosen)
+        recipe.take_types({name: Type(number) for name, number in json.loads(chosen.read_text()).items()})
+    if options.calibrate:
+        quantize_layers(network, chunks, types := recipe.quantized_types, work, progress)
+        for name, type_ in types.items():
+            recipe.tensors[name] = Encoded(name, blocks_path(work, name), F32, recipe.tensors[name].shape, type_, 0)
+
+
+@contextmanager
+def improved(recipe: Recipe, threads: int | None, progress: Progress) -> Iterator[None]:
+    """Gives the recipe its measured types and its calibrated tensors, which last until the block ends."""
+    folder = recipe.path.with_name(f".{recipe.path.name}.calibration")
+    try:
+        with torch_threads(threads):
+            _improve(recipe, folder, threads, progress)
+        yield
+    except BaseException:
+        (folder / "source.gguf").unlink(missing_ok=True)
+        if not any(folder.glob("*/*")):
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+    shutil.rmtree(folder)

@@ -1,0 +1,64 @@
+"""Plans the way from one GGUF file to another of a different type."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION
+
+from .._errors import Error, naming_files
+from .edit import edited_entries
+from .gguf_file import GgufFile, is_models_key
+from .mixes import MIXES, check_type_name
+from .options import Options
+from .pipeline import Conversion
+from .recipe import Recipe
+from .writer import entry
+
+
+@naming_files()
+def plan(
+    source: Path,
+    output: Path | None,
+    type_name: str,
+    options: Options,
+    *,
+    force: bool = False,
+    allow_requantize: bool = False,
+    leave_output_tensor: bool = False,
+    keep_split: bool = False,
+    settings: Sequence[str] = (),
+    output_type: str | None = None,
+    embedding_type: str | None = None,
+) -> Conversion:
+    mix, file = MIXES.get(type_name := check_type_name(type_name, "copy")), GgufFile.joined(source)
+    if "token_embd.weight" not in file.tensors:
+        raise Error(f"{source} is not a text model. For a projector, use `ggsmith convert --mmproj-type`.")
+    entries = {key: encoded for key, encoded in edited_entries(file, settings, ()).items() if is_models_key(key)}
+    if mix:
+        entries = {key: encoded for key, encoded in entries.items() if not key.startswith("quantize.imatrix.")}
+        for key, value in (("general.file_type", mix.file_type), ("general.quantization_version", GGML_QUANT_VERSION)):
+            entries[key] = entry(key, int(value))
+    if keep_split and len(file.paths) > 1:
+        options = replace(options, split_max_tensors=math.ceil(len(file.tensors) / len(file.paths)))
+    if own_output := file.tensors.get("output.weight"):
+        output_type = own_output.type.name if leave_output_tensor else output_type
+    else:
+        output_type, embedding_type = None, embedding_type or output_type
+    rules = [
+        f"^{name}\\.weight={type_}"
+        for name, type_ in (("output", output_type), ("token_embd", embedding_type))
+        if type_
+    ]
+    options = replace(options, tensor_types=[*rules, *options.tensor_types])
+    path = output or source.with_name(f"ggml-model-{type_name.upper()}.gguf")
+    recipe = Recipe(path, file.metadata, entries, file.tensors, mix, options)
+    for name in () if allow_requantize else recipe.matrices:
+        had = file.tensors[name].type
+        if GGML_QUANT_SIZES[had][0] > 1 and (recipe.types[name] != had or options.calibrate or options.size):
+            raise Error(
+                f"{source} is quantized already: {name} is {had.name}, and quantizing twice adds up the errors. "
+                "Start from a 16-bit file, or pass --allow-requantize."
+            )
+    return Conversion(None, recipe, {}, options, set(file.paths), force)

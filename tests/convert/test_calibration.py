@@ -1,0 +1,83 @@
+"""--calibrate and --size."""
+
+import numpy as np
+import pytest
+
+import ggsmith
+from ggsmith._convert import pipeline, requantizing
+from ggsmith._convert.calibration.network import Network
+from ggsmith._convert.options import Options
+from tests.support.checkpoints import PROSE
+from tests.support.commands import output_of
+from tests.support.families import EVERY_FEATURE
+from tests.support.files import types_of
+from tests.support.judges import logit_error, source_ids, source_logits, stock_last_logits, stock_tool
+
+
+def divergences(source, files, text):
+    return [file["kl_divergence"] for file in ggsmith.compare(source, files, text, chunks=4, context=128)["files"]]
+
+
+@pytest.mark.parametrize("model_type", EVERY_FEATURE)
+def test_every_family_runs_as_in_transformers_and_gains(family, texts, tmp_path, model_type):
+    source = ggsmith.convert(folder := family(model_type), tmp_path, type="f32")
+    network, ids = Network(source, ggsmith.Model(source)), source_ids(folder, PROSE * 2)
+    state = network.begin([ids])
+    for steps in (*network.layers, network.end):
+        state = network.run(steps, state, network.exactly)
+    assert logit_error(state[network.end[-1]["target"]][0].cpu().numpy(), source_logits(folder, ids)) < 1e-3
+    plain = ggsmith.quantize(source, tmp_path / "plain.gguf", "q4_0")
+    size = plain.stat().st_size
+    calibrated = ggsmith.quantize(source, tmp_path / "calibrated.gguf", calibrate=texts[0], size=size)
+    before, after = divergences(source, [plain, calibrated], texts[1])
+    assert after < before and calibrated.stat().st_size <= size
+
+
+@pytest.mark.parametrize("type_name", ["q3_k_m", "iq4_xs"])
+def test_calibration_beats_llama_quantize_with_an_imatrix(wide, wide_as, texts, tmp_path, type_name):
+    imatrix, peer = ggsmith.imatrix(wide_as("f16"), texts[0], tmp_path / "imatrix.gguf"), tmp_path / "peer.gguf"
+    output_of(stock_tool("llama-quantize"), "--imatrix", imatrix, wide_as("f16"), peer, type_name)
+    ours = ggsmith.convert(wide, tmp_path, type=type_name, calibrate=texts[0], verify=True)
+    theirs, own = divergences(wide_as("f32"), [peer, ours], texts[1])
+    assert own < 0.75 * theirs and types_of(ours) == types_of(peer) and ours.stat().st_size <= peer.stat().st_size
+    ids, logits = stock_last_logits(ours, PROSE)
+    assert logit_error(logits, ggsmith.Model(ours).eval(ids)[-1]) < 0.05
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted([imatrix.name, peer.name, ours.name])
+
+
+def test_size_alone_fills_the_size_and_beats_the_mix(wide_as, texts, tmp_path):
+    size = wide_as("q3_k_l").stat().st_size
+    chosen = ggsmith.quantize(wide_as("f16"), tmp_path / "chosen.gguf", size=size, tensor_types=["blk.2.attn_k=q5_1"])
+    mixed, own = divergences(wide_as("f32"), [wide_as("q3_k_l"), chosen], texts[1])
+    assert own < mixed and 0.99 * size < chosen.stat().st_size <= size
+    assert types_of(chosen)["blk.2.attn_k.weight"] == "Q5_1"
+
+
+def test_an_interrupted_run_resumes_and_gives_the_same_bytes(tiny_as, texts, tmp_path):
+    def calibrate(name, text, stop_at=None):
+        layers = []
+
+        def progress(stage, done, total):
+            layers.extend([done] * (stage == "calibrating"))
+            if layers[-1:] == [stop_at]:
+                raise KeyboardInterrupt
+
+        pipeline.write(requantizing.plan(tiny_as("f16"), tmp_path / name, "q4_0", Options(calibrate=text)), 1, progress)
+        return layers[0]
+
+    calibrate("whole.gguf", texts[0])
+    for name, first_text, resumes_at in (("resumed.gguf", texts[0], 1), ("changed.gguf", texts[1], 0)):
+        with pytest.raises(KeyboardInterrupt):
+            calibrate(name, first_text, stop_at=1)
+        assert not (tmp_path / name).exists() and calibrate(name, texts[0]) == resumes_at
+        assert (tmp_path / name).read_bytes() == (tmp_path / "whole.gguf").read_bytes()
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_short_text_is_refused_with_the_numbers_and_a_dull_one_does_no_harm(tiny, tiny_as, tmp_path):
+    (text := tmp_path / "text.txt").write_text(PROSE, newline="\n")
+    with pytest.raises(ggsmith.Error, match=r"text.txt has \d+ tokens, and at least 1024"):
+        ggsmith.convert(tiny, tmp_path, calibrate=text)
+    assert list(tmp_path.iterdir()) == [text]
+    text.write_text("a " * 2000)
+    assert np.isfinite(ggsmith.Model(ggsmith.convert(tiny, tmp_path, calibrate=text)).eval([5, 6])).all()

@@ -1,0 +1,112 @@
+"""Compares the KL divergence of our quantized files and of llama-quantize's, with and without calibration.
+
+Run it from the checkout, with ggsmith[verify] installed:
+python -m tools.bench.quality MODEL CALIBRATIONFILE TEXTFILE FOLDER --peer PATH/bin
+The files stay in FOLDER, one folder for each method, and a second run makes only those that are missing.
+"""
+
+import argparse
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import ggsmith
+
+from .rounds import GGSMITH, positive, run
+
+TYPES = "q2_k,q3_k_s,q3_k_m,q3_k_l,iq4_xs,iq4_nl,q4_0,q4_k_s,q4_k_m,q4_1,q5_0,q5_k_s,q5_k_m,q5_1,q6_k,q8_0"
+CALIBRATED_TYPES = "q3_k_m,q4_0,q4_k_m"
+
+Files = dict[str, list[Path]]  # for each type, the peer's file and then ours
+
+
+def made(path: Path, command: Callable[[Path], list[object]]) -> Path:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        run(*command(unfinished := path.with_suffix(".unfinished.gguf")))
+        unfinished.replace(path)
+    return path
+
+
+class Maker:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._folder, self._peer, self._text = args.folder, args.peer, args.calibration
+        self.source = made(
+            self._folder / "f16.gguf", lambda out: [*GGSMITH, "convert", args.model, "--type", "f16", "-o", out]
+        )
+
+    def _file(self, method: str, type_name: str, *command: object) -> Path:
+        return made(self._folder / method / f"{type_name}.gguf", lambda out: [*command, self.source, out, type_name])
+
+    def plain(self, type_name: str) -> list[Path]:
+        return [
+            self._file("llama-quantize", type_name, self._peer / "llama-quantize"),
+            self._file("ggsmith", type_name, *GGSMITH, "quantize"),
+        ]
+
+    def calibrated(self, type_name: str) -> list[Path]:
+        measuring = [self._peer / "llama-imatrix", "-m", self.source, "-f", self._text, "-c", 512, "--no-ppl", "-o"]
+        imatrix = made(self._folder / "imatrix.gguf", lambda out: [*measuring, out])
+        peers = self._file("llama-quantize --imatrix", type_name, self._peer / "llama-quantize", "--imatrix", imatrix)
+        ours = [*GGSMITH, "quantize", "--calibrate", self._text]
+        return [
+            peers,
+            self._file("ggsmith --calibrate", type_name, *ours),
+            self._file("ggsmith --calibrate --size", type_name, *ours, "--size", peers.stat().st_size),
+        ]
+
+
+def own_divergences(args: argparse.Namespace, paths: list[Path]) -> dict[Path, float]:
+    report = ggsmith.compare(args.model, paths, args.text, chunks=args.chunks)
+    return {path: row["kl_divergence"] for path, row in zip(paths, report["files"], strict=True)}
+
+
+def peers_divergences(args: argparse.Namespace, source: Path, paths: list[Path]) -> dict[Path, float]:
+    with tempfile.NamedTemporaryFile() as logits:
+        command = [
+            args.peer / "llama-perplexity",
+            "-c",
+            512,
+            "--chunks",
+            args.chunks,
+            "--kl-divergence-base",
+            logits.name,
+        ]
+        run(*command, "-m", source, "-f", args.text)
+        runs = {path: run(*command, "-m", path, "--kl-divergence") for path in paths}
+    return {path: float(re.findall(r"Mean +KLD: +(\S+)", each.output + each.log)[0]) for path, each in runs.items()}
+
+
+def print_ratios(title: str, files: Files, divergences: dict[Path, float]) -> None:
+    peer, *methods = (path.parent.name for path in next(iter(files.values())))
+    print(f"\n{title}\n\n| Type | MB | {peer} | {' | '.join(f'{method} / that' for method in methods)} |")
+    print("|---|" + "---:|" * (2 + len(methods)))
+    for type_name, (peers, *ours) in files.items():
+        ratios = " | ".join(f"{divergences[path] / divergences[peers]:.3f}" for path in ours)
+        print(f"| {type_name} | {peers.stat().st_size / 1e6:.1f} | {divergences[peers]:.3g} | {ratios} |", flush=True)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", metavar="MODEL", help="a folder or a hub id")
+    parser.add_argument("calibration", metavar="CALIBRATIONFILE", help="up to 32,768 tokens, so that both read it all")
+    parser.add_argument("text", metavar="TEXTFILE", help="to judge by, from another source")
+    parser.add_argument("folder", type=Path, metavar="FOLDER")
+    parser.add_argument("--peer", type=Path, required=True, metavar="DIR", help="with llama.cpp's programs")
+    parser.add_argument("--types", default=TYPES, help="default: all")
+    parser.add_argument("--calibrated-types", default=CALIBRATED_TYPES, help="default %(default)s")
+    parser.add_argument("--chunks", type=positive, default=8, help="of 512 tokens to judge by (default %(default)s)")
+    args = parser.parse_args(arguments)
+    maker = Maker(args)
+    if plain := {name: maker.plain(name) for name in args.types.split(",") if name}:
+        paths = [path for each in plain.values() for path in each]
+        print_ratios("Without calibration", plain, own_divergences(args, paths))
+    if calibrated := {name: maker.calibrated(name) for name in args.calibrated_types.split(",") if name}:
+        paths = [path for each in calibrated.values() for path in each]
+        print_ratios("With calibration", calibrated, own_divergences(args, paths))
+        print_ratios("The same by llama-perplexity", calibrated, peers_divergences(args, maker.source, paths))
+
+
+if __name__ == "__main__":
+    main()
