@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import random
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ import ggsmith
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.builds import DIST, Builds  # noqa: E402
-from tests.support.checkpoints import save_checkpoint  # noqa: E402
+from tests.support.checkpoints import PROSE, save_checkpoint  # noqa: E402
 from tests.support.commands import CHECKOUT, built  # noqa: E402
 from tests.support.families import save_family  # noqa: E402
 from tests.support.minicpm import MiniCpm  # noqa: E402
@@ -168,6 +169,15 @@ def gpt2():
             allow_patterns=["config.json", "tokenizer*.json", "vocab.json", "merges.txt", "model.safetensors"],
         )
     )
+
+
+@pytest.fixture(scope="session")
+def texts(tmp_path_factory):
+    """Two shuffles of the tiny models' words, each of over 2,048 tokens: one to calibrate on, and one to judge by."""
+    folder = tmp_path_factory.mktemp("texts")
+    for seed in range(2):
+        (folder / f"{seed}.txt").write_text(" ".join(random.Random(seed).choices(PROSE.split(), k=1100)))
+    return folder / "0.txt", folder / "1.txt"
 
 
 @pytest.fixture

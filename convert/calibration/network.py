@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.nn import functional
@@ -14,11 +14,14 @@ from ..._model import Model
 from ..gguf_file import GgufFile
 
 Step = dict[str, Any]  # as in gs_describe_plan
-Values = torch.Tensor
+Values: TypeAlias = torch.Tensor
 State = dict[int, Values]  # the plan's buffers, each [chunks, length, width]
 IDS = -1  # in a state, the tokens
 
-_ACTIVATIONS = {"silu": functional.silu, "gelu": functools.partial(functional.gelu, approximate="tanh")}
+_ACTIVATIONS: dict[str, Callable[[Values], Values]] = {
+    "silu": functional.silu,
+    "gelu": functools.partial(functional.gelu, approximate="tanh"),
+}
 
 
 class Part(NamedTuple):

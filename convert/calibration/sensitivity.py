@@ -61,10 +61,8 @@ class _Survey:
     def settle(self) -> None:
         """A token's inputs count by the size of its gradient."""
         for part, seen in self._seen.items():
-            inputs, by_row = (
-                torch.cat([x * by_token.sqrt()[:, None] for x, _, by_token in seen]),
-                sum(each[1] for each in seen),
-            )
+            inputs = torch.cat([own * by_token.sqrt()[:, None] for own, _, by_token in seen])
+            by_row = torch.stack([by_row for _, by_row, _ in seen]).sum(0)
             by_column = (
                 Curvature(inputs.T @ inputs, len(inputs)).costs if self._has_feedback else inputs.square().sum(0)
             )

@@ -56,9 +56,8 @@ def _drawn_chunks(model: Model, progress: Progress) -> list[list[int]]:
         ids = model.tokenize("The")[:length]
         while len(ids) < length:
             sampler = Sampler(Sampling(temperature=1, seed=seed), ids, None)
-            ids += [*model._sample_tokens(ids, sampler, length - len(ids), reuses_cache=True)] or model.tokenize("\n")[
-                -1:
-            ]
+            drawn = list(model._sample_tokens(ids, sampler, length - len(ids), reuses_cache=True))
+            ids += drawn or model.tokenize("\n")[-1:]  # a text that has ended goes on in a new line
         chunks.append(ids)
         progress("writing a text", len(chunks), DRAWN_CHUNKS)
     return chunks

@@ -1,5 +1,6 @@
 """--calibrate and --size."""
 
+import gguf
 import numpy as np
 import pytest
 
@@ -10,7 +11,7 @@ from ggsmith._convert.options import Options
 from tests.support.checkpoints import PROSE
 from tests.support.commands import output_of
 from tests.support.families import EVERY_FEATURE
-from tests.support.files import types_of
+from tests.support.files import rewrite, types_of, weights_of
 from tests.support.judges import logit_error, source_ids, source_logits, stock_last_logits, stock_tool
 
 
@@ -43,6 +44,18 @@ def test_calibration_beats_llama_quantize_with_an_imatrix(wide, wide_as, texts, 
     ids, logits = stock_last_logits(ours, PROSE)
     assert logit_error(logits, ggsmith.Model(ours).eval(ids)[-1]) < 0.05
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted([imatrix.name, peer.name, ours.name])
+
+
+def test_verify_finds_damage_that_a_calibrated_files_tensors_hide(wide, wide_as, texts, tmp_path):
+    file, name = (
+        ggsmith.quantize(wide_as("f16"), tmp_path / "m.gguf", "q8_0", calibrate=texts[0]),
+        "blk.1.ffn_up.weight",
+    )
+    assert not ggsmith.verify(wide, file)["faults"]
+    weights, type_ = weights_of(file)[name], gguf.GGMLQuantizationType.Q8_0
+    for damaged, fault in ((0.8 * weights, "plain rounding gives"), (weights[::-1], f"{name} is off by")):
+        changed = rewrite(file, tmp_path / "changed.gguf", tensors={name: (gguf.quantize(damaged, type_), type_)})
+        assert fault in ggsmith.verify(wide, changed)["faults"][0]
 
 
 def test_size_alone_fills_the_size_and_beats_the_mix(wide_as, texts, tmp_path):

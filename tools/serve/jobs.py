@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from .._errors import Error
 from .._prompts import Prompt, keys_of
 from .._sampling import Sampler
+from .._scores import log_softmax
 from .._vocabulary import Vocabulary
 from .text import Scored, Transcript
 
@@ -36,11 +37,6 @@ class Event:
     text: str
     scores: list[Scored]
     finish_reason: str | None
-
-
-def _log_softmax(logits: Logits) -> Logits:
-    shifted: Logits = logits - logits.max()
-    return shifted - np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
 
 
 def _likeliest(logprobs: Logits, count: int) -> list[tuple[int, float]]:
@@ -86,7 +82,7 @@ class Job:
     def _add_token(self, logits: Logits) -> bool:
         """Returns whether the reply has come to its own end. Scores are the model's, before any sampling setting."""
         rules, vocabulary = self._rules, self._rules.vocabulary
-        logprobs = None if rules.top_logprobs is None else _log_softmax(logits)
+        logprobs = None if rules.top_logprobs is None else log_softmax(logits)
         self.keys.append(token := self._pick(logits))
         if token in vocabulary.ends:
             return True

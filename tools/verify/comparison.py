@@ -18,16 +18,12 @@ from .._convert.texts import chunk_length, chunks_of
 from .._convert.weights.tensor import Array
 from .._errors import Error
 from .._model import Model
+from .._scores import log_softmax
 from .copies import runnable
 from .probes import PROSE
 from .report import check_ready
 
 Scorer = Callable[[list[int]], Array]  # from a chunk to the logits that predict its second half, but the first token
-
-
-def _log_softmax(logits: Array) -> Array:
-    shifted = logits - logits.max(-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
 
 def _scorer_of(model: Model) -> Scorer:
@@ -91,12 +87,12 @@ def compare(
         judge = _scorer_of(models.pop()) if own else _checkpoints_scorer(source, tokens, revision)
         scores = []  # [chunk][the source, then each file][divergence, surprise, agreement]
         for ids in chunks:
-            want, following = _log_softmax(judge(ids)), ids[len(ids) // 2 + 1 :]
+            want, following = log_softmax(judge(ids)), ids[len(ids) // 2 + 1 :]
             chances, rows = np.exp(want), range(len(following))
             scores.append(
                 [
                     ((chances * (want - got)).sum(-1), -got[rows, following], got.argmax(-1) == want.argmax(-1))
-                    for got in itertools.chain([want], (_log_softmax(_scorer_of(model)(ids)) for model in models))
+                    for got in itertools.chain([want], (log_softmax(_scorer_of(model)(ids)) for model in models))
                 ]
             )
             progress("comparing", len(scores), len(chunks))

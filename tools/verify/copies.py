@@ -11,6 +11,7 @@ from .._convert.encoding import FLOAT_TYPES, fill, own_threads
 from .._convert.gguf_file import Encoded, GgufFile, is_models_key
 from .._convert.mixes import FLOATS, QUANTIZED
 from .._convert.output import whole_files
+from .._convert.splits import Typed
 from .._convert.weights.tensor import Tensor
 from .._convert.writer import entry, lay_out
 from .._names import unsplit_name
@@ -29,21 +30,33 @@ def _type_for(name: str, tensor: Tensor) -> Type:
     return Type.F16 if isinstance(tensor, Encoded) else FLOAT_TYPES[tensor.dtype]
 
 
-@contextmanager
+def _entries(file: GgufFile) -> dict[str, bytes]:
+    return {key: each.encoded for key, each in file.entries().items() if is_models_key(key)}
+
+
 def exact_copy(
     file: GgufFile, tensors: Mapping[str, Tensor], threads: int, layers: int | None = None
-) -> Iterator[Path]:
+) -> AbstractContextManager[Path]:
     """The tensors are not quantized. With `layers`, a text model is cut to that depth."""
-    entries = {key: each.encoded for key, each in file.entries().items() if is_models_key(key)}
+    entries = _entries(file)
     if layers:
         depth_key = f"{file.metadata['general.architecture']}.block_count"
         entries[depth_key] = entry(depth_key, layers)
         tensors = {
             name: t for name, t in tensors.items() if not name.startswith("blk.") or int(name.split(".")[1]) < layers
         }
-    layout = lay_out(
-        list(entries.values()), ((name, tensor, _type_for(name, tensor)) for name, tensor in tensors.items())
-    )
+    return _copy(file, entries, [(name, tensor, _type_for(name, tensor)) for name, tensor in tensors.items()], threads)
+
+
+def rounded_copy(file: GgufFile, tensors: Mapping[str, Tensor], threads: int) -> AbstractContextManager[Path]:
+    """The tensors get the file's types, with no calibration."""
+    typed = [(name, tensor, file.tensors[name].type) for name, tensor in tensors.items()]
+    return _copy(file, _entries(file), typed, threads)
+
+
+@contextmanager
+def _copy(file: GgufFile, entries: Mapping[str, bytes], tensors: list[Typed], threads: int) -> Iterator[Path]:
+    layout = lay_out(list(entries.values()), tensors)
     with tempfile.TemporaryDirectory(prefix="ggsmith-") as folder:
         with (
             whole_files({(path := Path(folder, unsplit_name(file.path.name))): layout.size}, force=False) as (output,),

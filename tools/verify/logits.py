@@ -7,16 +7,19 @@ import numpy as np
 
 from .._convert.checkpoint import Checkpoint
 from .._convert.gguf_file import GgufFile
+from .._convert.recipe import CALIBRATED_KEY
 from .._convert.weights.tensor import Array
 from .._errors import Error
 from .._model import Model
-from .copies import context_for, exact_copy
+from .._scores import log_softmax
+from .copies import context_for, exact_copy, rounded_copy
 from .findings import Findings
 from .reference import Reference
 from .tensors import wanted_tensors
 
 # For a position's largest error over its largest logit, averaged: one near tie in a router may flip a position.
 TOLERANCE = 0.01
+CALIBRATED_LIMIT = 2  # times plain rounding's KL divergence, which on a short text is itself uncertain
 
 
 def relative_errors(got: Array, want: Array) -> Array:
@@ -24,14 +27,12 @@ def relative_errors(got: Array, want: Array) -> Array:
     return np.asarray(np.abs(got - want).max(-1) / np.maximum(np.abs(want).max(-1), 1e-30))
 
 
-def _log_softmax(logits: Array) -> Array:
-    shifted = logits.astype(np.float64) - logits.max()
-    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
-
-
 def figures_of(got: Array, want: Array) -> dict[str, Any]:
     want = want[:, : got.shape[1]]
-    divergences = [np.exp(b) @ (b - a) for a, b in zip(map(_log_softmax, got), map(_log_softmax, want), strict=True)]
+    rows = (
+        (log_softmax(a.astype(np.float64)), log_softmax(b.astype(np.float64))) for a, b in zip(got, want, strict=True)
+    )
+    divergences = [np.exp(b) @ (b - a) for a, b in rows]
     return {
         "positions": len(got),
         "largest_error": float(np.abs(got - want).max()),
@@ -74,4 +75,11 @@ def check_logits(
         findings.add(
             f"the logits are off by {off:.1%}, which quantizing does not explain; layer {layer} is the first to differ"
         )
-    return figures_of(got, want)
+    figures = figures_of(got, want)
+    if not findings.faults and file.metadata.get(CALIBRATED_KEY):  # whose tensors were allowed to be far off
+        copy = rounded_copy(file, wanted_tensors(file, checkpoint), threads)
+        with copy as path, Model(path, context=context_for(file), threads=threads, device="CPU") as rounded:
+            own, plain = figures["kl_divergence"], figures_of(rounded.eval(ids), want)["kl_divergence"]
+        message = f"the file is calibrated, with a KL divergence of {own:.3g} where plain rounding gives {plain:.3g}"
+        findings.add(message, is_fault=own > CALIBRATED_LIMIT * plain)
+    return figures

@@ -2,7 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,16 @@ from gguf import GGMLQuantizationType as Type
 
 from .._convert.checkpoint import Checkpoint
 from .._convert.gguf_file import Encoded, GgufFile
+from .._convert.mixes import FLOATS
+from .._convert.recipe import CALIBRATED_KEY
 from .._convert.weights.tensor import Array, Tensor, Weights, some_rows
 from .findings import Findings
 
 # Multiples of the expected error. Quantizers with an importance matrix give up some values to save others.
 TENSOR_LIMIT, ROW_LIMIT = 2, 4
+# Calibration moves a matrix on purpose, to make up for earlier ones: by up to a third of its norm in SmolLM2. With this
+# share it may move by half. Another matrix's values, or its own in another order, are off by more than the norm.
+CALIBRATION_SHARE = 0.25
 F16_FINEST = 2.0**-24  # the step of the smallest F16 values, which scales are stored as too
 MOST_EXPLAINED = 4
 _OLDER_NAMES = {"ffn_up": "ffn_down", "ffn_down": "ffn_up", "model": "v"}
@@ -48,6 +53,9 @@ class _Errors:
 
     def relative(self, squares: Array) -> float:
         return float(np.sqrt(squares.sum() / max(self.values.sum(), 1e-300)))
+
+    def with_share(self, share: float) -> "_Errors":
+        return replace(self, expected=self.expected + share**2 * self.values)
 
     @property
     def is_sound_overall(self) -> bool:
@@ -122,6 +130,8 @@ def check_tensors(
                 faults.append(f"the tensor {name} {found}; the source gives it as {list(source.shape)}")
                 continue
             errors, type_name = _errors(stored, source, pool), stored.type.name
+            if file.metadata.get(CALIBRATED_KEY) and name.startswith("blk.") and stored.type not in FLOATS:
+                errors = errors.with_share(CALIBRATION_SHARE)
             found_error, allowed = errors.relative(errors.found), TENSOR_LIMIT * errors.relative(errors.expected)
             if not np.isfinite(found_error):
                 faults.append(f"the tensor {name} has a value that is not finite, in row {errors.unsound_rows[0]}")

@@ -8,9 +8,9 @@ import pytest
 import ggsmith
 from tests.support.checkpoints import PROSE
 from tests.support.commands import CHECKOUT, GGSMITH, output_of
-from tests.support.judges import stock_tool
+from tests.support.judges import stock_quantized, stock_tool
 from tests.support.variants import ON_HARDWARE
-from tools.bench import divergence, images
+from tools.bench import divergence, images, quality
 from tools.bench.conversion import weight_error
 from tools.bench.engine import Work, work_per_token
 
@@ -20,9 +20,10 @@ def test_work_counts_what_a_token_really_needs(tiny_as):
     assert work_per_token(ggsmith.inspect(tiny_as("f16"))) == Work(2 * qkv + rest, 2 * (2 * (qkv + rest) + output))
 
 
-def test_weight_error_is_what_rounding_to_eight_bits_predicts(wide_as):
+def test_weight_error_is_what_rounding_to_eight_bits_predicts(wide_as, tmp_path):
     """A step is 1/127 of the largest of 32 normal values, whose RMS is 2.39, and rounding errs by step / sqrt(12)."""
-    assert weight_error(wide_as("f16"), wide_as("q8_0")) == pytest.approx(2.39 / 127 / 12**0.5, rel=0.03)
+    rounded = stock_quantized(wide_as("f16"), "q8_0", tmp_path)
+    assert weight_error(wide_as("f16"), rounded) == pytest.approx(2.39 / 127 / 12**0.5, rel=0.03)
 
 
 def figures_of(module, *flags):
@@ -64,6 +65,23 @@ def test_both_engines_diverge_alike_from_the_source(wide, wide_as, tmp_path, cap
     )
     ours, _, ratio = map(float, capsys.readouterr().out.splitlines()[-1].split("|")[2:5])
     assert 1e-3 < ours < 0.1 and ratio == pytest.approx(1, abs=0.02)
+
+
+def test_llama_perplexity_confirms_the_gain_of_calibration(wide, texts, tmp_path, capsys):
+    flags = [
+        "--peer",
+        stock_tool("llama-quantize").parent,
+        "--types",
+        "q4_0",
+        "--calibrated-types",
+        "q4_0",
+        "--chunks",
+        2,
+    ]
+    quality.main(list(map(str, [wide, *texts, tmp_path, *flags])))
+    rows = (row.split("|")[3:-1] for row in capsys.readouterr().out.splitlines() if row.startswith("| q4_0"))
+    (_, plain), own, peers = (list(map(float, row)) for row in rows)
+    assert plain < 1 and max(own[1:]) < 0.75 and peers == pytest.approx(own, rel=0.1)
 
 
 def test_each_variant_that_runs_here_is_compared_with_the_baseline(tiny_as):
