@@ -61,8 +61,8 @@ def test_every_mix_is_llama_quantizes_and_q4_k_m_has_no_more_error(tmp_path, con
     f16, ours = (ggsmith.convert(folder, tmp_path, type=name) for name in ("f16", "q4_k_m"))
     assert_no_worse_than_llama_quantize(f16, ours, "q4_k_m", tmp_path)
     for name in QUANTIZING:
-        if name == "q8_0" and config.get("intermediate_size") == 40:
-            continue  # llama-quantize has no fallback from Q8_0, and stops
+        if config.get("intermediate_size") == 40 and gguf.GGML_QUANT_SIZES[MIXES[name].usual][0] == 32:
+            continue  # llama-quantize has no fallback from these types, and stops
         printed = run(stock_tool("llama-quantize"), "--dry-run", f16, name).stderr
         stock = {tensor: type_.upper() for tensor, type_ in re.findall(r"\] (\S+) +- .* MiB \((\w+)\)", printed)}
         planned = requantizing.plan(f16, tmp_path / "unwritten.gguf", name, Options()).text.types

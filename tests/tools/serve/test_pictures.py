@@ -35,10 +35,12 @@ def test_smolvlm_sees_pictures_in_any_turn(smolvlm, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["qwen2.5-vl", "smolvlm", "llava-1.6-clip"])
-def test_a_cached_prefix_changes_no_bit_and_never_stands_for_another_picture(seeing, kind):
+def test_a_cached_prefix_changes_no_bit_and_never_stands_for_another_picture(seeing, kind, tmp_path):
+    """With a quantized file, since float weights add in another order in a batch of up to four tokens."""
+    file, mmproj = ggsmith.quantize(seeing(kind).text, tmp_path / "m.gguf", "q8_0"), seeing(kind).mmproj
     one, twin, other = picture(150, 90), picture(150, 90, seed=1), picture(60, 170)
     turns = [user("Look", one, "here"), assistant("I see"), user(other, other, "and these")]
-    model = ggsmith.Model(seeing(kind).text, mmproj=seeing(kind).mmproj)
+    model = ggsmith.Model(file, mmproj=mmproj)
     images = iter((one, other, other))
     messages = [
         turn | {"content": [p if "text" in p else {"type": "image", "image": next(images)} for p in turn["content"]]}
@@ -47,7 +49,7 @@ def test_a_cached_prefix_changes_no_bit_and_never_stands_for_another_picture(see
         for turn in turns
     ]
     logits = model.eval(model.chat_prompt(messages))[-1]
-    with serving("-m", seeing(kind).text, "-np", 1) as server:
+    with serving("-m", file, "--mmproj", mmproj, "-np", 1) as server:
         cold, _ = scores(server, *turns)
         assert cold[0] == pytest.approx(-float(np.log(np.exp(logits - logits.max()).sum())), abs=1e-5)
         alone, usage = scores(server, turns[0])
