@@ -1,6 +1,7 @@
 """A text model on its way to a file: its keys, its tensors, and the type that each gets."""
 
 import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -52,10 +53,12 @@ class Recipe:
                 own = mix.usual if options.pure else mix.type_of(name, row_size, name == self.output_name, place)
                 self.types[name] = fitted(own, row_size)
         self._pinned = self._apply_patterns()
+        if options.calibrate and options.size is None and not self.quantized_types:
+            raise Error(f"{path} would have no quantized tensor to calibrate. Give a type such as q4_k_m.")
         if options.size is not None and (least := self._smallest_size()) > byte_count(options.size):
             raise Error(
                 f"{path} cannot fit in {byte_count(options.size):,} bytes. "
-                f"The smallest file is {least:,} bytes ({least / 1e6:,.1f} MB). Give a larger --size."
+                f"The smallest file is {least:,} bytes ({math.ceil(least / 1e5) / 10:,.1f} MB). Give a larger --size."
             )
 
     def _apply_patterns(self) -> set[str]:

@@ -44,11 +44,13 @@ def test_what_quantize_refuses(wide_as, tmp_path):
         ((source, output), {"tensor_types": ["ffn_up=iq3_s"]}, "'iq3_s' is not a tensor type"),
         ((source, output), {"tensor_types": ["nothing=q8_0"]}, "matches no matrix"),
         ((source, output), {"tensor_types": ["(=q8_0"]}, "regular expression"),
+        ((source, output, "f16"), {"calibrate": source}, "no quantized tensor to calibrate"),
         ((source, output), {"size": "much"}, "not a size"),
         ((source, output), {"size": "100kB"}, r"100,000 bytes. The smallest file is [\d,]+ bytes"),
     ):
         with pytest.raises(ggsmith.Error, match=cause):
             ggsmith.quantize(*arguments, **options)
+    assert_refused(run(*GGSMITH, "quantize", source, output), "no type is given")
     assert not list(tmp_path.iterdir())
     assert "Q4_0" in types_of(ggsmith.quantize(wide_as("q8_0"), output, "q4_0", allow_requantize=True)).values()
 

@@ -88,7 +88,9 @@ def _quantize_words(args: argparse.Namespace) -> tuple[Path, Path | None, str]:
 
     source, *rest = args.words
     output = None if not rest or is_type_name(rest[0]) or not (rest[1:] or args.size) else Path(rest.pop(0))
-    type_name, *rest = rest or [_converting.DEFAULT_TYPE if args.size else ""]
+    if not args.size and (not rest or rest[0].endswith(".gguf")):
+        raise Error(f"no type is given for {source}. Write IN [OUT] TYPE, with a type such as q4_k_m.")
+    type_name, *rest = rest or [_converting.DEFAULT_TYPE]
     if len(rest) > 1 or not all(word.isdecimal() for word in rest):
         raise Error(f"{' '.join(rest)} is not a number of threads. Write IN [OUT] TYPE [THREADS].")
     args.threads = int(rest[0]) if rest else args.threads
