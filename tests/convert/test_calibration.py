@@ -53,7 +53,9 @@ def test_verify_finds_damage_that_a_calibrated_files_tensors_hide(wide, wide_as,
     )
     assert not ggsmith.verify(wide, file)["faults"]
     weights, type_ = weights_of(file)[name], gguf.GGMLQuantizationType.Q8_0
-    for damaged, fault in ((0.8 * weights, "plain rounding gives"), (weights[::-1], f"{name} is off by")):
+    one_row = np.vstack([-8 * weights[:1], weights[1:]])
+    by_answers = ((damaged, "plain rounding gives") for damaged in (0.8 * weights, one_row))
+    for damaged, fault in (*by_answers, (weights[::-1], f"{name} is off by")):
         changed = rewrite(file, tmp_path / "changed.gguf", tensors={name: (gguf.quantize(damaged, type_), type_)})
         assert fault in ggsmith.verify(wide, changed)["faults"][0]
 

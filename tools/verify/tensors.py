@@ -20,6 +20,7 @@ from .findings import Findings
 TENSOR_LIMIT, ROW_LIMIT = 2, 4
 # Calibration moves a matrix on purpose, to make up for earlier ones: by up to a third of its norm in SmolLM2. With this
 # share it may move by half. Another matrix's values, or its own in another order, are off by more than the norm.
+# A single row has no bound: one in SmolLM2-135M moves by more than its own norm.
 CALIBRATION_SHARE = 0.25
 F16_FINEST = 2.0**-24  # the step of the smallest F16 values, which scales are stored as too
 MOST_EXPLAINED = 4
@@ -130,8 +131,8 @@ def check_tensors(
                 faults.append(f"the tensor {name} {found}; the source gives it as {list(source.shape)}")
                 continue
             errors, type_name = _errors(stored, source, pool), stored.type.name
-            if file.metadata.get(CALIBRATED_KEY) and name.startswith("blk.") and stored.type not in FLOATS:
-                errors = errors.with_share(CALIBRATION_SHARE)
+            is_moved = file.metadata.get(CALIBRATED_KEY) and name.startswith("blk.") and stored.type not in FLOATS
+            errors = errors.with_share(CALIBRATION_SHARE) if is_moved else errors
             found_error, allowed = errors.relative(errors.found), TENSOR_LIMIT * errors.relative(errors.expected)
             if not np.isfinite(found_error):
                 faults.append(f"the tensor {name} has a value that is not finite, in row {errors.unsound_rows[0]}")
@@ -142,7 +143,7 @@ def check_tensors(
                 faults.append(
                     f"the tensor {name} is off by {found_error:.2%}, where {type_name} explains {allowed:.2%}{cause}"
                 )
-            elif len(rows := errors.unsound_rows):
+            elif not is_moved and len(rows := errors.unsound_rows):
                 faults.append(f"the tensor {name} is wrong in {len(rows)} of its rows, from row {rows[0]}")
     findings.faults += faults + [
         f"the tensor {name} is not in the source" for name in file.tensors if name not in wanted
