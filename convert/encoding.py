@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -14,6 +15,7 @@ from gguf import GGMLQuantizationType as Type
 from .. import _native
 from .._errors import Error, naming_files
 from .gguf_file import Encoded
+from .output import whole_files
 from .weights.tensor import BF16, F16, F32, SLAB_VALUES, Array, Tensor
 from .writer import Layout, bytes_of
 
@@ -94,3 +96,9 @@ def fill(
         file.seek(offset)
         file.write(future.result().data)
         advance(slab.count * slab.tensor.row_size)
+
+
+def write_file(path: Path, layout: Layout, threads: int | None, force: bool = False) -> None:
+    """One file, whole or not at all, on this machine's threads."""
+    with whole_files({path: layout.size}, force) as (file,), own_threads(threads) as workers:
+        fill(file, layout, workers)

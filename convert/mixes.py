@@ -86,16 +86,16 @@ class Mix:
         is_70b = place.layers == 80 and place.heads_per_kv_head > 1  # where attn_v is small
         return Type.Q5_K if part == "attn_v" and is_70b and wanted in (Type.Q3_K, Type.Q4_K) else wanted
 
-    def type_of(self, name: str, row_size: int, is_output: bool, model: Place) -> Type:
+    def type_of(self, name: str, is_output: bool, model: Place) -> Type:
+        """Before any fallback for the rows' length."""
         found = _MATRIX.fullmatch(name)
         if self.usual in FLOATS:
             return self.usual
         if is_output:
-            return fitted(Type.Q8_0 if self.usual == Type.Q8_0 else Type.Q6_K, row_size)
+            return Type.Q8_0 if self.usual == Type.Q8_0 else Type.Q6_K
         if not (found and found["part"]):
-            return fitted(self.usual, row_size)
-        part = found["part"].replace("qkv", "v")
-        return fitted(self._in_layer(part, replace(model, layer=int(found["layer"]))), row_size)
+            return self.usual
+        return self._in_layer(found["part"].replace("qkv", "v"), replace(model, layer=int(found["layer"])))
 
 
 def _mix(name: str, usual: str, **rules: Rule) -> tuple[str, Mix]:

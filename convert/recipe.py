@@ -49,9 +49,9 @@ class Recipe:
             entries[CALIBRATED_KEY] = entry(CALIBRATED_KEY, True)
         place = Place.of_model(metadata, bool(options.imatrix or options.calibrate))
         if mix:
-            for name, row_size in ((name, tensors[name].row_size) for name in self.matrices):
-                own = mix.usual if options.pure else mix.type_of(name, row_size, name == self.output_name, place)
-                self.types[name] = fitted(own, row_size)
+            for name in self.matrices:
+                own = mix.usual if options.pure else mix.type_of(name, name == self.output_name, place)
+                self.types[name] = fitted(own, tensors[name].row_size)
         self._pinned = self._apply_patterns()
         if options.calibrate and options.size is None and not self.quantized_types:
             raise Error(f"{path} would have no quantized tensor to calibrate. Give a type such as q4_k_m.")

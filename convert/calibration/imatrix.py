@@ -7,11 +7,11 @@ import torch
 from ..._errors import naming_files
 from ..._model import Model
 from ..._native import whole
-from ..encoding import fill, own_threads
+from ..encoding import write_file
 from ..importance import MODEL_KEY, fingerprint, imatrix_layout
 from ..mixes import is_matrix
 from ..options import Progress
-from ..output import check_output, whole_files
+from ..output import check_output
 from ..texts import chunk_length, chunks_of
 from ..writer import Metadata
 from .network import Network, Part, Values, part_of
@@ -73,5 +73,4 @@ def write_imatrix(
         MODEL_KEY: fingerprint(network.file.tensors),
     }
     layout = imatrix_layout({name: (a.numpy(), b.numpy()) for name, (a, b) in sums.of.items()}, metadata)
-    with whole_files({output: layout.size}, force) as (file,), own_threads(1) as workers:
-        fill(file, layout, workers)
+    write_file(output, layout, 1, force)

@@ -14,7 +14,7 @@ from ..._errors import Error
 from ..encoding import quantized
 from ..options import Progress
 from ..writer import bytes_of
-from .feedback import Curvature
+from .feedback import DOUBT, Curvature
 from .network import Network, Part, State, Step, Values, part_of
 
 SLAB_VALUES = 1 << 24
@@ -37,10 +37,10 @@ class _Calibration:
             file.flush()
             os.fsync(file.fileno())
 
-    def _curvature(self, part: Part, inputs: Values, **options: float) -> Curvature:
+    def _curvature(self, part: Part, inputs: Values, doubt: float = DOUBT) -> Curvature:
         if not (moments := inputs.T @ inputs).isfinite().all():
             raise Error(f"the inputs of {part.name} are not finite, so the weights are damaged. Get them again.")
-        return Curvature(moments, len(inputs), **options)
+        return Curvature(moments, len(inputs), doubt)
 
     def _quantize(self, part: Part, weights: Values, curvature: Curvature) -> Values:
         step = max(SLAB_VALUES // weights.shape[1], 1)
@@ -91,8 +91,8 @@ class _Calibration:
         *norms, output = self._network.end
         if (part := part_of(output)).name in self._types:
             inputs = self._network.run(norms, rounded, self._network.exactly)[output["source"]].flatten(0, 1)
-            options = {"doubt": TIED_DOUBT} if part == part_of(self._network.start[0]) else {}
-            self._quantize(part, self._network.weights(part), self._curvature(part, inputs, **options))
+            doubt = TIED_DOUBT if part == part_of(self._network.start[0]) else DOUBT
+            self._quantize(part, self._network.weights(part), self._curvature(part, inputs, doubt))
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]

@@ -15,10 +15,9 @@ from ... import _native
 from ..._errors import Error
 from ..._model import Model
 from ..._sampling import Sampler, Sampling
-from ..encoding import fill, own_threads
+from ..encoding import write_file
 from ..gguf_file import Encoded
 from ..options import Progress
-from ..output import whole_files
 from ..recipe import Recipe
 from ..texts import chunk_length, chunks_of
 from ..weights.tensor import F32
@@ -77,9 +76,8 @@ def _own_work(folder: Path, source: Path, settings: object) -> Path:
 
 
 def _improve(recipe: Recipe, folder: Path, threads: int | None, progress: Progress) -> None:
-    options, source, layout = recipe.options, folder / "source.gguf", recipe.unchanged_layout()
-    with whole_files({source: layout.size}, force=True) as (file,), own_threads(threads) as workers:
-        fill(file, layout, workers)
+    options, source = recipe.options, folder / "source.gguf"
+    write_file(source, recipe.unchanged_layout(), threads, force=True)
     with Model(source, threads=threads, device="CPU", context=None) as model:
         network = Network(source, model)
         if options.calibrate:

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
 
-from .._convert.encoding import FLOAT_TYPES, fill, own_threads
+from .._convert.encoding import FLOAT_TYPES, write_file
 from .._convert.gguf_file import Encoded, GgufFile, is_models_key
 from .._convert.mixes import FLOATS, QUANTIZED
-from .._convert.output import whole_files
 from .._convert.splits import Typed
 from .._convert.weights.tensor import Tensor
 from .._convert.writer import entry, lay_out
@@ -56,13 +55,9 @@ def rounded_copy(file: GgufFile, tensors: Mapping[str, Tensor], threads: int) ->
 
 @contextmanager
 def _copy(file: GgufFile, entries: Mapping[str, bytes], tensors: list[Typed], threads: int) -> Iterator[Path]:
-    layout = lay_out(list(entries.values()), tensors)
     with tempfile.TemporaryDirectory(prefix="ggsmith-") as folder:
-        with (
-            whole_files({(path := Path(folder, unsplit_name(file.path.name))): layout.size}, force=False) as (output,),
-            own_threads(threads) as workers,
-        ):
-            fill(output, layout, workers)
+        path = Path(folder, unsplit_name(file.path.name))
+        write_file(path, lay_out(list(entries.values()), tensors), threads)
         yield path
 
 
