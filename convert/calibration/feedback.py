@@ -13,51 +13,61 @@ from .network import Values
 
 # Correlations that are measured on few tokens, or on another kind of text, hold only in part. So each input's own
 # square is raised by these shares: one for any text, and one for each column per token.
-DOUBT, DOUBT_PER_SHORTAGE = 0.05, 0.5
-FLOOR = 0.01  # of the median square, for inputs that the text hardly uses
-BAND = 32  # columns whose errors go on to the later ones in one product
+DOUBT, DOUBT_PER_SHORTAGE = 0.05, 1.5
+FLOOR = 0.01  # of the typical square, for inputs that the text hardly uses
+SMALLEST_BLOCK = 32
 
 _TABLE_TYPES = (Type.IQ4_NL, Type.IQ4_XS)
+
+
+def raised(moments: Values, own_share: float, typical_share: float) -> Values:
+    """Adds to each input's square a share of itself, and a share of the median one."""
+    squares = moments.diagonal().double()
+    return moments + (own_share * squares + (FLOOR + typical_share) * (squares.median() or squares.mean() or 1)).diag()
 
 
 class Curvature:
     """How an error in a row of weights shows in the row's output: as error x H x error, for H = factor x factor.T.
 
-    The columns are sorted by their squares, and the largest, which come last, are rounded first.
+    The blocks are sorted by their inputs' squares, and so are the columns within each. The largest, which come last,
+    are rounded first.
     """
 
-    def __init__(self, moments: Values, tokens: int, doubt: float = DOUBT) -> None:
-        squares = moments.diagonal().double()
-        doubt += DOUBT_PER_SHORTAGE * len(squares) / max(tokens, 1)
-        raised = doubt * squares + FLOOR * (squares.median() or squares.mean() or 1)
-        self.order = squares.argsort(stable=True)
-        self.factor = torch.linalg.cholesky((moments + raised.diag())[self.order][:, self.order])
-        self._feeds = (self.factor / self.factor.diagonal()).float()
-
-    @property
-    def costs(self) -> Values:
-        """Of a squared error in each column, once the later columns have made up for it."""
-        return self.factor.diagonal().square()[self.order.argsort()]
-
-    def solved(self, right: Values) -> Values:
-        """right / H."""
-        return torch.cholesky_solve(right[:, self.order].T.double(), self.factor).T[:, self.order.argsort()].float()
+    def __init__(self, moments: Values, tokens: int, block: int = SMALLEST_BLOCK, doubt: float = DOUBT) -> None:
+        moments = raised(moments, doubt + DOUBT_PER_SHORTAGE * len(moments) / max(tokens, 1), 0)
+        self._block, squares = block, moments.diagonal()
+        blocks = torch.arange(len(squares), device=squares.device).split(block)
+        blocks = sorted(blocks, key=lambda columns: float(squares[columns].sum()))
+        self._order = torch.cat([columns[squares[columns].argsort(stable=True)] for columns in blocks])
+        factor = torch.linalg.cholesky(moments[self._order][:, self._order])
+        self._feeds = (factor / factor.diagonal()).float()
+        # Of a squared error in each column, once the later columns have made up for it.
+        self.costs = factor.diagonal().square()[self._order.argsort()]
 
     def rounded(self, weights: Values, type_: Type, origin: str) -> tuple[Array, Values]:
-        """The blocks, and the values that they hold. Their scales are chosen first, and stay."""
-        blocks = quantized(weights.cpu().numpy(), type_, relative(self.costs.cpu().numpy()), origin)
-        grid = _Grid(blocks, type_, weights, self.order)
-        wanted = weights.T[self.order]  # [columns, rows], here and below
-        targets, errors = wanted.clone(), torch.empty_like(wanted)
-        for end in range(len(wanted), 0, -BAND):
-            start = max(end - BAND, 0)
-            for j in reversed(range(start, end)):
-                targets[j] = grid.nearest(j, targets[j].addmv(errors[j + 1 : end].T, self._feeds[j + 1 : end, j]))
-                torch.sub(wanted[j], targets[j], out=errors[j])
-            targets[:start].addmm_(self._feeds[start:end, :start].T, errors[start:end])
-        values = targets[self.order.argsort()].T.contiguous()
-        _round_onto(blocks, type_, values.cpu().numpy())
-        return blocks, values
+        """The blocks, and the values that they hold."""
+        wanted = weights.T[self._order]  # [columns, rows], here and below
+        targets, blocks = wanted.clone(), {}
+        for start in reversed(range(0, len(wanted), self._block)):
+            own = slice(start, start + self._block)
+            blocks[int(self._order[start])] = self._round_block(own, wanted[own], targets[own], type_, origin)
+            targets[:start].addmm_(self._feeds[own, :start].T, wanted[own] - targets[own])
+        return np.hstack([blocks[column] for column in sorted(blocks)]), targets[self._order.argsort()].T.contiguous()
+
+    def _round_block(self, own: slice, wanted: Values, targets: Values, type_: Type, origin: str) -> Array:
+        """Rounds `targets` in place. The scales are chosen only now, for the values that best make up for the earlier
+        blocks: a scale is picked because its own values round luckily, which any later change would undo."""
+        feeds, order = self._feeds[own, own], self._order[own] % self._block
+        stored = order.argsort()
+        best = (wanted + torch.linalg.solve_triangular(feeds.T, targets - wanted, upper=True))[stored].T
+        importance = relative(self.costs[self._order[own][stored]].cpu().numpy())
+        blocks = quantized(best.cpu().numpy(), type_, importance, origin)
+        grid, errors = _Grid(blocks, type_, best, order), torch.empty_like(wanted)
+        for j in reversed(range(self._block)):
+            targets[j] = grid.nearest(j, targets[j].addmv(errors[j + 1 :].T, feeds[j + 1 :, j]))
+            torch.sub(wanted[j], targets[j], out=errors[j])
+        _round_onto(blocks, type_, targets[stored].T.contiguous().cpu().numpy())
+        return blocks.reshape(len(best), -1)
 
 
 def _round_onto(blocks: Array, type_: Type, values: Array) -> None:

@@ -14,11 +14,29 @@ from ..._errors import Error
 from ..encoding import quantized
 from ..options import Progress
 from ..writer import bytes_of
-from .feedback import DOUBT, Curvature
+from .feedback import DOUBT, FLOOR, Curvature, raised
 from .network import Network, Part, State, Step, Values, part_of
 
 SLAB_VALUES = 1 << 24
 TIED_DOUBT = 0.3  # the same matrix embeds the tokens, where no error makes up for another
+# Most of what earlier layers lost is noise, which plain least squares would learn by heart. This ridge, in typical
+# squares for each column per token, lets through only what holds on other texts too.
+RIDGE_PER_SHORTAGE = 6
+
+
+class _Inputs:
+    """What one or more matrices multiply, [tokens, columns]."""
+
+    def __init__(self, values: Values, part: Part) -> None:
+        self.values, self.moments = values, values.T @ values
+        if not self.moments.isfinite().all():
+            raise Error(f"the inputs of {part.name} are not finite, so the weights are damaged. Get them again.")
+
+    def predictor_of(self, outputs: Values) -> Values:
+        """The matrix whose product with the inputs comes nearest to these."""
+        tokens, columns = self.values.shape
+        factor = torch.linalg.cholesky(raised(self.moments, FLOOR, RIDGE_PER_SHORTAGE * columns / tokens))
+        return torch.cholesky_solve((self.values.T @ outputs).double(), factor).T.float()
 
 
 def blocks_path(folder: Path, name: str) -> Path:
@@ -37,17 +55,12 @@ class _Calibration:
             file.flush()
             os.fsync(file.fileno())
 
-    def _curvature(self, part: Part, inputs: Values, doubt: float = DOUBT) -> Curvature:
-        if not (moments := inputs.T @ inputs).isfinite().all():
-            raise Error(f"the inputs of {part.name} are not finite, so the weights are damaged. Get them again.")
-        return Curvature(moments, len(inputs), doubt)
-
-    def _quantize(self, part: Part, weights: Values, curvature: Curvature) -> Values:
+    def _quantize(self, part: Part, weights: Values, inputs: _Inputs, doubt: float = DOUBT) -> Values:
+        type_ = self._types[part.name]
+        curvature = Curvature(inputs.moments, len(inputs.values), gguf.GGML_QUANT_SIZES[type_][0], doubt)
         step = max(SLAB_VALUES // weights.shape[1], 1)
         for at in range(0, part.rows, step):
-            blocks, weights[at : at + step] = curvature.rounded(
-                weights[at : at + step], self._types[part.name], part.name
-            )
+            blocks, weights[at : at + step] = curvature.rounded(weights[at : at + step], type_, part.name)
             self._save(part._replace(first=part.first + at), blocks.tobytes())
         return weights
 
@@ -63,23 +76,23 @@ class _Calibration:
 
     def run_step(self, step: Step, exact: State, rounded: State) -> None:
         network = self._network
-        known: tuple[Values, Curvature, Values | None] | None = None  # of the latest inputs
+        known: tuple[_Inputs, Values | None] | None = None  # the latest inputs, and how they drift
 
         def multiply(part: Part, inputs: Values) -> Values:
             nonlocal known
             weights = network.weights(part)
             if part.name not in self._types:
                 return inputs @ weights.T
-            if not known or known[0] is not inputs:
-                drift = lost("source").T @ inputs if step["kind"] != "experts" and not step["accumulates"] else None
-                known = inputs, self._curvature(part, inputs), drift
-            _, curvature, drift = known
-            # The weights move by least squares toward the exact outputs. An expert has other tokens in each model.
+            if not known or known[0].values is not inputs:
+                own, drifts = _Inputs(inputs, part), step["kind"] != "experts" and not step["accumulates"]
+                known = own, own.predictor_of(lost("source")) if drifts else None
+            own, drift = known
+            # The weights move toward the exact outputs. An expert has other tokens in each model.
             if drift is not None:
-                weights += curvature.solved(weights @ drift)
+                weights += weights @ drift
             elif step["kind"] != "experts":
-                weights += curvature.solved(lost("target").addmm_(lost("source"), weights.T).T @ inputs)
-            return inputs @ self._quantize(part, weights, curvature).T
+                weights += own.predictor_of(lost("target").addmm_(lost("source"), weights.T))
+            return inputs @ self._quantize(part, weights, own).T
 
         def lost(buffer: str) -> Values:
             return (exact[step[buffer]] - rounded[step[buffer]]).flatten(0, 1)
@@ -92,7 +105,7 @@ class _Calibration:
         if (part := part_of(output)).name in self._types:
             inputs = self._network.run(norms, rounded, self._network.exactly)[output["source"]].flatten(0, 1)
             doubt = TIED_DOUBT if part == part_of(self._network.start[0]) else DOUBT
-            self._quantize(part, self._network.weights(part), self._curvature(part, inputs, doubt))
+            self._quantize(part, self._network.weights(part), _Inputs(inputs, part), doubt)
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]

@@ -3,10 +3,12 @@
 import gguf
 import numpy as np
 import pytest
+import torch
 
 import ggsmith
 from ggsmith._convert import pipeline, requantizing
-from ggsmith._convert.calibration.network import Network
+from ggsmith._convert.calibration.layers import _Inputs
+from ggsmith._convert.calibration.network import Network, Part
 from ggsmith._convert.options import Options
 from tests.support.checkpoints import PROSE
 from tests.support.commands import output_of
@@ -44,6 +46,15 @@ def test_calibration_beats_llama_quantize_with_an_imatrix(wide, wide_as, texts, 
     ids, logits = stock_last_logits(ours, PROSE)
     assert logit_error(logits, ggsmith.Model(ours).eval(ids)[-1]) < 0.05
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted([imatrix.name, peer.name, ours.name])
+
+
+def test_making_up_for_earlier_errors_helps_on_unseen_tokens_when_most_of_them_is_noise():
+    """At three tokens for a column, plain least squares would add half of the noise again."""
+    chance = torch.Generator().manual_seed(0)
+    inputs, noise = torch.randn(2, 2, 768, 256, generator=chance)
+    lost = noise + 0.4 * inputs
+    predictor = _Inputs(inputs[0], Part("matrix", 0, 256)).predictor_of(lost[0])
+    assert (lost[1] - inputs[1] @ predictor.T).square().mean() < 0.98 * lost[1].square().mean()
 
 
 def test_verify_finds_damage_that_a_calibrated_files_tensors_hide(wide, wide_as, texts, tmp_path):
