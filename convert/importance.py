@@ -19,8 +19,7 @@ from .weights.tensor import F32, Array, Tensor, computed
 from .writer import Layout, Metadata, entries_of, lay_out
 
 MODEL_KEY = "imatrix.ggsmith.model"
-_NORMS_BEFORE = {f"attn_{part}": "attn_norm" for part in ("q", "k", "v", "qkv")}
-_NORMS_BEFORE |= {"ffn_gate": "ffn_norm", "ffn_up": "ffn_norm"}
+SAMPLED_RUNS, RUN_ROWS = 4, 64
 _REMEDY = "Make one for this model with `ggsmith imatrix`."
 
 
@@ -36,15 +35,19 @@ def relative(squares: Array) -> Array:
     return np.asarray(np.where(means > 0, squares / np.maximum(means, 1e-300), 1).clip(1e-6, 1e6), F32)
 
 
-def guessed(name: str, tensors: Mapping[str, Tensor]) -> Array | None:
-    """Without a text, only the gains of the norm before a matrix tell its inputs apart. Their squares would give up
-    too much of the other columns."""
-    layer, _, part = name.removesuffix(".weight").removesuffix("_exps").rpartition(".")
-    if not (norm := tensors.get(f"{layer}.{_NORMS_BEFORE.get(part)}.weight" if layer else "output_norm.weight")):
-        return None
-    return (
-        relative(np.nan_to_num(np.abs(norm.floats()).reshape(1, -1))) if norm.size == tensors[name].row_size else None
-    )
+def guessed_from_columns(matrix: Tensor) -> Array:
+    """Training leaves small weights where a layer's inputs are large. Of the powers of a column's mean size, the inverse
+    fourth does best against measured importances. The limits keep a dead column from taking over its blocks."""
+    step = max(matrix.rows // SAMPLED_RUNS, RUN_ROWS)
+    with np.errstate(all="ignore"):  # the quantizer refuses what is not finite
+        rows = [matrix.floats(first, min(RUN_ROWS, matrix.rows - first)) for first in range(0, matrix.rows, step)]
+        sizes = np.abs(np.concatenate(rows)).mean(0, keepdims=True)
+        return relative(np.square(np.square(np.nan_to_num(np.median(sizes) / sizes, nan=1).clip(0.5, 2.5))))
+
+
+def guessed_from_gains(norm: Tensor) -> Array:
+    """For the matrix after this norm. The gains' squares would give up too much of the other columns."""
+    return relative(np.nan_to_num(np.abs(norm.floats()).reshape(1, -1)))
 
 
 def imatrix_layout(sums: Mapping[str, tuple[Array, Array]], metadata: Metadata) -> Layout:

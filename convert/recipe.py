@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from .._errors import Error
 from .encoding import FLOAT_TYPES
 from .gguf_file import Encoded
-from .importance import guessed, read_imatrix
+from .importance import guessed_from_columns, guessed_from_gains, read_imatrix
 from .mixes import FLOATS, MIXES, QUANTIZED, Mix, Place, fits, fitted, is_matrix, tensor_type
 from .options import Options, byte_count
 from .splits import PART_OVERHEAD, lay_out_parts
@@ -41,6 +41,7 @@ class Recipe:
         options: Options,
     ) -> None:
         self.path, self.entries, self.tensors, self.options = path, entries, dict(tensors), options
+        self._mix = mix
         self.output_name = "output.weight" if "output.weight" in tensors else "token_embd.weight"
         self.types = {name: stored_type(name, tensor) for name, tensor in tensors.items()}
         self.matrices = [name for name, tensor in tensors.items() if is_matrix(name) and len(tensor.shape) > 1]
@@ -119,12 +120,19 @@ class Recipe:
     def quantized_types(self) -> dict[str, Type]:
         return {name: self.types[name] for name in self.matrices if self.types[name] not in FLOATS}
 
+    def _guess(self, name: str) -> Array | None:
+        """A guess trades plain error for better answers. Q4_K and Q5_K have none to spare against llama-quantize, and
+        the default mix keeps every tensor's below that tool's."""
+        tensor, norm, type_ = self.tensors[name], self.tensors.get("output_norm.weight"), self.types[name]
+        if type_ in (Type.Q4_K, Type.Q5_K) or (isinstance(tensor, Encoded) and tensor.type == type_):
+            return None
+        if name == self.output_name and norm and norm.size == tensor.row_size:
+            return guessed_from_gains(norm)
+        is_plain_layer = name.startswith("blk.") and len(tensor.shape) == 2  # not a stack of experts
+        return guessed_from_columns(tensor) if is_plain_layer and self._mix is not MIXES["q4_k_m"] else None
+
     def importances(self) -> dict[str, Array]:
-        """Q4_K and Q5_K get no guess: it would raise their plain error above llama-quantize's."""
-        names = [name for name, type_ in self.quantized_types.items() if type_ not in (Type.Q4_K, Type.Q5_K)]
-        guesses = {
-            name: guessed(name, self.tensors) for name in names if name[:4] == "blk." or name == self.output_name
-        }
+        guesses = {name: self._guess(name) for name in self.quantized_types if name not in self._measured}
         return {name: guess for name, guess in guesses.items() if guess is not None} | self._measured
 
     def layouts(self) -> dict[Path, Layout]:

@@ -176,7 +176,7 @@ GS_INLINE void search_block(gs_layout layout, const vfloat *x, const vfloat *imp
 }
 
 /* Eight bits need no fit. The largest value lands on each of the highest codes in turn, and the luckiest is kept. */
-static void round_q8_0(const vfloat *x, encoded *e) {
+static void round_q8_0(const vfloat *x, const vfloat *importance, encoded *e) {
     vfloat largest = splat(0), least = splat(INFINITY);
     for (int i = 0; i < RUN; i++) largest = larger(largest, magnitude(x[i]));
     e->unit = (grid){splat(INFINITY), splat(0)};
@@ -185,7 +185,7 @@ static void round_q8_0(const vfloat *x, encoded *e) {
         vfloat error = splat(0);
         for (int i = 0; i < RUN; i++) {
             const vfloat off = x[i] - scale * nearest(clamp(x[i] * inverse_scale, -127, 127));
-            error += off * off;
+            error += importance ? off * off * importance[i] : off * off;
         }
         keep_better(&e->unit, &least, (grid){scale, splat(0)}, error);
     }
@@ -243,7 +243,7 @@ static bool encode_blocks(gs_type type, const float *values, int count, gs_impor
     const vfloat *w = importance.values ? weights : NULL;
     encoded e;
     /* The search is compiled once for each of these three kinds. */
-    if (type == GS_Q8_0) round_q8_0(x, &e);
+    if (type == GS_Q8_0) round_q8_0(x, w, &e);
     else if (layout.has_table) layout.has_mins = false, search_block(layout, x, w, &e);
     else if (layout.has_mins) search_block(layout, x, w, &e);
     else search_block(layout, x, w, &e);

@@ -109,6 +109,18 @@ def test_each_expert_has_its_own_importance(family, texts, tmp_path):
     assert np.isfinite(got).all()
 
 
+@pytest.mark.parametrize("type_name", ["iq4_nl", "q4_0", "q8_0"])
+def test_without_an_imatrix_small_columns_are_rounded_with_more_care(wide_as, tmp_path, type_name):
+    weights = weights_of(wide_as("f32"))[name := "blk.0.attn_q.weight"].copy()
+    weights[:, ::16] *= 0.4
+    weights[:, 1] = 0
+    source = rewrite(wide_as("f32"), tmp_path / "source.gguf", tensors={name: (weights, None)})
+    ours, stock = ggsmith.quantize(source, tmp_path / "ours.gguf", type_name), tmp_path / "stock.gguf"
+    output_of(stock_tool("llama-quantize"), source, stock, type_name)
+    own, theirs = (np.square(weights_of(file)[name] - weights) for file in (ours, stock))
+    assert own[:, ::16].mean() < 0.8 * theirs[:, ::16].mean() and own.mean() < 1.25 * theirs.mean()
+
+
 def rewrite_imatrix(source, target, changes):
     writer = gguf.GGUFWriter(target, "none")
     for name, values in (weights_of(source) | changes).items():
