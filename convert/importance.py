@@ -36,8 +36,8 @@ def relative(squares: Array) -> Array:
 
 
 def guessed_from_columns(matrix: Tensor) -> Array:
-    """Training leaves small weights where a layer's inputs are large. Of the powers of a column's mean size, the inverse
-    fourth does best against measured importances. The limits keep a dead column from taking over its blocks."""
+    """Training leaves small weights where a layer's inputs are large. Of the powers of a column's mean size, the
+    inverse fourth does best against measured importances. The limits keep a dead column from ruling its blocks."""
     step = max(matrix.rows // SAMPLED_RUNS, RUN_ROWS)
     with np.errstate(all="ignore"):  # the quantizer refuses what is not finite
         rows = [matrix.floats(first, min(RUN_ROWS, matrix.rows - first)) for first in range(0, matrix.rows, step)]
