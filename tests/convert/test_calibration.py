@@ -71,6 +71,24 @@ def test_verify_finds_damage_that_a_calibrated_files_tensors_hide(wide, wide_as,
         assert fault in ggsmith.verify(wide, changed)["faults"][0]
 
 
+def test_verify_allows_for_feedback_in_the_output_matrix_and_still_finds_a_wrong_row(wide, wide_as, texts, tmp_path):
+    calibrated = ggsmith.quantize(wide_as("f16"), tmp_path / "m.gguf", "q8_0", calibrate=texts[0])
+    exact, type_ = weights_of(wide_as("f32")), gguf.GGMLQuantizationType.Q8_0
+    name = "output.weight" if "output.weight" in exact else "token_embd.weight"
+    weights = exact[name]
+    rounding_error = gguf.dequantize(gguf.quantize(weights[:1], type_), type_) - weights[:1]
+
+    def faults(file, first_row):
+        blocks = gguf.quantize(np.vstack([first_row, weights[1:]]), type_)
+        changed = rewrite(file, tmp_path / "changed.gguf", tensors={name: (blocks, type_)})
+        return ggsmith.verify(wide, changed)["faults"]
+
+    wrong_row = [f"the tensor {name} is wrong in 1 of its rows, from row 0"]
+    assert not faults(calibrated, weights[:1] + 6 * rounding_error)
+    assert faults(wide_as("q8_0"), weights[:1] + 6 * rounding_error) == wrong_row
+    assert faults(calibrated, 0.85 * weights[:1]) == wrong_row
+
+
 def test_size_alone_fills_the_size_and_beats_the_mix(wide_as, texts, tmp_path):
     size = wide_as("q3_k_l").stat().st_size
     chosen = ggsmith.quantize(wide_as("f16"), tmp_path / "chosen.gguf", size=size, tensor_types=["blk.2.attn_k=q5_1"])

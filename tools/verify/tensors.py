@@ -18,10 +18,13 @@ from .findings import Findings
 
 # Multiples of the expected error. Quantizers with an importance matrix give up some values to save others.
 TENSOR_LIMIT, ROW_LIMIT = 2, 4
-# Calibration moves a matrix on purpose, to make up for earlier ones: by up to a third of its norm in SmolLM2. With this
+# Calibration moves a matrix on purpose, to make up for earlier ones: by a fifth of its norm in SmolLM2-135M. With this
 # share it may move by half. Another matrix's values, or its own in another order, are off by more than the norm.
-# A single row has no bound: one in SmolLM2-135M moves by more than its own norm.
+# A single row has no bound: one in SmolLM2-135M moves by two thirds of its own norm.
 CALIBRATION_SHARE = 0.25
+# The output matrix is not moved, but each of its values takes on the errors of those rounded before it. In gpt2 that
+# gives 1.6 times the error of rounding alone, and 5 times in the worst row.
+FEEDBACK_GAIN = 3
 F16_FINEST = 2.0**-24  # the step of the smallest F16 values, which scales are stored as too
 MOST_EXPLAINED = 4
 _OLDER_NAMES = {"ffn_up": "ffn_down", "ffn_down": "ffn_up", "model": "v"}
@@ -57,6 +60,9 @@ class _Errors:
 
     def with_share(self, share: float) -> "_Errors":
         return replace(self, expected=self.expected + share**2 * self.values)
+
+    def with_gain(self, gain: float) -> "_Errors":
+        return replace(self, expected=gain**2 * self.expected)
 
     @property
     def is_sound_overall(self) -> bool:
@@ -124,6 +130,7 @@ def check_tensors(
 ) -> dict[str, Any]:
     """Gives the count, and the largest relative error of each type."""
     largest, faults = dict[str, float](), list[str]()
+    output_name = "output.weight" if "output.weight" in wanted else "token_embd.weight"
     with ThreadPoolExecutor(threads) as pool:
         for name, source in wanted.items():
             if not (stored := file.tensors.get(name)) or stored.shape != source.shape:
@@ -131,8 +138,11 @@ def check_tensors(
                 faults.append(f"the tensor {name} {found}; the source gives it as {list(source.shape)}")
                 continue
             errors, type_name = _errors(stored, source, pool), stored.type.name
-            is_moved = file.metadata.get(CALIBRATED_KEY) and name.startswith("blk.") and stored.type not in FLOATS
-            errors = errors.with_share(CALIBRATION_SHARE) if is_moved else errors
+            is_calibrated = file.metadata.get(CALIBRATED_KEY) and stored.type not in FLOATS
+            if is_moved := is_calibrated and name.startswith("blk."):
+                errors = errors.with_share(CALIBRATION_SHARE)
+            elif is_calibrated and name == output_name:
+                errors = errors.with_gain(FEEDBACK_GAIN)
             found_error, allowed = errors.relative(errors.found), TENSOR_LIMIT * errors.relative(errors.expected)
             if not np.isfinite(found_error):
                 faults.append(f"the tensor {name} has a value that is not finite, in row {errors.unsound_rows[0]}")
