@@ -1,7 +1,7 @@
 """Which type each tensor gets in a file of a given type. The choices are llama-quantize's."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -19,6 +19,11 @@ _FALLBACKS |= {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
 _MATRIX = re.compile(
     r"(token_embd|output|blk\.(?P<layer>\d+)\.(?P<part>attn_(q|k|v|qkv|output)|ffn_(gate|up|down))(_exps|_shexp)?)\.weight"
 )
+
+
+def output_matrix(names: Container[str]) -> str:
+    """A model without its own uses the embedding."""
+    return "output.weight" if "output.weight" in names else "token_embd.weight"
 
 
 def is_matrix(name: str) -> bool:

@@ -14,7 +14,7 @@ from .._errors import Error
 from .encoding import FLOAT_TYPES
 from .gguf_file import Encoded
 from .importance import guessed_from_columns, guessed_from_gains, read_imatrix
-from .mixes import FLOATS, MIXES, QUANTIZED, Mix, Place, fits, fitted, is_matrix, tensor_type
+from .mixes import FLOATS, MIXES, QUANTIZED, Mix, Place, fits, fitted, is_matrix, output_matrix, tensor_type
 from .options import Options, byte_count
 from .splits import PART_OVERHEAD, lay_out_parts
 from .weights.tensor import Array, Tensor
@@ -42,7 +42,7 @@ class Recipe:
     ) -> None:
         self.path, self.entries, self.tensors, self.options = path, entries, dict(tensors), options
         self._mix = mix
-        self.output_name = "output.weight" if "output.weight" in tensors else "token_embd.weight"
+        self.output_name = output_matrix(tensors)
         self.types = {name: stored_type(name, tensor) for name, tensor in tensors.items()}
         self.matrices = [name for name, tensor in tensors.items() if is_matrix(name) and len(tensor.shape) > 1]
         self._measured = read_imatrix(Path(options.imatrix), tensors, options) if options.imatrix else {}

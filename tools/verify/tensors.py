@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 
 from .._convert.checkpoint import Checkpoint
 from .._convert.gguf_file import Encoded, GgufFile
-from .._convert.mixes import FLOATS
+from .._convert.mixes import FLOATS, output_matrix
 from .._convert.recipe import CALIBRATED_KEY
 from .._convert.weights.tensor import Array, Tensor, Weights, some_rows
 from .findings import Findings
@@ -130,7 +130,6 @@ def check_tensors(
 ) -> dict[str, Any]:
     """Gives the count, and the largest relative error of each type."""
     largest, faults = dict[str, float](), list[str]()
-    output_name = "output.weight" if "output.weight" in wanted else "token_embd.weight"
     with ThreadPoolExecutor(threads) as pool:
         for name, source in wanted.items():
             if not (stored := file.tensors.get(name)) or stored.shape != source.shape:
@@ -141,7 +140,7 @@ def check_tensors(
             is_calibrated = file.metadata.get(CALIBRATED_KEY) and stored.type not in FLOATS
             if is_moved := is_calibrated and name.startswith("blk."):
                 errors = errors.with_share(CALIBRATION_SHARE)
-            elif is_calibrated and name == output_name:
+            elif is_calibrated and name == output_matrix(wanted):
                 errors = errors.with_gain(FEEDBACK_GAIN)
             found_error, allowed = errors.relative(errors.found), TENSOR_LIMIT * errors.relative(errors.expected)
             if not np.isfinite(found_error):
