@@ -5,8 +5,7 @@
 #include <stdatomic.h>
 
 #include "base/numbers.h"
-
-enum { GS_MAX_THREADS = 1024 };
+#include "ggsmith.h"
 
 typedef struct gs_team gs_team;
 

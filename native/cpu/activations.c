@@ -48,7 +48,7 @@ void gs_quantize_token(gs_type type, int columns, const operand *x, int token, a
         int runs = token < x->tokens ? GS_MIN(SPAN, columns - at) / RUN : 0;
         if (runs < SPAN_RUNS) memset(a, 0, sizeof *a);
         for (int run = 0; run < runs; run++)
-            a->scale[run] = quantize_run(x->values + (size_t)token * columns + at + run * RUN, a->codes + run * RUN);
+            a->scale[run] = quantize_run(x->values + token * x->stride + at + run * RUN, a->codes + run * RUN);
         add_run_sums(type, a);
     }
 }

@@ -27,7 +27,7 @@ typedef struct {
     const float *in;
     float *out;
     int tokens, out_width;
-    operand operands[GS_MAX_PARTS];
+    operand operands[GS_MAX_MATRICES];
 } job;
 
 /* Quantizes the input once for each type among the parts. For a few tokens every worker makes its own copy, which
@@ -43,7 +43,7 @@ static void prepare_operands(job *j, gs_worker *worker) {
             j->operands[p] = j->operands[p - 1];
             continue;
         }
-        j->operands[p] = (operand){j->tokens, j->in, unused};
+        j->operands[p] = (operand){j->tokens, j->in, columns, unused};
         if (gs_is_float(type)) continue;
         for (int t = mine.first; t < mine.end; t++) gs_quantize_token(type, columns, &j->operands[p], t, unused);
         unused += (size_t)GS_CEIL_DIV(columns, SPAN) * padded;

@@ -25,7 +25,8 @@ typedef struct {
 
 typedef struct {
     int tokens;
-    const float *values;          /* [tokens][columns] */
+    const float *values; /* [tokens][stride], of which the matrix's columns are read */
+    size_t stride;
     const activations *quantized; /* [span][padded_tokens]; only for quantized weights */
 } operand;
 

@@ -155,7 +155,7 @@ GS_INLINE void float_panel(gs_type type, const gs_matrix *matrix, int first, int
                 for (int i = 0; i < LANES; i++) store_bits(&panel[k + i][from], v[i]);
             }
         }
-        dense_product dense = {*sums, x->values + at, panel, PANEL_ROWS, matrix->columns, PANEL_ROWS, depth};
+        dense_product dense = {*sums, x->values + at, panel, PANEL_ROWS, x->stride, PANEL_ROWS, depth};
         gs_multiply_dense(GS_F32, &dense, x->tokens, padded);
     }
 }

@@ -31,7 +31,7 @@ GS_INLINE void multiply(gs_type type, const gs_matrix *matrix, int first, int co
     for (int i = 0; i < count; i++) {
         const uint8_t *row = matrix->data + (first + i) * gs_bytes_of(type, matrix->columns);
         for (int t = 0; t < x->tokens; t++)
-            out[t][i] = sum_of_lanes(float_row(type, row, matrix->columns, x->values + (size_t)t * matrix->columns));
+            out[t][i] = sum_of_lanes(float_row(type, row, matrix->columns, x->values + t * x->stride));
     }
 }
 

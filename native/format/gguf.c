@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "ggsmith.h"
 
 enum { MAX_ENTRIES = 1 << 16, MAX_TENSORS = 1 << 16, MAX_RANK = 4, MAX_ALIGNMENT = 1 << 20, DEFAULT_ALIGNMENT = 32 };
 #define MAX_TENSOR_VALUES (UINT64_C(1) << 48)
@@ -214,7 +215,7 @@ void gs_gguf_close(gs_gguf *file) {
 /* Split models. Part i of n is NAME-0000i-of-0000n.gguf, and counts itself from 0. Only the first has the model's keys.
  */
 
-enum { MAX_PARTS = 4096, ENDING_BYTES = 32 };
+enum { ENDING_BYTES = 32 };
 
 static int part_ending(char ending[ENDING_BYTES], int number, int count) {
     return snprintf(ending, ENDING_BYTES, "-%05d-of-%05d.gguf", number + 1, count);
@@ -226,14 +227,14 @@ static bool open_part(gs_gguf *file, const char *path, int number, int count, in
         return part->path
                    ? false
                    : gs_gguf_fail(file, "its part %s cannot be opened. Put all %d parts in one folder.", path, count);
-    return (gs_gguf_integer(part, "split.no", 0, MAX_PARTS, 0) == number &&
-            gs_gguf_integer(part, "split.count", 0, MAX_PARTS, 0) == count &&
+    return (gs_gguf_integer(part, "split.no", 0, GS_MAX_PARTS, 0) == number &&
+            gs_gguf_integer(part, "split.count", 0, GS_MAX_PARTS, 0) == count &&
             gs_gguf_integer(part, "split.tensors.count", 0, MAX_TENSORS, 0) == tensors) ||
            gs_gguf_fail(part, "is not part %d of %s." GS_REMEDY_DAMAGED, number + 1, file->path);
 }
 
 bool gs_gguf_join_parts(gs_gguf *file) {
-    const int count = gs_gguf_integer(file, "split.count", 0, MAX_PARTS, 0);
+    const int count = gs_gguf_integer(file, "split.count", 0, GS_MAX_PARTS, 0);
     if (count < 2) return !file->failed;
     const int32_t tensors = gs_gguf_integer(file, "split.tensors.count", 0, MAX_TENSORS, GS_REQUIRED);
     char ending[ENDING_BYTES];

@@ -20,6 +20,23 @@ extern "C" {
 #define GS_API
 #endif
 
+/* Limits. A later release may raise them. */
+enum {
+    GS_MAX_THREADS = 1024,
+    GS_MAX_SEQUENCES = 256,   /* in a context */
+    GS_MAX_CONTEXT = 1 << 24, /* tokens in a sequence */
+    GS_MAX_PIXELS = 1 << 26,  /* of a picture */
+    GS_MAX_PARTS = 4096,      /* files of a split model */
+    GS_MAX_VOCAB = 1 << 22,
+    GS_MAX_MERGE_BYTES = 4096, /* of one merge of a BPE tokenizer */
+    GS_MAX_LAYERS = 1024,
+    GS_MAX_WIDTH = 1 << 18, /* of an embedding, and of a feed-forward part */
+    GS_MAX_HEADS = 1024,
+    GS_MAX_HEAD_SIZE = 512, /* of a head's values. Its keys may be twice as long */
+    GS_MAX_EXPERTS = 1024,
+    GS_MAX_VIEW_SIDE = 4096, /* pixels along the square that a vision tower sees */
+};
+
 /* The library and this machine */
 
 GS_API const char *gs_version(void);
@@ -153,7 +170,7 @@ GS_API bool gs_truncate(gs_context *context, int32_t sequence, int32_t length);
 GS_API gs_projector *gs_projector_open(const gs_model *model, const char *path);
 GS_API void gs_projector_close(gs_projector *projector);
 
-enum { GS_MAX_PIXELS = 1 << 26, GS_IMAGE_TOKEN = -1 };
+enum { GS_IMAGE_TOKEN = -1 };
 
 /* A picture of any size. The library resizes it as the model's own processor does. */
 typedef struct {

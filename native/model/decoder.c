@@ -4,7 +4,6 @@
 #include "model/families.h"
 #include "model/rope.h"
 
-enum { MAX_LAYERS = 1024, MAX_WIDTH = 1 << 18, MAX_HEADS = 1024 };
 enum { STEPS_PER_LAYER = 11, STEPS_OUTSIDE_LAYERS = 8 };
 enum { RESIDUAL, NORMED, ANGLES, WINDOW_ANGLES, QKV, ATTENDED, HIDDEN, BRANCH, SCORES, ROUTES, LOGITS };
 
@@ -21,8 +20,8 @@ typedef struct {
 
 static void read_attention(builder *b, gs_attention *a) {
     gs_settings *s = &b->settings;
-    a->layers = gs_count(s, "block_count", MAX_LAYERS, GS_REQUIRED);
-    a->heads = gs_count(s, "attention.head_count", MAX_HEADS, GS_REQUIRED);
+    a->layers = gs_count(s, "block_count", GS_MAX_LAYERS, GS_REQUIRED);
+    a->heads = gs_count(s, "attention.head_count", GS_MAX_HEADS, GS_REQUIRED);
     a->kv_heads = gs_count(s, "attention.head_count_kv", a->heads, a->heads);
     a->head_size = gs_count(s, "attention.key_length", GS_MAX_HEAD_SIZE, b->model->width / a->heads);
     int value_size = gs_count(s, "attention.value_length", GS_MAX_HEAD_SIZE, b->model->width / a->heads);
@@ -43,11 +42,11 @@ static void read_sizes(builder *b) {
     gs_settings *s = &b->settings;
     b->model->trained_context = gs_count(s, "context_length", GS_MAX_CONTEXT, GS_REQUIRED);
     b->model->longest_context = b->family->learned_positions ? b->model->trained_context : GS_MAX_CONTEXT;
-    b->model->width = gs_count(s, "embedding_length", MAX_WIDTH, GS_REQUIRED);
-    b->hidden_width = gs_count(s, "feed_forward_length", MAX_WIDTH, GS_REQUIRED);
+    b->model->width = gs_count(s, "embedding_length", GS_MAX_WIDTH, GS_REQUIRED);
+    b->hidden_width = gs_count(s, "feed_forward_length", GS_MAX_WIDTH, GS_REQUIRED);
     if ((b->plan->experts = gs_optional_count(s, "expert_count", GS_MAX_EXPERTS))) {
         b->plan->experts_used = gs_count(s, "expert_used_count", b->plan->experts, GS_REQUIRED);
-        b->hidden_width = gs_count(s, "expert_feed_forward_length", MAX_WIDTH, b->hidden_width);
+        b->hidden_width = gs_count(s, "expert_feed_forward_length", GS_MAX_WIDTH, b->hidden_width);
     }
     const char *epsilon =
         b->family->centers_norms ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon";
@@ -86,14 +85,14 @@ typedef struct {
     int rows;
 } part;
 
-static gs_step product_of(builder *b, gs_step_kind kind, int in, int out, const part parts[GS_MAX_PARTS]) {
+static gs_step product_of(builder *b, gs_step_kind kind, int in, int out, const part parts[GS_MAX_MATRICES]) {
     gs_step step = {kind, in, out, .part_count = 0};
-    for (int i = 0; i < GS_MAX_PARTS && parts[i].name; i++)
+    for (int i = 0; i < GS_MAX_MATRICES && parts[i].name; i++)
         step.parts[step.part_count++] = gs_take_matrix(&b->weights, parts[i].name, parts[i].rows, b->plan->widths[in]);
     return step;
 }
 
-#define PARTS(...) ((const part[GS_MAX_PARTS]){__VA_ARGS__})
+#define PARTS(...) ((const part[GS_MAX_MATRICES]){__VA_ARGS__})
 
 static void end_branch(builder *b, int in, const char *matrix, const char *norm) {
     add(b, product_of(b, GS_STEP_MATMUL, in, b->family->norms_branches ? BRANCH : RESIDUAL,

@@ -4,8 +4,6 @@
 #include "plan/plan.h"
 #include "tokens/vocab.h"
 
-enum { GS_MAX_CONTEXT = 1 << 24 };
-
 struct gs_model {
     gs_gguf file; /* its arena holds the vocabulary and the plan */
     gs_vocab vocab;

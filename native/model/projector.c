@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-enum { LARGEST_SIDE = 4096, LARGEST_PATCH = 64, MOST_SLICES = 64, MINICPM_2_6 = 3 };
+enum { LARGEST_PATCH = 64, MOST_SLICES = 64, MINICPM_2_6 = 3 };
 
 static const gs_projector_kind KINDS[] = {
     {"mlp", .scheme = GS_ONE_SQUARE},
@@ -41,7 +41,7 @@ static void read_grids(gs_gguf *file, gs_processor_settings *p) {
     const gs_entry *lengths = gs_gguf_array(file, "clip.vision.image_grid_pinpoints", false, false);
     for (size_t i = 0; lengths && i < lengths->count; i++) {
         const double length = gs_entry_number(lengths, i);
-        if (i >= 2 * GS_MAX_GRIDS || !(length >= p->side && length <= 4 * LARGEST_SIDE) || fmod(length, p->side)) {
+        if (i >= 2 * GS_MAX_GRIDS || !(length >= p->side && length <= 4 * GS_MAX_VIEW_SIDE) || fmod(length, p->side)) {
             gs_gguf_fail(file, "%.*s should be up to %d pairs of multiples of %d." GS_REMEDY_DAMAGED,
                          GS_SHOW(lengths->name), GS_MAX_GRIDS, p->side);
             return;
@@ -56,7 +56,7 @@ static void read_processor(gs_projector *projector, gs_settings *s) {
     gs_processor_settings *p = &projector->processor;
     p->scheme = projector->kind->scheme;
     p->patch = gs_count(s, "patch_size", LARGEST_PATCH, GS_REQUIRED);
-    p->side = gs_gguf_integer(file, gs_key(s, "image_size"), p->patch, LARGEST_SIDE, GS_REQUIRED);
+    p->side = gs_gguf_integer(file, gs_key(s, "image_size"), p->patch, GS_MAX_VIEW_SIDE, GS_REQUIRED);
     p->merge = p->scheme == GS_ONE_WHOLE ? 2 : 1;
     p->filter = gs_gguf_integer(file, "clip.ggsmith.resample", GS_LANCZOS, GS_BICUBIC,
                                 p->scheme == GS_TILES ? GS_LANCZOS : GS_BICUBIC);
@@ -65,7 +65,7 @@ static void read_processor(gs_projector *projector, gs_settings *s) {
     if (p->scheme == GS_ONE_SQUARE) {
         const int usual_edge =
             gs_gguf_tensor(file, "v.class_embd") ? p->side : 0; /* CLIP crops, and SigLIP stretches */
-        p->shortest_edge = gs_gguf_integer(file, "clip.ggsmith.shortest_edge", 0, LARGEST_SIDE, usual_edge);
+        p->shortest_edge = gs_gguf_integer(file, "clip.ggsmith.shortest_edge", 0, GS_MAX_VIEW_SIDE, usual_edge);
         p->pads = gs_gguf_integer(file, "clip.ggsmith.pads", 0, 1, false);
         read_grids(file, p);
     } else if (p->scheme == GS_ONE_WHOLE) {
@@ -74,7 +74,7 @@ static void read_processor(gs_projector *projector, gs_settings *s) {
         p->most_pixels = gs_count(s, "image_max_pixels", GS_MAX_PIXELS, 4096 * token_pixels);
     } else if (p->scheme == GS_TILES) {
         p->merge = gs_count(s, "projector.scale_factor", 16, GS_REQUIRED);
-        p->longest_edge = gs_count(s, "preproc_image_size", 4 * LARGEST_SIDE, 4 * p->side);
+        p->longest_edge = gs_count(s, "preproc_image_size", 4 * GS_MAX_VIEW_SIDE, 4 * p->side);
         p->most_tiles = gs_gguf_integer(file, "clip.ggsmith.splits", 0, 1, true) ? GS_MAX_TILES : 1;
         if (p->side / p->patch % p->merge)
             gs_gguf_fail(file, "%d patches cannot be merged by %d." GS_REMEDY_DAMAGED, p->side / p->patch, p->merge);

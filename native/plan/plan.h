@@ -2,9 +2,9 @@
 #pragma once
 
 #include "format/blocks.h"
+#include "ggsmith.h"
 
-enum { GS_MAX_BATCH = 512, GS_MAX_BUFFERS = 12, GS_MAX_PARTS = 3, GS_MAX_HEAD_SIZE = 512, GS_POSITION_AXES = 3 };
-enum { GS_MAX_EXPERTS = 1024 };
+enum { GS_MAX_BATCH = 512, GS_MAX_BUFFERS = 12, GS_MAX_MATRICES = 3, GS_POSITION_AXES = 3 };
 
 typedef struct {
     gs_type type;
@@ -58,7 +58,7 @@ typedef struct {
     float epsilon;    /* of a norm, also of those in RoPE */
     union {
         struct {
-            gs_matrix parts[GS_MAX_PARTS]; /* of experts: the first one's, which the others follow */
+            gs_matrix parts[GS_MAX_MATRICES]; /* of experts: the first one's, which the others follow */
             int part_count;
             gs_activation activation;
             float scale;

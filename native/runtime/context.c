@@ -7,15 +7,15 @@
 
 #include "base/error.h"
 
-enum { MAX_SEQUENCES = 256, LONGEST_DEFAULT_CONTEXT = 32768 };
+enum { LONGEST_DEFAULT_CONTEXT = 32768 };
 
 struct gs_context {
     const gs_model *model;
     gs_context_options options;
-    int32_t used[MAX_SEQUENCES];
-    bool is_long[MAX_SEQUENCES]; /* which of LongRoPE's frequencies the cache was made with */
-    gs_input *history;           /* [sequence][length], only for LongRoPE */
-    int32_t *next_positions;     /* [sequence][length] after each token, only for M-RoPE */
+    int32_t used[GS_MAX_SEQUENCES];
+    bool is_long[GS_MAX_SEQUENCES]; /* which of LongRoPE's frequencies the cache was made with */
+    gs_input *history;              /* [sequence][length], only for LongRoPE */
+    int32_t *next_positions;        /* [sequence][length] after each token, only for M-RoPE */
     gs_batch batch;
     gs_team *team;
     gs_runner runner;
@@ -36,7 +36,7 @@ static bool settle_options(gs_context_options *options, const gs_context_options
     if (!options->length) options->length = GS_MIN(model->trained_context, LONGEST_DEFAULT_CONTEXT);
     if (!options->threads) options->threads = gs_default_threads();
     return in_range("the context length", options->length, 1, model->longest_context) &&
-           in_range("the number of sequences", options->sequences, 1, MAX_SEQUENCES) &&
+           in_range("the number of sequences", options->sequences, 1, GS_MAX_SEQUENCES) &&
            in_range("the number of threads", options->threads, 1, GS_MAX_THREADS);
 }
 
@@ -126,7 +126,7 @@ static bool check_inputs(const gs_context *context, const gs_input *inputs, size
 }
 
 bool gs_check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits) {
-    return check_inputs(context, inputs, count, logits, (size_t[MAX_SEQUENCES]){0});
+    return check_inputs(context, inputs, count, logits, (size_t[GS_MAX_SEQUENCES]){0});
 }
 
 bool gs_are_finite(const float *values, size_t count) {
@@ -193,9 +193,9 @@ static bool choose_frequencies(gs_context *context, int32_t sequence, size_t add
 bool gs_eval_pictured(gs_context *context, const gs_input *inputs, const gs_pictured *pictured, size_t count,
                       float *logits) {
     if (!count) return true;
-    size_t added[MAX_SEQUENCES] = {0};
+    size_t added[GS_MAX_SEQUENCES] = {0};
     if (!check_inputs(context, inputs, count, logits, added)) return false;
-    int32_t before[MAX_SEQUENCES];
+    int32_t before[GS_MAX_SEQUENCES];
     memcpy(before, context->used, sizeof before);
     bool done = true;
     for (int32_t i = 0; done && context->history && i < context->options.sequences; i++)

@@ -3,7 +3,7 @@
 
 #include "runtime/devices.h"
 
-enum { GS_MAX_ARRAYS = 2 * GS_MAX_PARTS };
+enum { GS_MAX_ARRAYS = 2 * GS_MAX_MATRICES };
 
 /* Something that a step reads, and the step's field that points to it. */
 typedef struct {

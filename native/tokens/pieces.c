@@ -5,7 +5,7 @@
 /* Values of tokenizer.ggml.token_type. */
 enum { KIND_NORMAL = 1, KIND_UNKNOWN, KIND_CONTROL, KIND_USER_DEFINED, KIND_UNUSED };
 
-enum { MAX_MERGES = 1 << 22, LONGEST_MERGE = 4096 };
+enum { MAX_MERGES = 1 << 22 };
 
 /* Byte-level BPE spells a byte as itself if it is visible in Latin-1, and the 68 others as U+0100 and on. */
 static int byte_spelled_by(int32_t character) {
@@ -95,7 +95,7 @@ static void find_byte_tokens(gs_vocab *vocab, gs_gguf *file) {
 }
 
 static int32_t find_spelled(const gs_vocab *vocab, gs_text spelling) {
-    char buffer[LONGEST_MERGE];
+    char buffer[GS_MAX_MERGE_BYTES];
     const gs_text key = key_of(vocab, spelling, buffer);
     return key.bytes ? gs_find_token(&vocab->pieces, key) : GS_NO_TOKEN;
 }
@@ -103,9 +103,9 @@ static int32_t find_spelled(const gs_vocab *vocab, gs_text spelling) {
 /* A merge is "left right". Its spellings hold no spaces. */
 static bool add_merge(gs_vocab *vocab, gs_text text, uint32_t rank) {
     const char *space = memchr(text.bytes, ' ', text.length);
-    if (!space || text.length > LONGEST_MERGE) return false;
+    if (!space || text.length > GS_MAX_MERGE_BYTES) return false;
     gs_text left = {text.bytes, space - text.bytes}, right = {space + 1, text.length - left.length - 1};
-    char joined[LONGEST_MERGE];
+    char joined[GS_MAX_MERGE_BYTES];
     memcpy(joined, left.bytes, left.length);
     memcpy(joined + left.length, right.bytes, right.length);
     gs_merge merge = {find_spelled(vocab, left), find_spelled(vocab, right), rank,

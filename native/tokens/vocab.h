@@ -2,10 +2,11 @@
 #pragma once
 
 #include "format/gguf.h"
+#include "ggsmith.h"
 #include "tokens/splitter.h"
 #include "tokens/tables.h"
 
-enum { GS_MAX_VOCAB = 1 << 22, GS_LONGEST_ADDED_TOKEN = 255 };
+enum { GS_LONGEST_ADDED_TOKEN = 255 };
 
 #define GS_SPACE_MARK "\xe2\x96\x81" /* U+2581, SentencePiece's spelling of a space */
 
