@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cpu/dense.h"
+#include "cpu/steps.h"
 
 enum { PAGE = 64, KEYS = 0, VALUES = 1 };
 

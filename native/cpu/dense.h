@@ -3,7 +3,7 @@
 
 #include "cpu/decode.h"
 #include "cpu/simd/tile.h"
-#include "cpu/steps.h"
+#include "cpu/variant.h"
 
 enum { DENSE_COLUMNS = 2 * TILE_LANES };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/threads.h"
+#include "cpu/quantize.h"
 #include "plan/plan.h"
 
 /* The memory of one context. The kernels decide the layout of the cache and the scratch areas. */
@@ -22,14 +23,6 @@ static inline float *gs_frame_row(const gs_frame *frame, int buffer, int row) {
 
 /* Every worker of the team calls it, and a barrier follows. No result depends on the number of workers. */
 typedef void gs_kernel(const gs_step *step, const gs_frame *frame, gs_worker *worker);
-
-typedef enum { GS_ENCODED, GS_NOT_FINITE, GS_TOO_LARGE } gs_encoding;
-
-/* Of each column of a row. NULL values count all alike. */
-typedef struct {
-    const float *values;
-    size_t count;
-} gs_importance;
 
 /* The one symbol that a variant's library exports, as gs_kernels_<variant>. */
 typedef struct {

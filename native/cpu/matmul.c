@@ -1,6 +1,7 @@
 /* The matmul and gated steps: shares the rows out, and finishes each product with its bias, activation, gate or
  * residual. */
 #include "cpu/product.h"
+#include "cpu/steps.h"
 
 enum { TOKENS_AHEAD = 4 }; /* of the output, whose rows lie too far apart for the CPU's own prefetcher */
 

@@ -8,7 +8,8 @@
 
 #include "cpu/decode.h"
 #include "cpu/simd/tile.h"
-#include "cpu/steps.h"
+#include "cpu/variant.h"
+#include "format/matrix.h"
 
 enum {
     PANEL_ROWS = 64,          /* the most weight rows in one call */

@@ -2,10 +2,11 @@
  *
  * A lane holds a whole block, so the search reads like scalar code and never mixes lanes. With no fused multiply-add
  * and no fast math either, every variant rounds alike and writes the same bytes. */
+#include "cpu/quantize.h"
+
 #include <float.h>
 
 #include "cpu/decode.h"
-#include "cpu/steps.h"
 
 /* Values that share a scale, and the range of their codes less the type's zero. */
 typedef struct {

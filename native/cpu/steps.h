@@ -2,11 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-
-/* A static library holds every variant, so each global name ends in the variant's, which the build defines. */
-#define JOIN(name, variant) name##_##variant
-#define JOIN_EXPANDED(name, variant) JOIN(name, variant)
-#define PER_VARIANT(name) JOIN_EXPANDED(name, GS_VARIANT)
+#include "cpu/variant.h"
 
 #define gs_gather PER_VARIANT(gs_gather)
 #define gs_angles PER_VARIANT(gs_angles)
@@ -22,7 +18,6 @@
 #define gs_measure_experts PER_VARIANT(gs_measure_experts)
 #define gs_measure_matmul PER_VARIANT(gs_measure_matmul)
 #define gs_measure_attention PER_VARIANT(gs_measure_attention)
-#define gs_encode PER_VARIANT(gs_encode)
 
 gs_kernel gs_gather, gs_angles, gs_norm, gs_select, gs_matmul, gs_rope, gs_attend, gs_route, gs_experts;
 
@@ -35,9 +30,6 @@ void gs_multiply(const gs_step *step, const gs_frame *frame, gs_worker *worker, 
 void gs_measure_matmul(gs_frame *frame);
 void gs_measure_attention(gs_frame *frame);
 void gs_measure_experts(gs_frame *frame); /* last: it takes the end of the shared scratch area */
-
-gs_encoding gs_encode(gs_type source_type, const void *source, size_t count, gs_type target_type, void *target,
-                      gs_importance importance);
 
 static inline void *gs_own_scratch(const gs_frame *frame, const gs_worker *worker) {
     return frame->worker_scratch + worker->index * frame->worker_bytes;

@@ -1,19 +1,10 @@
 /* A model as back ends see it: a flat list of fused steps over a few buffers of floats, one row per token. */
 #pragma once
 
-#include "format/blocks.h"
+#include "format/matrix.h"
 #include "ggsmith.h"
 
 enum { GS_MAX_BATCH = 512, GS_MAX_BUFFERS = 12, GS_MAX_MATRICES = 3, GS_POSITION_AXES = 3 };
-
-typedef struct {
-    gs_type type;
-    int rows, columns;
-    const uint8_t *data; /* as in the file, row after row */
-    const float *bias;   /* [rows], or NULL */
-} gs_matrix;
-
-GS_ANYWHERE size_t gs_row_bytes(const gs_matrix *matrix) { return gs_bytes_of(matrix->type, matrix->columns); }
 
 typedef enum {
     GS_STEP_GATHER,    /* out = scale * the row of parts[0] that the token or its position names, or a given row */
