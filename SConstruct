@@ -5,9 +5,9 @@ import sys
 
 from SCons.Script import ARGUMENTS, COMMAND_LINE_TARGETS, Default, GetOption, SetOption
 
-from tools.build import checks, engine, models, options, usage
-from tools.build.project import Project
-from tools.release import package, rules
+from tools.engine import checks, engine, models, options, usage
+from tools.engine.project import Project
+from tools.engine.release import package, rules
 
 TARGETS = {
     "engine": "the libraries, ggsmith-run, ggsmith-bench and compile_commands.json (the default)",

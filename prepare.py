@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Stages sources with their patches, and reviews a new pin. See `python prepare.py --help`."""
 
-from tools.patching.cli import main
+from tools.ggsmith._toolchain.patching.cli import main
 
 if __name__ == "__main__":
     main()

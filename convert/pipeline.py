@@ -1,27 +1,27 @@
 """A conversion: first everything is checked and placed, and then the files are filled."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from gguf import GGML_QUANT_VERSION
 
 from .._errors import Error, naming_files
 from .._names import projector_beside
-from .checkpoint import Checkpoint
-from .cluster import cluster_workers
-from .encoding import fill, own_threads
-from .mixes import MIXES, Mix, check_type_name
+from .checkpoint.source import Folder
+from .checkpoint.tensor import BF16
+from .gguf.writer import Layout, Metadata, entries_of, entry, lay_out
 from .options import FilePath, Options, Progress
 from .output import check_output, whole_files
-from .recipe import Recipe
-from .source import Folder
+from .quantize.cluster import cluster_workers
+from .quantize.encoding import fill, own_threads
+from .quantize.mixes import MIXES, Mix, check_type_name
+from .quantize.recipe import Recipe
+from .source_model import Checkpoint
 from .tokens.listing import with_model_name
-from .vision.projector import PROJECTOR_TYPES, type_of
-from .weights.tensor import BF16
-from .writer import Layout, Metadata, entries_of, entry, lay_out
+from .towers.projector import PROJECTOR_TYPES, type_of
 
 
 @dataclass(frozen=True)
@@ -119,30 +119,15 @@ def plan(source: Folder, request: Request) -> Conversion:
     return Conversion(checkpoint, text, projector, options, checkpoint.files_used, force)
 
 
-def _verified(conversion: Conversion, partials: list[Path], threads: int | None) -> dict[str, Any]:
-    from .._verify.report import compare
-
-    assert conversion.checkpoint
-    report = compare(
-        conversion.checkpoint, partials[0], partials[-1] if conversion.projector else None, threads=threads
-    )
-    if report["faults"]:
-        raise Error(f"{conversion.output} was not written, since it fails verification: {report['faults'][0]}.")
-    return report
-
-
 @naming_files()
 def write(
-    conversion: Conversion, threads: int | None = None, progress: Progress = lambda *_: None, verify: bool = False
-) -> dict[str, Any] | None:
-    """With `verify`, gives the report, and files that fail never get their names."""
+    conversion: Conversion,
+    threads: int | None = None,
+    progress: Progress = lambda *_: None,
+    check: Callable[[list[Path]], None] | None = None,
+) -> None:
+    """`check` is given the filled files under their temporary names. If it raises, they never get their own."""
     text, options, done = conversion.text, conversion.options, 0
-    if verify:
-        from .._verify.report import check_ready
-
-        if not (text and conversion.checkpoint):
-            raise Error("a projector is verified along with its text model. Leave out --mmproj or --verify.")
-        check_ready(conversion.checkpoint)
     total = sum(placed.tensor.size for layout in conversion.layouts.values() for placed in layout.tensors)
 
     def advance(weights: int) -> None:
@@ -161,4 +146,5 @@ def write(
         files = stack.enter_context(whole_files({path: each.size for path, each in layouts.items()}, conversion.force))
         for file, layout in zip(files, layouts.values(), strict=True):
             fill(file, layout, workers, importances, advance)
-        return _verified(conversion, [Path(file.name) for file in files], threads) if verify else None
+        if check:
+            check([Path(file.name) for file in files])

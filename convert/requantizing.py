@@ -8,13 +8,13 @@ from pathlib import Path
 from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION
 
 from .._errors import Error, naming_files
-from .edit import edited_entries
-from .gguf_file import GgufFile, is_models_key
-from .mixes import MIXES, check_type_name
+from .gguf.edit import edited_entries
+from .gguf.reader import GgufFile, is_models_key
+from .gguf.writer import entry
 from .options import Options
 from .pipeline import Conversion
-from .recipe import Recipe
-from .writer import entry
+from .quantize.mixes import MIXES, check_type_name
+from .quantize.recipe import Recipe
 
 
 @naming_files()

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from .. import _native
+from .._binding import native as _native
 from .._errors import Error
-from .._model import Model
-from .source import read_text
+from .._generate.model import Model
+from .checkpoint.source import read_text
 
 CHUNK_LENGTH = 512
 

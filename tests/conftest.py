@@ -83,7 +83,7 @@ def release(builds, tmp_path_factory):
         (archive,) = DIST.glob(f"ggsmith-*-{target}.*")
         shutil.unpack_archive(archive, folder := tmp_path_factory.mktemp("unpacked"))
         (top,) = folder.iterdir()
-        return top.rename(tmp_path_factory.mktemp("elsewhere") / "moved")
+        return top.rename(tmp_path_factory.mktemp("other_folder") / "moved")
 
     return unpacked
 
@@ -138,7 +138,7 @@ def family(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def seeing(tmp_path_factory):
+def vision_model(tmp_path_factory):
     """A tiny vision model of a kind: its checkpoint, its judge, and its two files in F16."""
 
     @functools.cache

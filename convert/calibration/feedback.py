@@ -5,10 +5,10 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from ... import _native
-from ..encoding import quantized
-from ..importance import relative
-from ..weights.tensor import Array
+from ..._binding import native as _native
+from ..checkpoint.tensor import Array
+from ..quantize.encoding import quantized
+from ..quantize.importance import relative
 from .network import Values
 
 # Correlations that are measured on few tokens, or on another kind of text, hold only in part. So each input's own

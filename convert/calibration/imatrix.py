@@ -4,16 +4,16 @@ from pathlib import Path
 
 import torch
 
+from ..._binding.native import whole
 from ..._errors import naming_files
-from ..._model import Model
-from ..._native import whole
-from ..encoding import write_file
-from ..importance import MODEL_KEY, fingerprint, imatrix_layout
-from ..mixes import is_matrix
+from ..._generate.model import Model
+from ..gguf.writer import Metadata
 from ..options import Progress
 from ..output import check_output
+from ..quantize.encoding import write_file
+from ..quantize.importance import MODEL_KEY, fingerprint, imatrix_layout
+from ..quantize.mixes import is_matrix
 from ..texts import chunk_length, chunks_of
-from ..writer import Metadata
 from .network import Network, Part, Values, part_of
 from .stages import FEWEST_TOKENS, torch_threads
 

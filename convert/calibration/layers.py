@@ -11,9 +11,9 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from ..._errors import Error
-from ..encoding import quantized
+from ..gguf.writer import bytes_of
 from ..options import Progress
-from ..writer import bytes_of
+from ..quantize.encoding import quantized
 from .feedback import DOUBT, FLOOR, Curvature, raised
 from .network import Network, Part, State, Step, Values, part_of
 

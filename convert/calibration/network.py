@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch.nn import functional
 
-from ... import _native
-from ..._model import Model
-from ..gguf_file import GgufFile
+from ..._binding import native as _native
+from ..._generate.model import Model
+from ..gguf.reader import GgufFile
 
 Step = dict[str, Any]  # as in gs_describe_plan
 Values: TypeAlias = torch.Tensor

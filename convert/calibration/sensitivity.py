@@ -12,10 +12,10 @@ import gguf
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from ..encoding import quantized
-from ..importance import relative
-from ..mixes import FLOATS
 from ..options import Progress
+from ..quantize.encoding import quantized
+from ..quantize.importance import relative
+from ..quantize.mixes import FLOATS
 from .feedback import Curvature
 from .network import IDS, Multiply, Network, Part, State, Values, part_of
 

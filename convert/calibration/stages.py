@@ -11,16 +11,16 @@ from pathlib import Path
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from ... import _native
+from ..._binding import native as _native
 from ..._errors import Error
-from ..._model import Model
-from ..._sampling import Sampler, Sampling
-from ..encoding import write_file
-from ..gguf_file import Encoded
+from ..._generate.model import Model
+from ..._generate.sampling import Sampler, Sampling
+from ..checkpoint.tensor import F32
+from ..gguf.reader import Encoded
 from ..options import Progress
-from ..recipe import Recipe
+from ..quantize.encoding import write_file
+from ..quantize.recipe import Recipe
 from ..texts import chunk_length, chunks_of
-from ..weights.tensor import F32
 from .layers import blocks_path, quantize_layers
 from .network import Network
 from .sensitivity import best_types, measure_costs

@@ -7,8 +7,8 @@ from dataclasses import replace
 from gguf import TokenType
 
 from ..._errors import Error
-from ..source import REMEDY_DAMAGED
-from ..writer import Metadata
+from ..checkpoint.source import REMEDY_DAMAGED
+from ..gguf.writer import Metadata
 from .tokenizer import SPACE_MARK, Added, Tokenizer
 
 LONGEST_ADDED_TOKEN = 255  # the engine's limit, in bytes

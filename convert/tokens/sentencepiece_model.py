@@ -5,8 +5,8 @@ from pathlib import Path
 from gguf import TokenType
 
 from ..._errors import Error
-from ..config import Config
-from ..source import REMEDY_DAMAGED, checked_path
+from ..checkpoint.config import Config
+from ..checkpoint.source import REMEDY_DAMAGED, checked_path
 from .tokenizer import Added, Tokenizer
 
 _REMEDY = "Use a model with SentencePiece BPE, byte fallback and no normalizing, as Llama 2 and Gemma have."

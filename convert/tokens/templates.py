@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from ..config import optional_config
-from ..source import Folder, expecting_layout, read_text
-from ..writer import Metadata
+from ..checkpoint.config import optional_config
+from ..checkpoint.source import Folder, expecting_layout, read_text
+from ..gguf.writer import Metadata
 
 
 def _in_json(source: Folder, name: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 from gguf import TokenType
 
 from ..._errors import Error
-from ..source import REMEDY_DAMAGED
+from ..checkpoint.source import REMEDY_DAMAGED
 
 SPACE_MARK = "▁"
 

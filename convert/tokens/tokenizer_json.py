@@ -6,8 +6,8 @@ from typing import Any
 from gguf import TokenType
 
 from ..._errors import Error
-from ..config import Config
-from ..source import REMEDY_DAMAGED, expecting_layout, read_json, read_text
+from ..checkpoint.config import Config
+from ..checkpoint.source import REMEDY_DAMAGED, expecting_layout, read_json, read_text
 from .splitters import QWEN2, splitter_name
 from .tokenizer import SPACE_MARK, Tokenizer
 

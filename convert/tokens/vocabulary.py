@@ -4,10 +4,10 @@ import logging
 from typing import Any
 
 from ..._errors import Error
-from ..config import Config, optional_config
-from ..source import Folder, expecting_layout
-from ..text.decoder import Decoder
-from ..writer import Metadata
+from ..checkpoint.config import Config, optional_config
+from ..checkpoint.source import Folder, expecting_layout
+from ..families.decoder import Decoder
+from ..gguf.writer import Metadata
 from .listing import check_ids, describe_tokens
 from .sentencepiece_model import read_sentencepiece
 from .templates import describe_templates, find_templates

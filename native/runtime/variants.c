@@ -12,7 +12,7 @@
 #include "ggsmith.h"
 #include "runtime/devices.h"
 #include "runtime/processor.h"
-#include "variant_table.h" /* written by tools/build/variants.py */
+#include "variant_table.h" /* written by tools/ggsmith/_toolchain/variants.py */
 
 typedef struct {
     const char *name, *library, *symbol;

@@ -5,7 +5,7 @@ import os
 import sys
 
 import ggsmith
-from ggsmith import _native
+from ggsmith._binding import native as _native
 
 from .commands import CHECKOUT, find_tool
 
@@ -39,7 +39,7 @@ def logits_of(file, ids, **placement):
         return [model.eval(part) for part in parts]
 
 
-def seen_in(text, mmproj, images, **placement):
+def image_outputs(text, mmproj, images, **placement):
     """The first picture's tokens, and the logits of a prompt with all of them and of one more token."""
     with ggsmith.Model(text, mmproj=mmproj, context=1024, **placement) as model:
         prompt = model.prompt("one " + "<__media__> more" * len(images), images)
@@ -65,5 +65,5 @@ def message_after_a_fork(file, device):
 
 def ggsmith_in(tree):
     """The words that run the command with that engine."""
-    choice = f"import pathlib, ggsmith._native as n; n.engine_folder = lambda: pathlib.Path({str(tree)!r})"
-    return sys.executable, "-c", f"{choice}; from ggsmith._cli import main; main()"
+    choice = f"import pathlib, ggsmith._binding.native as n; n.engine_folder = lambda: pathlib.Path({str(tree)!r})"
+    return sys.executable, "-c", f"{choice}; from ggsmith._cli.main import main; main()"

@@ -77,7 +77,7 @@ def assert_both_engines_match(folder, file, text=PROSE * 2):
 
 
 @contextlib.contextmanager
-def stock_seeing(text, mmproj):
+def stock_vision_model(text, mmproj):
     """Gives a function from a prompt and pictures to the next token's log probabilities, in stock llama.cpp."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         address = f"{folder}/server.sock"

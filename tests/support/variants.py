@@ -1,6 +1,6 @@
 """Which variants the tests run in which way."""
 
-from tools.audit import cpus
+from ggsmith._toolchain import cpus
 
 X86 = cpus.libraries(cpus.X86)
 ARM = cpus.libraries(cpus.ARM)

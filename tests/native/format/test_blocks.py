@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from ggsmith._convert.mixes import FLOATS, QUANTIZED
+from ggsmith._convert.quantize.mixes import FLOATS, QUANTIZED
 from tests.support.commands import output_of
 
 

@@ -37,9 +37,9 @@ def test_mutated_files_are_refused_or_run_under_the_sanitizers(
 
 
 @pytest.mark.parametrize("kind", ["llava-1.6-clip", "qwen2.5-vl", "smolvlm", "minicpm"])
-def test_mutated_projectors_are_refused_or_run_under_the_sanitizers(sanitized_build, seeing, kind, tmp_path):
-    small = rewrite(seeing(kind).mmproj, tmp_path / "p.gguf", {"clip.vision.image_size": 56})
-    assert_mutants_are_survived(sanitized_build, small, 1, 250, seeing(kind).text)
+def test_mutated_projectors_are_refused_or_run_under_the_sanitizers(sanitized_build, vision_model, kind, tmp_path):
+    small = rewrite(vision_model(kind).mmproj, tmp_path / "p.gguf", {"clip.vision.image_size": 56})
+    assert_mutants_are_survived(sanitized_build, small, 1, 250, vision_model(kind).text)
 
 
 def test_inspect_agrees_with_the_gguf_library(tmp_path):

@@ -21,7 +21,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.files import metadata_of
 from tests.support.judges import source_ids, stock_ids
-from tools.build import unicode_tables
+from tools.engine import unicode_tables
 
 FRAGMENTS = [
     *" \t\n\r\x0b\x85\xa0\u2003\u2028\u3000\u200b\ufeff\0\x04\x1c\x7f\xad",

@@ -22,15 +22,15 @@ AS_THE_CPU = 2e-3
 
 
 @pytest.fixture(scope="module")
-def elsewhere(gpu_build):
+def other_folder(gpu_build):
     """Calls a function in a process that has the engine with back ends."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), gpus.use_engine, [gpu_build]) as pool:
         yield lambda function, *arguments, **options: pool.submit(function, *arguments, **options).result()
 
 
 @pytest.fixture
-def logits_of(elsewhere):
-    return lambda *arguments, **placement: np.concatenate(elsewhere(gpus.logits_of, *arguments, **placement))
+def logits_of(other_folder):
+    return lambda *arguments, **placement: np.concatenate(other_folder(gpus.logits_of, *arguments, **placement))
 
 
 @pytest.fixture
@@ -94,27 +94,28 @@ def test_experts_split_in_any_way_match_the_cpu(assert_as_the_cpu, family, devic
 
 
 @pytest.mark.parametrize("kind", ["qwen2.5-vl", "llava-clip", "smolvlm", "minicpm"])
-def test_pictures_match_the_cpu(elsewhere, seeing, kind, device):
-    given = seeing(kind).text, seeing(kind).mmproj, [picture(170, 120), picture(30, 50)]
-    want = elsewhere(gpus.seen_in, *given, device="CPU")
+def test_pictures_match_the_cpu(other_folder, vision_model, kind, device):
+    given = vision_model(kind).text, vision_model(kind).mmproj, [picture(170, 120), picture(30, 50)]
+    want = other_folder(gpus.image_outputs, *given, device="CPU")
     split = [(-1, r"v\.blk\.1\.|token_embd|ln2=CPU"), (0, r"^(mm|resampler)\.={0};attn_out={0}")]
     for placement in placements(device, split)[:: 1 if kind == "qwen2.5-vl" else 3]:
-        embeddings, logits = elsewhere(gpus.seen_in, *given, **placement)
+        embeddings, logits = other_folder(gpus.image_outputs, *given, **placement)
         assert 0 < embedding_error(embeddings, want[0]) < 1e-4, placement
         assert logit_error(np.concatenate(logits), np.concatenate(want[1])) < AS_THE_CPU, placement
 
 
-def test_a_view_of_several_batches_matches_the_cpu(elsewhere, seeing, device, tmp_path):
-    files = seeing("qwen2.5-vl")
+def test_a_view_of_several_batches_matches_the_cpu(other_folder, vision_model, device, tmp_path):
+    files = vision_model("qwen2.5-vl")
     rewrite(files.mmproj, large := tmp_path / "large.gguf", {"clip.vision.image_max_pixels": 200_000})
     want, got = (
-        elsewhere(gpus.seen_in, files.text, large, [picture(400, 360)], device=name)[0] for name in ("CPU", device)
+        other_folder(gpus.image_outputs, files.text, large, [picture(400, 360)], device=name)[0]
+        for name in ("CPU", device)
     )
     assert 4 * len(want) > 512 and 0 < embedding_error(got, want) < 1e-4
 
 
-def test_sequences_share_a_batch_on_the_device(gpu_build, seeing, device):
-    files = seeing("qwen2.5-vl")
+def test_sequences_share_a_batch_on_the_device(gpu_build, vision_model, device):
+    files = vision_model("qwen2.5-vl")
     assert output_of(gpu_build / "tests/check-api", files.text, files.mmproj, device) == "ok\n"
 
 
@@ -123,8 +124,8 @@ def test_smollm2_answers(gpu_build, smol_as, device):
     assert output_of(*ggsmith_in(gpu_build), "run", *flags, "--device", device) == "The capital of France is Paris.\n"
 
 
-def test_info_lists_the_device(elsewhere, gpu_build, device):
-    (facts,) = (each for each in elsewhere(ggsmith.info)["devices"] if each["name"] == device)
+def test_info_lists_the_device(other_folder, gpu_build, device):
+    (facts,) = (each for each in other_folder(ggsmith.info)["devices"] if each["name"] == device)
     assert facts["memory"] > 1e9 and facts["description"] in output_of(*ggsmith_in(gpu_build), "info")
 
 
@@ -143,5 +144,5 @@ def test_a_cache_too_large_for_the_device_is_refused_with_the_numbers(gpu_build,
     assert_refused(run(gpu_build / "bin/ggsmith-run", *flags), device, "too little free memory", "386", "-c", "-ngl")
 
 
-def test_a_forked_process_is_told_why_it_has_no_device(elsewhere, tiny_as, device):
-    assert "after a fork" in elsewhere(gpus.message_after_a_fork, tiny_as("f16"), device)
+def test_a_forked_process_is_told_why_it_has_no_device(other_folder, tiny_as, device):
+    assert "after a fork" in other_folder(gpus.message_after_a_fork, tiny_as("f16"), device)

@@ -7,8 +7,9 @@ import pytest
 import torch
 import transformers
 
-from ggsmith import Sampling, _native
-from ggsmith._sampling import native_options
+from ggsmith import Sampling
+from ggsmith._binding import native as _native
+from ggsmith._generate.sampling import native_options
 
 LOGITS = np.random.default_rng(4).normal(0, 1.5, 24).astype(np.float32)
 HISTORY = np.array([LOGITS.argmax(), LOGITS.argmin(), *LOGITS.argsort()[[-2, -2, 5]]], np.int32)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import ggsmith
+from ggsmith._toolchain import cpus
 from tests.support.commands import GGSMITH, assert_refused, emulator, output_of, run
 from tests.support.variants import ON_HARDWARE, X86
-from tools.audit import cpus
 
 
 def bench(tree, file, *prefix, forced=""):

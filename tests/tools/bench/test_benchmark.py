@@ -99,8 +99,8 @@ def test_the_large_checkpoint_has_ten_times_the_weights():
     assert "| Large, peak RSS, MB |" in report
 
 
-def test_image_encoding_is_timed_on_the_same_tokens(seeing, capsys):
-    images.main(["--model", str(seeing("smolvlm").folder), "--rounds", "1", "--threads", "1"])
+def test_image_encoding_is_timed_on_the_same_tokens(vision_model, capsys):
+    images.main(["--model", str(vision_model("smolvlm").folder), "--rounds", "1", "--threads", "1"])
     rows = (row.split("|") for row in capsys.readouterr().out.splitlines()[2:])
     figures = {cells[1].strip(): float(cells[2]) for cells in rows}
     ratio = min(figures[f"transformers {dtype}, s"] for dtype in ("float32", "bfloat16")) / figures["ggsmith f16, s"]

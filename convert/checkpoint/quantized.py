@@ -1,0 +1,203 @@
+"""Turns a quantized checkpoint's packed weights and their scales back into floats."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ..._errors import Error
+from .config import Config
+from .dtypes import FP8
+from .source import REMEDY_DAMAGED, expecting_layout, whole_numbers
+from .tensor import F32, Array, Stored, Tensor, Weights, in_groups
+
+_REMEDY = "Use the original checkpoint, or one in FP8, GPTQ, AWQ (GEMM) or bitsandbytes' 4 bits."
+_ACTIVATION_SCALES = re.compile(r"\.(input_scale|input_scale_ub|activation_scale|output_scale|[qkv]_scale|kv_scale)$")
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight neighbouring rows, in their 32-bit word
+
+
+class _Module:
+    """Takes one linear layer's tensors out of the checkpoint's."""
+
+    def __init__(self, weights: Weights, packed: Tensor) -> None:
+        self._weights, self._packed, self.name = weights, packed, packed.name.rpartition(".")[0]
+
+    def has(self, part: str) -> bool:
+        return f"{self.name}.{part}" in self._weights
+
+    def take(self, part: str) -> Stored:
+        if not isinstance(tensor := self._weights.pop(f"{self.name}.{part}", None), Stored):
+            raise Error(f"{self._packed.origin} is quantized, but {self.name}.{part} is missing. {REMEDY_DAMAGED}")
+        return tensor
+
+    def require(self, fits: object) -> None:
+        if not fits:
+            raise Error(f"{self._packed.origin} does not fit its scales or quantization_config. {REMEDY_DAMAGED}")
+
+
+def _unpack(words: Array, bits: int) -> Array:
+    """Each row is a stream of values, lowest bit first. Eight of them fill `bits` bytes."""
+    octets = np.zeros((len(words), words.shape[1] * 4 // bits, 8), np.uint8)
+    octets[..., :bits] = np.ascontiguousarray(words).view(np.uint8).reshape(len(words), -1, bits)
+    values = (octets.view("<u8") >> np.arange(0, 8 * bits, bits, dtype=np.uint64)).astype(np.uint8)
+    return np.asarray(values & (1 << bits) - 1).reshape(len(words), -1)
+
+
+def _unpack_down(words: Stored, bits: int, first: int, count: int) -> Array:
+    """Some rows of a matrix that is stored transposed, and packed across its rows."""
+    return _unpack(words.transposed().read(first * bits // 32, count * bits // 32).T, bits).T
+
+
+def _grouping(module: _Module, settings: Config, columns: int, groups: int) -> Callable[[], Array]:
+    """Gives a reader of each column's group."""
+    if not module.has("g_idx"):
+        size = settings.get("group_size", 128)
+        size = size if type(size) is int and size > 0 and -(-columns // size) == groups else columns // groups
+        module.require(size and -(-columns // size) == groups)
+        return lambda: np.arange(columns) // size
+    stored = module.take("g_idx")
+    module.require(stored.shape == (columns,) and stored.dtype.kind == "i")
+
+    def read() -> Array:
+        indices = stored.read(0, columns).ravel()
+        module.require(indices.min() >= 0 and indices.max() < groups)
+        return indices
+
+    return read
+
+
+def _integers(module: _Module, settings: Config) -> Tensor:
+    """GPTQ and AWQ: (value - zero) * scale, with a zero and a scale for each row in each group of columns.
+
+    All three are stored transposed. GPTQ packs values along a row and AWQ across rows, as both pack the zeros."""
+    packed, zeros, scales = map(module.take, ("qweight", "qzeros", "scales"))
+    module.require(all(len(each.shape) == 2 and each.size for each in (packed, zeros, scales)))
+    is_awq, (groups, rows) = settings.get("quant_method").lower() == "awq", scales.shape
+    bits = zeros.row_size * 32 // rows  # it may differ from layer to layer
+    module.require(bits in ((4,) if is_awq else (2, 3, 4, 8)) and zeros.size * 32 == groups * rows * bits)
+    columns = packed.rows if is_awq else packed.rows * 32 // bits
+    module.require(packed.size * 32 == rows * columns * bits and packed.dtype == zeros.dtype == np.int32)
+    module.require(zeros.rows == groups and packed.row_size == (zeros.row_size if is_awq else rows))
+    grouping = _grouping(module, settings, columns, groups)
+    zero_offset = 1 if not is_awq and settings.get("checkpoint_format", settings.get("format")) != "gptq_v2" else 0
+
+    def read(first: int, count: int) -> Array:
+        zero = _unpack_down(zeros, bits, first, count) + np.uint8(zero_offset) & (1 << bits) - 1
+        if is_awq:
+            order = np.arange(count).reshape(-1, 8)[:, _AWQ_PLACES].ravel()
+            values, zero = _unpack_down(packed, bits, first, count)[order], zero[order]
+        else:
+            values = _unpack(packed.transposed().read(first, count), bits)
+        group = grouping()
+        return np.asarray((values.astype(F32) - zero[:, group]) * scales.transposed().floats(first, count)[:, group])
+
+    return packed.derive(in_groups(32, rows, read), F32, (rows, columns))
+
+
+def _spread(tensor: Tensor, block: int, first: int, count: int) -> Array:
+    """Some items of a vector in which each stored value stands `block` times."""
+    start, end = first // block, (first + count - 1) // block + 1
+    return tensor.read(start, end - start).ravel()[np.arange(first, first + count) // block - start]
+
+
+def _block_maxima(module: _Module, state: Config, blocks: int) -> Tensor:
+    """With double quantization, the maxima are themselves 8-bit codes in blocks."""
+    maxima = module.take("weight.absmax")
+    module.require(maxima.shape == (blocks,))
+    if not module.has("weight.nested_absmax"):
+        return maxima
+    outer, levels = module.take("weight.nested_absmax"), module.take("weight.nested_quant_map")
+    block, offset = state.count("nested_blocksize", 1 << 20), np.float32(state.fields["nested_offset"])
+    module.require(maxima.dtype == np.uint8 and levels.size == 256 and outer.shape == (-(-blocks // block),))
+
+    def read(first: int, count: int) -> Array:
+        codes = maxima.read(first, count).ravel()
+        return np.asarray(levels.floats().ravel()[codes] * _spread(outer, block, first, count) + offset)
+
+    return maxima.derive(read, F32)
+
+
+def _four_bit_codes(module: _Module, settings: Config) -> Tensor:
+    """bitsandbytes: level[code] * the block's maximum, over the flattened matrix, with the high nibble first."""
+    packed, levels = module.take("weight"), module.take("weight.quant_map")
+    kind = "fp4" if module.has("weight.quant_state.bitsandbytes__fp4") else "nf4"
+    stored_state = module.take(f"weight.quant_state.bitsandbytes__{kind}")
+    with expecting_layout(stored_state.origin):
+        state = Config(packed.path, json.loads(stored_state.read(0, stored_state.rows).tobytes()))
+        (rows, columns), block = whole_numbers(state.get("shape")), state.count("blocksize", 1 << 20)
+        maxima = _block_maxima(module, state, -(-rows * columns // block))
+    octets = replace(packed, dtype=np.dtype(np.uint8), shape=(packed.size * packed.dtype.itemsize,), strides=None)
+    module.require(levels.size == 16 and octets.size == (rows * columns + 1) // 2)
+
+    def read(first: int, count: int) -> Array:
+        pairs = octets.read(first * columns // 2, (count * columns + 1) // 2)
+        codes = np.hstack([pairs >> 4, pairs & 15]).ravel()[: count * columns]
+        return np.asarray(levels.floats().ravel()[codes] * _spread(maxima, block, first * columns, count * columns))
+
+    return packed.derive(in_groups(2, rows, read), F32, (rows, columns))
+
+
+def _scaled_floats(module: _Module, settings: Config) -> Tensor:
+    """FP8: one scale for the matrix, for each row, or for each block. Despite its name, `_inv` multiplies too."""
+    values = module.take("weight")
+    scales = module.take("weight_scale" if module.has("weight_scale") else "weight_scale_inv")
+    module.require(len(values.shape) == 2 and len(scales.shape) <= 2 and scales.size and scales.dtype.kind not in "iub")
+    grid = (scales.rows, scales.row_size)
+    evenly = [-(-length // count) for length, count in zip(values.shape, grid, strict=True)]
+    with expecting_layout(settings.path):
+        stated = [group["weights"].get("block_structure") for group in settings.get("config_groups", {}).values()]
+        choices = [whole_numbers(block) for block in (settings.get("weight_block_size"), *stated, evenly) if block]
+        fitting = [
+            b
+            for b in choices
+            if all(b) and tuple(-(-n // size) for n, size in zip(values.shape, b, strict=True)) == grid
+        ]
+    module.require(fitting)
+    height, width = fitting[0]
+
+    def read(first: int, count: int) -> Array:
+        by_row = scales.floats()[np.arange(first, first + count) // height]
+        return np.asarray(values.floats(first, count) * by_row.repeat(width, 1)[:, : values.row_size])
+
+    return values.derive(read, F32)
+
+
+def _insist(settings: Config, name: str, *allowed: object) -> None:
+    value = settings.get(name)
+    if value and (value.lower() if isinstance(value, str) else value) not in allowed:
+        raise settings.refusal(name, _REMEDY)
+
+
+def check_method(config: Config) -> None:
+    """Refuses the layouts that are not known, which must never be mistaken for those that are."""
+    settings = config.section("quantization_config")
+    _insist(settings, "quant_method", "gptq", "awq", "bitsandbytes", "fp8", "fbgemm_fp8", "compressed-tensors")
+    for name in ("load_in_8bit", "is_marlin_format", "transform_config", "sparsity_config", "adapter"):
+        _insist(settings, name)
+    for name in ("format", "checkpoint_format"):
+        _insist(settings, name, "gptq", "gptq_v2", "gemm", "float-quantized", "naive-quantized")
+    if str(settings.get("quant_method")).lower() == "awq":
+        _insist(settings, "version", "gemm")
+
+
+def dequantize(weights: Weights, config: Config) -> Weights:
+    """Each quantized layer's tensors become one `weight`."""
+    settings = config.section("quantization_config")
+    if not settings.fields:
+        return weights
+    has_integers = str(settings.get("quant_method")).lower() in ("gptq", "awq")
+    weights = {name: tensor for name, tensor in weights.items() if not _ACTIVATION_SCALES.search(name)}
+    for name, tensor in list(weights.items()):
+        if name.endswith(".qweight") and has_integers:
+            decode = _integers
+        elif name.endswith(".weight") and f"{name}.absmax" in weights:
+            decode = _four_bit_codes
+        elif name.endswith(".weight") and tensor.dtype in FP8:
+            decode = _scaled_floats
+        else:
+            continue
+        module = _Module(weights, tensor)
+        weights[f"{module.name}.weight"] = decode(module, settings)
+    return weights

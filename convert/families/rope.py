@@ -1,0 +1,137 @@
+"""RoPE settings, in the layouts of transformers 4 and 5."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..checkpoint.config import Config
+from ..checkpoint.tensor import Array, Weights, computed
+from ..gguf.writer import Metadata
+from .sizes import MAX_CONTEXT, Sizes
+
+Scaling = tuple[Metadata, dict[str, Array]]  # keys under rope.scaling, and vectors that divide the frequencies
+
+
+@dataclass(frozen=True)
+class _Rope:
+    settings: Config
+    base: float
+    pairs: int
+    context: int
+    original: int  # the context before scaling
+    takes_divisors: bool  # whether llama.cpp reads rope_freqs in this family
+
+    def factor(self) -> float:
+        return self.settings.real("factor", self.context / self.original)
+
+
+def _blend(kept: Array, factor: float) -> dict[str, Array]:
+    return {"rope_freqs": 1 / (kept + (1 - kept) / factor)}
+
+
+def _llama3(rope: _Rope) -> Scaling:
+    """Pairs that turn often in the original context keep their speed, slow ones get `factor`, the rest a blend."""
+    factor, low, high = map(rope.settings.real, ("factor", "low_freq_factor", "high_freq_factor"))
+    if high < low:
+        raise rope.settings.refusal("high_freq_factor", f"Set it to at least low_freq_factor, {low:g}.")
+    turns = rope.original * rope.base ** -(np.arange(rope.pairs) / rope.pairs) / (2 * np.pi)
+    return {}, _blend(np.clip((turns - low) / max(high - low, 1e-30), 0, 1), factor)
+
+
+def _yarn_kept(rope: _Rope, fast: float = 32, slow: float = 1, truncates: bool = True) -> Array:
+    """The ramp runs between the pairs that turn `fast` and `slow` times. llama.cpp's is the default one."""
+    first, last = (rope.pairs * math.log(rope.original / (2 * math.pi * n), rope.base) for n in (fast, slow))
+    if truncates:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * rope.pairs - 1)
+    return np.asarray(1 - np.clip((np.arange(rope.pairs) - first) / (last - first or 0.001), 0, 1))
+
+
+def _yarn(rope: _Rope) -> Scaling:
+    settings, factor = rope.settings, rope.factor()
+    if rope.base <= 1:
+        raise settings.refusal("rope_theta", "Set it to more than 1.")
+
+    def magnitude(weight: float = 1) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    has_weights = settings.get("mscale") and settings.get("mscale_all_dim")
+    usual = (
+        magnitude(settings.real("mscale")) / magnitude(settings.real("mscale_all_dim")) if has_weights else magnitude()
+    )
+    wanted = settings.real("attention_factor", usual)
+    betas = (
+        settings.real(name) if settings.get(name) else beta for name, beta in (("beta_fast", 32), ("beta_slow", 1))
+    )
+    kept = _yarn_kept(rope, next(betas), next(betas), settings.flag("truncate", True))
+    if np.array_equal(kept, _yarn_kept(rope)):
+        keys: Metadata = {"type": "yarn", "factor": factor, "original_context_length": rope.original}
+        return keys if wanted == magnitude() else keys | {"attn_factor": wanted / magnitude()}, {}
+    if rope.takes_divisors:
+        return {"attn_factor": wanted}, _blend(kept, factor)
+    name = next(
+        name
+        for name, usual in (("beta_fast", 32), ("beta_slow", 1), ("truncate", True))
+        if settings.get(name, usual) != usual
+    )
+    raise settings.refusal(name, "GGUF cannot express that in this family. Use a model with YaRN's default.")
+
+
+def _longrope(rope: _Rope) -> Scaling:
+    usual = math.sqrt(1 + math.log(max(rope.factor(), 1), max(rope.original, 2)))
+    keys: Metadata = {"type": "longrope", "original_context_length": rope.original}
+    divisors = {
+        f"rope_factors_{x}": np.array(rope.settings.reals(f"{x}_factor", rope.pairs)) for x in ("long", "short")
+    }
+    return keys | {"attn_factor": rope.settings.real("attention_factor", usual)}, divisors
+
+
+_SCALINGS: dict[str, Callable[[_Rope], Scaling]] = {
+    "default": lambda rope: ({}, {}),
+    "linear": lambda rope: ({"type": "linear", "factor": rope.settings.real("factor")}, {}),
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}
+
+
+def rope_settings(config: Config) -> Config:
+    """One section, with what the older layout keeps beside it."""
+    own = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters").fields
+    beside = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    winning = {name: config.get(name) for name in ("original_max_position_embeddings",)}
+    given = (item for fields in (beside, own, winning) for item in fields.items() if item[1] is not None)
+    return Config(config.path, dict(given))
+
+
+def kind_field(settings: Config) -> str:
+    return "rope_type" if settings.get("rope_type") is not None else "type"
+
+
+def describe_rope(
+    sizes: Sizes,
+    kinds: Collection[str] = tuple(_SCALINGS),
+    settings: Config | None = None,
+    may_be_partial: bool = False,
+) -> tuple[Metadata, Weights]:
+    """`kinds` are the scalings that llama.cpp has for the family."""
+    settings = settings or rope_settings(sizes.config)
+    share = settings.real("partial_rotary_factor", 1, highest=1)
+    if share != 1 and not may_be_partial:
+        raise settings.refusal("partial_rotary_factor", "Use a model that rotates whole heads.")
+    if (rotated := int(sizes.head * share)) % 2 or not rotated:
+        raise sizes.config.refusal("head_dim", f"{rotated} values of a head cannot be rotated; make it an even number.")
+    if (kind := settings.get(kind_field(settings), "default")) not in kinds:
+        raise settings.refusal(
+            kind_field(settings), f"Use a model with RoPE of one of these types: {', '.join(kinds)}."
+        )
+    original = settings.count("original_max_position_embeddings", MAX_CONTEXT, sizes.context)
+    rope = _Rope(settings, settings.real("rope_theta"), rotated // 2, sizes.context, original, "llama3" in kinds)
+    scaling, divisors = _SCALINGS[kind](rope)
+    keys: Metadata = {"rope.dimension_count": rotated, "rope.freq_base": rope.base}
+    tensors = {
+        f"{name}.weight": computed("the RoPE scaling", settings.path, values) for name, values in divisors.items()
+    }
+    return keys | {f"rope.scaling.{name}": value for name, value in scaling.items()}, tensors

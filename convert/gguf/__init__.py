@@ -1,0 +1,1 @@
+"""Reads, lays out, splits and edits GGUF files."""

@@ -1,0 +1,126 @@
+"""Copies a GGUF file with changes to its metadata. Everything else keeps its bytes."""
+
+import json
+import logging
+import re
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+
+from ..._errors import Error
+from ..._generate.chat import environment
+from ..checkpoint.source import read_text
+from ..output import check_output, whole_files
+from .reader import Entry, GgufFile
+from .writer import aligned, bytes_of, description, entry, header_of
+
+COPIED_AT_ONCE = 8 << 20
+TEMPLATE_KEY, ALIGNMENT_KEY = "tokenizer.chat_template", "general.alignment"
+
+_STRING, _BOOL, _FLOAT = GGUFValueType.STRING, GGUFValueType.BOOL, GGUFValueType.FLOAT32
+_PREFIXES = {"str": _STRING, "bool": _BOOL, "float": _FLOAT, "int": GGUFValueType.UINT32}  # as in --override-kv
+# llama.cpp refuses a key of another type than it expects, and these values' looks would mislead.
+_TYPES_BY_NAME = {
+    r"^general\.(?!file_type|quantization_version|sampling\.|.*\.count$)|^tokenizer\.chat_template\b": _STRING,
+    r"(freq_base(_swa)?|epsilon|factor|scale|softcapping|beta_fast|beta_slow|\.temp|_p)$": _FLOAT,
+}
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _type_of_new(key: str, value: Any) -> GGUFValueType:
+    if isinstance(value, list):
+        return GGUFValueType.get_type(value[0]) if value and isinstance(value[0], str | int | float) else _STRING
+    by_looks = {bool: _BOOL, float: _FLOAT, int: GGUFValueType.UINT32}.get(type(value), _STRING)
+    by_looks = GGUFValueType.INT32 if type(value) is int and value < 0 else by_looks
+    return next((type_ for pattern, type_ in _TYPES_BY_NAME.items() if re.search(pattern, key)), by_looks)
+
+
+def _fits(value: Any, type_: GGUFValueType) -> bool:
+    if type_.name.startswith("FLOAT"):
+        return type(value) in (int, float) and abs(value) < float("inf")
+    return type(value) is {_STRING: str, _BOOL: bool}.get(type_, int)
+
+
+def _new_entry(path: Path, key: str, text: str, old: Entry | None) -> bytes:
+    prefix, colon, rest = text.partition(":")
+    if colon and prefix in _PREFIXES:
+        text, type_, is_list = rest, _PREFIXES[prefix], False
+        if prefix == "int" and (text.startswith("-") or (old and "INT" in old.type.name)):
+            type_ = old.type if old and "INT" in old.type.name else GGUFValueType.INT32
+    elif old:
+        type_, is_list = old.type, old.is_list
+    else:
+        type_, is_list = _type_of_new(key, _parsed(text)), isinstance(_parsed(text), list)
+    value = text if type_ == _STRING and not is_list else _parsed(text)
+    try:
+        if isinstance(value, list) == is_list and all(_fits(item, type_) for item in (value if is_list else [value])):
+            return entry(key, value, type_)
+    except (struct.error, OverflowError, UnicodeError):
+        pass
+    raise Error(
+        f"{path}: {key} takes {'a JSON list of ' * is_list}{type_.name}, and {text!r:.80} is not that. "
+        "Correct the value, or give another type with int:, float:, bool: or str: before it."
+    )
+
+
+def _template_from(path: Path) -> str:
+    try:
+        environment().parse(template := read_text(path))
+    except (jinja2.TemplateSyntaxError, RecursionError) as error:
+        where = f" in line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise Error(f"{path} is not a Jinja template{where}: {str(error).rstrip('.')}. Correct it.") from None
+    if not template.strip() or isinstance(_parsed(template), dict):
+        raise Error(f"{path} is empty or is JSON. Give the Jinja template itself.")
+    return template
+
+
+def edited_entries(file: GgufFile, settings: Sequence[str], removed: Sequence[str]) -> dict[str, bytes]:
+    old = file.entries()
+    entries, named = {key: each.encoded for key, each in old.items()}, [*removed]
+    for key in removed:
+        if not entries.pop(key, None):
+            raise Error(f"{file.path} has no key {key} to remove. `ggsmith inspect` lists its keys.")
+    for key, equals, text in (setting.partition("=") for setting in settings):
+        if not (key and equals):
+            raise Error(f"--set {key}{equals}{text} lacks a key or a value. Write KEY=VALUE.")
+        if key in named:
+            raise Error(f"{key} is changed twice. Give it once.")
+        named.append(key)
+        entries[key] = _new_entry(file.path, key, text, old.get(key))
+    if ALIGNMENT_KEY in named:
+        raise Error(f"{file.path}: {ALIGNMENT_KEY} says where the tensors are, and cannot be changed. Leave it out.")
+    for key in (key for key in entries if key not in old and key != TEMPLATE_KEY):
+        logging.getLogger("ggsmith").warning(f"{file.path} has no key {key}, so it is added.")
+    return entries
+
+
+def edit(
+    source: Path, output: Path, settings: Sequence[str], removed: Sequence[str], template: Path | None, force: bool
+) -> None:
+    """Each of `settings` is KEY=VALUE."""
+    if not (settings or removed or template):
+        raise Error("there is nothing to change. Give --set, --remove or --chat-template.")
+    file = GgufFile(source)
+    check_output(output, force, [source, *filter(None, [template])])
+    if template:
+        settings = [*settings, f"{TEMPLATE_KEY}=str:{_template_from(template)}"]
+    alignment, tensors = file.metadata.get(ALIGNMENT_KEY, GGUF_DEFAULT_ALIGNMENT), file.tensors.values()
+    start = min((tensor.start for tensor in tensors), default=0)
+    size = max((tensor.start + bytes_of(tensor.type, tensor.size) for tensor in tensors), default=0) - start
+    descriptions = [description(t.name, t.shape, t.type, t.start - start) for t in tensors]
+    header = header_of(list(edited_entries(file, settings, removed).values()), descriptions, alignment)
+    with source.open("rb") as old, whole_files({output: len(header) + aligned(size, alignment)}, force) as (new,):
+        new.write(header)
+        old.seek(start)
+        for done in range(0, size, COPIED_AT_ONCE):
+            new.write(old.read(min(size - done, COPIED_AT_ONCE)))

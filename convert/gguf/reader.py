@@ -1,0 +1,116 @@
+"""An existing GGUF file, whoever wrote it. The engine's reader checks it first."""
+
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValueType
+
+from ..._binding import native as _native
+from ..._errors import Error
+from ..._names import part_names
+from ..checkpoint.tensor import F32, Array, Tensor
+from .writer import NUMBER_FORMATS, bytes_of
+
+FIRST_ENTRY = 24  # after the magic, the version and two counts
+
+
+@dataclass(frozen=True)
+class Encoded(Tensor):
+    type: Type
+    start: int  # in the file
+
+    def blocks(self, first: int, count: int) -> Array:
+        """The bytes of these rows, which must be whole blocks."""
+        skipped, size = (bytes_of(self.type, rows * self.row_size) for rows in (first, count))
+        if len(found := np.fromfile(self.path, np.uint8, size, offset=self.start + skipped)) < size:
+            raise Error(f"{self.path} was cut short while it was being read. Copy or download it again.")
+        return found
+
+    def read(self, first: int, count: int) -> Array:
+        start, end, block = first * self.row_size, (first + count) * self.row_size, gguf.GGML_QUANT_SIZES[self.type][0]
+        skipped, size = bytes_of(self.type, start), bytes_of(self.type, end + -end % block)
+        blocks = np.fromfile(self.path, np.uint8, size - skipped, offset=self.start + skipped)
+        try:
+            values = gguf.dequantize(blocks, self.type)
+        except NotImplementedError:
+            raise Error(f"{self.origin} is {self.type.name}, which cannot be decoded. Use another type.") from None
+        return values[start % block :][: end - start].reshape(count, self.row_size)
+
+
+@dataclass(frozen=True)
+class Entry:
+    type: GGUFValueType  # of the value, or of its items
+    is_list: bool
+    encoded: bytes  # with its key
+
+
+def is_models_key(key: str) -> bool:
+    """The others say how one file is laid out."""
+    return not key.startswith("split.") and key != "general.alignment"
+
+
+class GgufFile:
+    def __init__(self, path: Path) -> None:
+        described = _native.inspect(path)
+        self.path, self.paths = path, [path]
+        self.metadata: dict[str, Any] = described["metadata"]
+        self.tensors = {
+            t["name"]: Encoded(t["name"], path, F32, tuple(t["shape"][::-1]), Type[t["type"]], t["offset"])
+            for t in described["tensors"]
+        }
+
+    @classmethod
+    def joined(cls, path: Path) -> Self:
+        """A whole model: with its other parts' tensors, if it is split."""
+        file, names = cls(path), part_names(path.name)
+        count, total = file.metadata.get("split.count", 0), file.metadata.get("split.tensors.count")
+        if count in (0, 1):
+            return file
+        if file.metadata.get("split.no") != 0 or len(names) != count or names[0] != path.name:
+            ending = f"-00001-of-{count:05}.gguf"
+            raise Error(f"{path} is a part of a split model. Give the first, under a name that ends in {ending}.")
+        for number, name in enumerate(names[1:], 1):
+            if not path.with_name(name).is_file():
+                raise Error(f"{path}: its part {name} is missing. Put all {count} parts in one folder.")
+            part = cls(path.with_name(name))
+            if [part.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count")] != [
+                number,
+                count,
+                total,
+            ]:
+                raise Error(f"{part.path} is not part {number + 1} of {path}. Download or convert the model again.")
+            file.paths += part.paths
+            file.tensors |= part.tensors
+        if len(file.tensors) != total:
+            raise Error(
+                f"{path}: its parts have {len(file.tensors)} of {total} tensors. Download or convert the model again."
+            )
+        return file
+
+    def entries(self) -> dict[str, Entry]:
+        """Exactly as they are stored, which `metadata` is not: JSON has no NaN, widths of numbers or broken UTF-8."""
+        found, at = {}, FIRST_ENTRY
+        with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+
+            def take(letter: str) -> int:
+                nonlocal at
+                at += struct.calcsize(letter)
+                return int(struct.unpack_from(f"<{letter}", content, at - struct.calcsize(letter))[0])
+
+            for key in self.metadata:
+                start, at = at, take("Q") + at
+                is_list = (type_ := GGUFValueType(take("I"))) == GGUFValueType.ARRAY
+                type_, count = (GGUFValueType(take("I")), take("Q")) if is_list else (type_, 1)
+                if type_ == GGUFValueType.STRING:
+                    for _ in range(count):
+                        at = take("Q") + at
+                else:
+                    at += count * struct.calcsize(NUMBER_FORMATS[type_])
+                found[key] = Entry(type_, is_list, content[start:at])
+        return found

@@ -1,0 +1,103 @@
+"""Lays out a GGUF file: the header's bytes, and each tensor's final place."""
+
+import struct
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+from gguf import GGMLQuantizationType as Type
+
+from ..checkpoint.tensor import Tensor
+
+# A Python type decides the GGUF type: an int is UINT32, but INT32 in a list, and a float is FLOAT32.
+Value = bool | int | float | str | list[bool] | list[int] | list[float] | list[str]
+Metadata = dict[str, Value]
+
+
+class Int32(int):
+    """For the few keys that llama.cpp reads as signed."""
+
+
+# The struct module's letter for each type of number.
+NUMBER_FORMATS = {
+    GGUFValueType[name]: letter
+    for name, letter in {"UINT8": "B", "INT8": "b", "UINT16": "H", "INT16": "h", "UINT32": "I", "INT32": "i"}.items()
+} | {
+    GGUFValueType[name]: letter
+    for name, letter in {"UINT64": "Q", "INT64": "q", "FLOAT32": "f", "FLOAT64": "d", "BOOL": "?"}.items()
+}
+_ITEM_TYPES = {
+    bool: GGUFValueType.BOOL,
+    int: GGUFValueType.INT32,
+    Int32: GGUFValueType.INT32,
+    float: GGUFValueType.FLOAT32,
+    str: GGUFValueType.STRING,
+}
+
+
+def bytes_of(type_: Type, count: int) -> int:
+    block_values, block_bytes = GGML_QUANT_SIZES[type_]
+    return count // block_values * block_bytes
+
+
+@dataclass(frozen=True)
+class Placed:
+    name: str
+    tensor: Tensor
+    type: Type
+    offset: int  # from the end of the header
+
+
+@dataclass(frozen=True)
+class Layout:
+    header: bytes
+    tensors: list[Placed]
+    size: int
+
+
+def aligned(size: int, alignment: int = GGUF_DEFAULT_ALIGNMENT) -> int:
+    return size + -size % alignment
+
+
+def _item(type_: GGUFValueType, value: object) -> bytes:
+    if isinstance(value, str):
+        encoded = value.encode()
+        return struct.pack("<Q", len(encoded)) + encoded
+    return struct.pack(f"<{NUMBER_FORMATS[type_]}", value)
+
+
+def entry(key: str, value: Value, type_: GGUFValueType | None = None) -> bytes:
+    """`type_` is that of the value, or of its items."""
+    name = _item(GGUFValueType.STRING, key)
+    if isinstance(value, list):
+        type_ = _ITEM_TYPES[type(value[0]) if value else str] if type_ is None else type_
+        items = b"".join(_item(type_, item) for item in value)
+        return name + struct.pack("<IIQ", GGUFValueType.ARRAY, type_, len(value)) + items
+    if type_ is None:
+        type_ = GGUFValueType.UINT32 if type(value) is int else _ITEM_TYPES[type(value)]
+    return name + struct.pack("<I", type_) + _item(type_, value)
+
+
+def description(name: str, shape: tuple[int, ...], type_: Type, offset: int) -> bytes:
+    """`shape` ends with the row's length."""
+    return _item(GGUFValueType.STRING, name) + struct.pack(
+        f"<I{len(shape)}QIQ", len(shape), *shape[::-1], type_, offset
+    )
+
+
+def header_of(entries: list[bytes], descriptions: list[bytes], alignment: int = GGUF_DEFAULT_ALIGNMENT) -> bytes:
+    header = b"".join([struct.pack("<4sIQQ", b"GGUF", 3, len(descriptions), len(entries)), *entries, *descriptions])
+    return header.ljust(aligned(len(header), alignment), b"\0")
+
+
+def entries_of(metadata: Mapping[str, Value]) -> list[bytes]:
+    return [entry(key, value) for key, value in metadata.items()]
+
+
+def lay_out(entries: list[bytes], tensors: Iterable[tuple[str, Tensor, Type]]) -> Layout:
+    placed, data_size = [], 0
+    for name, tensor, type_ in tensors:
+        placed.append(Placed(name, tensor, type_, data_size))
+        data_size += aligned(bytes_of(type_, tensor.size))
+    header = header_of(entries, [description(p.name, p.tensor.shape, p.type, p.offset) for p in placed])
+    return Layout(header, placed, len(header) + data_size)

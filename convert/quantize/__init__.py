@@ -1,0 +1,1 @@
+"""Chooses each tensor's type, and encodes its values."""

@@ -1,0 +1,104 @@
+"""Fills a file that has been laid out. Slabs of rows stream through the quantizer, here or on a cluster."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from ..._binding import native as _native
+from ..._errors import Error, naming_files
+from ..checkpoint.tensor import BF16, F16, F32, SLAB_VALUES, Array, Tensor
+from ..gguf.reader import Encoded
+from ..gguf.writer import Layout, bytes_of
+from ..output import whole_files
+
+FLOAT_TYPES = {F32: Type.F32, F16: Type.F16, BF16: Type.BF16}
+
+
+def quantized(values: Array, type_: Type, importance: Array | None, origin: str) -> Array:
+    """The bytes of rows of floats. `importance` has a value for each column."""
+    values, blocks = np.ascontiguousarray(values), np.empty(bytes_of(type_, values.size), np.uint8)
+    weights = (None, 0) if importance is None else (importance.ctypes, len(importance))
+    source = FLOAT_TYPES[values.dtype], values.ctypes, values.size
+    if not _native.library().gs_quantize_weighted(*source, type_, blocks.ctypes, *weights):
+        raise Error(f"{origin} cannot be stored as {type_.name}: {_native.last_error()}")
+    return blocks
+
+
+@dataclass(frozen=True)
+class Slab:
+    tensor: Tensor
+    type: Type
+    first: int
+    count: int
+    importance: Array | None
+
+    @naming_files()
+    def encode(self) -> Array:
+        tensor = self.tensor
+        if isinstance(tensor, Encoded) and tensor.type == self.type:
+            return tensor.blocks(self.first, self.count)
+        with np.errstate(all="ignore"):  # the quantizer refuses what is not finite
+            values = tensor.read(self.first, self.count)
+        return quantized(values, self.type, self.importance, tensor.origin)
+
+
+@dataclass(frozen=True)
+class Workers:
+    submit: Callable[[Slab], "Future[Array]"]
+    slab_values: int
+    slabs_ahead: int
+
+
+@contextmanager
+def own_threads(threads: int | None) -> Iterator[Workers]:
+    count = _native.thread_count(threads)
+    _native.checked(_native.library().gs_variant())
+    with ThreadPoolExecutor(count) as pool:
+        yield Workers(lambda slab: pool.submit(slab.encode), SLAB_VALUES, 4 * count)
+
+
+def _slabs(layout: Layout, importances: Mapping[str, Array], size: int) -> Iterator[tuple[int, Slab]]:
+    """With each one's place in the file. None spans two experts' importances."""
+    for placed in layout.tensors:
+        tensor, by_expert = placed.tensor, importances.get(placed.name, [None])
+        rows, step = tensor.rows // len(by_expert), max(size // tensor.row_size, 1)
+        step = tensor.rows if len(tensor.shape) == 1 else step
+        for expert, importance in enumerate(by_expert):
+            for first in range(expert * rows, (expert + 1) * rows, step):
+                slab = Slab(tensor, placed.type, first, min(step, (expert + 1) * rows - first), importance)
+                yield len(layout.header) + placed.offset + bytes_of(placed.type, first * tensor.row_size), slab
+
+
+def fill(
+    file: BinaryIO,
+    layout: Layout,
+    workers: Workers,
+    importances: Mapping[str, Array] | None = None,
+    advance: Callable[[int], None] = lambda weights: None,
+) -> None:
+    """Each slab goes to its final offset, so the bytes cannot depend on who encodes it."""
+    file.write(layout.header)
+    slabs, pending = _slabs(layout, importances or {}, workers.slab_values), deque[tuple[int, Slab, "Future[Array]"]]()
+    while True:
+        room = workers.slabs_ahead - len(pending)
+        pending += ((offset, slab, workers.submit(slab)) for offset, slab in islice(slabs, room))
+        if not pending:
+            return file.flush()
+        offset, slab, future = pending.popleft()
+        file.seek(offset)
+        file.write(future.result().data)
+        advance(slab.count * slab.tensor.row_size)
+
+
+def write_file(path: Path, layout: Layout, threads: int | None, force: bool = False) -> None:
+    """One file, whole or not at all, on this machine's threads."""
+    with whole_files({path: layout.size}, force) as (file,), own_threads(threads) as workers:
+        fill(file, layout, workers)

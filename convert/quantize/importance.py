@@ -1,0 +1,115 @@
+"""Importance matrices: the mean square of each input of each matrix, in llama.cpp's files."""
+
+import hashlib
+import io
+import logging
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from ..._errors import Error
+from ..checkpoint.source import checked_path
+from ..checkpoint.tensor import F32, Array, Tensor, computed
+from ..gguf.reader import GgufFile
+from ..gguf.writer import Layout, Metadata, entries_of, lay_out
+from ..options import Options
+from .mixes import is_matrix
+
+MODEL_KEY = "imatrix.ggsmith.model"
+SAMPLED_RUNS, RUN_ROWS = 4, 64
+_REMEDY = "Make one for this model with `ggsmith imatrix`."
+
+
+def fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    """Of the first and the last norm, which quantizing leaves alone. F16, since they may have passed through that."""
+    norms = (tensors[name] for name in ("blk.0.attn_norm.weight", "output_norm.weight") if name in tensors)
+    return hashlib.sha256(b"".join(norm.floats().astype(np.float16).tobytes() for norm in norms)).hexdigest()[:16]
+
+
+def relative(squares: Array) -> Array:
+    """With a mean of 1 along each row. An input that the text never used still counts a little."""
+    means = squares.mean(-1, keepdims=True, dtype=np.float64)
+    return np.asarray(np.where(means > 0, squares / np.maximum(means, 1e-300), 1).clip(1e-6, 1e6), F32)
+
+
+def guessed_from_columns(matrix: Tensor) -> Array:
+    """Training leaves small weights where a layer's inputs are large. Of the powers of a column's mean size, the
+    inverse fourth does best against measured importances. The limits keep a dead column from ruling its blocks."""
+    step = max(matrix.rows // SAMPLED_RUNS, RUN_ROWS)
+    with np.errstate(all="ignore"):  # the quantizer refuses what is not finite
+        rows = [matrix.floats(first, min(RUN_ROWS, matrix.rows - first)) for first in range(0, matrix.rows, step)]
+        sizes = np.abs(np.concatenate(rows)).mean(0, keepdims=True)
+        return relative(np.square(np.square(np.nan_to_num(np.median(sizes) / sizes, nan=1).clip(0.5, 2.5))))
+
+
+def guessed_from_gains(norm: Tensor) -> Array:
+    """For the matrix after this norm. The gains' squares would give up too much of the other columns."""
+    return relative(np.nan_to_num(np.abs(norm.floats()).reshape(1, -1)))
+
+
+def imatrix_layout(sums: Mapping[str, tuple[Array, Array]], metadata: Metadata) -> Layout:
+    """`sums` has each matrix's sums of squares, [experts, columns], and its counts of tokens, [experts, 1]."""
+    tensors = {
+        f"{name}.{suffix}": values
+        for name in sorted(sums)
+        for suffix, values in zip(("in_sum2", "counts"), sums[name], strict=True)
+    }
+    typed = [(name, computed(name, Path(), values), Type.F32) for name, values in tensors.items()]
+    return lay_out(entries_of({"general.type": "imatrix"} | metadata), typed)
+
+
+def _read_older_format(path: Path) -> dict[str, Array]:
+    """A count of entries, and for each its name, a count of calls, and its values. Each list follows its length."""
+    content = io.BytesIO(checked_path(path).read_bytes())
+
+    def take(item_size: int) -> bytes:
+        (count,) = struct.unpack("<I", content.read(4))
+        return bytes(struct.unpack(f"{count * item_size}s", content.read(count * item_size))[0])
+
+    try:
+        found = {}
+        for _ in range(struct.unpack("<I", content.read(4))[0]):
+            name, _ = take(1).decode(), content.read(4)
+            found[name] = np.frombuffer(take(4), F32)
+        return found
+    except (struct.error, UnicodeError):
+        raise Error(f"{path} is not an importance matrix, or is cut short. {_REMEDY}") from None
+
+
+def _read(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+    with path.open("rb") as opened:
+        if opened.read(4) != b"GGUF":
+            return _read_older_format(path)
+    file = GgufFile(path)
+    if file.metadata.get(MODEL_KEY) not in (None, fingerprint(tensors)):
+        raise Error(
+            f"{path} was made for another model, whose norms differ. {_REMEDY} "
+            f"To use it anyway, take out its key {MODEL_KEY} with `ggsmith edit`."
+        )
+    return {name.removesuffix(".in_sum2"): t.floats() for name, t in file.tensors.items() if name.endswith(".in_sum2")}
+
+
+def read_imatrix(path: Path, tensors: Mapping[str, Tensor], options: Options) -> dict[str, Array]:
+    """For each matrix that it covers, [experts, columns]."""
+    if not (found := _read(path, tensors)):
+        raise Error(f"{path} is not an importance matrix: it has no entries. {_REMEDY}")
+    for name, squares in found.items():
+        if not (tensor := tensors.get(name) or (name == "output.weight" and tensors.get("token_embd.weight"))):
+            raise Error(f"{path} is another model's: it has {name}, which this one lacks. {_REMEDY}")
+        if squares.size != (size := tensor.size // tensor.shape[-2:][0]):
+            raise Error(f"{path} is another model's: it has {squares.size} values for {name}, not {size}. {_REMEDY}")
+        if not (np.isfinite(squares).all() and squares.min() >= 0):
+            raise Error(f"{path}: {name} has a value that is negative or not finite. {_REMEDY}")
+    wanted = [
+        name
+        for name in filter(is_matrix, tensors)
+        if any(part in name for part in options.included or [""]) and not any(part in name for part in options.excluded)
+    ]
+    if lacking := [name for name in wanted if name not in found and name.startswith("blk.")]:
+        logging.getLogger("ggsmith").warning(
+            f"{path} has nothing for {', '.join(lacking)}, so they are quantized as without it."
+        )
+    return {name: relative(found[name].reshape(-1, tensors[name].row_size)) for name in wanted if name in found}

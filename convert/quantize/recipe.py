@@ -1,0 +1,144 @@
+"""A text model on its way to a file: its keys, its tensors, and the type that each gets."""
+
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gguf import GGMLQuantizationType as Type
+
+from ..._errors import Error
+from ..checkpoint.tensor import Array, Tensor
+from ..gguf.reader import Encoded
+from ..gguf.splits import PART_OVERHEAD, lay_out_parts
+from ..gguf.writer import Layout, aligned, bytes_of, entry, lay_out
+from ..options import Options, byte_count
+from .encoding import FLOAT_TYPES
+from .importance import guessed_from_columns, guessed_from_gains, read_imatrix
+from .mixes import FLOATS, MIXES, QUANTIZED, Mix, Place, fits, fitted, is_matrix, output_matrix, tensor_type
+
+CALIBRATED_KEY = "quantize.ggsmith.calibrated"
+
+
+def stored_type(name: str, tensor: Tensor) -> Type:
+    """The one that keeps its values."""
+    return tensor.type if isinstance(tensor, Encoded) else FLOAT_TYPES[tensor.dtype] if is_matrix(name) else Type.F32
+
+
+class Recipe:
+    """Making one finds every fault in the options that shows without running the model. No mix keeps each type."""
+
+    def __init__(
+        self,
+        path: Path,
+        metadata: Mapping[str, Any],
+        entries: dict[str, bytes],
+        tensors: Mapping[str, Tensor],
+        mix: Mix | None,
+        options: Options,
+    ) -> None:
+        self.path, self.entries, self.tensors, self.options = path, entries, dict(tensors), options
+        self._mix = mix
+        self.output_name = output_matrix(tensors)
+        self.types = {name: stored_type(name, tensor) for name, tensor in tensors.items()}
+        self.matrices = [name for name, tensor in tensors.items() if is_matrix(name) and len(tensor.shape) > 1]
+        self._measured = read_imatrix(Path(options.imatrix), tensors, options) if options.imatrix else {}
+        if options.calibrate:
+            entries[CALIBRATED_KEY] = entry(CALIBRATED_KEY, True)
+        place = Place.of_model(metadata, bool(options.imatrix or options.calibrate))
+        if mix:
+            for name in self.matrices:
+                own = mix.usual if options.pure else mix.type_of(name, name == self.output_name, place)
+                self.types[name] = fitted(own, tensors[name].row_size)
+        self._pinned = self._apply_patterns()
+        if options.calibrate and options.size is None and not self.quantized_types:
+            raise Error(f"{path} would have no quantized tensor to calibrate. Give a type such as q4_k_m.")
+        if options.size is not None and (least := self._smallest_size()) > byte_count(options.size):
+            raise Error(
+                f"{path} cannot fit in {byte_count(options.size):,} bytes. "
+                f"The smallest file is {least:,} bytes ({math.ceil(least / 1e5) / 10:,.1f} MB). Give a larger --size."
+            )
+
+    def _apply_patterns(self) -> set[str]:
+        """The first pattern that is found in a name decides."""
+        pinned: set[str] = set()
+        for rule in self.options.tensor_types:
+            pattern, _, type_name = rule.rpartition("=")
+            try:
+                names = [name for name in self.matrices if re.search(pattern, name)] if pattern else []
+            except re.error as error:
+                raise Error(f"--tensor-type {rule}: {error}. Give a regular expression before the =.") from None
+            if not names:
+                raise Error(f"--tensor-type {rule} matches no matrix. Write PATTERN=TYPE, such as ffn_down=q6_k.")
+            wanted, names = tensor_type(type_name), [name for name in names if name not in pinned]
+            self.types |= {name: fitted(wanted, self.tensors[name].row_size) for name in names}
+            pinned.update(names)
+            if other := next((name for name in names if self.types[name] != wanted), None):
+                logging.getLogger("ggsmith").warning(
+                    f"the rows of {other} are not whole blocks of {wanted.name}, so it is {self.types[other].name}."
+                )
+        return pinned
+
+    def bytes_as(self, name: str, type_: Type) -> int:
+        return aligned(bytes_of(type_, self.tensors[name].size))
+
+    def choices(self) -> dict[str, list[Type]]:
+        """What --size may give each matrix, from the smallest up. The last keeps 16 bits."""
+        return {
+            name: [*(type_ for type_ in QUANTIZED if fits(type_, self.tensors[name].row_size)), self._wide_type(name)]
+            for name in self.matrices
+            if name not in self._pinned
+        }
+
+    def _wide_type(self, name: str) -> Type:
+        return Type.BF16 if stored_type(name, self.tensors[name]) == Type.BF16 else Type.F16
+
+    def _smallest_size(self) -> int:
+        """At most, since the number of parts depends on the types."""
+        options, types = self.options, self.types | {name: own[0] for name, own in self.choices().items()}
+        is_split = options.split_max_size or options.split_max_tensors or options.no_tensor_first_split
+        size = lay_out(list(self.entries.values()), [(name, t, types[name]) for name, t in self.tensors.items()]).size
+        return size + bool(is_split) * PART_OVERHEAD * (len(types) + 1)
+
+    def spare_bytes(self) -> int:
+        """What --size leaves over the smallest file."""
+        return byte_count(self.options.size or 0) - self._smallest_size()
+
+    def take_types(self, types: Mapping[str, Type]) -> None:
+        """The file is then labelled by the type that has the most weights."""
+        self.types |= types
+        weights = Counter[Type]()
+        for name in self.matrices:
+            weights[self.types[name]] += self.tensors[name].size
+        label = next(mix.file_type for mix in MIXES.values() if mix.usual == weights.most_common(1)[0][0])
+        self.entries["general.file_type"] = entry("general.file_type", int(label))
+
+    @property
+    def quantized_types(self) -> dict[str, Type]:
+        return {name: self.types[name] for name in self.matrices if self.types[name] not in FLOATS}
+
+    def _guess(self, name: str) -> Array | None:
+        """A guess trades plain error for better answers. Q4_K and Q5_K have none to spare against llama-quantize, and
+        the default mix keeps every tensor's below that tool's."""
+        tensor, norm, type_ = self.tensors[name], self.tensors.get("output_norm.weight"), self.types[name]
+        if type_ in (Type.Q4_K, Type.Q5_K) or (isinstance(tensor, Encoded) and tensor.type == type_):
+            return None
+        if name == self.output_name and norm and norm.size == tensor.row_size:
+            return guessed_from_gains(norm)
+        is_plain_layer = name.startswith("blk.") and len(tensor.shape) == 2  # not a stack of experts
+        return guessed_from_columns(tensor) if is_plain_layer and self._mix is not MIXES["q4_k_m"] else None
+
+    def importances(self) -> dict[str, Array]:
+        guesses = {name: self._guess(name) for name in self.quantized_types if name not in self._measured}
+        return {name: guess for name, guess in guesses.items() if guess is not None} | self._measured
+
+    def layouts(self) -> dict[Path, Layout]:
+        typed = [(name, tensor, self.types[name]) for name, tensor in self.tensors.items()]
+        return lay_out_parts(self.path, list(self.entries.values()), typed, self.options)
+
+    def unchanged_layout(self) -> Layout:
+        typed = [(name, tensor, stored_type(name, tensor)) for name, tensor in self.tensors.items()]
+        return lay_out(list(self.entries.values()), typed)

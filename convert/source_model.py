@@ -1,0 +1,115 @@
+"""A whole source model: its config, tokenizer and weights, with an adapter merged in if it is one."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+from .._errors import Error
+from .checkpoint import files, quantized
+from .checkpoint.config import Config, optional_config
+from .checkpoint.hub import open_named, open_source
+from .checkpoint.lora import Adapter
+from .checkpoint.source import Folder, Overlay, read_json
+from .checkpoint.tensor import Weights
+from .families.decoder import Decoder
+from .tokens.vocabulary import Vocabulary
+from .towers import VISION_TYPES
+from .towers.family import IN_PROJECTOR, RENAMES
+from .towers.llava_original import is_original
+from .towers.projector import Projector
+
+
+def _base_of(source: Folder, adapter: Config) -> Folder:
+    """As in transformers, a folder that holds a whole model beside the adapter is its own base."""
+    if source.has("config.json") and any(map(source.has, files.MODEL_FILES)):
+        return source
+    remedy = "Give the base model's folder or hub id with --base."
+    return open_named(adapter, "base_model_name_or_path", source, remedy, adapter.get("revision"))
+
+
+class Checkpoint:
+    """Making one checks all but the base's weights, which are not downloaded before they are asked for."""
+
+    def __init__(
+        self, source: Folder, base: str | os.PathLike[str] | None = None, tower: str | os.PathLike[str] | None = None
+    ) -> None:
+        self.source = self.base = source
+        self.adapter = None
+        if source.has("adapter_config.json"):
+            self.adapter = Adapter(source, optional_config(source, "adapter_config.json"))
+            self.base = open_source(base) if base else _base_of(source, self.adapter.config)
+        elif base:
+            raise Error(f"{source.location} has no adapter_config.json, so it has no base. Leave out --base.")
+        if self.base is not source and self.base.has("adapter_config.json"):
+            raise Error(
+                f"{self.base.location}, the base of {source.location}, is an adapter too. Merge that one first."
+            )
+        path = self.base.require("config.json", "Give a whole checkpoint, as save_pretrained writes it.")
+        self.config = Config(path, read_json(path))
+        quantized.check_method(self.config)
+        self.vision, self._tower, self._files = (
+            VISION_TYPES.get(str(self.config.get("model_type"))),
+            tower,
+            Overlay(source, self.base),
+        )
+        if tower and not is_original(self.config):
+            raise Error(f"{path} names no tower to replace. Leave out --vision-tower.")
+        text_config, renames = (self.vision.text_config(self.config), RENAMES) if self.vision else (self.config, {})
+        self.decoder = Decoder(text_config, self.adapter.vocab_size if self.adapter else None, renames, VISION_TYPES)
+        self.vocabulary = Vocabulary(self._files, [source, self.base], self.decoder, sees_images=bool(self.vision))
+
+    @cached_property
+    def projector(self) -> Projector:
+        """Checked only when it is asked for, so that the text model converts whatever its tower is."""
+        if not self.vision:
+            raise self.config.refusal("model_type", f"A projector comes only from: {', '.join(VISION_TYPES)}.")
+        self.vision.describe(projector := Projector(self.config, self._files, self.decoder.sizes.width, self._tower))
+        return projector
+
+    @property
+    def files_used(self) -> set[Path]:
+        tower = self.projector.tower_source if "projector" in vars(self) else None
+        return {path for folder in (self.source, self.base, tower) if folder for path in folder.files_used}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its weights are used as they are stored."""
+        return not (self.adapter or self.config.get("quantization_config"))
+
+    @cached_property
+    def weights(self) -> Weights:
+        """By the usual names of transformers."""
+        named = self.config.get("transformers_weights")
+        stored = (
+            files.read_named(self.base, named, self.config.path)
+            if named
+            else files.read_first(self.base, files.MODEL_FILES)
+        )
+        decoder, adapter = self.decoder, self.adapter
+        weights = decoder.in_usual_form(quantized.dequantize(stored, self.config))
+        if adapter:
+            weights |= decoder.in_usual_form(adapter.wrapped)
+        decoder.tie(weights)
+        if adapter:  # PEFT trains the two sides of a tie apart, unless it is told otherwise
+            weights |= decoder.in_usual_form(adapter.retrained)
+            adapter.merge_into(weights, decoder.usual_name)
+            if decoder.is_tied and adapter.config.flag("ensure_weight_tying", False):
+                weights[decoder.output_name] = weights[decoder.embedding_name]
+        return weights
+
+    @cached_property
+    def tensors(self) -> Weights:
+        """By GGUF's names."""
+        return self.decoder.tensors(
+            {name: t for name, t in self.weights.items() if not (self.vision and IN_PROJECTOR.match(name))}
+        )
+
+    @cached_property
+    def projector_weights(self) -> Weights:
+        return self.projector.complete(
+            {name: tensor for name, tensor in self.weights.items() if IN_PROJECTOR.match(name)}
+        )
+
+    @cached_property
+    def projector_tensors(self) -> Weights:
+        return self.projector.tensors(self.projector_weights)

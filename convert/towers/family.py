@@ -1,0 +1,42 @@
+"""What a vision family says, and how a checkpoint's tensors divide between its text model and its projector."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..checkpoint.config import Config
+from ..checkpoint.tensor import Weights
+from ..gguf.writer import Metadata
+from .projector import Projector
+
+# Each version of transformers has its own prefixes. Without them, a name gets the usual `model.` in front.
+RENAMES = {
+    r"^((model|language_model|text_model|llm)\.)+": "",
+    r"^((vision_tower|vision_model|visual|vpm)\.)+": "tower.",
+    r"^mm_projector\.0\.": "multi_modal_projector.linear_1.",
+    r"^mm_projector\.2\.": "multi_modal_projector.linear_2.",
+}
+IN_PROJECTOR = re.compile(r"model\.(tower|multi_modal_projector|mm_projector|connector|resampler|image_newline)\b")
+
+
+@dataclass(frozen=True)
+class VisionFamily:
+    model_types: tuple[str, ...]
+    text_config: Callable[[Config], Config]
+    describe: Callable[[Projector], None]
+    last_weight: str  # of the projector: the one that was trained to suit this text model
+
+    def pair_key(self, weights: Weights) -> Metadata:
+        """Both files carry this name, so that another model's projector is refused even if its width fits."""
+        if not (tensor := weights.get(f"model.{self.last_weight}")) or not tensor.size:
+            return {}
+        digest = hashlib.sha256(tensor.floats(*next(tensor.slabs())).tobytes()).hexdigest()
+        return {"general.ggsmith.pair": f"{self.model_types[0]}-{digest[:8]}"}
+
+
+def inner_config(config: Config, **defaults: object) -> Config:
+    """The text model's section, with what the outer config says about tokens and ties."""
+    outer = {name: config.get(name) for name in ("bos_token_id", "eos_token_id") if config.get(name) is not None}
+    tied = {"tie_word_embeddings": True} if config.flag("tie_word_embeddings", False) else {}
+    return Config(config.path, defaults | config.section("text_config").fields | outer | tied)

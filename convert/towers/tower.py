@@ -1,0 +1,92 @@
+"""A tower's sizes, and the tensors of CLIP's and SigLIP's, which most families use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..checkpoint.config import Config
+from ..families.parts import SWIGLU, TANH_GELUS
+from ..families.sizes import MAX_HEAD_SIZE
+from ..gguf.writer import Metadata
+from .processor import MAX_SIDE
+from .projector import Projector
+
+MAX_LAYERS, MAX_HEADS, MAX_WIDTH, MAX_PATCH = 256, 256, 1 << 16, 64  # the engine's limits
+
+SIGLIP = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+SIGLIP_DEFAULTS: dict[str, Any] = SIGLIP | {
+    "image_size": 224,
+    "patch_size": 16,
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_norm_eps": 1e-6,
+}
+CLIP_DEFAULTS = SIGLIP_DEFAULTS | {"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
+
+_ACTIVATIONS: dict[str, Metadata] = {
+    "quick_gelu": {},
+    "gelu": {"use_gelu": True, "ggsmith.exact_gelu": True},
+    **{name: {"use_gelu": True} for name in TANH_GELUS},
+    **{name: {"use_silu": True} for name in SWIGLU["hidden_act"]},
+}
+
+
+@dataclass(frozen=True)
+class Tower:
+    config: Config
+    width: int
+    hidden: int
+    layers: int
+    heads: int
+    patch: int
+    side: int
+
+    @property
+    def feed_forward_names(self) -> tuple[str, str]:
+        """Up, then down. llama.cpp takes them for an old file's swapped ones when their shapes cannot tell."""
+        return ("ffn_down", "ffn_up") if self.hidden == self.width else ("ffn_up", "ffn_down")
+
+
+def read_tower(section: Config, defaults: Mapping[str, Any]) -> Tower:
+    config = Config(section.path, {**defaults, **section.fields}, section.aliases)
+    width, hidden = (config.count(name, MAX_WIDTH) for name in ("hidden_size", "intermediate_size"))
+    heads, patch = config.count("num_attention_heads", MAX_HEADS), config.count("patch_size", MAX_PATCH)
+    if width % heads or width // heads > MAX_HEAD_SIZE:
+        raise config.refusal(
+            "num_attention_heads", f"Set it to a divisor of {width} that gives heads of up to {MAX_HEAD_SIZE}."
+        )
+    config.count("num_channels", 3, 3, lowest=3)
+    layers, side = config.count("num_hidden_layers", MAX_LAYERS), config.count("image_size", MAX_SIDE, lowest=patch)
+    return Tower(config, width, hidden, layers, heads, patch, side)
+
+
+def describe_tower(projector: Projector, kind: str, tower: Tower, layers: int) -> None:
+    if (activation := _ACTIVATIONS.get(str(tower.config.get("hidden_act")))) is None:
+        raise tower.config.refusal("hidden_act", f"Use a tower with one of: {', '.join(_ACTIVATIONS)}.")
+    projector.set("clip", {"projector_type": kind} | activation)
+    keys: Metadata = {"image_size": tower.side, "patch_size": tower.patch, "projection_dim": projector.text_width}
+    keys |= {"embedding_length": tower.width, "feed_forward_length": tower.hidden, "block_count": layers}
+    keys |= {
+        "attention.head_count": tower.heads,
+        "attention.layer_norm_epsilon": tower.config.real("layer_norm_eps", highest=1),
+    }
+    projector.set("clip.vision", keys)
+
+
+def want_encoder(projector: Projector, tower: Tower, layers: int, is_clip: bool = False) -> None:
+    """The first `layers`. CLIP has a class token and a first norm, where SigLIP has a bias."""
+    width, (up, down) = tower.width, tower.feed_forward_names
+    projector.want_module(
+        "tower.embeddings.patch_embedding", "v.patch_embd", (width, 3, tower.patch, tower.patch), not is_clip
+    )
+    positions = (tower.side // tower.patch) ** 2 + is_clip
+    projector.want_module("tower.embeddings.position_embedding", "v.position_embd", (positions, width), bias=False)
+    if is_clip:
+        projector.want("tower.embeddings.class_embedding", "v.class_embd", (width,))
+        projector.want_module("tower.pre_layrnorm", "v.pre_ln", (width,))
+    parts: list[tuple[str, str, tuple[int, ...]]] = [(f"layer_norm{n}", f"ln{n}", (width,)) for n in (1, 2)]
+    parts += [(f"self_attn.{x}_proj", f"attn_{x}", (width, width)) for x in ("q", "k", "v", "out")]
+    parts += [("mlp.fc1", up, (tower.hidden, width)), ("mlp.fc2", down, (width, tower.hidden))]
+    for layer in range(layers):
+        for source, target, shape in parts:
+            projector.want_module(f"tower.encoder.layers.{layer}.{source}", f"v.blk.{layer}.{target}", shape)
+    projector.unused += r"|\.tower\.head\." + "".join(rf"|\.layers\.{layer}\." for layer in range(layers, tower.layers))

@@ -1,0 +1,114 @@
+"""File types: their mixes, their error, and their bytes."""
+
+import re
+
+import gguf
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import ggsmith
+from ggsmith._convert import requantizing
+from ggsmith._convert.options import Options
+from ggsmith._convert.quantize.encoding import quantized
+from ggsmith._convert.quantize.mixes import MIXES, QUANTIZED
+from tests.support.checkpoints import save_checkpoint
+from tests.support.commands import GGSMITH, output_of, run
+from tests.support.files import metadata_of, types_of, weights_of
+from tests.support.judges import stock_quantized, stock_tool
+
+QUANTIZING = [name for name, mix in MIXES.items() if mix.usual in QUANTIZED]
+
+
+def assert_no_worse_than_llama_quantize(f16, ours, type_name, tmp_path):
+    stock = stock_quantized(f16, type_name, tmp_path)
+    assert types_of(ours) == types_of(stock)
+    assert ours.stat().st_size == stock.stat().st_size
+    assert metadata_of(ours)["general.file_type"] == metadata_of(stock)["general.file_type"]
+    source, own, theirs = weights_of(f16), weights_of(ours), weights_of(stock)
+    for name, want in source.items():
+        assert np.linalg.norm(own[name] - want) <= np.linalg.norm(theirs[name] - want), name
+
+
+@pytest.mark.parametrize(("model", "type_name"), [("smol_as", "q4_k_m"), *(("wide_as", name) for name in QUANTIZING)])
+def test_weights_have_no_more_error_than_llama_quantize_gives(request, model, type_name, tmp_path):
+    converted = request.getfixturevalue(model)
+    assert_no_worse_than_llama_quantize(converted("f16"), converted(type_name), type_name, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 11},
+        {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 80, "tie_word_embeddings": True},
+        {"hidden_size": 96, "intermediate_size": 40, "num_hidden_layers": 80},
+        {"hidden_size": 256, "intermediate_size": 256, "model_type": "mixtral"},
+        {
+            "hidden_size": 256,
+            "model_type": "qwen3_moe",
+            "num_experts": 9,
+            "moe_intermediate_size": 256,
+            "norm_topk_prob": True,
+        },
+        {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 5, "model_type": "phi3"},
+        {"hidden_size": 256, "model_type": "gpt2"},
+    ],
+    ids=["K-quants", "70B's depth", "fallbacks", "eight experts", "nine experts", "fused", "positions"],
+)
+def test_every_mix_is_llama_quantizes_and_q4_k_m_has_no_more_error(tmp_path, config):
+    folder = save_checkpoint(tmp_path / "model", dtype=torch.float16, **config)
+    f16, ours = (ggsmith.convert(folder, tmp_path, type=name) for name in ("f16", "q4_k_m"))
+    assert_no_worse_than_llama_quantize(f16, ours, "q4_k_m", tmp_path)
+    for name in QUANTIZING:
+        if config.get("intermediate_size") == 40 and gguf.GGML_QUANT_SIZES[MIXES[name].usual][0] == 32:
+            continue  # llama-quantize has no fallback from these types, and stops
+        printed = run(stock_tool("llama-quantize"), "--dry-run", f16, name).stderr
+        stock = {tensor: type_.upper() for tensor, type_ in re.findall(r"\] (\S+) +- .* MiB \((\w+)\)", printed)}
+        planned = requantizing.plan(f16, tmp_path / "unwritten.gguf", name, Options()).text.types
+        assert {tensor: type_.name for tensor, type_ in planned.items()} == types_of(f16) | stock, name
+
+
+@pytest.mark.parametrize(
+    ("type_name", "dtype"), [("f32", torch.float32), ("f16", torch.float16), ("bf16", torch.bfloat16)]
+)
+def test_float_types_round_as_torch_does(tmp_path, type_name, dtype, variant):
+    folder = save_checkpoint(tmp_path / "model", dtype=torch.float32)
+    output_of(*GGSMITH, "convert", folder, "-o", tmp_path / "out.gguf", "--type", type_name, env=variant)
+    want = safetensors.torch.load_file(folder / "model.safetensors")["lm_head.weight"].to(dtype).float()
+    assert np.array_equal(weights_of(tmp_path / "out.gguf")["output.weight"], want.numpy())
+    assert types_of(tmp_path / "out.gguf")["output_norm.weight"] == "F32"
+
+
+@pytest.mark.parametrize("type_name", ["q4_k_m", "q4_0", "q8_0"])
+def test_every_variant_writes_the_same_bytes(wide, wide_as, tmp_path, type_name, variant):
+    output_of(*GGSMITH, "convert", wide, "-o", tmp_path / "out.gguf", "--type", type_name, env=variant)
+    assert (tmp_path / "out.gguf").read_bytes() == wide_as(type_name).read_bytes()
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+def test_every_thread_count_writes_the_same_bytes(smol, smol_as, tmp_path, threads):
+    assert ggsmith.convert(smol, tmp_path, threads=threads).read_bytes() == smol_as("q4_k_m").read_bytes()
+
+
+BLOCKS = {
+    "zeros": np.zeros(256),
+    "1e-30": np.linspace(-1e-30, 1e-30, 256),
+    "subnormal": np.linspace(-1e-41, 1e-41, 256),
+    "constant": np.full(256, 0.37),
+    "negative constant": np.full(256, -0.37),
+    "one outlier": np.eye(256)[77] * -900,
+    "large": np.linspace(-6e4, 6e4, 256),
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("type_", QUANTIZED, ids=lambda type_: type_.name)
+def test_degenerate_blocks_come_back_finite_and_close(type_, block):
+    """Within one step of four bits, or of the type's own if it has fewer."""
+    values, steps = BLOCKS[block].astype(np.float32), {"Q2_K": 2, "Q3_K": 4}.get(type_.name, 8)
+    plain, weighted = (
+        gguf.dequantize(quantized(values, type_, w, "it"), type_) for w in (None, np.zeros(256, np.float32))
+    )
+    assert np.abs(plain - values).max() <= max(np.abs(values).max() / steps, 1e-29)
+    assert np.isfinite(weighted).all()

@@ -1,0 +1,168 @@
+"""The converter's front. It is imported on use, because running a model needs none of it."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .._errors import naming_files
+from .._names import projector_beside
+
+DEFAULT_TYPE = "q4_k_m"
+COMPARED_CHUNKS = 16
+
+
+def _counting_weights(progress: Callable[[int, int], None] | None) -> Callable[[str, int, int], None]:
+    return lambda stage, done, total: progress(done, total) if progress and stage == "converting" else None
+
+
+def convert(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    type: str = DEFAULT_TYPE,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    mmproj: bool | None = None,
+    mmproj_type: str | None = None,
+    vision_tower: str | os.PathLike[str] | None = None,
+    verify: bool = False,
+    force: bool = False,
+    threads: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+    tensor_types: Sequence[str] = (),
+    imatrix: str | os.PathLike[str] | None = None,
+    calibrate: str | os.PathLike[str] | None = None,
+    size: str | int | None = None,
+    split_max_size: str | int | None = None,
+    scheduler: str | None = None,
+) -> Path:
+    """Converts a checkpoint's folder or a hub id to a GGUF file, and returns its path.
+
+    `output` is a file, or a folder for `<model>-<type>.gguf`. An existing file is replaced only with `force`.
+    `base` is the model that a LoRA adapter is merged into. With `verify`, a file that fails is not written.
+    A vision model also gets `mmproj-<the file's name>`; `mmproj` true writes only that, and false leaves it out.
+    `progress` is called with the number of weights done, and their total.
+    """
+    from .._convert import pipeline
+    from .._convert.checkpoint import hub
+    from .._convert.options import Options
+
+    options = Options(
+        tensor_types=tensor_types,
+        imatrix=imatrix,
+        calibrate=calibrate,
+        size=size,
+        split_max_size=split_max_size,
+        scheduler=scheduler,
+    )
+    with naming_files():
+        request = pipeline.Request(output, type, force, base, None, mmproj, mmproj_type, vision_tower, options)
+        conversion = pipeline.plan(hub.open_source(model, revision), request)
+    if verify:
+        from .._verify.conversion import write_verified
+
+        write_verified(conversion, threads, _counting_weights(progress))
+    else:
+        pipeline.write(conversion, threads, _counting_weights(progress))
+    return conversion.output
+
+
+def quantize(
+    file: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    type: str = DEFAULT_TYPE,
+    *,
+    allow_requantize: bool = False,
+    force: bool = False,
+    threads: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+    tensor_types: Sequence[str] = (),
+    imatrix: str | os.PathLike[str] | None = None,
+    calibrate: str | os.PathLike[str] | None = None,
+    size: str | int | None = None,
+    split_max_size: str | int | None = None,
+    scheduler: str | None = None,
+) -> Path:
+    """Gives a GGUF file another type, and returns the new file's path. The options are those of `convert`."""
+    from .._convert import pipeline, requantizing
+    from .._convert.options import Options
+
+    options = Options(
+        tensor_types=tensor_types,
+        imatrix=imatrix,
+        calibrate=calibrate,
+        size=size,
+        split_max_size=split_max_size,
+        scheduler=scheduler,
+    )
+    conversion = requantizing.plan(
+        Path(file), Path(output), type, options, force=force, allow_requantize=allow_requantize
+    )
+    pipeline.write(conversion, threads, _counting_weights(progress))
+    return conversion.output
+
+
+def imatrix(
+    file: str | os.PathLike[str],
+    text: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    chunks: int | None = None,
+    context: int | None = None,
+    force: bool = False,
+    threads: int | None = None,
+) -> Path:
+    """Measures a GGUF file's importance matrix on a text file, and returns its path."""
+    from .._convert.calibration.imatrix import write_imatrix
+
+    write_imatrix(Path(file), Path(text), Path(output), chunks, context, force, threads, _counting_weights(None))
+    return Path(output)
+
+
+def compare(
+    model: str | os.PathLike[str],
+    files: Sequence[str | os.PathLike[str]],
+    text: str | os.PathLike[str] | None = None,
+    *,
+    chunks: int = COMPARED_CHUNKS,
+    context: int | None = None,
+    revision: str | None = None,
+    threads: int | None = None,
+) -> dict[str, Any]:
+    """Scores GGUF files on a text file against their source: a checkpoint, or another GGUF file."""
+    from .._verify import comparison
+
+    paths, given = list(map(Path, files)), Path(text) if text else None
+    with naming_files():
+        return comparison.compare(model, paths, given, chunks, context, revision, threads, _counting_weights(None))
+
+
+def verify(
+    model: str | os.PathLike[str],
+    file: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
+    mmproj: str | os.PathLike[str] | bool = True,
+    vision_tower: str | os.PathLike[str] | None = None,
+    logits: bool = True,
+    threads: int | None = None,
+) -> dict[str, Any]:
+    """Compares a GGUF file with its source. The file is sound if the report's `faults` are empty.
+
+    `mmproj` is a vision model's projector: a path, true for the one beside the file, or false for none.
+    """
+    from .._convert import source_model
+    from .._convert.checkpoint import hub
+    from .._verify import report
+
+    with naming_files():
+        source = source_model.Checkpoint(hub.open_source(model, revision), base, vision_tower)
+        beside = projector_beside(Path(file).absolute())
+        projector = (
+            (beside if mmproj and source.vision and beside.exists() else None)
+            if isinstance(mmproj, bool)
+            else Path(mmproj)
+        )
+        return report.compare(source, Path(file), projector, logits, threads)

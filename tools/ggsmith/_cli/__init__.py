@@ -1,0 +1,1 @@
+"""The `ggsmith` command. `main` is the way in."""

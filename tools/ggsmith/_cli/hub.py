@@ -1,0 +1,82 @@
+"""What `-hf REPO[:TYPE]` stands for: the repository's own GGUF file, or its checkpoint, converted once."""
+
+import os
+import re
+from pathlib import Path
+
+from .._api.converting import DEFAULT_TYPE
+from .._binding import native as _native
+from .._convert import pipeline
+from .._convert.checkpoint.files import ADAPTER_FILES, MODEL_FILES
+from .._convert.checkpoint.hub import HubModel
+from .._convert.quantize import mixes
+from .._convert.source_model import Checkpoint
+from .._errors import Error
+from .._names import part_names, projector_beside, unsplit_name
+from .progress import writing_display
+
+
+def _cache_folder() -> Path:
+    general = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("GGSMITH_CACHE") or general / "ggsmith")
+
+
+def _converted(repo: HubModel, type_name: str, is_projector: bool) -> Path:
+    """Keyed by the commit and by our version, so that neither new weights nor a corrected converter is missed."""
+    name = f"{mixes.check_type_name(type_name)}-{_native.library().gs_version().decode()}.gguf"
+    path = _cache_folder() / repo.location.replace("/", "--") / repo.commit / name
+    path = projector_beside(path) if is_projector else path
+    if not path.is_file():  # forced, since another process may finish first
+        conversion = pipeline.plan(repo, pipeline.Request(path, type_name, force=True, mmproj=is_projector))
+        with writing_display(conversion) as progress:
+            pipeline.write(conversion, progress=progress)
+    return path
+
+
+def _of_type(names: list[str], type_name: str) -> list[str]:
+    return [
+        name
+        for name in names
+        if re.search(rf"(^|[-_./]){re.escape(type_name)}\.gguf$", unsplit_name(name), re.IGNORECASE)
+    ]
+
+
+def _ready_made(repo: HubModel, names: list[str], type_name: str) -> Path:
+    matches = _of_type(names, wanted := type_name or DEFAULT_TYPE)
+    if len(found := matches or ([] if type_name else names)) != 1:
+        raise Error(
+            f"{repo.location} has {len(matches)} GGUF files of the type {wanted}. "
+            f"Put the end of one name after a colon, as in {repo.location}:q8_0. It has: {', '.join(names)}."
+        )
+    return [repo.require(name) for name in part_names(found[0])][0]  # noqa: RUF015 - each is downloaded
+
+
+def _ready_projectors(repo: HubModel) -> list[str]:
+    return [name for name in repo.file_names if name.endswith(".gguf") and "mmproj" in name]
+
+
+def _ready_projector(repo: HubModel, type_name: str) -> Path:
+    if not (names := _ready_projectors(repo)):
+        raise Error(f"{repo.location} has no mmproj file, so its model takes no images. Give one with --mmproj.")
+    return repo.require(
+        [*(name for each in (type_name, "f16", "q8_0") if each for name in _of_type(names, each)), *names][0]
+    )
+
+
+def _ready_models(repo: HubModel) -> list[str]:
+    """Empty if the repository is a checkpoint."""
+    is_checkpoint = any(map(repo.has, (*MODEL_FILES, *ADAPTER_FILES)))
+    names = (name for name in repo.file_names if name.endswith(".gguf") and "mmproj" not in name)
+    return [name for name in names if name == part_names(name)[0] and not is_checkpoint]
+
+
+def has_projector(reference: str) -> bool:
+    repo = HubModel(reference.partition(":")[0])
+    return bool(_ready_projectors(repo) if _ready_models(repo) else Checkpoint(repo).vision)
+
+
+def fetch(reference: str, is_projector: bool = False) -> Path:
+    location, _, type_name = reference.partition(":")
+    if ready := _ready_models(repo := HubModel(location)):
+        return _ready_projector(repo, type_name) if is_projector else _ready_made(repo, ready, type_name)
+    return _converted(repo, type_name or DEFAULT_TYPE, is_projector)

@@ -1,0 +1,117 @@
+"""The `ggsmith` command."""
+
+import argparse
+import json
+import logging
+import os
+import signal
+import sys
+from typing import Any
+
+from .._api.auditing import audit
+from .._binding import native as _native
+from .._errors import Error, naming_files
+from . import conversion_commands as conversion
+from . import quantizing_commands as quantizing
+from . import reports
+from . import running_commands as running
+from . import serving_command as serving
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    file = _native.inspect(args.file)
+    print(json.dumps(file) if args.json else reports.file_report(file))
+
+
+def _info(args: argparse.Namespace) -> None:
+    print(json.dumps(_native.info()) if args.json else reports.system_report(_native.info()))
+
+
+def _audit(args: argparse.Namespace) -> None:
+    rules = {name: getattr(args, name) for name in ("glibc", "relocatable", "libraries", "exports")}
+    report = audit(args.file, args.variant, **rules)
+    print(json.dumps(report) if args.json else reports.audit_report(args.file, report), flush=True)
+    if report["faults"]:
+        sys.exit(1)
+
+
+def _add_audit_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("file", metavar="FILE", help="a program, a shared library or an object file")
+    command.add_argument("--variant", required=True, metavar="NAME", help="the CPU that it must run on")
+    command.add_argument("--glibc", metavar="VERSION", help="also fail if it needs a newer glibc")
+    command.add_argument("--relocatable", action="store_true", help="also fail on a run path without $ORIGIN")
+    for flag, subject in (("--libraries", "a needed library"), ("--exports", "an exported symbol")):
+        explanation = f"also fail on {subject} that matches none of these"
+        command.add_argument(flag, type=lambda text: text.split(","), metavar="PATTERN,...", help=explanation)
+    command.add_argument("--json", action="store_true")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # An abbreviation that works today would stop working when a flag is added.
+    parser = argparse.ArgumentParser(
+        prog="ggsmith", description="Converts models to GGUF, and runs them.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"ggsmith {_native.library().gs_version().decode()}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Any, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(action=action)
+        return added
+
+    conversion.add_convert_options(command("convert", conversion.convert, "convert a checkpoint to a GGUF file"))
+    quantizing.add_quantize_options(command("quantize", quantizing.quantize, "give a GGUF file another type"))
+    quantizing.add_imatrix_options(command("imatrix", quantizing.imatrix, "measure an importance matrix on a text"))
+    quantizing.add_compare_options(command("compare", quantizing.compare, "score GGUF files against their source"))
+    conversion.add_verify_options(command("verify", conversion.verify, "compare a GGUF file with its checkpoint"))
+    conversion.add_edit_options(command("edit", conversion.edit, "copy a GGUF file with changes to its metadata"))
+    conversion.add_surgery_options(
+        command("surgery", conversion.surgery, "write a LLaVA's llava.projector and llava.clip")
+    )
+    running.add_run_options(command("run", running.run, "continue a text, answer it with --chat, or chat"))
+    serving.add_options(command("serve", serving.serve, "serve a model over the OpenAI API"))
+    running.add_tokenize_options(command("tokenize", running.tokenize, "print a text's token ids as JSON"))
+    command("bench", None, "time prompts and generation")
+    _add_audit_options(command("audit", _audit, "find the instructions in a binary that a CPU lacks"))
+    inspect = command("inspect", _inspect, "show a GGUF file's metadata and tensors")
+    inspect.add_argument("file", metavar="GGUF")
+    for reporter in (inspect, command("info", _info, "show this CPU, its variants, and the devices")):
+        reporter.add_argument("--json", action="store_true")
+    return parser
+
+
+def _with_prompt_attached(arguments: list[str]) -> list[str]:
+    """argparse would take a prompt that starts with a dash for a flag."""
+    words = iter(arguments)
+    return [
+        f"--prompt={text}" if word in ("-p", "--prompt") and (text := next(words, None)) is not None else word
+        for word in words
+    ]
+
+
+def _dispatch(arguments: list[str]) -> None:
+    if arguments[:1] == ["bench"]:
+        running.bench(arguments[1:])
+    args = _parser().parse_args(_with_prompt_attached(arguments))
+    try:
+        args.action(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os._exit(128 + signal.SIGPIPE)
+
+
+def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
+    warnings = logging.StreamHandler()
+    warnings.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("ggsmith").addHandler(warnings)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that a partial output is removed
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        with naming_files():
+            _dispatch(sys.argv[1:])
+    except Error as error:
+        sys.exit(f"error: {reports.printable(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

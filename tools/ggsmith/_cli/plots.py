@@ -1,0 +1,76 @@
+"""KL divergence against size, for a terminal or as a picture."""
+
+import io
+import math
+import string
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .._errors import Error
+
+WIDTH, HEIGHT = 60, 14
+LEAST_SHOWN = 1e-7  # the scale is logarithmic
+FORMATS = (".svg", ".png", ".pdf")
+
+Row = dict[str, Any]
+
+
+def mark_of(number: int) -> str:
+    return string.ascii_letters[number % len(string.ascii_letters)]
+
+
+def _place(value: float, values: Sequence[float], cells: int) -> int:
+    return round((cells - 1) * (value - min(values)) / (max(values) - min(values) or 1))
+
+
+def text_plot(files: Sequence[Row]) -> str:
+    sizes, heights = (
+        [row["bytes"] / 1e6 for row in files],
+        [math.log10(max(row["kl_divergence"], LEAST_SHOWN)) for row in files],
+    )
+    lines = [[" "] * WIDTH for _ in range(HEIGHT)]
+    for number, (size, height) in enumerate(zip(sizes, heights, strict=True)):
+        line, x = lines[HEIGHT - 1 - _place(height, heights, HEIGHT)], _place(size, sizes, WIDTH)
+        line[x] = mark_of(number) if line[x] == " " else "*"
+    labels = [f"{10 ** max(heights):.3g}", *[""] * (HEIGHT - 2), f"{10 ** min(heights):.3g}"]
+    body = (f"{label:>9} |{''.join(line).rstrip()}" for label, line in zip(labels, lines, strict=True))
+    ends = f"{f'{min(sizes):,.1f} MB':<{WIDTH // 2}}{f'{max(sizes):,.1f} MB':>{WIDTH // 2}}"
+    return "\n".join(["KL divergence, on a logarithmic scale", *body, f"{'':9} +{'-' * WIDTH}", f"{'':11}{ends}"])
+
+
+def check_picture(path: Path) -> None:
+    import importlib.util
+
+    if path.suffix.lower() not in FORMATS:
+        raise Error(f"{path} is not a name for a plot. End it in {', '.join(FORMATS)}.")
+    if not importlib.util.find_spec("matplotlib"):
+        raise Error("--plot needs matplotlib. Run `pip install '.[verify]'` in ggsmith's checkout.")
+
+
+def picture(files: Sequence[Row], title: str, suffix: str) -> bytes:
+    """The files of one folder make one line."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    by_folder = defaultdict(list)
+    for row in sorted(files, key=lambda row: row["bytes"]):
+        path = Path(row["file"]).absolute()
+        by_folder[path.parent].append((row["bytes"] / 1e6, max(row["kl_divergence"], LEAST_SHOWN), path.stem))
+    with matplotlib.rc_context(
+        {"svg.fonttype": "none", "svg.hashsalt": "0", "text.parse_math": False, "axes.formatter.min_exponent": 9}
+    ):
+        axes = (figure := Figure((7, 4.5), layout="constrained")).subplots()
+        for folder, points in by_folder.items():
+            axes.plot([point[0] for point in points], [point[1] for point in points], "o-", label=folder.name)
+            for size, divergence, name in points:
+                axes.annotate(name, (size, divergence), (4, 4), textcoords="offset points", fontsize=7)
+        axes.set(title=title, xlabel="Size, MB", ylabel="KL divergence from the source", yscale="log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(lambda value, _: f"{value:g}" if f"{value:e}"[0] in "25" else "")
+        axes.grid(alpha=0.3, which="both")
+        if len(by_folder) > 1:
+            axes.legend()
+        figure.savefig(drawn := io.BytesIO(), format=suffix[1:].lower(), dpi=130)
+    return drawn.getvalue()

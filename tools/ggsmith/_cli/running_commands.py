@@ -1,0 +1,218 @@
+"""The commands that use a model: `run`, `tokenize` and `bench`."""
+
+import argparse
+import dataclasses
+import json
+import logging
+import os
+import signal
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .._binding import native as _native
+from .._errors import Error
+from .._generate.model import Model
+from .._generate.prompts import MARKER, ImageSource, Prompt, cut_at_markers, has_markers
+from .._generate.sampling import Sampling
+from .._names import projector_beside
+from .conversion_commands import text_argument
+
+
+def _fetch(reference: str, is_projector: bool = False) -> Path:
+    from .hub import fetch
+
+    return fetch(reference, is_projector)
+
+
+def open_model(args: argparse.Namespace, **options: Any) -> Model:
+    path = args.model if args.hf is None else _fetch(args.hf)
+    # Nothing is left to clean up, and a handler would wait for the engine.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    return Model(path, **options)
+
+
+def any_projector(args: argparse.Namespace) -> Path | None:
+    """The one that was given, or the model's own if it has one."""
+    if args.no_mmproj or args.mmproj:
+        return None if args.no_mmproj else args.mmproj
+    if args.hf is not None:
+        from .hub import has_projector
+
+        return _fetch(args.hf, is_projector=True) if has_projector(args.hf) else None
+    return beside if (beside := projector_beside(Path(args.model).absolute())).exists() else None
+
+
+def _projector(args: argparse.Namespace) -> Path | None:
+    """For one prompt it is looked for, or fetched, only if that has pictures."""
+    if not args.images:
+        return any_projector(args) if args.mmproj or args.prompt is None else None
+    if args.no_mmproj:
+        raise Error("--image needs the model's projector. Leave out --no-mmproj.")
+    if args.hf is not None and not args.mmproj:
+        return _fetch(args.hf, is_projector=True)
+    if not (found := any_projector(args)) and Path(args.model).is_file():
+        raise Error(
+            f"--image needs a projector, and there is no {projector_beside(Path(args.model))}. Give it with --mmproj."
+        )
+    return found
+
+
+def _text_or_file(argument: str) -> str:
+    if not os.path.isfile(argument):  # noqa: PTH113 - Path's raises for a text that is too long for a name
+        return argument
+    from .._convert.checkpoint.source import read_text
+
+    return read_text(Path(argument))
+
+
+def _grammar(args: argparse.Namespace) -> str | dict[str, Any] | None:
+    if args.json_schema is None:
+        return None if args.grammar is None else _text_or_file(args.grammar)
+    try:
+        if isinstance(schema := json.loads(_text_or_file(args.json_schema)), dict):
+            return schema
+        raise ValueError("it is no object")
+    except (ValueError, RecursionError) as error:
+        raise Error(
+            f"--json-schema {args.json_schema:.80} is not a JSON schema: {error}. Give one, or a file that holds one."
+        ) from None
+
+
+def _parts(args: argparse.Namespace) -> list[dict[str, Any]]:
+    """Pictures go before a text that has no markers. They are decoded now, before any download."""
+    images: list[ImageSource] = []
+    if args.images:
+        from .._generate.images import read_image
+
+        images += map(read_image, args.images)
+    text = args.prompt or ""
+    texts, images = cut_at_markers(text if has_markers(text) else MARKER * len(images) + text, images)
+    parts: list[dict[str, Any]] = [{"type": "text", "text": texts[0]}]
+    for image, text in zip(images, texts[1:], strict=True):
+        parts += [{"type": "image", "image": image}, {"type": "text", "text": text}]
+    return [part for part in parts if part.get("text") != ""]
+
+
+def _prompt(model: Model, args: argparse.Namespace, parts: list[dict[str, Any]]) -> str | list[int] | Prompt:
+    if args.chat or (args.images and model._template_source is not None):
+        return model.chat_prompt([{"role": "user", "content": parts if args.images else args.prompt}])
+    if not args.images:
+        return str(args.prompt)
+    logging.getLogger("ggsmith").warning("the model has no chat template, so the prompt is continued as it stands.")
+    return model.prompt(
+        "".join(part.get("text", MARKER) for part in parts), [part["image"] for part in parts if "image" in part]
+    )
+
+
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    plain = {name: getattr(args, name) for name in ("threads", "cache_type_k", "cache_type_v", "gpu_layers", "device")}
+    return plain | {"context": args.ctx_size, "override_tensor": ";".join(args.override_tensor)}
+
+
+def run(args: argparse.Namespace) -> None:
+    args.seed = None if args.seed == -1 else args.seed
+    sampling = Sampling(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sampling)})
+    parts, grammar, limit = _parts(args), _grammar(args), None if args.n_predict == -1 else args.n_predict
+    with open_model(args, mmproj=_projector(args), **model_options(args)) as model:
+        if args.prompt is None:
+            from .interactive import Chat
+
+            Chat(model, parts, lambda prompt: model._stream(prompt, limit, sampling, grammar, reuses_cache=True)).run()
+            return
+        for piece in model.stream(_prompt(model, args, parts), max_tokens=limit, sampling=sampling, grammar=grammar):
+            print(piece, end="", flush=True)
+    print()
+
+
+def tokenize(args: argparse.Namespace) -> None:
+    with open_model(args) as model:
+        print(json.dumps(model.tokenize(args.prompt)))
+
+
+def bench(arguments: list[str]) -> NoReturn:
+    """Hands over to the native program, which knows every flag but -hf."""
+    while found := [i for i, word in enumerate(arguments[:-1]) if word in ("-hf", "--hf-repo")]:
+        arguments[found[0] : found[0] + 2] = ["-m", str(_fetch(arguments[found[0] + 1]))]
+    program = str(_native.engine_folder() / "bin/ggsmith-bench")
+    os.execv(program, [program, *arguments])
+
+
+def add_model(command: argparse.ArgumentParser) -> None:
+    model = command.add_mutually_exclusive_group(required=True)
+    model.add_argument("-m", "--model", metavar="GGUF")
+    model.add_argument(
+        "-hf", "--hf-repo", dest="hf", metavar="REPO[:TYPE]", help="a hub model; a checkpoint is converted once"
+    )
+
+
+def add_tokenize_options(command: argparse.ArgumentParser) -> None:
+    add_model(command)
+    command.add_argument("-p", "--prompt", required=True, type=text_argument, metavar="TEXT")
+
+
+def layer_count(text: str) -> int:
+    return {"all": 2**31 - 1, "auto": -1}.get(text) or int(text)
+
+
+def add_engine_options(command: argparse.ArgumentParser, default_context: str) -> None:
+    command.add_argument(
+        "--mmproj", type=Path, metavar="GGUF", help="default: mmproj-<the model's name>, or the hub model's"
+    )
+    command.add_argument("--no-mmproj", action="store_true", help="neither fetch nor load a projector")
+    command.add_argument("-c", "--ctx-size", type=int, metavar="N", help=f"context length (default: {default_context})")
+    command.add_argument("-t", "--threads", type=int, metavar="N", help="default: one for each usable core")
+    for side, what in (("k", "keys"), ("v", "values")):
+        explanation = f"the cached {what}' type: f16, q8_0 or f32 (default f16)"
+        command.add_argument(f"-ct{side}", f"--cache-type-{side}", default="f16", metavar="TYPE", help=explanation)
+    layers = "how many layers a GPU runs, or all (default: all, if there is a GPU)"
+    command.add_argument("-ngl", "--n-gpu-layers", dest="gpu_layers", type=layer_count, metavar="N", help=layers)
+    command.add_argument(
+        "-dev", "--device", metavar="NAME", help="such as CUDA0, SYCL0 or CPU (default: the first GPU)"
+    )
+    rules = "places the tensors that match, as in exps=CPU"
+    command.add_argument("-ot", "--override-tensor", action="append", default=[], metavar="PATTERN=BUFFER", help=rules)
+
+
+def add_run_options(command: argparse.ArgumentParser) -> None:
+    add_model(command)
+    command.add_argument("-p", "--prompt", type=text_argument, metavar="TEXT", help="default: an interactive chat")
+    add_engine_options(command, "the model's, up to 32768")
+    command.add_argument("--chat", action="store_true", help="wrap the prompt in the model's chat template")
+    command.add_argument(
+        "--image",
+        dest="images",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="FILE",
+        help=f"pictures, at each {MARKER} or else first",
+    )
+    rules = command.add_mutually_exclusive_group()
+    rules.add_argument(
+        "-j", "--json-schema", type=text_argument, metavar="JSON|FILE", help="the reply follows this schema"
+    )
+    rules.add_argument("--grammar", type=text_argument, metavar="TEXT|FILE", help="or this grammar, in GBNF or Lark")
+    for flags, name, kind, explanation in (
+        (
+            ("-n", "--n-predict"),
+            "n_predict",
+            int,
+            "most tokens to generate (default: until the model or the context ends)",
+        ),
+        (("--temp",), "temperature", float, "0 is greedy (default %(default)s)"),
+        (("--top-k",), "top_k", int, "0 is off (default %(default)s)"),
+        (("--top-p",), "top_p", float, "1 is off (default %(default)s)"),
+        (("--min-p",), "min_p", float, "0 is off (default %(default)s)"),
+        (("--repeat-penalty",), "repeat_penalty", float, "1 is off (default %(default)s)"),
+        (
+            ("--repeat-last-n",),
+            "repeat_last_n",
+            int,
+            "tokens that the penalty looks at; -1 is all (default %(default)s)",
+        ),
+        (("-s", "--seed"), "seed", int, "default: random"),
+    ):
+        command.add_argument(
+            *flags, dest=name, type=kind, metavar="N", default=getattr(Sampling, name, None), help=explanation
+        )

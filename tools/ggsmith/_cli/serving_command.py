@@ -1,0 +1,51 @@
+"""The `serve` command's flags. The server itself is imported on use, because it needs an extra."""
+
+import argparse
+import os
+from pathlib import Path
+
+from .._binding import native as _native
+from .._binding.native import whole
+from .._errors import Error
+from . import running_commands as running
+
+
+def serve(args: argparse.Namespace) -> None:
+    try:
+        from .._serve import server
+        from .._serve.settings import Settings
+    except ModuleNotFoundError as error:
+        raise Error(f"the server needs {error.name}. Run `pip install '.[serve]'` in ggsmith's checkout.") from None
+    if args.api_key is not None and not args.api_key.strip():
+        raise Error("the API key is empty. Give one, or leave out --api-key and GGSMITH_API_KEY.")
+    settings = Settings(
+        name=os.fsencode(args.alias or args.hf or Path(args.model).name).decode(errors="replace"),
+        host=args.host,
+        port=whole("the port", args.port, 0, 65535),
+        api_key=args.api_key and os.fsencode(args.api_key.strip()),
+        slots=whole("the number of slots", args.parallel, 1, _native.MAX_SEQUENCES),
+        queue=whole("the queue's length", args.queue),
+        prefills=not args.no_prefill_assistant,
+    )
+    with running.open_model(args, mmproj=running.any_projector(args), **running.model_options(args)) as model:
+        server.serve(model, settings)
+
+
+def add_options(command: argparse.ArgumentParser) -> None:
+    running.add_model(command)
+    command.add_argument("--host", default="127.0.0.1", help="the address to listen on (default %(default)s)")
+    command.add_argument("--port", type=int, default=8080, metavar="N", help="0 is any free one (default %(default)s)")
+    command.add_argument(
+        "--api-key",
+        default=os.environ.get("GGSMITH_API_KEY"),
+        metavar="KEY",
+        help="guards all but /health (default: GGSMITH_API_KEY)",
+    )
+    command.add_argument("-a", "--alias", metavar="NAME", help="the model's name in replies (default: the file's)")
+    slots = "replies that are generated at once (default %(default)s)"
+    command.add_argument("-np", "--parallel", type=int, default=4, metavar="N", help=slots)
+    command.add_argument(
+        "--queue", type=int, default=32, metavar="N", help="requests that may wait (default %(default)s)"
+    )
+    command.add_argument("--no-prefill-assistant", action="store_true", help="do not continue a last assistant message")
+    running.add_engine_options(command, "for each slot; the model's, up to 32768 among them all")

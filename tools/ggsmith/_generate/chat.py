@@ -1,0 +1,142 @@
+"""Renders a model's chat template as transformers does, in Jinja's sandbox."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, LoopControlExtension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from .._errors import Error, utf8
+from .prompts import MARKER
+
+# Marks a control token that came from a message. No valid text holds it, and it encodes as GS_PARSE_ESCAPES' byte.
+_FROM_MESSAGE = "\udcff"
+# What templates write for a picture. The engine writes all that goes around its tokens.
+_PLACEHOLDERS = ("<|vision_start|><|image_pad|><|vision_end|>", "(<image>./</image>)", "<image>")
+_PLACEHOLDER = re.compile(f"(?<!{_FROM_MESSAGE})({'|'.join(map(re.escape, _PLACEHOLDERS))})")
+# Follows a message that is to be continued. No valid text holds it either.
+_CUT = "\udcfe"
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class _GenerationTag(Extension):
+    """{% generation %} marks the assistant's text for training, and prints its body."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja's interface
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def environment() -> jinja2.Environment:
+    extensions = [LoopControlExtension, _GenerationTag]
+    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    sandbox.globals.update(raise_exception=_raise_exception, strftime_now=datetime.now().strftime)
+    return sandbox
+
+
+Message = Mapping[str, Any]
+_Form = Callable[[list[dict[str, str]]], object]
+
+
+def _parts_of(message: Message) -> list[Mapping[str, Any]]:
+    content = message.get("content", "")
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(parts, list | tuple):
+        raise Error(f"a message's content is a {type(content).__name__}. Give it as text, or as a list of parts.")
+    for part in parts:
+        if not (isinstance(part, Mapping) and part.get("type") in ("text", "image") and part["type"] in part):
+            raise Error(
+                'a message has an unknown part. Give {"type": "text", "text": ...} or {"type": "image", "image": ...}.'
+            )
+    return list(parts)
+
+
+def images_in(messages: Sequence[Message]) -> list[Any]:
+    """Also refuses a message whose text is not text."""
+    for message in messages:
+        texts = [
+            *(item for item in message.items() if item[0] != "content"),
+            *(("text", part["text"]) for part in _parts_of(message) if part["type"] == "text"),
+        ]
+        for field, text in texts:
+            if not isinstance(text, str):
+                raise Error(f"a message's {field} is a {type(text).__name__}. Give it as text.")
+            utf8(text)
+    return [part["image"] for message in messages for part in _parts_of(message) if part["type"] == "image"]
+
+
+def _as_text(parts: list[dict[str, str]]) -> str:
+    """Where a template knows no pictures, the models' own code puts each on a line, before the text."""
+    return "".join(part["text"] if part["type"] == "text" else f"{MARKER}\n" for part in parts)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, control_tokens: Sequence[str], **variables: Any) -> None:
+        self._compiled = environment().from_string(source)
+        self._variables = variables | {"tools": None, "documents": None}
+        self._takes_only_parts = "selectattr('type'" in source.replace('"', "'")
+        markups = {*control_tokens, MARKER, *_PLACEHOLDERS}
+        self._markup = re.compile(f"(?={'|'.join(map(re.escape, markups))})")
+        self._beginnings = {markup[:end] for markup in markups for end in range(1, len(markup))}
+        self._longest = max(map(len, markups))
+
+    def _escaped(self, fields: Mapping[str, Any]) -> dict[str, str]:
+        return {
+            name: self._markup.sub(_FROM_MESSAGE, text)
+            for name, text in fields.items()
+            if isinstance(text, str) and name != "image"
+        }
+
+    def _escaped_parts(self, message: Message) -> list[dict[str, str]]:
+        """Markup may also begin in one part and end in the next."""
+        parts = list(map(self._escaped, _parts_of(message)))
+        for part in (part for part in parts[:-1] if "text" in part):
+            text, end = part["text"], len(part["text"].rstrip())
+            for at in reversed(range(max(end - self._longest, 0), end)):
+                if text[at:end] in self._beginnings:
+                    part["text"] = part["text"][:at] + _FROM_MESSAGE + part["text"][at:]
+        return parts
+
+    def _text(self, messages: Sequence[Message], form: _Form, continues: bool, options: Mapping[str, Any]) -> str:
+        contents = [self._escaped_parts(message) for message in messages]
+        if continues and contents[-1] and "text" in contents[-1][-1]:
+            contents[-1][-1]["text"] += _CUT
+        elif continues:
+            contents[-1].append({"type": "text", "text": _CUT})
+        formed = [
+            self._escaped(message) | ({"content": form(parts)} if "content" in message else {})
+            for message, parts in zip(messages, contents, strict=True)
+        ]
+        text = self._compiled.render(
+            {**options, **self._variables}, messages=formed, add_generation_prompt=not continues
+        )
+        if continues and _CUT not in text:
+            raise jinja2.TemplateError("it leaves out the last message, which therefore cannot be continued")
+        return text.rpartition(_CUT)[0] if continues else text
+
+    def render(self, messages: Sequence[Message], pictures: int, continues: bool, options: Mapping[str, Any]) -> bytes:
+        """The prompt, with a marker for each picture, and with escapes, so that only the template's own markup counts.
+
+        With `continues` it ends where the last message does, even if the template would trim that.
+        """
+        # Some templates take only text, and some, such as LLaVA's, drop all but lists of parts.
+        prompt = None
+        if pictures or self._takes_only_parts:
+            with contextlib.suppress(TypeError, jinja2.TemplateError):
+                prompt, found = _PLACEHOLDER.subn(MARKER, self._text(messages, list, continues, options))
+                prompt = prompt if found == pictures and "[{'type': " not in prompt else None
+        text = self._text(messages, _as_text, continues, options) if prompt is None else prompt
+        return text.encode(errors="surrogateescape")

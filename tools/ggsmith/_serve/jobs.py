@@ -1,0 +1,105 @@
+"""One reply in the making: from each row of logits to an event for the client."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import Error
+from .._generate.prompts import Prompt, keys_of
+from .._generate.sampling import Sampler
+from .._generate.scores import log_softmax
+from .._generate.vocabulary import Vocabulary
+from .text import Scored, Transcript
+
+Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """What all the replies to a request share."""
+
+    vocabulary: Vocabulary
+    max_tokens: int
+    stops: Sequence[str]
+    top_logprobs: int | None  # None asks for no scores
+    biases: Mapping[int, float]
+    presence_penalty: float
+    frequency_penalty: float
+    drops_first_space: bool  # the one that SentencePiece puts before a text
+
+
+@dataclass(frozen=True)
+class Event:
+    choice: int
+    text: str
+    scores: list[Scored]
+    finish_reason: str | None
+
+
+def _likeliest(logprobs: Logits, count: int) -> list[tuple[int, float]]:
+    ids = np.argpartition(logprobs, -min(count, len(logprobs)))[-count:].tolist() if count else []
+    return sorted(((id_, float(logprobs[id_])) for id_ in ids), key=lambda pair: (-pair[1], pair[0]))
+
+
+class Job:
+    """The scheduler's thread works on it. Another may only cancel it, and read its counts once it has ended."""
+
+    emit: Callable[[Event | Error], None]
+
+    def __init__(self, choice: int, prompt: list[int] | Prompt, sampler: Sampler, rules: Rules) -> None:
+        self.choice, self.prompt, self._sampler, self._rules = choice, prompt, sampler, rules
+        self.keys = list(keys_of(prompt))  # grows by each token
+        self.cached = 0  # tokens of the prompt that its slot already held
+        self.is_over = False
+        self._counts: Counter[int] = Counter()
+        self._transcript = Transcript(rules.stops)
+        self._biased = np.fromiter(rules.biases, np.intp), np.fromiter(rules.biases.values(), np.float32)
+
+    @property
+    def generated(self) -> int:
+        return len(self.keys) - len(self.prompt)
+
+    def cancel(self) -> None:
+        self.is_over = True
+
+    def fail(self, error: Error) -> None:
+        self.is_over = True
+        self.emit(error)
+
+    def _pick(self, logits: Logits) -> int:
+        rules = self._rules
+        logits[self._biased[0]] += self._biased[1]
+        if rules.presence_penalty or rules.frequency_penalty:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            logits[np.fromiter(self._counts, np.intp)] -= rules.presence_penalty + rules.frequency_penalty * counts
+        token = self._sampler.pick(logits)
+        self._counts[token] += 1
+        return token
+
+    def _add_token(self, logits: Logits) -> bool:
+        """Returns whether the reply has come to its own end. Scores are the model's, before any sampling setting."""
+        rules, vocabulary = self._rules, self._rules.vocabulary
+        logprobs = None if rules.top_logprobs is None else log_softmax(logits)
+        self.keys.append(token := self._pick(logits))
+        if token in vocabulary.ends:
+            return True
+        data = b"" if token in vocabulary.controls else vocabulary.tokens[token]
+        scored = None
+        if logprobs is not None:
+            scored = Scored(token, float(logprobs[token]), _likeliest(logprobs, rules.top_logprobs or 0))
+        self._transcript.add(
+            data.removeprefix(b" ") if rules.drops_first_space and self.generated == 1 else data, scored
+        )
+        return self._transcript.is_stopped
+
+    def advance(self, logits: Logits, has_room: bool) -> None:
+        has_stopped = self._rules.max_tokens > 0 and self._add_token(logits)
+        reason = "stop" if has_stopped else None if has_room and self.generated < self._rules.max_tokens else "length"
+        text, scores = self._transcript.release(is_last=bool(reason))
+        if reason:
+            self.is_over = True
+        if text or scores or reason:
+            self.emit(Event(self.choice, text, scores, reason))

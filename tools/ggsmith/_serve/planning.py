@@ -1,0 +1,173 @@
+"""From a request's fields to its jobs. All that can be refused is refused here, before a slot is taken."""
+
+import base64
+import io
+import math
+import re
+from typing import Any
+
+from .._binding import native as _native
+from .._errors import Error
+from .._generate.images import decode_image
+from .._generate.model import Model
+from .._generate.prompts import Prompt, keys_of
+from .._generate.sampling import Sampler, Sampling
+from .bodies import Body, ChatBody, CompletionBody, ImagePart, ImageUrl, Message, TextPart
+from .errors import ApiError
+from .jobs import Job, Rules
+from .settings import MOST_CHOICES, MOST_IMAGES
+
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_LOW_DETAIL = (512, 512)
+_TEMPLATES_OWN = {"messages", "add_generation_prompt", "bos_token", "eos_token", "tools", "documents"}
+
+
+def _texts_of(message: Message) -> list[str]:
+    return [part.text for part in message.content if isinstance(part, TextPart)]
+
+
+def _picture(given: ImageUrl, name: str, most_pixels: int) -> Any:
+    if not (start := _DATA_URL.match(given.url)):
+        raise Error(f"{name} is not a data URL, and the server fetches nothing. Send data:image/png;base64,...")
+    try:
+        data = base64.b64decode("".join(given.url[start.end() :].split()), validate=True)
+    except ValueError as error:
+        raise Error(f"{name} is not valid base64: {error}. Encode it again.") from None
+    return decode_image(io.BytesIO(data), name, most_pixels)
+
+
+def _template_messages(messages: list[Message]) -> list[dict[str, Any]]:
+    if (count := sum(isinstance(part, ImagePart) for message in messages for part in message.content)) > MOST_IMAGES:
+        raise Error(f"the request has {count} images; the limit is {MOST_IMAGES}. Send fewer.")
+    converted, pixels_left = [], _native.MAX_PIXELS
+    for m, message in enumerate(messages):
+        parts: list[dict[str, Any]] = []
+        for p, part in enumerate(message.content):
+            if isinstance(part, TextPart):
+                parts.append({"type": "text", "text": part.text})
+                continue
+            image = _picture(part.image_url, f"the image in messages.{m}.content.{p}", pixels_left)
+            pixels_left -= image.width * image.height
+            if part.image_url.detail == "low":
+                image.thumbnail(_LOW_DETAIL)
+            parts.append({"type": "image", "image": image})
+        role = "system" if message.role == "developer" else message.role
+        converted.append({"role": role, "content": parts} | ({"name": message.name} if message.name else {}))
+    return converted
+
+
+def _grammar_of(body: Body) -> str | dict[str, Any] | None:
+    form = body.response_format
+    schemas = [
+        schema for schema in (form.json_schema.rules if form.json_schema else None, form.rules) if schema is not None
+    ]
+    if len(schemas) not in {"text": (0,), "json_object": (0, 1), "json_schema": (1,)}[form.type]:
+        advice = "Give the type json_schema, and one schema in json_schema.schema."
+        raise ApiError(
+            f"response_format is {form.type}, with {len(schemas)} schemas. {advice}", param="response_format"
+        )
+    if body.grammar and form.type != "text":
+        raise ApiError("grammar and response_format are both given. Leave out one.", param="grammar")
+    grammar = body.grammar or None if form.type == "text" else schemas[0] if schemas else {"type": "object"}
+    if grammar is not None and body.ignore_eos:
+        raise ApiError("with ignore_eos a grammar could never finish. Leave out one.", param="ignore_eos")
+    return grammar
+
+
+class Planner:
+    """Threads may share it."""
+
+    def __init__(self, model: Model, context_length: int, prefills: bool) -> None:
+        self._model, self._length, self._prefills = model, context_length, prefills
+        self._vocabulary = model._vocabulary
+        self._longest_text = context_length * max(map(len, self._vocabulary.tokens))
+
+    def _too_long(self, size: str, param: str) -> ApiError:
+        return ApiError(
+            f"the prompt has {size}, but the context holds {self._length} tokens, with the reply. "
+            "Shorten it, or start the server with a larger -c.",
+            param=param,
+            code="context_length_exceeded",
+        )
+
+    def _check_text(self, characters: int, param: str) -> None:
+        """Before it is rendered and tokenized."""
+        if characters > self._longest_text:
+            raise self._too_long(f"{characters:,} characters", param)
+
+    def _check_prompt(self, prompt: list[int] | Prompt, param: str) -> None:
+        if not len(prompt):
+            raise ApiError("the prompt has no tokens. Give some text.", param=param)
+        if len(prompt) >= self._length:
+            raise self._too_long(f"{len(prompt)} tokens", param)
+        self._check_ids(keys_of(prompt), param)
+
+    def _check_ids(self, ids: list[int], param: str) -> None:
+        if (highest := max(ids, default=0)) >= (count := len(self._vocabulary.tokens)):
+            raise ApiError(f"{param} has the token {highest}. The model's go from 0 to {count - 1}.", param=param)
+
+    def chat(self, body: ChatBody) -> list[Job]:
+        messages = body.messages
+        continues = self._prefills and messages[-1].role == "assistant"
+        if continues and len(messages) > 1 and messages[-2].role == "assistant":
+            raise ApiError("two or more assistant messages end the conversation. Join them in one.", param="messages")
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError("top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
+        if taken := _TEMPLATES_OWN.intersection(body.chat_template_kwargs):
+            raise ApiError(f"the server sets {min(taken)} itself. Leave it out.", param="chat_template_kwargs")
+        if body.max_completion_tokens is not None:
+            if body.max_tokens not in (-1, body.max_completion_tokens):
+                raise ApiError("max_tokens and max_completion_tokens differ. Leave out one.", param="max_tokens")
+            body.max_tokens = body.max_completion_tokens
+        self._check_text(sum(len(text) + 1 for m in messages for text in (*_texts_of(m), m.name or "")), "messages")
+        try:
+            prompt = self._model._chat_prompt(_template_messages(messages), continues, body.chat_template_kwargs)
+        except Error as error:
+            raise ApiError(str(error), param="messages") from None
+        self._check_prompt(prompt, "messages")
+        written = "".join(_texts_of(messages[-1])) if continues else ""
+        return self._jobs(body, [prompt], body.top_logprobs if body.logprobs else None, written, not continues)
+
+    def completion(self, body: CompletionBody) -> list[Job]:
+        if body.echo and body.logprobs is not None:
+            raise ApiError("a prompt's own logprobs are not supported. Leave out echo or logprobs.", param="echo")
+        if (count := len(body.prompt) * body.n) > MOST_CHOICES:
+            raise ApiError(f"the request asks for {count} replies; the limit is {MOST_CHOICES}. Split it.", param="n")
+        prompts: list[list[int] | Prompt] = []
+        for given in body.prompt:
+            self._check_text(len(given) * isinstance(given, str), "prompt")
+            prompts.append(self._model.tokenize(given) if isinstance(given, str) else given)
+            self._check_prompt(prompts[-1], "prompt")
+        return self._jobs(body, prompts, body.logprobs, "", False)
+
+    def _jobs(
+        self, body: Body, prompts: list[list[int] | Prompt], top_logprobs: int | None, written: str, is_new_text: bool
+    ) -> list[Job]:
+        biases = {int(token): bias for token, bias in body.logit_bias.items()}
+        self._check_ids(list(biases), "logit_bias")
+        grammar = _grammar_of(body)
+        try:
+            constraint = None if grammar is None else self._model._grammars.compile(grammar, written)
+        except Error as error:
+            raise ApiError(str(error), param="grammar" if body.grammar else "response_format") from None
+        rules = Rules(
+            vocabulary=self._vocabulary,
+            max_tokens=self._length if body.max_tokens < 0 else body.max_tokens,
+            stops=body.stop,
+            top_logprobs=top_logprobs,
+            biases=biases | dict.fromkeys(self._vocabulary.ends if body.ignore_eos else (), -math.inf),
+            presence_penalty=body.presence_penalty,
+            frequency_penalty=body.frequency_penalty,
+            drops_first_space=is_new_text
+            and not constraint
+            and self._model._call("gs_model_property", _native.ADDS_SPACE),
+        )
+        shared = body.model_dump(include={"temperature", "top_p", "top_k", "min_p", "repeat_penalty", "repeat_last_n"})
+        jobs: list[Job] = []
+        for prompt in prompts:
+            for i in range(body.n):
+                sampling = Sampling(**shared, seed=None if body.seed == -1 else (body.seed + i) % 2**64)
+                jobs.append(
+                    Job(len(jobs), prompt, Sampler(sampling, keys_of(prompt), constraint and constraint.fork()), rules)
+                )
+        return jobs

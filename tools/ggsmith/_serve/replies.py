@@ -1,0 +1,105 @@
+"""A request's events in OpenAI's shapes, as chunks or as one whole."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from .._generate.model import Model
+from .bodies import ChatBody, CompletionBody
+from .jobs import Event, Job
+from .text import Scored
+
+Json = dict[str, Any]
+
+
+class Reply(ABC):
+    prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, body: ChatBody | CompletionBody, jobs: Sequence[Job], model: Model, name: str) -> None:
+        self.body, self.jobs, self._tokens = body, jobs, model._vocabulary.tokens
+        self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
+        self.openings = [Event(job.choice, "", [], None) for job in jobs]
+
+    @abstractmethod
+    def _choice(self, event: Event, is_whole: bool, is_first: bool) -> Json: ...
+
+    def _text_of(self, token: int) -> str:
+        return self._tokens[token].decode(errors="backslashreplace")
+
+    def _shaped(self, event: Event, is_whole: bool, is_first: bool) -> Json:
+        return {"index": event.choice, **self._choice(event, is_whole, is_first), "finish_reason": event.finish_reason}
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many replies it gets."""
+        firsts = self.jobs[:: self.body.n]
+        prompt, completion = sum(len(job.prompt) for job in firsts), sum(job.generated for job in self.jobs)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(job.cached for job in firsts)},
+        }
+
+    def chunk(self, event: Event, is_first: bool = False) -> Json:
+        usage = {"usage": None} if self.body.stream_options.include_usage else {}
+        return self._head | {"object": self.chunk_object, "choices": [self._shaped(event, False, is_first)]} | usage
+
+    def usage_chunk(self) -> Json:
+        return self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage()}
+
+    def whole(self, events: Sequence[Event]) -> Json:
+        choices = []
+        for opening in self.openings:
+            own = [opening, *(event for event in events if event.choice == opening.choice)]
+            text, scores = "".join(event.text for event in own), [score for event in own for score in event.scores]
+            choices.append(self._shaped(Event(opening.choice, text, scores, own[-1].finish_reason), True, True))
+        return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+
+
+class ChatReply(Reply):
+    prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        return {"token": self._text_of(token), "logprob": logprob, "bytes": list(self._tokens[token])}
+
+    def _scored(self, score: Scored) -> Json:
+        return self._entry(score.token, score.logprob) | {"top_logprobs": [self._entry(*pair) for pair in score.top]}
+
+    def _choice(self, event: Event, is_whole: bool, is_first: bool) -> Json:
+        message = ({"role": "assistant"} if is_first else {}) | {"content": event.text}
+        logprobs = {"content": list(map(self._scored, event.scores))} if self.body.logprobs else None
+        return {"message" if is_whole else "delta": message, "logprobs": logprobs}
+
+
+class CompletionReply(Reply):
+    prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    body: CompletionBody
+
+    def __init__(self, body: CompletionBody, jobs: Sequence[Job], model: Model, name: str) -> None:
+        super().__init__(body, jobs, model, name)
+        texts = [given if isinstance(given, str) else model.detokenize(given) for given in body.prompt]
+        self._offsets = [len(texts[job.choice // body.n]) for job in jobs]
+        if body.echo:
+            self.openings = [Event(job.choice, texts[job.choice // body.n], [], None) for job in jobs]
+
+    def _offset(self, choice: int, token: int) -> int:
+        """In characters, from the start of the prompt. Tokens come in order."""
+        offset = self._offsets[choice]
+        self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in self._tokens[token])
+        return offset
+
+    def _choice(self, event: Event, is_whole: bool, is_first: bool) -> Json:
+        logprobs = {
+            "tokens": [self._text_of(score.token) for score in event.scores],
+            "token_logprobs": [score.logprob for score in event.scores],
+            "top_logprobs": [
+                {self._text_of(token): logprob for token, logprob in (*score.top, (score.token, score.logprob))}
+                for score in event.scores
+            ],
+            "text_offset": [self._offset(event.choice, score.token) for score in event.scores],
+        }
+        return {"text": event.text, "logprobs": None if self.body.logprobs is None else logprobs}

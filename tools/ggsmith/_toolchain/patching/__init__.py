@@ -1,0 +1,1 @@
+"""Pins sources, stages them with their patches, and reviews a new pin."""

@@ -1,0 +1,113 @@
+"""Scores files against their source on a text: the second half of each chunk, as llama-perplexity does."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._binding import native as _native
+from .._convert.checkpoint.hub import open_source
+from .._convert.checkpoint.tensor import Array
+from .._convert.gguf.reader import GgufFile
+from .._convert.options import FilePath, Progress
+from .._convert.source_model import Checkpoint
+from .._convert.texts import chunk_length, chunks_of
+from .._errors import Error
+from .._generate.model import Model
+from .._generate.scores import log_softmax
+from .copies import runnable
+from .probes import PROSE
+from .report import check_ready
+
+Scorer = Callable[[list[int]], Array]  # from a chunk to the logits that predict its second half, but the first token
+
+
+def _scorer_of(model: Model) -> Scorer:
+    def score(ids: list[int]) -> Array:
+        logits = np.empty((len(ids) - 1 - len(ids) // 2, model.vocab_size), np.float32)
+        model.reset()
+        model._append(ids[:-1], len(logits), logits.ctypes)
+        return logits
+
+    return score
+
+
+@contextmanager
+def _opened(file: GgufFile, length: int | None, threads: int) -> Iterator[Model]:
+    with (
+        runnable(file, threads) as path,
+        Model(path) as plain,
+        Model(path, context=chunk_length(plain, length), threads=threads) as model,
+    ):
+        yield model
+
+
+def _checkpoints_scorer(source: FilePath, tokens: list[str], revision: str | None) -> Scorer:
+    check_ready(checkpoint := Checkpoint(open_source(source, revision)))
+    known = checkpoint.vocabulary.metadata["tokenizer.ggml.tokens"]
+    assert isinstance(known, list)
+    if (
+        len(known) < len(tokens) or sum(a != b for a, b in zip(known, tokens, strict=False)) > len(tokens) // 10
+    ):  # padding differs
+        raise Error(f"{source} has other tokens than the files. Give the checkpoint that they were made from.")
+    from .reference import Reference
+
+    reference = Reference(checkpoint, with_tower=False)
+    return lambda ids: reference.logits(ids)[len(ids) // 2 : -1, : len(tokens)]
+
+
+def compare(
+    source: FilePath,
+    paths: Sequence[Path],
+    text: Path | None,
+    most_chunks: int,
+    length: int | None,
+    revision: str | None,
+    threads: int | None,
+    progress: Progress,
+) -> dict[str, Any]:
+    _native.whole("the number of chunks", most_chunks, 1), _native.whole("the chunks' length", length or 4, 4)
+    own = [GgufFile.joined(Path(source))] if Path(source).is_file() else []
+    files, threads = [GgufFile.joined(path) for path in paths], _native.thread_count(threads)
+    if not files:
+        raise Error("there are no files to compare. Give one or more.")
+    tokens = files[0].metadata.get("tokenizer.ggml.tokens", [])
+    if other := next((file for file in files + own if file.metadata.get("tokenizer.ggml.tokens") != tokens), None):
+        raise Error(f"{other.path} has other tokens than {files[0].path}. Compare files of one model.")
+    with ExitStack() as stack:
+        models = [stack.enter_context(_opened(file, length, threads)) for file in files + own]
+        length = min(model.context for model in models)
+        chunks = (
+            chunks_of(models[0], text, length, length)[:most_chunks] if text else [models[0].tokenize(PROSE)[:length]]
+        )
+        judge = _scorer_of(models.pop()) if own else _checkpoints_scorer(source, tokens, revision)
+        scores = []  # [chunk][the source, then each file][divergence, surprise, agreement]
+        for ids in chunks:
+            want, following = log_softmax(judge(ids)), ids[len(ids) // 2 + 1 :]
+            chances, rows = np.exp(want), range(len(following))
+            scores.append(
+                [
+                    ((chances * (want - got)).sum(-1), -got[rows, following], got.argmax(-1) == want.argmax(-1))
+                    for got in itertools.chain([want], (log_softmax(_scorer_of(model)(ids)) for model in models))
+                ]
+            )
+            progress("comparing", len(scores), len(chunks))
+    (_, surprise, _), *means = np.mean(np.array(scores, np.float64), (0, 3)).tolist()
+    return {
+        "tokens": len(chunks) * len(following),
+        "perplexity": math.exp(surprise),
+        "files": [
+            {
+                "file": str(file.path),
+                "bytes": sum(path.stat().st_size for path in file.paths),
+                "kl_divergence": max(divergence, 0.0),
+                "perplexity": math.exp(surprise),
+                "top_token_agreement": agreement,
+            }
+            for file, (divergence, surprise, agreement) in zip(files, means, strict=True)
+        ],
+    }

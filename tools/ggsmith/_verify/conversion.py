@@ -1,0 +1,28 @@
+"""`convert --verify`: a conversion whose files get their names only if they pass."""
+
+from pathlib import Path
+from typing import Any
+
+from .._convert import pipeline
+from .._convert.options import Progress
+from .._errors import Error, naming_files
+from .report import check_ready, compare
+
+
+@naming_files()
+def write_verified(conversion: pipeline.Conversion, threads: int | None, progress: Progress) -> dict[str, Any]:
+    """Returns the report."""
+    checkpoint = conversion.checkpoint
+    if not (conversion.text and checkpoint):
+        raise Error("a projector is verified along with its text model. Leave out --mmproj or --verify.")
+    check_ready(checkpoint)
+    report: dict[str, Any] = {}
+
+    def check(files: list[Path]) -> None:
+        projector = files[-1] if conversion.projector else None
+        report.update(compare(checkpoint, files[0], projector, threads=threads))
+        if report["faults"]:
+            raise Error(f"{conversion.output} was not written, since it fails verification: {report['faults'][0]}.")
+
+    pipeline.write(conversion, threads, progress, check)
+    return report

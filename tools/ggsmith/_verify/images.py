@@ -1,0 +1,135 @@
+"""Compares what a projector does with transformers: pixel values, image embeddings, and logits after an image."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from PIL import Image
+
+from .._binding.native import ImageShape
+from .._convert.checkpoint.tensor import Array
+from .._convert.gguf.reader import GgufFile
+from .._convert.source_model import Checkpoint
+from .._generate.model import Model
+from .._generate.prompts import MARKER, bitmap_of
+from .copies import exact_copy
+from .findings import Findings
+from .logits import TOLERANCE, figures_of, relative_errors
+from .reference import Reference, quietly
+from .tensors import wanted_projector_tensors, wanted_tensors
+
+# The first also runs through the model: a wide one, which gets few tiles.
+SIZES = ((431, 97), (150, 211), (64, 64))
+PROMPT, ROWS_AFTER_IMAGE = f"Look: {MARKER} What does this picture show?", 5
+PIXEL_TOLERANCE, EMBEDDING_TOLERANCE = 1e-4, 5e-3
+
+_PROCESSORS = {
+    "llava_next": "LlavaNext",
+    "idefics3": "Idefics3",
+    "smolvlm": "SmolVLM",
+    "qwen2_vl": "Qwen2VL",
+    "qwen2_5_vl": "Qwen2VL",
+}
+_MODEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw")
+
+
+def _picture(width: int, height: int) -> Image.Image:
+    """Patches of colour under fine noise, so that a wrong filter or a shift of one pixel shows."""
+    generator = np.random.default_rng(0)
+    coarse = generator.integers(0, 200, (height // 16 + 1, width // 16 + 1, 3)).repeat(16, 0).repeat(16, 1)
+    return Image.fromarray((coarse[:height, :width] + generator.integers(0, 56, (height, width, 3))).astype(np.uint8))
+
+
+def _processed(checkpoint: Checkpoint, picture: Image.Image) -> dict[str, Any]:
+    settings, model_type = checkpoint.projector.processor, checkpoint.projector.config.get("model_type")
+    named = str(settings.get("image_processor_type", "CLIP" if settings.get("do_center_crop") else "Siglip"))
+    kind = _PROCESSORS.get(model_type) or next((k for k in ("Llava", "Siglip") if named.startswith(k)), "CLIP")
+    with quietly(checkpoint):
+        found = getattr(transformers, f"{kind}ImageProcessorPil").from_dict(settings.fields)(
+            [picture], return_tensors="pt"
+        )
+    return {name: found[name] for name in _MODEL_INPUTS if name in found}
+
+
+def _source_pixels(inputs: dict[str, Any], checkpoint: Checkpoint) -> Array:
+    """In the order of gs_prepare_image."""
+    pixels = np.asarray(inputs["pixel_values"])
+    if "image_grid_thw" in inputs:  # [row, column, row in a token, column in a token, channel, frame, y, x]
+        (_, rows, columns), patch = (
+            inputs["image_grid_thw"][0].tolist(),
+            checkpoint.projector.processor.get("patch_size"),
+        )
+        pixels = pixels.reshape(rows // 2, columns // 2, 2, 2, 3, 2, patch, patch).transpose(5, 4, 0, 2, 6, 1, 3, 7)[0]
+    is_tiled = checkpoint.projector.metadata["clip.projector_type"] == "idefics3"
+    return (np.roll(pixels, 1, axis=1) if is_tiled else pixels).ravel()  # there the overview comes last
+
+
+def engine_pixels(model: Model, picture: Image.Image) -> Array:
+    shape = ImageShape(**model.measure_image(*picture.size))
+    tiled = shape.tile_columns * shape.tile_width * shape.tile_rows * shape.tile_height
+    pixels = np.empty(3 * (shape.overview_width * shape.overview_height + tiled), np.float32)
+    model._call_projector("gs_prepare_image", ctypes.byref(bitmap_of(picture)), pixels.ctypes)
+    return pixels
+
+
+def _pixel_error(model: Model, checkpoint: Checkpoint, findings: Findings) -> float | None:
+    errors = []
+    for picture in (_picture(*size) for size in SIZES):
+        got, want = engine_pixels(model, picture), _source_pixels(_processed(checkpoint, picture), checkpoint)
+        if got.size != want.size or (error := float(np.abs(got - want).max())) > PIXEL_TOLERANCE:
+            how = f"are {got.size}, and should be {want.size}" if got.size != want.size else f"are off by {error:.3g}"
+            findings.add(f"the pixel values of a {picture.width} x {picture.height} picture {how}")
+            return None
+        errors.append(error)
+    return max(errors)
+
+
+def _embedding_error(got: Array, want: Array) -> float:
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want)) if got.shape == want.shape else 1.0
+
+
+def _logits_after(model: Model, picture: Image.Image) -> tuple[list[int], Array]:
+    prompt, logits = model.prompt(PROMPT, [picture]), np.empty((ROWS_AFTER_IMAGE, model.vocab_size), np.float32)
+    model.reset()
+    model._append(prompt, len(logits), logits.ctypes)
+    return prompt.ids, logits
+
+
+def check_images(
+    paths: tuple[Path, Path],
+    files: tuple[GgufFile, GgufFile],
+    checkpoint: Checkpoint,
+    reference: Reference,
+    threads: int,
+    findings: Findings,
+) -> dict[str, Any]:
+    """Both pairs are the text model, then the projector. Files that are off run again with exact values."""
+    picture, figures = _picture(*SIZES[0]), dict.fromkeys(("largest_pixel_error", "embedding_error", "logits"))
+    inputs = _processed(checkpoint, picture)
+    with Model(paths[0], mmproj=paths[1], threads=threads, device="CPU") as model:
+        if (pixel_error := _pixel_error(model, checkpoint, findings)) is None:
+            return figures
+        embeddings, want_embeddings = model.embed_image(picture), reference.embeddings(inputs)
+        error = _embedding_error(embeddings, want_embeddings)
+        figures |= {"largest_pixel_error": pixel_error, "embedding_error": error}
+        if len(embeddings) != len(want_embeddings):
+            findings.add(f"a picture has {len(embeddings)} tokens, and should have {len(want_embeddings)}")
+            return figures
+        ids, logits = _logits_after(model, picture)
+    want = reference.logits_after_image(ids, inputs, ROWS_AFTER_IMAGE)
+    if not findings.faults and (error > EMBEDDING_TOLERANCE or relative_errors(logits, want).mean() > TOLERANCE):
+        with (
+            exact_copy(files[0], wanted_tensors(files[0], checkpoint), threads) as text,
+            exact_copy(files[1], wanted_projector_tensors(files[1], checkpoint), threads) as projector,
+            Model(text, mmproj=projector, threads=threads, device="CPU") as exact,
+        ):
+            if (
+                error > EMBEDDING_TOLERANCE
+                and (off := _embedding_error(exact.embed_image(picture), want_embeddings)) > EMBEDDING_TOLERANCE
+            ):
+                findings.add(f"the image embeddings are off by {off:.1%}, which quantizing does not explain")
+            elif (off := relative_errors(_logits_after(exact, picture)[1], want).mean()) > TOLERANCE:
+                findings.add(f"the logits after an image are off by {off:.1%}, which quantizing does not explain")
+    return figures | {"logits": figures_of(logits, want)}

@@ -1,0 +1,85 @@
+"""Compares the engine's logits from a file with transformers' from its source."""
+
+import bisect
+from typing import Any
+
+import numpy as np
+
+from .._convert.checkpoint.tensor import Array
+from .._convert.gguf.reader import GgufFile
+from .._convert.quantize.recipe import CALIBRATED_KEY
+from .._convert.source_model import Checkpoint
+from .._errors import Error
+from .._generate.model import Model
+from .._generate.scores import log_softmax
+from .copies import context_for, exact_copy, rounded_copy
+from .findings import Findings
+from .reference import Reference
+from .tensors import wanted_tensors
+
+# For a position's largest error over its largest logit, averaged: one near tie in a router may flip a position.
+TOLERANCE = 0.01
+CALIBRATED_LIMIT = 2  # times plain rounding's KL divergence, which on a short text is itself uncertain
+
+
+def relative_errors(got: Array, want: Array) -> Array:
+    want = want[:, : got.shape[1]]
+    return np.asarray(np.abs(got - want).max(-1) / np.maximum(np.abs(want).max(-1), 1e-30))
+
+
+def figures_of(got: Array, want: Array) -> dict[str, Any]:
+    want = want[:, : got.shape[1]]
+    rows = (
+        (log_softmax(a.astype(np.float64)), log_softmax(b.astype(np.float64))) for a, b in zip(got, want, strict=True)
+    )
+    divergences = [np.exp(b) @ (b - a) for a, b in rows]
+    return {
+        "positions": len(got),
+        "largest_error": float(np.abs(got - want).max()),
+        "largest_relative_error": float(relative_errors(got, want).max()),
+        "kl_divergence": max(float(np.mean(divergences)), 0.0),
+        "top_token_agreement": float(np.mean(got.argmax(-1) == want.argmax(-1))),
+    }
+
+
+def check_logits(
+    model: Model,
+    file: GgufFile,
+    checkpoint: Checkpoint,
+    reference: Reference,
+    ids: list[int],
+    threads: int,
+    findings: Findings,
+) -> dict[str, Any] | None:
+    """How far quantizing moves logits depends on the model, so no bound holds for all. Instead a file that is off runs
+    again with the source's exact values, which its tensors were compared with. It must then match."""
+    try:
+        got = model.eval(ids)
+    except Error as error:
+        findings.add(f"the file cannot be run: {error}")
+        return None
+    want = reference.logits(ids)
+    if not np.isfinite(want).all():
+        raise Error(f"{checkpoint.source.location} gives logits that are not finite. Use another checkpoint.")
+    if got.shape[1] > want.shape[1]:  # the embedding's shape is a fault already
+        return None
+
+    def error_if_exact(layers: int | None = None) -> float:
+        copy = exact_copy(file, wanted_tensors(file, checkpoint), threads, layers)
+        with copy as path, Model(path, context=context_for(file), threads=threads, device="CPU") as exact:
+            return float(relative_errors(exact.eval(ids), reference.logits(ids, layers) if layers else want).mean())
+
+    if not findings.faults and relative_errors(got, want).mean() > TOLERANCE and (off := error_if_exact()) > TOLERANCE:
+        depths = range(1, checkpoint.decoder.sizes.layers)
+        layer = bisect.bisect(depths, False, key=lambda layers: error_if_exact(layers) > TOLERANCE)
+        findings.add(
+            f"the logits are off by {off:.1%}, which quantizing does not explain; layer {layer} is the first to differ"
+        )
+    figures = figures_of(got, want)
+    if not findings.faults and file.metadata.get(CALIBRATED_KEY):  # whose tensors were allowed to be far off
+        copy = rounded_copy(file, wanted_tensors(file, checkpoint), threads)
+        with copy as path, Model(path, context=context_for(file), threads=threads, device="CPU") as rounded:
+            own, plain = figures["kl_divergence"], figures_of(rounded.eval(ids), want)["kl_divergence"]
+        message = f"the file is calibrated, with a KL divergence of {own:.3g} where plain rounding gives {plain:.3g}"
+        findings.add(message, is_fault=own > CALIBRATED_LIMIT * plain)
+    return figures

@@ -1,0 +1,160 @@
+"""Compares every value of every tensor with the source's, against the error that its type is known to cause."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+
+from .._convert.checkpoint.tensor import Array, Tensor, Weights, some_rows
+from .._convert.gguf.reader import Encoded, GgufFile
+from .._convert.quantize.mixes import FLOATS, output_matrix
+from .._convert.quantize.recipe import CALIBRATED_KEY
+from .._convert.source_model import Checkpoint
+from .findings import Findings
+
+# Multiples of the expected error. Quantizers with an importance matrix give up some values to save others.
+TENSOR_LIMIT, ROW_LIMIT = 2, 4
+# Calibration moves a matrix on purpose, to make up for earlier ones: by a fifth of its norm in SmolLM2-135M. With this
+# share it may move by half. Another matrix's values, or its own in another order, are off by more than the norm.
+# A single row has no bound: one in SmolLM2-135M moves by two thirds of its own norm.
+CALIBRATION_SHARE = 0.25
+# The output matrix is not moved, but each of its values takes on the errors of those rounded before it. In gpt2 that
+# gives 1.6 times the error of rounding alone, and 5 times in the worst row.
+FEEDBACK_GAIN = 3
+F16_FINEST = 2.0**-24  # the step of the smallest F16 values, which scales are stored as too
+MOST_EXPLAINED = 4
+_OLDER_NAMES = {"ffn_up": "ffn_down", "ffn_down": "ffn_up", "model": "v"}
+
+
+def _steps(values: Array, type_: Type) -> Array:
+    """The distance between the neighbouring values that a type can hold, for each value or each 32 of them."""
+    sizes, block = np.abs(values), GGML_QUANT_SIZES[type_][0]
+    if block == 1:  # an F32 tensor may have passed through an F16 file
+        return np.asarray(sizes * 2.0 ** (-7 if type_ == Type.BF16 else -10) + F16_FINEST)
+    bits = (
+        3
+        if "FP4" in type_.name
+        else 1.5
+        if type_.name.startswith(("TQ", "IQ1"))
+        else int(re.findall(r"\d", type_.name)[0])
+    )
+    largest = sizes.reshape(len(values), -1, block // 32, 32).max(-1)
+    largest = np.maximum(largest, largest.max(-1, keepdims=True) / 8)  # inner scales are steps of the block's own
+    return np.asarray(largest.reshape(len(values), -1) / 2 ** (bits - 1) + 64 * F16_FINEST)
+
+
+@dataclass(frozen=True)
+class _Errors:
+    """Mean squares, for each row."""
+
+    found: Array
+    expected: Array
+    values: Array
+
+    def relative(self, squares: Array) -> float:
+        return float(np.sqrt(squares.sum() / max(self.values.sum(), 1e-300)))
+
+    def with_share(self, share: float) -> "_Errors":
+        return replace(self, expected=self.expected + share**2 * self.values)
+
+    def with_gain(self, gain: float) -> "_Errors":
+        return replace(self, expected=gain**2 * self.expected)
+
+    @property
+    def is_sound_overall(self) -> bool:
+        return bool(self.found.sum() <= TENSOR_LIMIT**2 * self.expected.sum())
+
+    @property
+    def unsound_rows(self) -> Array:
+        return np.flatnonzero(~(self.found <= ROW_LIMIT**2 * np.maximum(self.expected, self.expected.mean() / 4)))
+
+
+def _slab_errors(stored: Encoded, source: Tensor, first: int, count: int) -> Array:
+    want = source.floats(first, count)
+    with np.errstate(all="ignore"):
+        parts = (stored.read(first, count) - want, _steps(want, stored.type) / 12**0.5, want)
+        return np.stack([np.einsum("ij,ij->i", part, part, dtype=np.float64) / part.shape[1] for part in parts])
+
+
+def _errors(stored: Encoded, source: Tensor, pool: ThreadPoolExecutor) -> _Errors:
+    return _Errors(*np.hstack(list(pool.map(lambda slab: _slab_errors(stored, source, *slab), source.slabs()))))
+
+
+def _explanation(stored: Encoded, wanted: Weights, checkpoint: Checkpoint) -> str:
+    def is_held(tensor: Tensor | None) -> bool:
+        if not tensor or tensor.shape != stored.shape:
+            return False
+        return _Errors(*_slab_errors(stored, tensor, 0, min(tensor.rows, 256))).is_sound_overall
+
+    if is_held(wanted[stored.name]):
+        return ""
+    if is_held(checkpoint.weights.get(checkpoint.decoder.usual_name(wanted[stored.name].name))):
+        change = "permuted" if re.search(r"attn_[qk]\.", stored.name) else "adjusted"
+        return f"; it holds the checkpoint's values, which were not {change} for GGUF"
+    return next((f"; it holds the values of {name}" for name, tensor in wanted.items() if is_held(tensor)), "")
+
+
+def wanted_tensors(file: GgufFile, checkpoint: Checkpoint) -> Weights:
+    """Other converters may store a tied output again, and may cut the rows that no token has."""
+    wanted, vocabulary = dict(checkpoint.tensors), checkpoint.vocabulary
+    if "output.weight" in file.tensors:
+        wanted.setdefault("output.weight", wanted["token_embd.weight"])
+    rows = file.tensors["token_embd.weight"].rows if "token_embd.weight" in file.tensors else 0
+    if max(id_ for id_ in vocabulary.tokenizer.ids.values() if id_ < checkpoint.decoder.sizes.vocab) < rows:
+        for name in wanted.keys() & {"token_embd.weight", "output.weight"}:
+            wanted[name] = some_rows(wanted[name], 0, min(rows, wanted[name].rows))
+    return wanted
+
+
+def wanted_projector_tensors(file: GgufFile, checkpoint: Checkpoint) -> Weights:
+    """Other converters' files may have older names, and keep what is never used: a LLaVA tower's last layer."""
+    wanted, stored = Weights(), file.tensors
+    for name, tensor in checkpoint.projector_tensors.items():
+        other = re.sub("ffn_(up|down)|^model(?=.image_newline)", lambda found: _OLDER_NAMES[found[0]], name)
+        own, twin = (stored.get(each.replace(".bias", ".weight")) for each in (name, other))
+        weight = checkpoint.projector_tensors[name.replace(".bias", ".weight")]
+        wanted[other if twin and twin.shape == weight.shape and not (own and own.shape == weight.shape) else name] = (
+            tensor
+        )
+    depth = checkpoint.projector.metadata["clip.vision.block_count"]
+    unused = re.compile(rf"v\.blk\.{depth}\.|resampler\.pos_embed")
+    return wanted | {name: tensor for name, tensor in stored.items() if unused.match(name)}
+
+
+def check_tensors(
+    file: GgufFile, wanted: Weights, checkpoint: Checkpoint, threads: int, findings: Findings
+) -> dict[str, Any]:
+    """Gives the count, and the largest relative error of each type."""
+    largest, faults = dict[str, float](), list[str]()
+    with ThreadPoolExecutor(threads) as pool:
+        for name, source in wanted.items():
+            if not (stored := file.tensors.get(name)) or stored.shape != source.shape:
+                found = f"has the shape {list(stored.shape)}" if stored else "is missing"
+                faults.append(f"the tensor {name} {found}; the source gives it as {list(source.shape)}")
+                continue
+            errors, type_name = _errors(stored, source, pool), stored.type.name
+            is_calibrated = file.metadata.get(CALIBRATED_KEY) and stored.type not in FLOATS
+            if is_moved := is_calibrated and name.startswith("blk."):
+                errors = errors.with_share(CALIBRATION_SHARE)
+            elif is_calibrated and name == output_matrix(wanted):
+                errors = errors.with_gain(FEEDBACK_GAIN)
+            found_error, allowed = errors.relative(errors.found), TENSOR_LIMIT * errors.relative(errors.expected)
+            if not np.isfinite(found_error):
+                faults.append(f"the tensor {name} has a value that is not finite, in row {errors.unsound_rows[0]}")
+                continue
+            largest[type_name] = max(largest.get(type_name, 0), found_error)
+            if not errors.is_sound_overall:
+                cause = _explanation(stored, wanted, checkpoint) if len(faults) < MOST_EXPLAINED else ""
+                faults.append(
+                    f"the tensor {name} is off by {found_error:.2%}, where {type_name} explains {allowed:.2%}{cause}"
+                )
+            elif not is_moved and len(rows := errors.unsound_rows):
+                faults.append(f"the tensor {name} is wrong in {len(rows)} of its rows, from row {rows[0]}")
+    findings.faults += faults + [
+        f"the tensor {name} is not in the source" for name in file.tensors if name not in wanted
+    ]
+    return {"count": len(wanted), "largest_errors": largest}
