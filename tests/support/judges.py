@@ -22,14 +22,26 @@ import ggsmith
 from .checkpoints import PROSE
 from .commands import find_tool, output_of
 
+# Bounds on logit_error. With F32 weights and an F32 cache, only the order of sums differs from transformers'.
+F16_BOUND, F32_BOUND = 0.01, 3e-5
+
 
 def source_ids(folder, text):
     """AutoTokenizer rebuilds some tokenizers and drops steps, so the file is read directly."""
     return Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
 
 
-def source_logits(folder, ids):
+def _rotate_in_f64(rope, arguments, named, result):
+    positions = named.get("position_ids", arguments[-1])
+    angles = (positions[..., None] * rope.inv_freq.double()).repeat(1, 1, 2)
+    return tuple((rope.attention_scaling * part).float() for part in (angles.cos(), angles.sin()))
+
+
+def source_logits(folder, ids, exact_angles=False):
+    """transformers rounds RoPE's angles to F32, which after 1,000 tokens moves its own logits by F32_BOUND."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    if exact_angles:
+        model.model.rotary_emb.register_forward_hook(_rotate_in_f64, with_kwargs=True)
     with torch.no_grad():
         return model(torch.tensor([list(ids)])).logits[0].numpy()
 
@@ -38,6 +50,10 @@ def logit_error(got, want):
     """The largest error over the largest logit, in the worst row."""
     assert got.shape == want.shape
     return (np.abs(got - want).max(-1) / np.abs(want).max(-1)).max()
+
+
+def with_f32_cache(file, **options):
+    return ggsmith.Model(file, cache_type_k="f32", cache_type_v="f32", **options)
 
 
 def stock_tool(name):
@@ -66,13 +82,16 @@ def stock_quantized(file, type_name, folder):
 
 
 def assert_both_engines_match(folder, file, text=PROSE * 2):
+    """With their usual F16 caches. An F32 file is also judged with an F32 cache, where small faults show."""
     ids = source_ids(folder, text)
     want, model = source_logits(folder, ids), ggsmith.Model(file)
     assert model.tokenize(text) == ids
-    assert logit_error(model.eval(ids), want) < 0.01
+    assert logit_error(model.eval(ids), want) < F16_BOUND
+    if all(tensor["type"] == "F32" for tensor in ggsmith.inspect(file)["tensors"]):
+        assert logit_error(with_f32_cache(file).eval(ids), want) < F32_BOUND
     ids_in_stock, logits = stock_last_logits(file, text)
     assert ids_in_stock == ids
-    assert logit_error(logits, want[-1]) < 0.01
+    assert logit_error(logits, want[-1]) < F16_BOUND
     return file
 
 

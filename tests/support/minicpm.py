@@ -71,7 +71,8 @@ class MiniCpm(nn.Module):
         tower = transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**_TOWER, vision_use_head=False))
         self.vpm = getattr(tower, "vision_model", tower)
         self.resampler = Resampler(_TOWER["hidden_size"], _TEXT["hidden_size"])
-        randomize(self).to(torch.bfloat16).float()
+        for parameter in randomize(self).parameters():  # not the buffers, which hold RoPE's frequencies
+            parameter.data = parameter.data.bfloat16().float()
 
     def save(self, folder):
         tags = ["image", "slice", "image_id"]

@@ -8,10 +8,14 @@ import torch
 import transformers
 from PIL import Image
 
+import ggsmith
+
 from .checkpoints import END, START, TEMPLATE, VOCAB, train_tokenizer
-from .judges import logit_error
+from .judges import F16_BOUND, logit_error, with_f32_cache
 
 MARKER = "<__media__>"
+F16_EMBEDDING_BOUND = 5e-3
+F32_VISION_BOUND = 1e-5  # on embeddings and logits. These models are tamer than the text families'
 
 _TEXT = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 _TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048}
@@ -169,10 +173,27 @@ def embedding_error(got, want):
     return (np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)).max()
 
 
-def assert_sees_as_source(model, source, text, pictures):
-    ids, embeddings, logits = source.answer(text, pictures)
+def in_f32(folder, output):
+    """The checkpoint in our engine, with F32 weights in both files and an F32 cache."""
+    text = ggsmith.convert(folder, output / "f32.gguf", type="f32", mmproj_type="f32")
+    return with_f32_cache(text, mmproj=output / "mmproj-f32.gguf")
+
+
+def errors_of(model, answer, text, pictures):
+    """In the pictures' embeddings and in the logits, against Source.answer."""
+    ids, embeddings, logits = answer
     prompt = model.prompt(text, pictures)
     assert prompt.ids == ids
-    assert embedding_error(np.vstack([model.embed_image(each) for each in pictures]), embeddings) < 5e-3
+    in_embeddings = embedding_error(np.vstack([model.embed_image(each) for each in pictures]), embeddings)
     model.reset()
-    assert logit_error(model.eval(prompt), logits) < 0.01
+    return in_embeddings, logit_error(model.eval(prompt), logits)
+
+
+def assert_sees_as_source(model, source, text, pictures, exact=None):
+    """`exact` is the same model from `in_f32`, in which small faults show."""
+    answer = source.answer(text, pictures)
+    in_embeddings, in_logits = errors_of(model, answer, text, pictures)
+    assert in_embeddings < F16_EMBEDDING_BOUND
+    assert in_logits < F16_BOUND
+    if exact:
+        assert max(errors_of(exact, answer, text, pictures)) < F32_VISION_BOUND

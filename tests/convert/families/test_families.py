@@ -14,7 +14,16 @@ from tests.support.checkpoints import PROSE, edit_json, edit_weights, save_check
 from tests.support.commands import CHECKOUT
 from tests.support.families import EVERY_FEATURE, LLAMA3, YARN, rope, save_family
 from tests.support.files import metadata_of
-from tests.support.judges import assert_both_engines_match, logit_error, source_ids, source_logits, stock_last_logits
+from tests.support.judges import (
+    F16_BOUND,
+    F32_BOUND,
+    assert_both_engines_match,
+    logit_error,
+    source_ids,
+    source_logits,
+    stock_last_logits,
+    with_f32_cache,
+)
 
 
 def converted(folder, tmp_path, type_name="f32"):
@@ -36,8 +45,10 @@ def test_every_feature_matches_transformers(family, tmp_path, model_type):
 
 @pytest.mark.parametrize("model_type", EVERY_FEATURE)
 def test_token_by_token_matches_transformers(family, tmp_path, model_type):
-    model, ids = ggsmith.Model(converted(family(model_type), tmp_path)), random_ids(60)
-    assert logit_error(np.vstack([model.eval([id_]) for id_ in ids]), source_logits(family(model_type), ids)) < 0.01
+    file, ids = converted(family(model_type), tmp_path), random_ids(60)
+    want = source_logits(family(model_type), ids)
+    for model, bound in ((ggsmith.Model(file), F16_BOUND), (with_f32_cache(file), F32_BOUND)):
+        assert logit_error(np.vstack([model.eval([id_]) for id_ in ids]), want) < bound
 
 
 def test_real_gpt2_matches_transformers(gpt2, tmp_path):
@@ -46,7 +57,9 @@ def test_real_gpt2_matches_transformers(gpt2, tmp_path):
 
 def test_longrope_takes_its_short_factors_for_a_short_text(family, tmp_path):
     file, ids = converted(family("phi3"), tmp_path), source_ids(family("phi3"), "storms by 1987")
-    assert logit_error(ggsmith.Model(file).eval(ids), source_logits(family("phi3"), ids)) < 0.01
+    want = source_logits(family("phi3"), ids)
+    assert logit_error(ggsmith.Model(file).eval(ids), want) < F16_BOUND
+    assert logit_error(with_f32_cache(file).eval(ids), want) < F32_BOUND
     folder = save_family(tmp_path / "model", "phi3", original_max_position_embeddings=256)  # llama.cpp's least context
     assert (
         logit_error(
@@ -68,7 +81,9 @@ def test_a_window_that_llama_cpp_ignores_ends_its_context_and_works_here(tmp_pat
     file, ids = converted(folder, tmp_path), random_ids(1300)
     assert [value for key, value in metadata_of(file).items() if key.endswith(".context_length")] == [1024]
     assert "sliding_window" in caplog.text
-    assert logit_error(ggsmith.Model(file, context=2048).eval(ids), source_logits(folder, ids)) < 0.01
+    want = source_logits(folder, ids, exact_angles=True)
+    assert logit_error(ggsmith.Model(file, context=2048).eval(ids), want) < F16_BOUND
+    assert logit_error(with_f32_cache(file, context=2048).eval(ids), want) < F32_BOUND
 
 
 def test_gemma_with_another_pattern_of_windows(tmp_path):

@@ -10,7 +10,17 @@ import ggsmith
 from tests.support.checkpoints import edit_weights
 from tests.support.files import types_of
 from tests.support.judges import logit_error, stock_vision_model
-from tests.support.vision import KINDS, MARKER, Source, assert_sees_as_source, embedding_error, picture, save_vision
+from tests.support.vision import (
+    F32_VISION_BOUND,
+    KINDS,
+    MARKER,
+    Source,
+    assert_sees_as_source,
+    embedding_error,
+    in_f32,
+    picture,
+    save_vision,
+)
 
 ALL_KINDS = [*KINDS, "minicpm"]
 # For Qwen2.5-VL, 112 is a window: these are below one, a multiple, and no multiple in one or both directions.
@@ -18,19 +28,19 @@ SIZES = [(56, 56), (224, 112), (97, 251), (333, 140), (150, 149), (611, 431), (2
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
-def test_pictures_of_many_shapes(vision_model, kind):
+def test_pictures_of_many_shapes(vision_model, kind, tmp_path):
     made = vision_model(kind)
-    with ggsmith.Model(made.text, mmproj=made.mmproj) as model:
+    with ggsmith.Model(made.text, mmproj=made.mmproj) as model, in_f32(made.folder, tmp_path) as exact:
         for size in SIZES:
-            assert_sees_as_source(model, made.source, f"Her log: {MARKER} reads", [picture(*size)])
+            assert_sees_as_source(model, made.source, f"Her log: {MARKER} reads", [picture(*size)], exact)
 
 
 @pytest.mark.parametrize("kind", ALL_KINDS)
-def test_two_pictures_in_one_prompt(vision_model, kind):
+def test_two_pictures_in_one_prompt(vision_model, kind, tmp_path):
     made, pictures = vision_model(kind), [picture(140, 251), picture(200, 84, seed=1)]
-    with ggsmith.Model(made.text, mmproj=made.mmproj) as model:
-        assert_sees_as_source(model, made.source, f"{MARKER} and then {MARKER} the keeper", pictures)
-        assert_sees_as_source(model, made.source, f"Two: {MARKER}{MARKER}", pictures)
+    with ggsmith.Model(made.text, mmproj=made.mmproj) as model, in_f32(made.folder, tmp_path) as exact:
+        assert_sees_as_source(model, made.source, f"{MARKER} and then {MARKER} the keeper", pictures, exact)
+        assert_sees_as_source(model, made.source, f"Two: {MARKER}{MARKER}", pictures, exact)
 
 
 def stock_error(log_probabilities, logits):
@@ -73,7 +83,7 @@ def test_the_other_types(vision_model, kind, tmp_path):
     """Eight bits err by half a percent in each product, of which a token passes about ten."""
     made, image = vision_model(kind), picture(150, 97)
     want = made.source.answer(MARKER, [image])[1]
-    for type_name, lowest, highest in (("f32", 0, 1e-4), ("q8_0", 1e-3, 0.05)):
+    for type_name, lowest, highest in (("f32", 0, F32_VISION_BOUND), ("q8_0", 1e-3, 0.05)):
         mmproj = ggsmith.convert(made.folder, tmp_path, mmproj=True, mmproj_type=type_name)
         assert type_name.upper() in types_of(mmproj).values()
         assert lowest < embedding_error(ggsmith.Model(made.text, mmproj=mmproj).embed_image(image), want) < highest
@@ -128,7 +138,7 @@ def test_other_configs_in_both_engines(kind, changes, tmp_path):
     source = Source(folder := save_vision(tmp_path / "model", kind, **changes))
     files = ggsmith.convert(folder, tmp_path / "m.gguf", type="f16"), tmp_path / "mmproj-m.gguf"
     prompt = f"{MARKER} is", FOR_STOCK[kind][:1]
-    assert_sees_as_source(ggsmith.Model(files[0], mmproj=files[1]), source, *prompt)
+    assert_sees_as_source(ggsmith.Model(files[0], mmproj=files[1]), source, *prompt, in_f32(folder, tmp_path))
     with stock_vision_model(*files) as next_token:
         assert stock_error(next_token(*prompt), source.answer(*prompt)[2][-1]) < 0.01
 
