@@ -21,7 +21,7 @@ from .quantize.mixes import MIXES, Mix, check_type_name
 from .quantize.recipe import Recipe
 from .source_model import Checkpoint
 from .tokens.listing import with_model_name
-from .towers.projector import PROJECTOR_TYPES, type_of
+from .towers.common.projector import PROJECTOR_TYPES, type_of
 
 
 @dataclass(frozen=True)

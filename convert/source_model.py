@@ -11,12 +11,12 @@ from .checkpoint.hub import open_named, open_source
 from .checkpoint.lora import Adapter
 from .checkpoint.source import Folder, Overlay, read_json
 from .checkpoint.tensor import Weights
-from .families.decoder import Decoder
+from .families.common.decoder import Decoder
 from .tokens.vocabulary import Vocabulary
 from .towers import VISION_TYPES
-from .towers.family import IN_PROJECTOR, RENAMES
+from .towers.common.family import IN_PROJECTOR, RENAMES
+from .towers.common.projector import Projector
 from .towers.llava_original import is_original
-from .towers.projector import Projector
 
 
 def _base_of(source: Folder, adapter: Config) -> Folder:

@@ -3,12 +3,31 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ..._errors import Error
 from .source import Folder, read_json
 
 SMALLEST_FLOAT32, LARGEST_FLOAT32 = 1.2e-38, 3.4e38
+
+
+class Size(int):
+    """A length that can say how config.json arrives at it, for the message about a tensor of another shape."""
+
+    origin: str
+
+    def __new__(cls, length: int, origin: str = "") -> Self:
+        size = super().__new__(cls, length)
+        size.origin = origin
+        return size
+
+
+def explained(length: int) -> str:
+    return length.origin if isinstance(length, Size) else str(length)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 @dataclass(frozen=True)
@@ -27,13 +46,17 @@ class Config:
 
     def count(self, name: str, highest: int, default: int | None = None, lowest: int = 1) -> int:
         value = self.get(name, default)
-        if type(value) not in (int, float) or not lowest <= value <= highest or value % 1:
+        if not _is_number(value) or not lowest <= value <= highest or value % 1:
             raise self.refusal(name, f"Set it to a whole number from {lowest} to {highest}.")
         return int(value)
 
+    def size(self, name: str, highest: int, default: int | None = None) -> Size:
+        length = self.count(name, highest, default)
+        return Size(length, f"{self.aliases.get(name, name)} {length}")
+
     def real(self, name: str, default: float | None = None, highest: float = LARGEST_FLOAT32) -> float:
         value = self.get(name, default)
-        if type(value) not in (int, float) or not SMALLEST_FLOAT32 <= value <= highest:
+        if not _is_number(value) or not SMALLEST_FLOAT32 <= value <= highest:
             raise self.refusal(name, f"Set it to a number above 0 and up to {highest:g}.")
         return float(value)
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -128,21 +128,3 @@ def in_groups(size: int, rows: int, reader: Reader) -> Reader:
 
 def computed(name: str, path: Path, values: Array) -> Tensor:
     return Derived(name, path, F32, values.shape, lambda first, count: values[first : first + count].astype(F32))
-
-
-def some_rows(tensor: Tensor, start: int, rows: int) -> Tensor:
-    return tensor.derive(lambda first, count: tensor.read(start + first, count), shape=(rows, tensor.row_size))
-
-
-def stacked(parts: Sequence[Tensor]) -> Tensor:
-    rows, dtype = parts[0].rows, parts[0].dtype if len({part.dtype for part in parts}) == 1 else F32
-
-    def read(first: int, count: int) -> Array:
-        pieces = []
-        for index in range(first // rows, (first + count - 1) // rows + 1):
-            start, end = max(first - index * rows, 0), min(first + count - index * rows, rows)
-            pieces.append(parts[index].read(start, end - start).astype(dtype, copy=False))
-        return np.concatenate(pieces)
-
-    whole = parts[0].derive(read, dtype, (len(parts), *parts[0].shape))
-    return replace(whole, name=f"{whole.name}, or the same tensor of another expert,")

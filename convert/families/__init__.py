@@ -1,10 +1,7 @@
-"""Text models. Each family is a row of data in its own file, and `decoder` turns any of them into GGUF's terms."""
+"""Text models. Each file here defines one family, and `common` has what they are made of."""
 
-from .gemma import GEMMA3
-from .gpt2 import GPT2
-from .llama import LLAMA, MISTRAL, MIXTRAL
-from .phi import PHI3
-from .qwen import QWEN2, QWEN2_VL_TEXT, QWEN3, QWEN3_MOE
+from ..discovery import defined_in
+from .common.family import Family
 
-FAMILIES = (LLAMA, MISTRAL, MIXTRAL, QWEN2, QWEN3, QWEN3_MOE, QWEN2_VL_TEXT, GEMMA3, PHI3, GPT2)
-MODEL_TYPES = tuple(name for family in FAMILIES for name in (family.model_type, family.wrapper_type) if name)
+FAMILIES = defined_in(__name__, Family)
+MODEL_TYPES = sorted(name for family in FAMILIES for name in (family.model_type, family.wrapper_type) if name)

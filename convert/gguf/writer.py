@@ -20,19 +20,26 @@ class Int32(int):
 
 # The struct module's letter for each type of number.
 NUMBER_FORMATS = {
-    GGUFValueType[name]: letter
-    for name, letter in {"UINT8": "B", "INT8": "b", "UINT16": "H", "INT16": "h", "UINT32": "I", "INT32": "i"}.items()
-} | {
-    GGUFValueType[name]: letter
-    for name, letter in {"UINT64": "Q", "INT64": "q", "FLOAT32": "f", "FLOAT64": "d", "BOOL": "?"}.items()
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.FLOAT64: "d",
+    GGUFValueType.BOOL: "?",
 }
-_ITEM_TYPES = {
-    bool: GGUFValueType.BOOL,
-    int: GGUFValueType.INT32,
-    Int32: GGUFValueType.INT32,
-    float: GGUFValueType.FLOAT32,
-    str: GGUFValueType.STRING,
-}
+
+
+def _type_of(value: object, in_list: bool) -> GGUFValueType:
+    if isinstance(value, bool):
+        return GGUFValueType.BOOL
+    if isinstance(value, int):
+        return GGUFValueType.INT32 if in_list or isinstance(value, Int32) else GGUFValueType.UINT32
+    return GGUFValueType.FLOAT32 if isinstance(value, float) else GGUFValueType.STRING
 
 
 def bytes_of(type_: Type, count: int) -> int:
@@ -70,11 +77,12 @@ def entry(key: str, value: Value, type_: GGUFValueType | None = None) -> bytes:
     """`type_` is that of the value, or of its items."""
     name = _item(GGUFValueType.STRING, key)
     if isinstance(value, list):
-        type_ = _ITEM_TYPES[type(value[0]) if value else str] if type_ is None else type_
+        if type_ is None:
+            type_ = _type_of(value[0], in_list=True) if value else GGUFValueType.STRING
         items = b"".join(_item(type_, item) for item in value)
         return name + struct.pack("<IIQ", GGUFValueType.ARRAY, type_, len(value)) + items
     if type_ is None:
-        type_ = GGUFValueType.UINT32 if type(value) is int else _ITEM_TYPES[type(value)]
+        type_ = _type_of(value, in_list=False)
     return name + struct.pack("<I", type_) + _item(type_, value)
 
 

@@ -1,14 +1,17 @@
 """LLaVA 1.5 and 1.6: a CLIP or SigLIP tower that is read before its end, and two layers with a GELU between."""
 
+from typing import Any
+
 import numpy as np
 
 from ..checkpoint.config import Config
 from ..checkpoint.tensor import computed
-from .family import VisionFamily, inner_config
+from ..families.common.weight import module, parameter
+from .common.family import VisionFamily, inner_config, without
+from .common.processor import CLIP_COLOURS, HALF_COLOURS, MAX_SIDE, describe_colours, saved_processor, with_defaults
+from .common.projector import Projector
+from .common.tower import CLIP_DEFAULTS, SIGLIP_DEFAULTS, Tower, add_encoder, describe_tower, read_tower
 from .llava_original import CLIP_LARGE, TEXT_TYPES, is_original, translate
-from .processor import CLIP_COLOURS, HALF_COLOURS, MAX_SIDE, describe_colours, saved_processor, with_defaults
-from .projector import Projector
-from .tower import CLIP_DEFAULTS, SIGLIP_DEFAULTS, Tower, describe_tower, read_tower, want_encoder
 
 MOST_GRIDS = 64
 _TOWERS = {"clip_vision_model": CLIP_DEFAULTS, "siglip_vision_model": SIGLIP_DEFAULTS}
@@ -45,9 +48,13 @@ def _describe_processor(projector: Projector, saved: Config, side: int, is_clip:
     if crops and _square_side(settings, "crop_size") != side:
         raise settings.refusal("crop_size", f"Set it to the tower's image_size, {side}.")
     is_tiled, pads = projector.config.get("model_type") == "llava_next", settings.flag("do_pad", False)
-    if edge:  # then something must make the picture square
-        fits = edge == side if is_tiled or (pads and not crops) else crops and edge in range(side, MAX_SIDE)
-    if not (fits if edge else _square_side(settings, "size") == side):
+    if not edge:
+        gives_the_square = _square_side(settings, "size") == side
+    elif is_tiled or (pads and not crops):
+        gives_the_square = edge == side
+    else:
+        gives_the_square = crops and edge in range(side, MAX_SIDE)
+    if not gives_the_square:
         raise settings.refusal("size", f"That does not give the tower's square. Set its height and width to {side}.")
     if not is_tiled:
         projector.set("clip.ggsmith", {"shortest_edge": int(edge or 0), "pads": pads and kind.startswith("Llava")})
@@ -69,7 +76,7 @@ def _describe_grids(projector: Projector, side: int) -> None:
         raise projector.processor.refusal(name, f"Set it as in {config.path.name}.")
     widths_first = [length for grid in grids for length in grid[::-1]]
     projector.set("clip.vision", {name: widths_first, "mm_patch_merge_type": "spatial_unpad"})
-    projector.want("image_newline", "model.image_newline", (projector.text_width,))
+    projector.weights.append(parameter("image_newline", "model.image_newline", (projector.text_width,)))
 
 
 def _layers_used(config: Config, tower: Tower, is_clip: bool) -> int:
@@ -79,7 +86,8 @@ def _layers_used(config: Config, tower: Tower, is_clip: bool) -> int:
         if config.get(name, usual) != value:
             raise config.refusal(name, f"GGUF cannot express that with this tower. Use a model where it is {value}.")
     layer = config.get("vision_feature_layer", -2)
-    layer = layer[0] if isinstance(layer, list) and len(layer) == 1 else layer
+    if isinstance(layer, list) and len(layer) == 1:
+        layer = layer[0]
     if type(layer) is not int or not 0 < abs(layer) <= tower.layers:
         raise config.refusal(
             "vision_feature_layer", f"Use a model that reads one of the tower's {tower.layers} layers."
@@ -97,11 +105,11 @@ def _describe(projector: Projector) -> None:
     layers = _layers_used(config, tower, is_clip)
     describe_tower(projector, "mlp", tower, layers)
     projector.set("clip", {"has_llava_projector": True, "vision.feature_layer": [layers]})
-    want_encoder(projector, tower, layers, is_clip)
-    projector.unused += r"|\.post_layernorm\.|\.image_newline$"
+    add_encoder(projector, tower, layers, is_clip)
+    projector.ignored += [r"\.post_layernorm\.", r"\.image_newline$"]
     has_bias = config.flag("multimodal_projector_bias", True)
     for source, target, columns in (("linear_1", "mm.0", tower.width), ("linear_2", "mm.2", width)):
-        projector.want_module(f"multi_modal_projector.{source}", target, (width, columns), has_bias)
+        projector.weights += module(f"multi_modal_projector.{source}", target, (width, columns), has_bias)
         if not has_bias:  # llama.cpp always adds one
             projector.computed[f"{target}.bias"] = computed("zeros", config.path, np.zeros(width))
     _describe_processor(projector, saved, tower.side, is_clip)
@@ -109,6 +117,19 @@ def _describe(projector: Projector) -> None:
         _describe_grids(projector, tower.side)
 
 
+def _meaning(keys: dict[str, Any]) -> dict[str, Any]:
+    """Only the layers that run count. Without feature_layer, those are all but the last."""
+    if isinstance(layers := keys.get("clip.vision.block_count"), int):
+        keys = without(keys, "clip.vision.block_count")
+        keys.setdefault("clip.vision.feature_layer", [layers - 1])
+    return keys
+
+
 LLAVA = VisionFamily(
-    ("llava", "llava_next", *TEXT_TYPES), _text_config, _describe, "multi_modal_projector.linear_2.weight"
+    model_types=("llava", "llava_next", *TEXT_TYPES),
+    text_config=_text_config,
+    describe=_describe,
+    last_weight="multi_modal_projector.linear_2.weight",
+    meaning=_meaning,
+    optional_keys=("clip.vision.mm_patch_merge_type",),
 )

@@ -10,8 +10,8 @@ from ..checkpoint.config import Config
 from ..checkpoint.hub import open_named, open_source
 from ..checkpoint.source import Folder, read_json
 from ..checkpoint.tensor import Weights
-from .processor import HALF_COLOURS, saved_processor
-from .projector import Projector
+from .common.processor import HALF_COLOURS, saved_processor
+from .common.projector import Projector
 
 TEXT_TYPES = {"llava_llama": "llama", "llava_mistral": "mistral", "llava_qwen2": "qwen2", "llava_qwen": "qwen2"}
 CLIP_LARGE: dict[str, Any] = {"model_type": "clip_vision_model", "hidden_size": 1024, "intermediate_size": 4096}

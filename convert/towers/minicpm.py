@@ -3,15 +3,17 @@
 import numpy as np
 
 from ..checkpoint.config import Config
-from ..checkpoint.tensor import Tensor, computed
+from ..checkpoint.rearrange import transposed
+from ..checkpoint.tensor import computed
+from ..families.common.weight import module, parameter, within
 from ..gguf.writer import Int32
-from .family import VisionFamily
-from .processor import BICUBIC, HALF_COLOURS, MAX_SIDE, describe_colours, saved_processor, with_defaults
-from .projector import Projector, third
-from .tower import SIGLIP_DEFAULTS, describe_tower, read_tower, want_encoder
+from .common.family import VisionFamily
+from .common.processor import BICUBIC, HALF_COLOURS, MAX_SIDE, describe_colours, saved_processor, with_defaults
+from .common.projector import Projector
+from .common.tower import SIGLIP_DEFAULTS, add_encoder, describe_tower, part_of_qkv, read_tower
 
 TABLE_SIDE, HEAD_SIZE, EPSILON = 70, 128, 1e-6  # llama.cpp has no keys for these
-VERSION_IN_GGUF, MOST_QUERIES, MOST_SLICES = 3, 512, 64
+VERSION_IN_GGUF, USUAL_QUERIES, MOST_QUERIES, MOST_SLICES = 3, 64, 512, 64
 _USUAL_TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
 _USUAL_TOWER |= {"image_size": 980, "patch_size": 14}
 
@@ -22,33 +24,26 @@ def _text_config(config: Config) -> Config:
     return Config(config.path, config.fields | {"model_type": "qwen2"})
 
 
-def _transposed(tensor: Tensor) -> Tensor:
-    return tensor.derive(
-        lambda first, count: (
-            np.vstack([tensor.read(*slab)[:, first : first + count].copy() for slab in tensor.slabs()]).T
-        )
-    )
-
-
-def _want_resampler(projector: Projector, tower_width: int, queries: int) -> None:
+def _add_resampler(projector: Projector, tower_width: int, queries: int) -> None:
     width, path = projector.text_width, projector.config.path
     if width % HEAD_SIZE:
         raise projector.config.refusal("hidden_size", f"The resampler needs a multiple of {HEAD_SIZE}.")
-    projector.want("resampler.query", "resampler.query", (queries, width))
+    weights = [parameter("query", "query", (queries, width))]
     if tower_width == width:
         projector.computed["resampler.kv.weight"] = computed("the identity", path, np.eye(width))
     else:
-        projector.want("resampler.kv_proj.weight", "resampler.kv.weight", (width, tower_width))
-    for index, x in enumerate("qkv"):
-        projector.want("resampler.attn.in_proj_weight", f"resampler.attn.{x}.weight", (3 * width, width), third(index))
-        projector.want("resampler.attn.in_proj_bias", f"resampler.attn.{x}.bias", (3 * width,), third(index))
-    projector.want_module("resampler.attn.out_proj", "resampler.attn.out", (width, width))
-    for name in ("resampler.ln_q", "resampler.ln_kv", "resampler.ln_post"):
-        projector.want_module(name, name, (width,))
-    projector.want("resampler.proj", "resampler.proj.weight", (width, width), _transposed)
+        weights += module("kv_proj", "kv", (width, tower_width))
+    for index, target in enumerate(("attn.q", "attn.k", "attn.v")):
+        weights.append(parameter("attn.in_proj_weight", f"{target}.weight", (3 * width, width), part_of_qkv(index)))
+        weights.append(parameter("attn.in_proj_bias", f"{target}.bias", (3 * width,), part_of_qkv(index)))
+    weights += module("attn.out_proj", "attn.out", (width, width), bias=True)
+    for norm in ("ln_q", "ln_kv", "ln_post"):
+        weights += module(norm, norm, (width,), bias=True)
+    weights.append(parameter("proj", "proj.weight", (width, width), transposed))
+    projector.weights += within("resampler.", "resampler.", weights)
     # llama.cpp demands this tensor, and then computes the values itself.
     projector.computed["resampler.pos_embed_k"] = computed("a placeholder", path, np.zeros(width))
-    projector.unused += r"|\.pos_embed$"
+    projector.ignored.append(r"\.pos_embed$")
 
 
 def _describe_processor(projector: Projector, patch: int) -> None:
@@ -85,19 +80,23 @@ def _describe(projector: Projector) -> None:
         )
     if tower.config.get("layer_norm_eps") != EPSILON:
         raise tower.config.refusal("layer_norm_eps", f"GGUF cannot express that. Use a tower where it is {EPSILON}.")
-    layers, queries = (
-        tower.layers - config.flag("drop_vision_last_layer", False),
-        config.count("query_num", MOST_QUERIES, 64),
-    )
+    layers = tower.layers - 1 if config.flag("drop_vision_last_layer", False) else tower.layers
+    queries = config.count("query_num", MOST_QUERIES, USUAL_QUERIES)
     describe_tower(projector, "resampler", tower, layers)
     projector.set(
         "clip",
         {"has_minicpmv_projector": True, "minicpmv_version": Int32(VERSION_IN_GGUF), "minicpmv_query_num": queries},
     )
-    want_encoder(projector, tower, layers)
-    projector.want_module("tower.post_layernorm", "v.post_ln", (tower.width,))
-    _want_resampler(projector, tower.width, queries)
+    add_encoder(projector, tower, layers)
+    projector.weights += module("tower.post_layernorm", "v.post_ln", (tower.width,), bias=True)
+    _add_resampler(projector, tower.width, queries)
     _describe_processor(projector, tower.patch)
 
 
-MINICPM_V = VisionFamily(("minicpmv",), _text_config, _describe, "resampler.proj")
+MINICPM_V = VisionFamily(
+    model_types=("minicpmv",),
+    text_config=_text_config,
+    describe=_describe,
+    last_weight="resampler.proj",
+    meaning=lambda keys: {"clip.minicpmv_query_num": USUAL_QUERIES} | keys,
+)

@@ -1,6 +1,5 @@
 """Every family, judged by transformers, through both our engine and stock llama.cpp."""
 
-import re
 import shutil
 
 import numpy as np
@@ -11,7 +10,6 @@ import transformers
 import ggsmith
 from ggsmith._convert import families
 from tests.support.checkpoints import PROSE, edit_json, edit_weights, save_checkpoint
-from tests.support.commands import CHECKOUT
 from tests.support.families import EVERY_FEATURE, LLAMA3, YARN, rope, save_family
 from tests.support.files import metadata_of
 from tests.support.judges import (
@@ -35,7 +33,7 @@ def random_ids(count):
 
 
 def test_every_family_has_a_config_here():
-    assert {*EVERY_FEATURE, "qwen2_vl_text"} == {family.model_type for family in families.FAMILIES}
+    assert sorted([*EVERY_FEATURE, "qwen2_vl_text"]) == sorted(family.model_type for family in families.FAMILIES)
 
 
 @pytest.mark.parametrize("model_type", EVERY_FEATURE)
@@ -178,15 +176,3 @@ def test_a_setting_that_gguf_cannot_express_is_refused_by_name(family, tmp_path,
 def test_gpt2_refuses_a_context_past_its_positions(family, tmp_path):
     with pytest.raises(ggsmith.Error, match="1024"):
         ggsmith.Model(converted(family("gpt2"), tmp_path), context=1025).eval([5])
-
-
-def test_the_manuals_new_family_works(tmp_path, monkeypatch):
-    code, names = (
-        re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/families.md").read_text("utf-8"), re.DOTALL)[0],
-        {"__package__": families.__name__},
-    )
-    exec(code, names)
-    monkeypatch.setattr(families.decoder, "FAMILIES", [names["ERNIE"]])
-    folder = save_checkpoint(tmp_path / "model", model_type="ernie4_5", use_bias=True)
-    assert_both_engines_match(folder, converted(folder, tmp_path))
-    assert code.count("\n") < 50

@@ -16,7 +16,7 @@ import transformers
 from .._convert.checkpoint.files import MODEL_FILES
 from .._convert.checkpoint.source import read_json
 from .._convert.checkpoint.tensor import Array, Weights
-from .._convert.families.qwen import QWEN2_VL_TEXT
+from .._convert.families.qwen2_vl import QWEN2_VL_TEXT
 from .._convert.source_model import Checkpoint
 from .._convert.towers.llava_original import is_original
 from .._errors import Error
@@ -43,7 +43,7 @@ def _parameter(checkpoint: Checkpoint, weights: Weights, name: str) -> Any:
         values = np.stack([weights[each].floats() for each in names])
         return torch.from_numpy(values.reshape(decoder.sizes.experts, -1, values.shape[-1]))
     values = weights[name].floats().reshape(weights[name].shape)
-    return torch.tensor(values.T if re.search(decoder.family.transposed, name) else values)
+    return torch.tensor(values.T if decoder.is_stored_transposed(name) else values)
 
 
 @contextlib.contextmanager

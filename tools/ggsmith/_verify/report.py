@@ -45,7 +45,7 @@ def _check_contents(
     check_token_keys(metadata, vocabulary, findings)
     check_end_tokens(metadata, vocabulary, findings)
     if projector:
-        check_projector_keys(projector.metadata, checkpoint.projector.metadata, findings)
+        check_projector_keys(projector.metadata, checkpoint, findings)
         wanted = wanted_projector_tensors(projector, checkpoint)
         figures["projector_tensors"] = check_tensors(projector, wanted, checkpoint, threads, findings)
     elif checkpoint.vision:

@@ -9,7 +9,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from .._convert.checkpoint.tensor import Array, Tensor, Weights, some_rows
+from .._convert.checkpoint.rearrange import row_range
+from .._convert.checkpoint.tensor import Array, Tensor, Weights
 from .._convert.gguf.reader import Encoded, GgufFile
 from .._convert.quantize.mixes import FLOATS, output_matrix
 from .._convert.quantize.recipe import CALIBRATED_KEY
@@ -106,7 +107,7 @@ def wanted_tensors(file: GgufFile, checkpoint: Checkpoint) -> Weights:
     rows = file.tensors["token_embd.weight"].rows if "token_embd.weight" in file.tensors else 0
     if max(id_ for id_ in vocabulary.tokenizer.ids.values() if id_ < checkpoint.decoder.sizes.vocab) < rows:
         for name in wanted.keys() & {"token_embd.weight", "output.weight"}:
-            wanted[name] = some_rows(wanted[name], 0, min(rows, wanted[name].rows))
+            wanted[name] = row_range(wanted[name], 0, min(rows, wanted[name].rows))
     return wanted
 
 

@@ -55,7 +55,7 @@ def test_swapped_tensors_are_named(vision_model, tmp_path):
 def test_a_fault_of_the_converter_itself_shows_in_the_embeddings(vision_model, monkeypatch, tmp_path):
     """Keys and tensors then agree with what the converter wants, and only transformers can tell."""
     folder = vision_model("qwen2.5-vl").folder
-    monkeypatch.setattr("ggsmith._convert.towers.qwen._full_attention_period", lambda tower: 0)
+    monkeypatch.setattr("ggsmith._convert.towers.qwen2_vl._full_attention_period", lambda tower: 0)
     with pytest.raises(ggsmith.Error, match="image embeddings are off"):
         ggsmith.convert(folder, tmp_path, type="f16", verify=True)
     assert not list(tmp_path.iterdir())

@@ -9,7 +9,8 @@ import safetensors.torch
 from gguf import GGMLQuantizationType as Type
 
 import ggsmith
-from ggsmith._convert.families import LLAMA, decoder
+from ggsmith._convert.families.common import decoder
+from ggsmith._convert.families.llama import LLAMA
 from tests.support.checkpoints import END, TEMPLATE, TURN, edit_json, save_checkpoint, train_sentencepiece
 from tests.support.commands import GGSMITH, assert_refused, run
 from tests.support.families import EVERY_FEATURE
@@ -150,10 +151,13 @@ def test_faults_show_through_quantizing(wide, wide_as, tmp_path):
 
 @pytest.mark.parametrize("type_name", ["f16", "q4_k_m"])
 def test_transformers_catches_a_fault_of_our_own_converter_and_nothing_is_written(tmp_path, monkeypatch, type_name):
-    def halved_in_layer_2(tensor, sizes):
-        return tensor.derive(lambda *rows: tensor.floats(*rows) / (2 if ".2." in tensor.name else 1), np.float32)
+    def halved(tensors):
+        return tensors[0].derive(lambda *rows: tensors[0].floats(*rows) / 2, np.float32)
 
-    layer = (*LLAMA.layer[:-1], dataclasses.replace(LLAMA.layer[-1], change=halved_in_layer_2))
+    def layer(sizes, index):
+        *others, down = LLAMA.layer(sizes, index)
+        return [*others, dataclasses.replace(down, combine=halved) if index == 2 else down]
+
     monkeypatch.setattr(decoder, "FAMILIES", [dataclasses.replace(LLAMA, layer=layer)])
     folder = save_checkpoint(tmp_path / "model", num_hidden_layers=5)
     with pytest.raises(ggsmith.Error, match="layer 2 is the first to differ"):

@@ -2,14 +2,20 @@
 
 import logging
 
-from ..gguf.writer import Metadata
+from ...gguf.writer import Metadata
 from .sizes import Sizes
 
+WINDOW_KEY, PATTERN_KEY = "attention.sliding_window", "attention.sliding_window_pattern"
 SHORTEST_CAPPED_CONTEXT = 1024
 
 
 def window_size(sizes: Sizes) -> int:
     return sizes.config.count("sliding_window", 2**31 - 1)
+
+
+def all_but_every(period: int, layers: int) -> list[bool]:
+    """For each layer: false in the last of each period."""
+    return [(index + 1) % period != 0 for index in range(layers)]
 
 
 def sliding_layers(sizes: Sizes, default: list[bool]) -> list[bool]:
@@ -24,8 +30,12 @@ def sliding_layers(sizes: Sizes, default: list[bool]) -> list[bool]:
 
 def window_unknown_to_llama_cpp(sizes: Sizes, layers: list[bool] | None = None) -> Metadata:
     """llama.cpp attends to everything in these families. That is right up to the window, so the context ends there."""
-    layers = layers or [True]
-    if sizes.config.get("sliding_window") is None or not any(layers) or (size := window_size(sizes)) >= sizes.context:
+    if layers is None:
+        layers = [True] * sizes.layers
+    if sizes.config.get("sliding_window") is None or not any(layers):
+        return {}
+    size = window_size(sizes)
+    if size >= sizes.context:
         return {}
     if size < SHORTEST_CAPPED_CONTEXT:
         raise sizes.config.refusal(
@@ -37,5 +47,7 @@ def window_unknown_to_llama_cpp(sizes: Sizes, layers: list[bool] | None = None) 
         f"{sizes.config.path}: llama.cpp ignores this family's sliding_window, so the file's context is {size} tokens "
         f"in place of {sizes.context}. ggsmith runs longer ones correctly, with -c."
     )
-    keys: Metadata = {"context_length": size, "attention.sliding_window": size}
-    return keys if all(layers) else keys | {"attention.sliding_window_pattern": layers}
+    keys: Metadata = {"context_length": size, WINDOW_KEY: size}
+    if not all(layers):
+        keys[PATTERN_KEY] = layers
+    return keys

@@ -2,12 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from ..checkpoint.config import Config
-from ..checkpoint.tensor import Weights
-from ..gguf.writer import Metadata
+from ...checkpoint.config import Config
+from ...checkpoint.tensor import Weights
+from ...gguf.writer import Metadata
 from .projector import Projector
 
 # Each version of transformers has its own prefixes. Without them, a name gets the usual `model.` in front.
@@ -20,12 +21,22 @@ RENAMES = {
 IN_PROJECTOR = re.compile(r"model\.(tower|multi_modal_projector|mm_projector|connector|resampler|image_newline)\b")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class VisionFamily:
     model_types: tuple[str, ...]
     text_config: Callable[[Config], Config]
     describe: Callable[[Projector], None]
     last_weight: str  # of the projector: the one that was trained to suit this text model
+    meaning: Callable[[dict[str, Any]], dict[str, Any]] = lambda keys: keys  # as in meaning_of
+    optional_keys: tuple[str, ...] = ()  # of the image processor, for which a reader has defaults of its own
+
+    def meaning_of(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
+        """A projector file's keys, with the absent ones filled in, and without those that play no part."""
+        return self.meaning({"clip.use_gelu": False, "clip.use_silu": False, **metadata})
+
+    def may_lack(self, key: str) -> bool:
+        """Other converters write none of our own keys."""
+        return key in self.optional_keys or key.startswith("clip.ggsmith.")
 
     def pair_key(self, weights: Weights) -> Metadata:
         """Both files carry this name, so that another model's projector is refused even if its width fits."""
@@ -33,6 +44,10 @@ class VisionFamily:
             return {}
         digest = hashlib.sha256(tensor.floats(*next(tensor.slabs())).tobytes()).hexdigest()
         return {"general.ggsmith.pair": f"{self.model_types[0]}-{digest[:8]}"}
+
+
+def without(keys: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if key != name}
 
 
 def inner_config(config: Config, **defaults: object) -> Config:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..checkpoint.config import Config
-from ..checkpoint.tensor import Array, Weights, computed
-from ..gguf.writer import Metadata
+from ...checkpoint.config import Config
+from ...checkpoint.tensor import Array, Weights, computed
+from ...gguf.writer import Metadata
 from .sizes import MAX_CONTEXT, Sizes
 
 Scaling = tuple[Metadata, dict[str, Array]]  # keys under rope.scaling, and vectors that divide the frequencies

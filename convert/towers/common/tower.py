@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..checkpoint.config import Config
-from ..families.parts import SWIGLU, TANH_GELUS
-from ..families.sizes import MAX_HEAD_SIZE
-from ..gguf.writer import Metadata
+from ...checkpoint.config import Config
+from ...checkpoint.rearrange import split_rows
+from ...families.common.parts import SWIGLU, TANH_GELUS
+from ...families.common.sizes import MAX_HEAD_SIZE
+from ...families.common.weight import Change, Weight, module, parameter, within
+from ...gguf.writer import Metadata
 from .processor import MAX_SIDE
 from .projector import Projector
 
@@ -72,21 +74,39 @@ def describe_tower(projector: Projector, kind: str, tower: Tower, layers: int) -
     projector.set("clip.vision", keys)
 
 
-def want_encoder(projector: Projector, tower: Tower, layers: int, is_clip: bool = False) -> None:
+def part_of_qkv(index: int) -> Change:
+    """Q, K or V, out of the fused three."""
+    return lambda tensor: split_rows(tensor, 3)[index]
+
+
+def _encoder_layer(tower: Tower) -> list[Weight]:
+    width = tower.width
+    up, down = tower.feed_forward_names
+    return [
+        *module("layer_norm1", "ln1", (width,), bias=True),
+        *module("layer_norm2", "ln2", (width,), bias=True),
+        *module("self_attn.q_proj", "attn_q", (width, width), bias=True),
+        *module("self_attn.k_proj", "attn_k", (width, width), bias=True),
+        *module("self_attn.v_proj", "attn_v", (width, width), bias=True),
+        *module("self_attn.out_proj", "attn_out", (width, width), bias=True),
+        *module("mlp.fc1", up, (tower.hidden, width), bias=True),
+        *module("mlp.fc2", down, (width, tower.hidden), bias=True),
+    ]
+
+
+def add_encoder(projector: Projector, tower: Tower, layers: int, is_clip: bool = False) -> None:
     """The first `layers`. CLIP has a class token and a first norm, where SigLIP has a bias."""
-    width, (up, down) = tower.width, tower.feed_forward_names
-    projector.want_module(
-        "tower.embeddings.patch_embedding", "v.patch_embd", (width, 3, tower.patch, tower.patch), not is_clip
-    )
-    positions = (tower.side // tower.patch) ** 2 + is_clip
-    projector.want_module("tower.embeddings.position_embedding", "v.position_embd", (positions, width), bias=False)
+    width = tower.width
+    patches = (tower.side // tower.patch) ** 2
+    weights = [
+        *module("embeddings.patch_embedding", "patch_embd", (width, 3, tower.patch, tower.patch), bias=not is_clip),
+        *module("embeddings.position_embedding", "position_embd", (patches + 1 if is_clip else patches, width)),
+    ]
     if is_clip:
-        projector.want("tower.embeddings.class_embedding", "v.class_embd", (width,))
-        projector.want_module("tower.pre_layrnorm", "v.pre_ln", (width,))
-    parts: list[tuple[str, str, tuple[int, ...]]] = [(f"layer_norm{n}", f"ln{n}", (width,)) for n in (1, 2)]
-    parts += [(f"self_attn.{x}_proj", f"attn_{x}", (width, width)) for x in ("q", "k", "v", "out")]
-    parts += [("mlp.fc1", up, (tower.hidden, width)), ("mlp.fc2", down, (width, tower.hidden))]
-    for layer in range(layers):
-        for source, target, shape in parts:
-            projector.want_module(f"tower.encoder.layers.{layer}.{source}", f"v.blk.{layer}.{target}", shape)
-    projector.unused += r"|\.tower\.head\." + "".join(rf"|\.layers\.{layer}\." for layer in range(layers, tower.layers))
+        weights.append(parameter("embeddings.class_embedding", "class_embd", (width,)))
+        weights += module("pre_layrnorm", "pre_ln", (width,), bias=True)
+    for index in range(layers):
+        weights += within(f"encoder.layers.{index}.", f"blk.{index}.", _encoder_layer(tower))
+    projector.weights += within("tower.", "v.", weights)
+    projector.ignored.append(r"\.tower\.head\.")
+    projector.ignored += [rf"\.layers\.{index}\." for index in range(layers, tower.layers)]

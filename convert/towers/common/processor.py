@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from ..checkpoint.config import Config, optional_config
-from ..checkpoint.source import Folder
+from ...checkpoint.config import Config, optional_config
+from ...checkpoint.source import Folder
 from .projector import Projector
 
 BICUBIC, LANCZOS = 3, 1  # by Pillow's numbers

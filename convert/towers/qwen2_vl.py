@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 from ..checkpoint.config import Config
-from ..checkpoint.tensor import Array, Tensor, in_groups
-from .family import VisionFamily, inner_config
-from .processor import CLIP_COLOURS, MAX_PIXELS, describe_colours, saved_processor, with_defaults
-from .projector import Change, Projector, third
-from .tower import MAX_WIDTH, Tower, describe_tower, read_tower
+from ..checkpoint.rearrange import Order, reshaped, take_rows
+from ..checkpoint.tensor import Tensor
+from ..families.common.weight import Change, Weight, module, parameter, within
+from .common.family import VisionFamily, inner_config, without
+from .common.processor import CLIP_COLOURS, MAX_PIXELS, describe_colours, saved_processor, with_defaults
+from .common.projector import Projector
+from .common.tower import MAX_WIDTH, Tower, describe_tower, part_of_qkv, read_tower
 
 WINDOW, MERGE, FRAMES = 112, 2, 2  # llama.cpp has no keys for these
 _FIXED = {"spatial_merge_size": MERGE, "temporal_patch_size": FRAMES, "window_size": WINDOW, "in_channels": 3}
@@ -44,7 +46,7 @@ def _full_attention_period(tower: Tower) -> int:
     """0 if no layer has windows."""
     given = tower.config.get("fullatt_block_indexes", [7, 15, 23, 31])
     full = [layer for layer in range(tower.layers) if isinstance(given, list) and layer in given]
-    period = (full or [tower.layers])[0] + 1
+    period = (full[0] if full else tower.layers) + 1
     if not isinstance(given, list) or full != list(range(period - 1, tower.layers, period)):
         raise tower.config.refusal(
             "fullatt_block_indexes", "GGUF cannot express that. Use a model where every n-th layer is full."
@@ -55,48 +57,57 @@ def _full_attention_period(tower: Tower) -> int:
 def _frame(index: int) -> Change:
     """One frame's kernel, out of [width, channel, frame, row, column]."""
 
-    def change(tensor: Tensor) -> Tensor:
-        def read(first: int, count: int) -> Array:
-            return tensor.read(FRAMES * first, FRAMES * count).reshape(-1, FRAMES, *tensor.shape[3:])[:, index]
-
-        return tensor.derive(
-            in_groups(tensor.shape[3], tensor.rows // FRAMES, read), shape=tensor.shape[:2] + tensor.shape[3:]
-        )
+    def change(kernel: Tensor) -> Tensor:
+        width, channels, frames, rows, columns = kernel.shape
+        of_frame = take_rows(kernel, Order.grid(width * channels, frames, rows).part(1, index))
+        return reshaped(of_frame, (width, channels, rows, columns))
 
     return change
 
 
-def _want_tower(projector: Projector, tower: Tower, is_gated: bool) -> None:
-    width, (up, down) = tower.width, tower.feed_forward_names
-    for index, target in enumerate(("v.patch_embd.weight", "v.patch_embd.weight.1")):
-        projector.want(
-            "tower.patch_embed.proj.weight", target, (width, 3, FRAMES, tower.patch, tower.patch), _frame(index)
-        )
-    widening = {"gate_proj": "ffn_gate", "up_proj": up} if is_gated else {"fc1": up}
-    for layer in range(tower.layers):
-        source, target = f"tower.blocks.{layer}", f"v.blk.{layer}"
-        for n in (1, 2):
-            projector.want_module(f"{source}.norm{n}", f"{target}.ln{n}", (width,), bias=not is_gated)
-        for index, x in enumerate("qkv"):
-            projector.want_module(f"{source}.attn.qkv", f"{target}.attn_{x}", (3 * width, width), change=third(index))
-        projector.want_module(f"{source}.attn.proj", f"{target}.attn_out", (width, width))
-        for name, own in widening.items():
-            projector.want_module(f"{source}.mlp.{name}", f"{target}.{own}", (tower.hidden, width))
-        projector.want_module(
-            f"{source}.mlp.{'down_proj' if is_gated else 'fc2'}", f"{target}.{down}", (width, tower.hidden)
-        )
-    merged = width * MERGE**2
-    projector.want_module("tower.merger.ln_q", "v.post_ln", (width,), bias=not is_gated)
-    projector.want_module("tower.merger.mlp.0", "mm.0", (merged, merged))
-    projector.want_module("tower.merger.mlp.2", "mm.2", (projector.text_width, merged))
+def _layer(tower: Tower, is_gated: bool) -> list[Weight]:
+    width, hidden = tower.width, tower.hidden
+    up, down = tower.feed_forward_names
+    weights = [
+        *module("norm1", "ln1", (width,), bias=not is_gated),
+        *module("norm2", "ln2", (width,), bias=not is_gated),
+        *module("attn.qkv", "attn_q", (3 * width, width), bias=True, change=part_of_qkv(0)),
+        *module("attn.qkv", "attn_k", (3 * width, width), bias=True, change=part_of_qkv(1)),
+        *module("attn.qkv", "attn_v", (3 * width, width), bias=True, change=part_of_qkv(2)),
+        *module("attn.proj", "attn_out", (width, width), bias=True),
+    ]
+    if is_gated:
+        weights += module("mlp.gate_proj", "ffn_gate", (hidden, width), bias=True)
+        weights += module("mlp.up_proj", up, (hidden, width), bias=True)
+        weights += module("mlp.down_proj", down, (width, hidden), bias=True)
+    else:
+        weights += module("mlp.fc1", up, (hidden, width), bias=True)
+        weights += module("mlp.fc2", down, (width, hidden), bias=True)
+    return weights
+
+
+def _weights(tower: Tower, text_width: int, is_gated: bool) -> list[Weight]:
+    kernel_shape = (tower.width, 3, FRAMES, tower.patch, tower.patch)
+    weights = [
+        parameter("tower.patch_embed.proj.weight", "v.patch_embd.weight", kernel_shape, _frame(0)),
+        parameter("tower.patch_embed.proj.weight", "v.patch_embd.weight.1", kernel_shape, _frame(1)),
+    ]
+    for index in range(tower.layers):
+        weights += within(f"tower.blocks.{index}.", f"v.blk.{index}.", _layer(tower, is_gated))
+    merged = tower.width * MERGE**2
+    weights += module("tower.merger.ln_q", "v.post_ln", (tower.width,), bias=not is_gated)
+    weights += module("tower.merger.mlp.0", "mm.0", (merged, merged), bias=True)
+    weights += module("tower.merger.mlp.2", "mm.2", (text_width, merged), bias=True)
+    return weights
 
 
 def _describe_processor(projector: Projector, tower: Tower) -> None:
     shape = {"patch_size": tower.patch, "merge_size": MERGE, "temporal_patch_size": FRAMES}
     settings = with_defaults(saved_processor(projector.source), {**CLIP_COLOURS, **shape})
     describe_colours(projector, settings)
-    for name in (name for name, value in shape.items() if settings.get(name) != value):
-        raise settings.refusal(name, f"Set it to the tower's, {shape[name]}.")
+    for name, value in shape.items():
+        if settings.get(name) != value:
+            raise settings.refusal(name, f"Set it to the tower's, {value}.")
     size = settings.section("size")
     for end, edge, usual in (("min", "shortest_edge", 56 * 56), ("max", "longest_edge", 28 * 28 * 1280)):
         pixels = settings.count(f"{end}_pixels", 2**62, size.get(edge, size.get(f"{end}_pixels", usual)))
@@ -109,8 +120,15 @@ def _describe(projector: Projector) -> None:
     describe_tower(projector, "qwen2.5vl_merger" if is_gated else "qwen2vl_merger", tower, tower.layers)
     if is_gated:
         projector.set("clip.vision", {"n_wa_pattern": _full_attention_period(tower)})
-    _want_tower(projector, tower, is_gated)
+    projector.weights += _weights(tower, projector.text_width, is_gated)
     _describe_processor(projector, tower)
 
 
-QWEN2_VL = VisionFamily(("qwen2_vl", "qwen2_5_vl"), _text_config, _describe, "tower.merger.mlp.2.weight")
+QWEN2_VL = VisionFamily(
+    model_types=("qwen2_vl", "qwen2_5_vl"),
+    text_config=_text_config,
+    describe=_describe,
+    last_weight="tower.merger.mlp.2.weight",
+    meaning=lambda keys: without(keys, "clip.vision.image_size"),  # since its pictures have any size
+    optional_keys=("clip.vision.image_min_pixels", "clip.vision.image_max_pixels"),
+)

@@ -1,0 +1,168 @@
+"""Reads a decoder-only model's config as its family says, and matches the checkpoint's tensors to it."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from ...._errors import Error
+from ...checkpoint.config import Config, explained
+from ...checkpoint.rearrange import split_rows
+from ...checkpoint.source import REMEDY_DAMAGED
+from ...checkpoint.tensor import FLOATS, Stored, Tensor, Weights
+from ...gguf.writer import Metadata
+from .. import FAMILIES, MODEL_TYPES
+from .family import Family
+from .sizes import MAX_EXPERTS, Sizes
+from .weight import Source, Weight, module, within
+
+OUTPUT = "lm_head"
+_FIXED_EVERYWHERE: dict[str, tuple[object, ...]] = {"is_causal": (True,), "per_layer_config": ({}, [])}
+# transformers 5 may save a layer's experts as [expert, gate and up, width] and [expert, width, hidden].
+_FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+def _family_of(config: Config, other_types: Iterable[str]) -> tuple[Family, Config]:
+    """Also gives the text model's own fields."""
+    for family in FAMILIES:
+        if config.get("model_type") == family.model_type:
+            return family, config
+        if family.wrapper_type and config.get("model_type") == family.wrapper_type:
+            logging.getLogger("ggsmith").warning(f"{config.path}: the GGUF file holds the text model alone.")
+            outer = {
+                name: value for name, value in config.fields.items() if name.endswith(("_token_id", "_embeddings"))
+            }
+            return family, Config(config.path, config.section("text_config").fields | outer)
+    raise config.refusal("model_type", f"Use a model of a supported type: {', '.join([*MODEL_TYPES, *other_types])}.")
+
+
+def _completed(config: Config, family: Family, vocab_size: int | None) -> Config:
+    """With the family's defaults, and with each field under Llama's name too."""
+    fields = {**family.defaults, **config.fields}
+    aliases = {name: alias for name, alias in family.aliases.items() if alias in fields}
+    fields |= {name: fields[alias] for name, alias in aliases.items()}
+    if vocab_size:
+        fields["vocab_size"] = vocab_size
+    return Config(config.path, fields, aliases)
+
+
+def _with_experts_apart(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in weights.items():
+        owner, _, last_name = name.rpartition(".")
+        is_fused = owner.endswith(".experts") and last_name in _FUSED_EXPERTS and len(tensor.shape) == 3
+        if not is_fused:
+            yield name, tensor
+            continue
+        part_names = _FUSED_EXPERTS[last_name]
+        if not 0 < tensor.shape[0] <= MAX_EXPERTS or tensor.shape[1] % len(part_names):
+            raise Error(f"{tensor.origin} has the shape {list(tensor.shape)}, which no experts have. {REMEDY_DAMAGED}")
+        for expert, matrix in enumerate(split_rows(tensor, tensor.shape[0])):
+            for part_name, part in zip(part_names, split_rows(matrix, len(part_names)), strict=True):
+                yield f"{owner}.{expert}.{part_name}.weight", part
+
+
+def _all_weights(family: Family, sizes: Sizes) -> list[Weight]:
+    weights = module(family.embedding, "token_embd", (sizes.vocab, sizes.width))
+    weights += family.before_layers(sizes)
+    for index in range(sizes.layers):
+        weights += within(f"{family.layer_prefix}.{index}.", f"blk.{index}.", family.layer(sizes, index))
+    weights += family.after_layers(sizes)
+    return weights + module(OUTPUT, "output", (sizes.vocab, sizes.width))
+
+
+class Decoder:
+    """Making one checks the whole config, so a model is refused before its weights are downloaded."""
+
+    def __init__(
+        self, config: Config, vocab_size: int | None, renames: Mapping[str, str], other_types: Iterable[str]
+    ) -> None:
+        """`renames` are those of a model around this one. `other_types` only complete a message."""
+        self.family, config = _family_of(config, other_types)
+        self._renames = [*renames.items(), *self.family.renames.items()]
+        self.config = _completed(config, self.family, vocab_size)
+        self._refuse_inexpressible()
+        self.sizes = Sizes.of(self.config, self.family.has_experts)
+        keys, self._computed = self.family.describe(self.sizes)
+        architecture = self.family.architecture
+        self.metadata: Metadata = {"general.architecture": architecture}
+        self.metadata |= {f"{architecture}.{key}": value for key, value in (self.sizes.keys() | keys).items()}
+        self._wanted = _all_weights(self.family, self.sizes)
+        self.embedding_name, self.output_name = f"{self.family.embedding}.weight", f"{OUTPUT}.weight"
+        self.is_tied = self.config.flag("tie_word_embeddings", False)
+
+    def _refuse_inexpressible(self) -> None:
+        for name, allowed in {**_FIXED_EVERYWHERE, **self.family.fixed}.items():
+            if self.config.get(name) not in (None, *allowed):
+                remedy = f"Use a model where it is {allowed[0]}." if allowed else "Use a model without it."
+                raise self.config.refusal(name, f"GGUF's {self.family.architecture} cannot express that. {remedy}")
+
+    def usual_name(self, name: str) -> str:
+        for pattern, replacement in self._renames:
+            name = re.sub(pattern, replacement, name)
+        return name if name.startswith(("model.", "transformer.", f"{OUTPUT}.")) else f"model.{name}"
+
+    def is_stored_transposed(self, name: str) -> bool:
+        return bool(self.family.transposed and re.search(self.family.transposed, name))
+
+    def in_usual_form(self, stored: Weights) -> Weights:
+        """One name and one layout for each tensor, and none that transformers would ignore."""
+        weights = Weights()
+        for name, tensor in _with_experts_apart(stored):
+            if re.search(self.family.ignored, name):
+                continue
+            # A dequantized tensor is no longer stored, and has the usual layout in every family.
+            if isinstance(tensor, Stored) and self.is_stored_transposed(name):
+                tensor = tensor.transposed()
+            usual_name = self.usual_name(name)
+            if usual_name in weights:
+                raise Error(f"{weights[usual_name].origin} is also stored as {name}. {REMEDY_DAMAGED}")
+            weights[usual_name] = tensor
+        return weights
+
+    def tie(self, weights: Weights) -> None:
+        """As in transformers, either name may hold tied weights. Afterwards both do."""
+        either = weights.get(self.embedding_name) or weights.get(self.output_name)
+        if self.is_tied and either:
+            weights.setdefault(self.embedding_name, either)
+            weights.setdefault(self.output_name, either)
+
+    def _find(self, weights: Weights, source: Source) -> Tensor:
+        if not (tensor := weights.get(source.name)):
+            if packed := weights.get(source.name.replace(".weight", ".qweight")):
+                raise Error(
+                    f"{packed.origin} is quantized, but {self.config.path} does not say how. "
+                    "Add its quantization_config."
+                )
+            raise Error(f"{self.config.path} calls for the tensor {source.name}, which is missing. {REMEDY_DAMAGED}")
+        if tensor.dtype not in FLOATS:
+            raise Error(
+                f"{tensor.origin} is {tensor.dtype}, and no quantization_config says how to read that. "
+                "Use a checkpoint in F32, F16 or BF16."
+            )
+        if tensor.shape != source.shape:
+            raise Error(
+                f"{tensor.origin} has the shape {list(tensor.shape)}, but {self.config.path.name} gives "
+                f"[{', '.join(map(explained, source.shape))}]. Use the config that belongs to these weights."
+            )
+        return tensor
+
+    def _refuse_unused(self, weights: Weights) -> None:
+        used = {source.name for weight in self._wanted for source in weight.sources}
+        for name, tensor in weights.items():
+            if name in used:
+                continue
+            if name.endswith(".bias") and not tensor.floats().any():  # GPTQ gives every layer a bias, of zeros
+                continue
+            raise Error(
+                f"{tensor.origin} has no place in the {self.sizes.layers}-layer {self.family.model_type} model that "
+                f"{self.config.path.name} describes. Use the config that belongs to these weights."
+            )
+
+    def tensors(self, weights: Weights) -> Weights:
+        """The file's tensors by GGUF's names, from those in the usual form."""
+        tensors = dict(self._computed)
+        for weight in self._wanted:
+            tensors[weight.target] = weight.made_from(lambda source: self._find(weights, source))
+        self._refuse_unused(weights)
+        if self.is_tied and tensors["token_embd.weight"].equals(tensors["output.weight"]):  # two that differ stay apart
+            del tensors["output.weight"]
+        return tensors

@@ -1,0 +1,46 @@
+"""What a family says about itself."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...checkpoint.tensor import Weights
+from ...gguf.writer import Metadata
+from .sizes import Sizes
+from .weight import Weight, module
+
+Description = tuple[Metadata, Weights]  # keys, without the architecture in front, and computed tensors
+
+
+def _final_norm(sizes: Sizes) -> list[Weight]:
+    return module("model.norm", "output_norm", (sizes.width,))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    architecture: str  # GGUF's name
+    model_type: str  # transformers' name
+    wrapper_type: str | None = None  # of a multimodal model that has this one as its text_config
+
+    # The config
+    defaults: Mapping[str, Any]  # what transformers assumes for a field that config.json lacks
+    fixed: Mapping[str, tuple[Any, ...]]  # fields that change the answer, and the only values that GGUF can express
+    aliases: Mapping[str, str] = field(default_factory=dict)  # Llama's name of a field: this family's
+    has_experts: bool = False
+
+    # The keys
+    describe: Callable[[Sizes], Description]  # beyond the sizes, whose keys it may also replace
+    assumed: Callable[[Sizes], Metadata] = lambda sizes: {}  # what an absent key means, beyond those in meaning.py
+    llama_cpp_has_window: bool = False
+
+    # The weights, in the file's order
+    embedding: str = "model.embed_tokens"
+    before_layers: Callable[[Sizes], list[Weight]] = lambda sizes: []
+    layer: Callable[[Sizes, int], list[Weight]]  # for a layer's index, by their names within that layer
+    after_layers: Callable[[Sizes], list[Weight]] = _final_norm
+    layer_prefix: str = "model.layers"
+
+    # Patterns for the names of stored tensors
+    renames: Mapping[str, str] = field(default_factory=dict)  # other spellings that transformers takes
+    ignored: str = r"\.rotary_emb\.inv_freq$"
+    transposed: str | None = None  # stored as [inputs, outputs]

@@ -1,0 +1,63 @@
+"""A decoder's dimensions, checked against the engine's limits."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from ...checkpoint.config import Config, Size
+from ...gguf.writer import Metadata
+
+MAX_LAYERS, MAX_HEADS, MAX_EXPERTS, MAX_HEAD_SIZE = 1024, 1024, 1024, 512
+MAX_WIDTH, MAX_VOCAB, MAX_CONTEXT = 1 << 18, 1 << 22, 1 << 24
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A layer with a shape of its own passes a copy to its parts, as in `attention(replace(sizes, head=512))`."""
+
+    config: Config
+    layers: int
+    context: int
+    vocab: int
+    width: int
+    hidden: int  # the feed-forward part's width
+    heads: int
+    kv_heads: int
+    head: int
+    experts: int
+    experts_used: int
+
+    @classmethod
+    def of(cls, config: Config, has_experts: bool) -> Self:
+        layers = config.size("num_hidden_layers", MAX_LAYERS)
+        context = config.size("max_position_embeddings", MAX_CONTEXT)
+        vocab = config.size("vocab_size", MAX_VOCAB)
+        width = config.size("hidden_size", MAX_WIDTH)
+        hidden = config.size("intermediate_size", MAX_WIDTH, 4 * width)
+        heads = config.count("num_attention_heads", MAX_HEADS)
+        kv_heads = config.count("num_key_value_heads", heads, heads)
+        head = config.size("head_dim", MAX_HEAD_SIZE, width // heads)
+        experts = config.size("num_local_experts", MAX_EXPERTS) if has_experts else 0
+        experts_used = config.count("num_experts_per_tok", experts) if has_experts else 0
+        if heads % kv_heads:
+            raise config.refusal("num_key_value_heads", f"Set it to a divisor of num_attention_heads, {heads}.")
+        return cls(config, layers, context, vocab, width, hidden, heads, kv_heads, head, experts, experts_used)
+
+    def of_heads(self, heads: int) -> Size:
+        """The width of so many heads, side by side."""
+        return Size(heads * self.head, f"{heads} heads x head_dim {self.head}")
+
+    def keys(self) -> Metadata:
+        keys: Metadata = {
+            "vocab_size": self.vocab,
+            "context_length": self.context,
+            "embedding_length": self.width,
+            "feed_forward_length": self.hidden,
+            "block_count": self.layers,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head,
+            "attention.value_length": self.head,
+        }
+        if self.experts:
+            keys |= {"expert_count": self.experts, "expert_used_count": self.experts_used}
+        return keys

@@ -1,0 +1,104 @@
+"""Gemma 3's text model."""
+
+from ..checkpoint.config import Config
+from ..checkpoint.tensor import F32, Tensor
+from ..gguf.writer import Metadata
+from .common.family import Description, Family
+from .common.parts import TANH_GELUS, attention, feed_forward, rms_epsilon
+from .common.rope import describe_rope
+from .common.sizes import MAX_LAYERS, Sizes
+from .common.weight import Weight, module
+from .common.windows import PATTERN_KEY, WINDOW_KEY, all_but_every, sliding_layers, window_size
+
+USUAL_PERIOD, LAYERS_OF_27B = 6, 62
+
+
+def _norm(source: str, target: str, width: int, factor: float = 1) -> list[Weight]:
+    """Gemma's norms multiply by 1 + their weight."""
+
+    def plus_one(tensor: Tensor) -> Tensor:
+        return tensor.derive(lambda first, count: (tensor.floats(first, count) + 1) * factor, F32)
+
+    return module(source, target, (width,), change=plus_one)
+
+
+def _query_factor(sizes: Sizes) -> float:
+    """llama.cpp guesses query_pre_attn_scalar from the sizes. The norm of Q makes up for any difference."""
+    guess = sizes.width // sizes.heads if sizes.layers == LAYERS_OF_27B else sizes.head
+    return float((guess / sizes.config.real("query_pre_attn_scalar")) ** 0.5)
+
+
+def _layer(sizes: Sizes, index: int) -> list[Weight]:
+    return [
+        *_norm("input_layernorm", "attn_norm", sizes.width),
+        *attention(sizes),
+        *_norm("self_attn.q_norm", "attn_q_norm", sizes.head, _query_factor(sizes)),
+        *_norm("self_attn.k_norm", "attn_k_norm", sizes.head),
+        *_norm("post_attention_layernorm", "post_attention_norm", sizes.width),
+        *_norm("pre_feedforward_layernorm", "ffn_norm", sizes.width),
+        *feed_forward(sizes),
+        *_norm("post_feedforward_layernorm", "post_ffw_norm", sizes.width),
+    ]
+
+
+def _window(sizes: Sizes) -> Metadata:
+    stated_period = sizes.config.count("sliding_window_pattern", MAX_LAYERS + 1, USUAL_PERIOD)
+    layers = sliding_layers(sizes, all_but_every(stated_period, sizes.layers))
+    keys: Metadata = {WINDOW_KEY: window_size(sizes)}
+    if layers == all_but_every(USUAL_PERIOD, sizes.layers):
+        return keys
+    first_full = sizes.layers if all(layers) else layers.index(False)
+    if layers != all_but_every(first_full + 1, sizes.layers):
+        raise sizes.config.refusal(
+            "layer_types", "GGUF cannot express that. Use a model where every n-th layer is full."
+        )
+    return keys | {PATTERN_KEY: first_full + 1}
+
+
+def _describe(sizes: Sizes) -> Description:
+    config, by_layer = sizes.config, sizes.config.section("rope_parameters")
+    full = {"rope_theta": config.get("rope_theta")} | by_layer.section("full_attention").fields
+    full |= config.section("rope_scaling").fields
+    local = {"rope_theta": config.get("rope_local_base_freq")} | by_layer.section("sliding_attention").fields
+    keys, tensors = describe_rope(sizes, ("default", "linear"), Config(config.path, full))
+    local_keys, _ = describe_rope(sizes, ("default",), Config(config.path, local))
+    keys["rope.freq_base_swa"] = local_keys["rope.freq_base"]
+    if config.get("final_logit_softcapping") is not None:
+        keys["final_logit_softcapping"] = config.real("final_logit_softcapping")
+    return rms_epsilon(sizes) | keys | _window(sizes), tensors
+
+
+GEMMA3 = Family(
+    architecture="gemma3",
+    model_type="gemma3_text",
+    wrapper_type="gemma3",
+    layer=_layer,
+    after_layers=lambda sizes: _norm("model.norm", "output_norm", sizes.width),
+    describe=_describe,
+    assumed=lambda sizes: {PATTERN_KEY: USUAL_PERIOD},
+    llama_cpp_has_window=True,
+    defaults={
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": True,
+    },
+    fixed={
+        "hidden_activation": TANH_GELUS,
+        "attn_logit_softcapping": (),
+        "attention_bias": (False,),
+        "use_bidirectional_attention": (False,),
+    },
+    renames={r"^language_model\.": "", r"^model\.language_model\.": "model."},
+    ignored=r"^(model\.)?(vision_tower|multi_modal_projector)\.|\.rotary_emb(_local)?\.inv_freq$",
+)

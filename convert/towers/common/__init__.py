@@ -1,0 +1,1 @@
+"""What all vision families share: their description, the usual towers, and the projector file."""
