@@ -47,29 +47,34 @@ class Checkpoint:
         path = self.base.require("config.json", "Give a whole checkpoint, as save_pretrained writes it.")
         self.config = Config(path, read_json(path))
         quantized.check_method(self.config)
-        self.vision, self._tower, self._files = (
-            VISION_TYPES.get(str(self.config.get("model_type"))),
-            tower,
-            Overlay(source, self.base),
-        )
+        self.vision = VISION_TYPES.get(str(self.config.get("model_type")))
+        self._tower = tower
+        self._files = Overlay(source, self.base)
+        self._projector: Projector | None = None
         if tower and not is_original(self.config):
             raise Error(f"{path} names no tower to replace. Leave out --vision-tower.")
         text_config, renames = (self.vision.text_config(self.config), RENAMES) if self.vision else (self.config, {})
         self.decoder = Decoder(text_config, self.adapter.vocab_size if self.adapter else None, renames, VISION_TYPES)
         self.vocabulary = Vocabulary(self._files, [source, self.base], self.decoder, sees_images=bool(self.vision))
 
-    @cached_property
+    @property
     def projector(self) -> Projector:
         """Checked only when it is asked for, so that the text model converts whatever its tower is."""
         if not self.vision:
             raise self.config.refusal("model_type", f"A projector comes only from: {', '.join(VISION_TYPES)}.")
-        self.vision.describe(projector := Projector(self.config, self._files, self.decoder.sizes.width, self._tower))
-        return projector
+        if not self._projector:
+            projector = Projector(self.config, self._files, self.decoder.sizes.width, self._tower)
+            self.vision.describe(projector)
+            self._projector = projector
+        return self._projector
 
     @property
     def files_used(self) -> set[Path]:
-        tower = self.projector.tower_source if "projector" in vars(self) else None
-        return {path for folder in (self.source, self.base, tower) if folder for path in folder.files_used}
+        """So far."""
+        paths = self.source.files_used | self.base.files_used
+        if self._projector and self._projector.tower_source:
+            paths |= self._projector.tower_source.files_used
+        return paths
 
     @property
     def is_plain(self) -> bool:

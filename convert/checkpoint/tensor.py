@@ -24,6 +24,15 @@ Array = NDArray[Any]
 Reader = Callable[[int, int], Array]
 
 
+def groups_in(count: int, size: int) -> int:
+    """The last may be short."""
+    return (count + size - 1) // size
+
+
+def rounded_up(count: int, multiple: int) -> int:
+    return groups_in(count, multiple) * multiple
+
+
 @dataclass(frozen=True)
 class Tensor(ABC):
     """A row runs along the last dimension. A vector counts as a column, so that a bias lines up with its matrix."""
@@ -120,8 +129,10 @@ def in_groups(size: int, rows: int, reader: Reader) -> Reader:
     """Serves any rows from a reader that needs whole groups of them. The last group may be short."""
 
     def read(first: int, count: int) -> Array:
-        start, end = first - first % size, min(first + count + -(first + count) % size, rows)
-        return reader(start, end - start).reshape(end - start, -1)[first - start :][:count]
+        skipped = first % size
+        start, end = first - skipped, min(rounded_up(first + count, size), rows)
+        groups = reader(start, end - start).reshape(end - start, -1)
+        return groups[skipped : skipped + count]
 
     return read
 

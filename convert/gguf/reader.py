@@ -14,7 +14,7 @@ from gguf import GGUFValueType
 from ..._binding import native as _native
 from ..._errors import Error
 from ..._names import part_names
-from ..checkpoint.tensor import F32, Array, Tensor
+from ..checkpoint.tensor import F32, Array, Tensor, rounded_up
 from .writer import NUMBER_FORMATS, bytes_of
 
 FIRST_ENTRY = 24  # after the magic, the version and two counts
@@ -25,22 +25,26 @@ class Encoded(Tensor):
     type: Type
     start: int  # in the file
 
+    @property
+    def block_size(self) -> int:
+        return gguf.GGML_QUANT_SIZES[self.type][0]
+
     def blocks(self, first: int, count: int) -> Array:
-        """The bytes of these rows, which must be whole blocks."""
-        skipped, size = (bytes_of(self.type, rows * self.row_size) for rows in (first, count))
-        if len(found := np.fromfile(self.path, np.uint8, size, offset=self.start + skipped)) < size:
+        """The bytes of the blocks that hold these rows. Only a vector's rows can be parts of a block."""
+        start = bytes_of(self.type, first * self.row_size)
+        end = bytes_of(self.type, rounded_up((first + count) * self.row_size, self.block_size))
+        found = np.fromfile(self.path, np.uint8, end - start, offset=self.start + start)
+        if len(found) < end - start:
             raise Error(f"{self.path} was cut short while it was being read. Copy or download it again.")
         return found
 
     def read(self, first: int, count: int) -> Array:
-        start, end, block = first * self.row_size, (first + count) * self.row_size, gguf.GGML_QUANT_SIZES[self.type][0]
-        skipped, size = bytes_of(self.type, start), bytes_of(self.type, end + -end % block)
-        blocks = np.fromfile(self.path, np.uint8, size - skipped, offset=self.start + skipped)
         try:
-            values = gguf.dequantize(blocks, self.type)
+            values = gguf.dequantize(self.blocks(first, count), self.type)
         except NotImplementedError:
             raise Error(f"{self.origin} is {self.type.name}, which cannot be decoded. Use another type.") from None
-        return values[start % block :][: end - start].reshape(count, self.row_size)
+        skipped = first * self.row_size % self.block_size
+        return values[skipped : skipped + count * self.row_size].reshape(count, self.row_size)
 
 
 @dataclass(frozen=True)
