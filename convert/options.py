@@ -12,6 +12,7 @@ FilePath = str | os.PathLike[str]
 Progress = Callable[[str, int, int], None]  # the stage, how much of it is done, and its total
 
 CALIBRATION_CHUNKS = 64
+_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,19 +31,24 @@ class Options:
     scheduler: str | None = None
 
     def __post_init__(self) -> None:
-        for first, second, both in (
-            ("--imatrix", "--calibrate", self.imatrix and self.calibrate),
-            ("--scheduler", "--calibrate", self.scheduler and self.calibrate),
-            ("--include-weights", "--exclude-weights", self.included and self.excluded),
-        ):
-            if both:
-                raise Error(f"{first} and {second} do not go together. Leave out one.")
+        if self.imatrix and self.calibrate:
+            raise _conflict("--imatrix", "--calibrate")
+        if self.scheduler and self.calibrate:
+            raise _conflict("--scheduler", "--calibrate")
+        if self.included and self.excluded:
+            raise _conflict("--include-weights", "--exclude-weights")
         if self.chunks < 1 or (self.split_max_tensors or 0) < 0:
             raise Error("--chunks and --split-max-tensors cannot be that low. Give 1 or more.")
-        byte_count(self.size or 0), byte_count(self.split_max_size or 0)
+        for size in (self.size, self.split_max_size):
+            byte_count(size or 0)  # which refuses what is not a size
+
+
+def _conflict(first: str, second: str) -> Error:
+    return Error(f"{first} and {second} do not go together. Leave out one.")
 
 
 def byte_count(size: str | int) -> int:
     if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([kmgt])(i?))?b?", str(size).strip().lower())):
         raise Error(f"{size!r} is not a size. Give one such as 900MB, 4.5G or 2GiB.")
-    return int(Fraction(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    number, prefix, is_binary = found.groups()
+    return int(Fraction(number) * (1024 if is_binary else 1000) ** _POWERS.get(prefix, 0))

@@ -24,16 +24,15 @@ def check_output(path: Path, force: bool, inputs: Iterable[Path] = ()) -> None:
 
 
 def _ending(path: Path, number: int) -> str:
-    return (
-        f"-{number}.partial"
-        if len(part_names(path.name)) == 1
-        else f".partial{path.name[-len('-00001-of-00002.gguf') :]}"
-    )
+    if len(part_names(path.name)) == 1:
+        return f"-{number}.partial"
+    part_ending = path.name[-len("-00001-of-00002.gguf") :]
+    return f".partial{part_ending}"
 
 
 @contextmanager
 def whole_files(sizes: Mapping[Path, int], force: bool) -> Iterator[list[BinaryIO]]:
-    """Yields zeroed files of these sizes, in one folder. They all take their names, and only if the block finishes."""
+    """Yields zeroed files of these sizes, in one folder. They all take their names, and only if nothing raises."""
     first, size = next(iter(sizes)), sum(sizes.values())
     token = secrets.token_hex(4)  # a split model's parts keep their endings, so that they can be verified
     partials = {path: path.with_name(f".ggsmith-{token}{_ending(path, number)}") for number, path in enumerate(sizes)}

@@ -107,12 +107,14 @@ def plan(source: Folder, request: Request) -> Conversion:
     if type_name != "auto" and not (request.mmproj or options.split_max_size or options.split_max_tensors):
         check_output(_output_path(request.output, source.name, size or type_name), force)
     checkpoint = Checkpoint(source, request.base, request.vision_tower)
-    if has_projector := bool(checkpoint.vision) if request.mmproj is None else request.mmproj:
-        _ = checkpoint.projector
+    has_projector = bool(checkpoint.vision) if request.mmproj is None else request.mmproj
+    if has_projector:
+        _ = checkpoint.projector  # which checks the tower's config before any weights are downloaded
     if type_name == "auto":
         type_name = "bf16" if checkpoint.tensors["token_embd.weight"].dtype == BF16 else "f16"
     path = _output_path(request.output, source.name, projector_type if request.mmproj else size or type_name)
-    text, projector = None if request.mmproj else _text_recipe(checkpoint, path, MIXES[type_name], request), {}
+    text = None if request.mmproj else _text_recipe(checkpoint, path, MIXES[type_name], request)
+    projector = {}
     if has_projector:
         path = path if request.mmproj and "mmproj" in path.name else projector_beside(path)
         projector[path] = _projector_layout(checkpoint, MIXES[projector_type])
@@ -142,7 +144,8 @@ def write(
 
             stack.enter_context(improved(text, threads, progress))
             conversion.lay_out()
-        layouts, importances = conversion.layouts, text.importances() if text else None
+        layouts = conversion.layouts
+        importances = text.importances() if text else None
         files = stack.enter_context(whole_files({path: each.size for path, each in layouts.items()}, conversion.force))
         for file, layout in zip(files, layouts.values(), strict=True):
             fill(file, layout, workers, importances, advance)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION
+from gguf import GGML_QUANT_VERSION
 
 from .._errors import Error, naming_files
 from .gguf.edit import edited_entries
@@ -32,7 +32,8 @@ def plan(
     output_type: str | None = None,
     embedding_type: str | None = None,
 ) -> Conversion:
-    mix, file = MIXES.get(type_name := check_type_name(type_name, "copy")), GgufFile.joined(source)
+    type_name = check_type_name(type_name, "copy")
+    mix, file = MIXES.get(type_name), GgufFile.joined(source)
     if "token_embd.weight" not in file.tensors:
         raise Error(f"{source} is not a text model. For a projector, use `ggsmith convert --mmproj-type`.")
     entries = {key: encoded for key, encoded in edited_entries(file, settings, ()).items() if is_models_key(key)}
@@ -54,9 +55,10 @@ def plan(
     options = replace(options, tensor_types=[*rules, *options.tensor_types])
     path = output or source.with_name(f"ggml-model-{type_name.upper()}.gguf")
     recipe = Recipe(path, file.metadata, entries, file.tensors, mix, options)
-    for name in () if allow_requantize else recipe.matrices:
+    for name in recipe.matrices:
         had = file.tensors[name].type
-        if GGML_QUANT_SIZES[had][0] > 1 and (recipe.types[name] != had or options.calibrate or options.size):
+        may_change = recipe.types[name] != had or options.calibrate or options.size
+        if file.tensors[name].block_size > 1 and may_change and not allow_requantize:
             raise Error(
                 f"{source} is quantized already: {name} is {had.name}, and quantizing twice adds up the errors. "
                 "Start from a 16-bit file, or pass --allow-requantize."

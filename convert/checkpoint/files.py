@@ -27,8 +27,9 @@ def _read_files(source: Folder, first: Path) -> Weights:
     for path in paths:
         refuse_lfs_pointer(path)
         for tensor in read_safetensors(path) if path.suffix == ".safetensors" else read_pickle(path):
-            if (earlier := weights.setdefault(tensor.name, tensor)) is not tensor:
+            if earlier := weights.get(tensor.name):
                 raise Error(f"{tensor.name} is in both {earlier.path} and {path}. {REMEDY_DAMAGED}")
+            weights[tensor.name] = tensor
     return weights
 
 

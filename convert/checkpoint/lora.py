@@ -29,8 +29,9 @@ class Adapter:
             raise config.refusal("peft_type", _REMEDY_UNMERGEABLE)
         if config.get("task_type", "CAUSAL_LM") != "CAUSAL_LM":
             raise config.refusal("task_type", "Use an adapter for CAUSAL_LM.")
-        for name in filter(config.get, _UNMERGEABLE):
-            raise config.refusal(name, _REMEDY_UNMERGEABLE)
+        for name in _UNMERGEABLE:
+            if config.get(name):
+                raise config.refusal(name, _REMEDY_UNMERGEABLE)
         if str(config.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE):
             raise config.refusal("init_lora_weights", f"That changes the base too. {_REMEDY_UNMERGEABLE}")
         stored = read_first(source, ADAPTER_FILES)
@@ -43,8 +44,10 @@ class Adapter:
             name = name.removeprefix("base_model.model.")
             if found := re.fullmatch(r"(.+)\.lora_(.+?)(\.weight)?", name):
                 self._modules.setdefault(found[1], {})[found[2]] = tensor
+            elif ".base_layer." in name:
+                self.wrapped[name.replace(".base_layer.", ".")] = tensor
             else:
-                (self.wrapped if ".base_layer." in name else self.retrained)[name.replace(".base_layer.", ".")] = tensor
+                self.retrained[name] = tensor
 
     @property
     def vocab_size(self) -> int | None:
@@ -71,17 +74,16 @@ class Adapter:
     def _merge_module(self, weights: Weights, module: str, target: str, parts: Weights) -> None:
         origin, is_embedding = next(iter(parts.values())).origin, "embedding_A" in parts
         has_norms = self.config.flag("use_dora", False)
-        wanted = {"embedding_A", "embedding_B"} if is_embedding else {"A", "B"}
-        if parts.keys() - {"B.bias"} != wanted | ({"magnitude_vector"} if has_norms else set()) or (
-            is_embedding and has_norms
-        ):
+        down_name, up_name = ("embedding_A", "embedding_B") if is_embedding else ("A", "B")
+        wanted = {down_name, up_name, "magnitude_vector"} if has_norms else {down_name, up_name}
+        if parts.keys() - {"B.bias"} != wanted or (is_embedding and has_norms):
             raise Error(
                 f"{origin}: its module has the parts {', '.join(sorted(parts))}, "
                 f"which cannot be merged. {_REMEDY_UNMERGEABLE}"
             )
         if not (base := weights.get(f"{target}.weight")):
             raise Error(f"{origin} adapts {target}, which the base lacks. {_REMEDY_BASE}")
-        down, up = (parts[name] for name in sorted(wanted))
+        down, up = parts[down_name], parts[up_name]
         norms, scale = parts.get("magnitude_vector"), self._scale(module, down)
         shape = (down.row_size, up.rows) if is_embedding else (up.rows, down.row_size)
         if shape != base.shape or up.shape[1:] != (down.rows,) or (norms and norms.size != base.rows):

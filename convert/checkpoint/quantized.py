@@ -11,7 +11,7 @@ from ..._errors import Error
 from .config import Config
 from .dtypes import FP8
 from .source import REMEDY_DAMAGED, expecting_layout, whole_numbers
-from .tensor import F32, Array, Stored, Tensor, Weights, in_groups
+from .tensor import F32, Array, Stored, Tensor, Weights, groups_in, in_groups
 
 _REMEDY = "Use the original checkpoint, or one in FP8, GPTQ, AWQ (GEMM) or bitsandbytes' 4 bits."
 _ACTIVATION_SCALES = re.compile(r"\.(input_scale|input_scale_ub|activation_scale|output_scale|[qkv]_scale|kv_scale)$")
@@ -42,7 +42,7 @@ def _unpack(words: Array, bits: int) -> Array:
     octets = np.zeros((len(words), words.shape[1] * 4 // bits, 8), np.uint8)
     octets[..., :bits] = np.ascontiguousarray(words).view(np.uint8).reshape(len(words), -1, bits)
     values = (octets.view("<u8") >> np.arange(0, 8 * bits, bits, dtype=np.uint64)).astype(np.uint8)
-    return np.asarray(values & (1 << bits) - 1).reshape(len(words), -1)
+    return np.asarray(values & ((1 << bits) - 1)).reshape(len(words), -1)
 
 
 def _unpack_down(words: Stored, bits: int, first: int, count: int) -> Array:
@@ -54,8 +54,9 @@ def _grouping(module: _Module, settings: Config, columns: int, groups: int) -> C
     """Gives a reader of each column's group."""
     if not module.has("g_idx"):
         size = settings.get("group_size", 128)
-        size = size if type(size) is int and size > 0 and -(-columns // size) == groups else columns // groups
-        module.require(size and -(-columns // size) == groups)
+        if type(size) is not int or size <= 0 or groups_in(columns, size) != groups:
+            size = columns // groups
+        module.require(size and groups_in(columns, size) == groups)
         return lambda: np.arange(columns) // size
     stored = module.take("g_idx")
     module.require(stored.shape == (columns,) and stored.dtype.kind == "i")
@@ -74,7 +75,8 @@ def _integers(module: _Module, settings: Config) -> Tensor:
     All three are stored transposed. GPTQ packs values along a row and AWQ across rows, as both pack the zeros."""
     packed, zeros, scales = map(module.take, ("qweight", "qzeros", "scales"))
     module.require(all(len(each.shape) == 2 and each.size for each in (packed, zeros, scales)))
-    is_awq, (groups, rows) = settings.get("quant_method").lower() == "awq", scales.shape
+    is_awq = settings.get("quant_method").lower() == "awq"
+    groups, rows = scales.shape
     bits = zeros.row_size * 32 // rows  # it may differ from layer to layer
     module.require(bits in ((4,) if is_awq else (2, 3, 4, 8)) and zeros.size * 32 == groups * rows * bits)
     columns = packed.rows if is_awq else packed.rows * 32 // bits
@@ -84,7 +86,7 @@ def _integers(module: _Module, settings: Config) -> Tensor:
     zero_offset = 1 if not is_awq and settings.get("checkpoint_format", settings.get("format")) != "gptq_v2" else 0
 
     def read(first: int, count: int) -> Array:
-        zero = _unpack_down(zeros, bits, first, count) + np.uint8(zero_offset) & (1 << bits) - 1
+        zero = (_unpack_down(zeros, bits, first, count) + np.uint8(zero_offset)) & ((1 << bits) - 1)
         if is_awq:
             order = np.arange(count).reshape(-1, 8)[:, _AWQ_PLACES].ravel()
             values, zero = _unpack_down(packed, bits, first, count)[order], zero[order]
@@ -110,7 +112,7 @@ def _block_maxima(module: _Module, state: Config, blocks: int) -> Tensor:
         return maxima
     outer, levels = module.take("weight.nested_absmax"), module.take("weight.nested_quant_map")
     block, offset = state.count("nested_blocksize", 1 << 20), np.float32(state.fields["nested_offset"])
-    module.require(maxima.dtype == np.uint8 and levels.size == 256 and outer.shape == (-(-blocks // block),))
+    module.require(maxima.dtype == np.uint8 and levels.size == 256 and outer.shape == (groups_in(blocks, block),))
 
     def read(first: int, count: int) -> Array:
         codes = maxima.read(first, count).ravel()
@@ -126,8 +128,9 @@ def _four_bit_codes(module: _Module, settings: Config) -> Tensor:
     stored_state = module.take(f"weight.quant_state.bitsandbytes__{kind}")
     with expecting_layout(stored_state.origin):
         state = Config(packed.path, json.loads(stored_state.read(0, stored_state.rows).tobytes()))
-        (rows, columns), block = whole_numbers(state.get("shape")), state.count("blocksize", 1 << 20)
-        maxima = _block_maxima(module, state, -(-rows * columns // block))
+        rows, columns = whole_numbers(state.get("shape"))
+        block = state.count("blocksize", 1 << 20)
+        maxima = _block_maxima(module, state, groups_in(rows * columns, block))
     octets = replace(packed, dtype=np.dtype(np.uint8), shape=(packed.size * packed.dtype.itemsize,), strides=None)
     module.require(levels.size == 16 and octets.size == (rows * columns + 1) // 2)
 
@@ -145,15 +148,16 @@ def _scaled_floats(module: _Module, settings: Config) -> Tensor:
     scales = module.take("weight_scale" if module.has("weight_scale") else "weight_scale_inv")
     module.require(len(values.shape) == 2 and len(scales.shape) <= 2 and scales.size and scales.dtype.kind not in "iub")
     grid = (scales.rows, scales.row_size)
-    evenly = [-(-length // count) for length, count in zip(values.shape, grid, strict=True)]
+    evenly = [groups_in(length, count) for length, count in zip(values.shape, grid, strict=True)]
+
+    def gives_the_grid(block: tuple[int, ...]) -> bool:
+        sides = zip(values.shape, block, strict=True)
+        return all(block) and tuple(groups_in(length, side) for length, side in sides) == grid
+
     with expecting_layout(settings.path):
         stated = [group["weights"].get("block_structure") for group in settings.get("config_groups", {}).values()]
         choices = [whole_numbers(block) for block in (settings.get("weight_block_size"), *stated, evenly) if block]
-        fitting = [
-            b
-            for b in choices
-            if all(b) and tuple(-(-n // size) for n, size in zip(values.shape, b, strict=True)) == grid
-        ]
+        fitting = [block for block in choices if gives_the_grid(block)]
     module.require(fitting)
     height, width = fitting[0]
 

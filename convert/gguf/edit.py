@@ -22,6 +22,7 @@ COPIED_AT_ONCE = 8 << 20
 TEMPLATE_KEY, ALIGNMENT_KEY = "tokenizer.chat_template", "general.alignment"
 
 _STRING, _BOOL, _FLOAT = GGUFValueType.STRING, GGUFValueType.BOOL, GGUFValueType.FLOAT32
+_FLOATS = (GGUFValueType.FLOAT32, GGUFValueType.FLOAT64)
 _PREFIXES = {"str": _STRING, "bool": _BOOL, "float": _FLOAT, "int": GGUFValueType.UINT32}  # as in --override-kv
 # llama.cpp refuses a key of another type than it expects, and these values' looks would mislead.
 _TYPES_BY_NAME = {
@@ -40,13 +41,16 @@ def _parsed(text: str) -> Any:
 def _type_of_new(key: str, value: Any) -> GGUFValueType:
     if isinstance(value, list):
         return GGUFValueType.get_type(value[0]) if value and isinstance(value[0], str | int | float) else _STRING
-    by_looks = {bool: _BOOL, float: _FLOAT, int: GGUFValueType.UINT32}.get(type(value), _STRING)
-    by_looks = GGUFValueType.INT32 if type(value) is int and value < 0 else by_looks
-    return next((type_ for pattern, type_ in _TYPES_BY_NAME.items() if re.search(pattern, key)), by_looks)
+    for pattern, type_ in _TYPES_BY_NAME.items():
+        if re.search(pattern, key):
+            return type_
+    if type(value) is int:
+        return GGUFValueType.INT32 if value < 0 else GGUFValueType.UINT32
+    return {bool: _BOOL, float: _FLOAT}.get(type(value), _STRING)
 
 
 def _fits(value: Any, type_: GGUFValueType) -> bool:
-    if type_.name.startswith("FLOAT"):
+    if type_ in _FLOATS:
         return type(value) in (int, float) and abs(value) < float("inf")
     return type(value) is {_STRING: str, _BOOL: bool}.get(type_, int)
 
@@ -55,8 +59,10 @@ def _new_entry(path: Path, key: str, text: str, old: Entry | None) -> bytes:
     prefix, colon, rest = text.partition(":")
     if colon and prefix in _PREFIXES:
         text, type_, is_list = rest, _PREFIXES[prefix], False
-        if prefix == "int" and (text.startswith("-") or (old and "INT" in old.type.name)):
-            type_ = old.type if old and "INT" in old.type.name else GGUFValueType.INT32
+        if prefix == "int" and old and old.type not in (_STRING, _BOOL, *_FLOATS):
+            type_ = old.type
+        elif prefix == "int" and text.startswith("-"):
+            type_ = GGUFValueType.INT32
     elif old:
         type_, is_list = old.type, old.is_list
     else:
@@ -67,8 +73,9 @@ def _new_entry(path: Path, key: str, text: str, old: Entry | None) -> bytes:
             return entry(key, value, type_)
     except (struct.error, OverflowError, UnicodeError):
         pass
+    wanted = f"a JSON list of {type_.name}" if is_list else type_.name
     raise Error(
-        f"{path}: {key} takes {'a JSON list of ' * is_list}{type_.name}, and {text!r:.80} is not that. "
+        f"{path}: {key} takes {wanted}, and {text!r:.80} is not that. "
         "Correct the value, or give another type with int:, float:, bool: or str: before it."
     )
 
@@ -99,8 +106,9 @@ def edited_entries(file: GgufFile, settings: Sequence[str], removed: Sequence[st
         entries[key] = _new_entry(file.path, key, text, old.get(key))
     if ALIGNMENT_KEY in named:
         raise Error(f"{file.path}: {ALIGNMENT_KEY} says where the tensors are, and cannot be changed. Leave it out.")
-    for key in (key for key in entries if key not in old and key != TEMPLATE_KEY):
-        logging.getLogger("ggsmith").warning(f"{file.path} has no key {key}, so it is added.")
+    for key in entries:
+        if key not in old and key != TEMPLATE_KEY:
+            logging.getLogger("ggsmith").warning(f"{file.path} has no key {key}, so it is added.")
     return entries
 
 

@@ -1,6 +1,7 @@
 """An existing GGUF file, whoever wrote it. The engine's reader checks it first."""
 
 import mmap
+import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,31 @@ class Entry:
     encoded: bytes  # with its key
 
 
+def _next_integer(content: mmap.mmap, size: int) -> int:
+    return int.from_bytes(content.read(size), "little")
+
+
+def _skip_string(content: mmap.mmap) -> None:
+    length = _next_integer(content, 8)
+    content.seek(length, os.SEEK_CUR)
+
+
+def _next_entry(content: mmap.mmap) -> Entry:
+    start = content.tell()
+    _skip_string(content)  # the key
+    type_, count = GGUFValueType(_next_integer(content, 4)), 1
+    is_list = type_ == GGUFValueType.ARRAY
+    if is_list:
+        type_ = GGUFValueType(_next_integer(content, 4))
+        count = _next_integer(content, 8)
+    if type_ == GGUFValueType.STRING:
+        for _ in range(count):
+            _skip_string(content)
+    else:
+        content.seek(count * struct.calcsize(NUMBER_FORMATS[type_]), os.SEEK_CUR)
+    return Entry(type_, is_list, content[start : content.tell()])
+
+
 def is_models_key(key: str) -> bool:
     """The others say how one file is laid out."""
     return not key.startswith("split.") and key != "general.alignment"
@@ -83,11 +109,8 @@ class GgufFile:
             if not path.with_name(name).is_file():
                 raise Error(f"{path}: its part {name} is missing. Put all {count} parts in one folder.")
             part = cls(path.with_name(name))
-            if [part.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count")] != [
-                number,
-                count,
-                total,
-            ]:
+            stated = [part.metadata.get(key) for key in ("split.no", "split.count", "split.tensors.count")]
+            if stated != [number, count, total]:
                 raise Error(f"{part.path} is not part {number + 1} of {path}. Download or convert the model again.")
             file.paths += part.paths
             file.tensors |= part.tensors
@@ -99,22 +122,9 @@ class GgufFile:
 
     def entries(self) -> dict[str, Entry]:
         """Exactly as they are stored, which `metadata` is not: JSON has no NaN, widths of numbers or broken UTF-8."""
-        found, at = {}, FIRST_ENTRY
+        found = {}
         with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-
-            def take(letter: str) -> int:
-                nonlocal at
-                at += struct.calcsize(letter)
-                return int(struct.unpack_from(f"<{letter}", content, at - struct.calcsize(letter))[0])
-
+            content.seek(FIRST_ENTRY)
             for key in self.metadata:
-                start, at = at, take("Q") + at
-                is_list = (type_ := GGUFValueType(take("I"))) == GGUFValueType.ARRAY
-                type_, count = (GGUFValueType(take("I")), take("Q")) if is_list else (type_, 1)
-                if type_ == GGUFValueType.STRING:
-                    for _ in range(count):
-                        at = take("Q") + at
-                else:
-                    at += count * struct.calcsize(NUMBER_FORMATS[type_])
-                found[key] = Entry(type_, is_list, content[start:at])
+                found[key] = _next_entry(content)
         return found

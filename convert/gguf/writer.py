@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 from gguf import GGMLQuantizationType as Type
 
-from ..checkpoint.tensor import Tensor
+from ..checkpoint.tensor import Tensor, rounded_up
 
 # A Python type decides the GGUF type: an int is UINT32, but INT32 in a list, and a float is FLOAT32.
 Value = bool | int | float | str | list[bool] | list[int] | list[float] | list[str]
@@ -63,7 +63,7 @@ class Layout:
 
 
 def aligned(size: int, alignment: int = GGUF_DEFAULT_ALIGNMENT) -> int:
-    return size + -size % alignment
+    return rounded_up(size, alignment)
 
 
 def _item(type_: GGUFValueType, value: object) -> bytes:

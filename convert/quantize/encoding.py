@@ -69,8 +69,8 @@ def _slabs(layout: Layout, importances: Mapping[str, Array], size: int) -> Itera
     """With each one's place in the file. None spans two experts' importances."""
     for placed in layout.tensors:
         tensor, by_expert = placed.tensor, importances.get(placed.name, [None])
-        rows, step = tensor.rows // len(by_expert), max(size // tensor.row_size, 1)
-        step = tensor.rows if len(tensor.shape) == 1 else step
+        rows = tensor.rows // len(by_expert)
+        step = tensor.rows if len(tensor.shape) == 1 else max(size // tensor.row_size, 1)
         for expert, importance in enumerate(by_expert):
             for first in range(expert * rows, (expert + 1) * rows, step):
                 slab = Slab(tensor, placed.type, first, min(step, (expert + 1) * rows - first), importance)
@@ -86,12 +86,14 @@ def fill(
 ) -> None:
     """Each slab goes to its final offset, so the bytes cannot depend on who encodes it."""
     file.write(layout.header)
-    slabs, pending = _slabs(layout, importances or {}, workers.slab_values), deque[tuple[int, Slab, "Future[Array]"]]()
+    slabs = _slabs(layout, importances or {}, workers.slab_values)
+    pending: deque[tuple[int, Slab, Future[Array]]] = deque()
     while True:
         room = workers.slabs_ahead - len(pending)
         pending += ((offset, slab, workers.submit(slab)) for offset, slab in islice(slabs, room))
         if not pending:
-            return file.flush()
+            file.flush()
+            return
         offset, slab, future = pending.popleft()
         file.seek(offset)
         file.write(future.result().data)

@@ -16,7 +16,7 @@ from ..checkpoint.tensor import F32, Array, Tensor, computed
 from ..gguf.reader import GgufFile
 from ..gguf.writer import Layout, Metadata, entries_of, lay_out
 from ..options import Options
-from .mixes import is_matrix
+from .mixes import is_matrix, output_matrix
 
 MODEL_KEY = "imatrix.ggsmith.model"
 SAMPLED_RUNS, RUN_ROWS = 4, 64
@@ -72,7 +72,8 @@ def _read_older_format(path: Path) -> dict[str, Array]:
     try:
         found = {}
         for _ in range(struct.unpack("<I", content.read(4))[0]):
-            name, _ = take(1).decode(), content.read(4)
+            name = take(1).decode()
+            content.read(4)  # the count of calls
             found[name] = np.frombuffer(take(4), F32)
         return found
     except (struct.error, UnicodeError):
@@ -97,9 +98,12 @@ def read_imatrix(path: Path, tensors: Mapping[str, Tensor], options: Options) ->
     if not (found := _read(path, tensors)):
         raise Error(f"{path} is not an importance matrix: it has no entries. {_REMEDY}")
     for name, squares in found.items():
-        if not (tensor := tensors.get(name) or (name == "output.weight" and tensors.get("token_embd.weight"))):
+        tensor = tensors.get(output_matrix(tensors) if name == "output.weight" else name)
+        if not tensor:
             raise Error(f"{path} is another model's: it has {name}, which this one lacks. {_REMEDY}")
-        if squares.size != (size := tensor.size // tensor.shape[-2:][0]):
+        rows_of_a_matrix = tensor.shape[-2] if len(tensor.shape) > 1 else tensor.size
+        size = tensor.size // rows_of_a_matrix
+        if squares.size != size:
             raise Error(f"{path} is another model's: it has {squares.size} values for {name}, not {size}. {_REMEDY}")
         if not (np.isfinite(squares).all() and squares.min() >= 0):
             raise Error(f"{path}: {name} has a value that is negative or not finite. {_REMEDY}")

@@ -11,7 +11,10 @@ from gguf import GGMLQuantizationType as Type
 from ..._errors import Error
 
 FLOATS = (Type.F32, Type.F16, Type.BF16)
-QUANTIZED = tuple(Type[name] for name in "Q2_K Q3_K IQ4_XS IQ4_NL Q4_0 Q4_K Q4_1 Q5_0 Q5_K Q5_1 Q6_K Q8_0".split())  # noqa: SIM905
+QUANTIZED = (  # from the smallest up
+    *(Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.IQ4_NL, Type.Q4_0, Type.Q4_K),
+    *(Type.Q4_1, Type.Q5_0, Type.Q5_K, Type.Q5_1, Type.Q6_K, Type.Q8_0),
+)
 # For rows that are not whole blocks of 256. What then is not whole blocks of 32 stays F16.
 _FALLBACKS = {Type.Q2_K: Type.Q4_0, Type.Q3_K: Type.Q4_0, Type.IQ4_XS: Type.IQ4_NL}
 _FALLBACKS |= {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
@@ -100,11 +103,13 @@ class Mix:
             return Type.Q8_0 if self.usual == Type.Q8_0 else Type.Q6_K
         if not (found and found["part"]):
             return self.usual
-        return self._in_layer(found["part"].replace("qkv", "v"), replace(model, layer=int(found["layer"])))
+        part = "attn_v" if found["part"] == "attn_qkv" else found["part"]
+        return self._in_layer(part, replace(model, layer=int(found["layer"])))
 
 
 def _mix(name: str, usual: str, **rules: Rule) -> tuple[str, Mix]:
-    return name, Mix(LlamaFileType[f"{'ALL' if name == 'f32' else 'MOSTLY'}_{name.upper()}"], Type[usual], rules)
+    file_type = LlamaFileType.ALL_F32 if name == "f32" else LlamaFileType[f"MOSTLY_{name.upper()}"]
+    return name, Mix(file_type, Type[usual], rules)
 
 
 _MEDIUM = dict.fromkeys(("attn_v", "ffn_down"), _raised(Type.Q6_K, lambda place: place.is_favoured))

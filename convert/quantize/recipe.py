@@ -25,7 +25,9 @@ CALIBRATED_KEY = "quantize.ggsmith.calibrated"
 
 def stored_type(name: str, tensor: Tensor) -> Type:
     """The one that keeps its values."""
-    return tensor.type if isinstance(tensor, Encoded) else FLOAT_TYPES[tensor.dtype] if is_matrix(name) else Type.F32
+    if isinstance(tensor, Encoded):
+        return tensor.type
+    return FLOAT_TYPES[tensor.dtype] if is_matrix(name) else Type.F32
 
 
 class Recipe:
@@ -101,7 +103,7 @@ class Recipe:
         options, types = self.options, self.types | {name: own[0] for name, own in self.choices().items()}
         is_split = options.split_max_size or options.split_max_tensors or options.no_tensor_first_split
         size = lay_out(list(self.entries.values()), [(name, t, types[name]) for name, t in self.tensors.items()]).size
-        return size + bool(is_split) * PART_OVERHEAD * (len(types) + 1)
+        return size + PART_OVERHEAD * (len(types) + 1) if is_split else size
 
     def spare_bytes(self) -> int:
         """What --size leaves over the smallest file."""

@@ -64,7 +64,8 @@ def _texts(tokenizer: Tokenizer, added: dict[int, Added], rows: int) -> tuple[li
 
 
 def _strips(tokenizer: Tokenizer, added: dict[int, Added]) -> Metadata:
-    left, right = ([id_ for id_, token in added.items() if getattr(token, side)] for side in ("lstrip", "rstrip"))
+    left = [id_ for id_, token in added.items() if token.lstrip]
+    right = [id_ for id_, token in added.items() if token.rstrip]
     in_phi3 = {id_ for id_, token in added.items() if token.text not in _UNSTRIPPED_IN_PHI3}
     has_phi3_tokens = not tokenizer.splitter and {"</s>", *_UNSTRIPPED_IN_PHI3} <= tokenizer.ids.keys()
     is_phi3 = has_phi3_tokens and len(in_phi3 - set(right)) < len(right)
@@ -82,7 +83,11 @@ def _strips(tokenizer: Tokenizer, added: dict[int, Added]) -> Metadata:
             f"{names:.200}. ggsmith does."
         )
     keys: Metadata = {"general.name": "phi3"} if is_phi3 else {}
-    return keys | {f"tokenizer.ggsmith.{side}strip_ids": ids for side, ids in (("l", left), ("r", right)) if ids}
+    if left:
+        keys["tokenizer.ggsmith.lstrip_ids"] = left
+    if right:
+        keys["tokenizer.ggsmith.rstrip_ids"] = right
+    return keys
 
 
 def with_model_name(metadata: Metadata, name: str) -> Metadata:

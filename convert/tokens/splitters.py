@@ -1,4 +1,4 @@
-"""Recognizes how a byte-level tokenizer cuts text into words, and gives GGUF's name for it."""
+"""Recognizes a byte-level tokenizer's pre-tokenizer, which splits text into words, and gives GGUF's name for it."""
 
 import json
 from itertools import pairwise
@@ -7,11 +7,9 @@ from typing import Any
 from ..._errors import Error
 from .tokenizer import Tokenizer
 
-_CONTRACTION, _BEFORE_WORD, _SPACES = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
-    r"[^\r\n\p{L}\p{N}]?",
-    r"\s*[\r\n]+|\s+(?!\S)|\s+",
-)
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _EACH_DIGIT, _TO_BYTES = "<each digit>", "<to bytes>"
 
@@ -28,7 +26,7 @@ _DEEPSEEK3 = (
 
 
 def _by_case(after_word: str, digits: str) -> str:
-    words = (f"{_BEFORE_WORD}{_UPPER}{upper}{_LOWER}{lower}{after_word}" for upper, lower in ("*+", "+*"))
+    words = (f"{_BEFORE_WORD}{_UPPER}*{_LOWER}+{after_word}", f"{_BEFORE_WORD}{_UPPER}+{_LOWER}*{after_word}")
     return "|".join([*words, r"\p{N}" + digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
 
 

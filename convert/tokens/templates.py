@@ -17,9 +17,9 @@ def _in_json(source: Folder, name: str) -> dict[str, str]:
         if isinstance(found, list):
             found = {each["name"]: each["template"] for each in found}
         named = {"default": found} if isinstance(found, str) else found
-        return {
-            name.encode().decode(): text.encode().decode() for name, text in named.items()
-        }  # JSON can spell non-text
+        for name, text in named.items():
+            (name + text).encode()  # JSON can spell lone surrogates, which are not text
+        return dict(named)
 
 
 def _in_files(source: Folder) -> dict[str, str]:
@@ -45,13 +45,11 @@ def describe_templates(templates: dict[str, str], variables: dict[str, str]) -> 
     """`variables` are those that a GGUF file's reader would get wrong. A template that uses one first sets it."""
 
     def self_contained(template: str) -> str:
-        used = (name for name in variables if re.search(rf"\b{name}\b", template))
-        return (
-            "".join(
-                f"{{% set {name} = {json.dumps(variables[name], ensure_ascii=False)} %}}{{{{ '' }}}}" for name in used
-            )
-            + template
-        )
+        settings = ""
+        for name, value in variables.items():
+            if re.search(rf"\b{name}\b", template):
+                settings += "{% set " + name + " = " + json.dumps(value, ensure_ascii=False) + " %}{{ '' }}"
+        return settings + template
 
     named = {re.sub(r"\W", "_", name, flags=re.ASCII): self_contained(text) for name, text in templates.items()}
     keys: Metadata = {"tokenizer.chat_template": named.pop("default")} if "default" in named else {}

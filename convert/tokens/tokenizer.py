@@ -28,7 +28,7 @@ class Added:
 class Tokenizer:
     path: Path
     ids: dict[str, int]
-    splitter: str | None = None  # GGUF's name; None for SentencePiece
+    splitter: str | None = None  # GGUF's name of the pre-tokenizer; None for SentencePiece
     merges: list[str] | None = None
     scores: dict[int, float] = field(default_factory=dict)
     kinds: dict[int, TokenType] = field(default_factory=dict)  # of pieces that are not normal
@@ -42,7 +42,10 @@ class Tokenizer:
 
     def normalize(self, text: str) -> str:
         text = unicodedata.normalize("NFC", text) if self.uses_nfc else text
-        return text if self.splitter or self.metaspace else SPACE_MARK * self.adds_space + text.replace(" ", SPACE_MARK)
+        if self.splitter or self.metaspace:
+            return text
+        marked = text.replace(" ", SPACE_MARK)
+        return SPACE_MARK + marked if self.adds_space else marked
 
     def add(self, id_: int, token: dict[str, Any]) -> None:
         """The first description of an id decides how it is matched, and any may make it special."""

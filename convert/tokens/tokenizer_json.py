@@ -94,14 +94,13 @@ def _read(path: Path, content: dict[str, Any]) -> Tokenizer:
     model = content["model"]
     if model.get("type", "BPE") != "BPE":
         raise Error(f"{path}: a {model['type']} tokenizer is not supported. {_REMEDY}")
-    for name in filter(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")):
-        raise Error(f"{path}: BPE with {name} is not supported. {_REMEDY}")
+    for name in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+        if model.get(name):
+            raise Error(f"{path}: BPE with {name} is not supported. {_REMEDY}")
     tokenizer = Tokenizer(path, dict(model["vocab"]), merges=_merges(path, model), as_json=content)
     tokenizer.wrapping = _wrapping_ids(path, content.get("post_processor"))
-    normalizers, steps = (
-        _flattened(content.get("normalizer"), "normalizers"),
-        _flattened(content["pre_tokenizer"], "pretokenizers"),
-    )
+    normalizers = _flattened(content.get("normalizer"), "normalizers")
+    steps = _flattened(content["pre_tokenizer"], "pretokenizers")
     tokenizer.uses_nfc = _NFC in normalizers
     normalizers = [step for step in normalizers if step != _NFC]
     has_pieces = model.get("byte_fallback") and not any(step["type"] == "ByteLevel" for step in steps)

@@ -36,7 +36,8 @@ def _text_of(token: Any) -> Any:
 
 
 def _listed_ids(config: Config, name: str, rows: int) -> list[int]:
-    ids = value if isinstance(value := config.get(name, []), list) else [value]
+    value = config.get(name, [])
+    ids = value if isinstance(value, list) else [value]
     if not all(type(id_) is int and id_ < rows for id_ in ids):
         raise config.refusal(name, f"Set it to token ids below {rows}.")
     return [id_ for id_ in ids if id_ >= 0]  # older configs write -1 for none
@@ -45,9 +46,8 @@ def _listed_ids(config: Config, name: str, rows: int) -> list[int]:
 class Vocabulary:
     def __init__(self, source: Folder, template_sources: list[Folder], decoder: Decoder, sees_images: bool) -> None:
         self._rows, self._sees_images = decoder.sizes.vocab, sees_images
-        self._settings, older = (
-            optional_config(source, f"{x}.json") for x in ("tokenizer_config", "special_tokens_map")
-        )
+        self._settings = optional_config(source, "tokenizer_config.json")
+        older = optional_config(source, "special_tokens_map.json")
         self.tokenizer = tokenizer = _read_tokenizer(source, self._settings, decoder.family.model_type)
         self.templates = find_templates(template_sources, sees_images)
         with expecting_layout(self._settings.path):

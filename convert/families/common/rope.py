@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,12 @@ from ...gguf.writer import Metadata
 from .sizes import MAX_CONTEXT, Sizes
 
 Scaling = tuple[Metadata, dict[str, Array]]  # keys under rope.scaling, and vectors that divide the frequencies
+
+_YARN_RAMP: dict[str, Any] = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "truncate": True,
+}  # the default, and llama.cpp's only one
 
 
 @dataclass(frozen=True)
@@ -40,10 +47,14 @@ def _llama3(rope: _Rope) -> Scaling:
     return {}, _blend(np.clip((turns - low) / max(high - low, 1e-30), 0, 1), factor)
 
 
-def _yarn_kept(rope: _Rope, fast: float = 32, slow: float = 1, truncates: bool = True) -> Array:
-    """The ramp runs between the pairs that turn `fast` and `slow` times. llama.cpp's is the default one."""
-    first, last = (rope.pairs * math.log(rope.original / (2 * math.pi * n), rope.base) for n in (fast, slow))
-    if truncates:
+def _yarn_kept(rope: _Rope, beta_fast: float, beta_slow: float, truncate: bool) -> Array:
+    """The ramp runs between the pairs that turn `beta_fast` and `beta_slow` times in the original context."""
+
+    def pair_that_turns(times: float) -> float:
+        return rope.pairs * math.log(rope.original / (2 * math.pi * times), rope.base)
+
+    first, last = pair_that_turns(beta_fast), pair_that_turns(beta_slow)
+    if truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * rope.pairs - 1)
     return np.asarray(1 - np.clip((np.arange(rope.pairs) - first) / (last - first or 0.001), 0, 1))
@@ -62,20 +73,17 @@ def _yarn(rope: _Rope) -> Scaling:
         magnitude(settings.real("mscale")) / magnitude(settings.real("mscale_all_dim")) if has_weights else magnitude()
     )
     wanted = settings.real("attention_factor", usual)
-    betas = (
-        settings.real(name) if settings.get(name) else beta for name, beta in (("beta_fast", 32), ("beta_slow", 1))
-    )
-    kept = _yarn_kept(rope, next(betas), next(betas), settings.flag("truncate", True))
-    if np.array_equal(kept, _yarn_kept(rope)):
+    fast = settings.real("beta_fast") if settings.get("beta_fast") else _YARN_RAMP["beta_fast"]
+    slow = settings.real("beta_slow") if settings.get("beta_slow") else _YARN_RAMP["beta_slow"]
+    kept = _yarn_kept(rope, fast, slow, settings.flag("truncate", True))
+    if np.array_equal(kept, _yarn_kept(rope, **_YARN_RAMP)):
         keys: Metadata = {"type": "yarn", "factor": factor, "original_context_length": rope.original}
-        return keys if wanted == magnitude() else keys | {"attn_factor": wanted / magnitude()}, {}
+        if wanted != magnitude():
+            keys["attn_factor"] = wanted / magnitude()
+        return keys, {}
     if rope.takes_divisors:
         return {"attn_factor": wanted}, _blend(kept, factor)
-    name = next(
-        name
-        for name, usual in (("beta_fast", 32), ("beta_slow", 1), ("truncate", True))
-        if settings.get(name, usual) != usual
-    )
+    name = next(name for name, usual in _YARN_RAMP.items() if settings.get(name, usual) != usual)
     raise settings.refusal(name, "GGUF cannot express that in this family. Use a model with YaRN's default.")
 
 
@@ -83,7 +91,8 @@ def _longrope(rope: _Rope) -> Scaling:
     usual = math.sqrt(1 + math.log(max(rope.factor(), 1), max(rope.original, 2)))
     keys: Metadata = {"type": "longrope", "original_context_length": rope.original}
     divisors = {
-        f"rope_factors_{x}": np.array(rope.settings.reals(f"{x}_factor", rope.pairs)) for x in ("long", "short")
+        "rope_factors_long": np.array(rope.settings.reals("long_factor", rope.pairs)),
+        "rope_factors_short": np.array(rope.settings.reals("short_factor", rope.pairs)),
     }
     return keys | {"attn_factor": rope.settings.real("attention_factor", usual)}, divisors
 
@@ -101,7 +110,7 @@ def rope_settings(config: Config) -> Config:
     """One section, with what the older layout keeps beside it."""
     own = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters").fields
     beside = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    winning = {name: config.get(name) for name in ("original_max_position_embeddings",)}
+    winning = {"original_max_position_embeddings": config.get("original_max_position_embeddings")}
     given = (item for fields in (beside, own, winning) for item in fields.items() if item[1] is not None)
     return Config(config.path, dict(given))
 
@@ -121,7 +130,8 @@ def describe_rope(
     share = settings.real("partial_rotary_factor", 1, highest=1)
     if share != 1 and not may_be_partial:
         raise settings.refusal("partial_rotary_factor", "Use a model that rotates whole heads.")
-    if (rotated := int(sizes.head * share)) % 2 or not rotated:
+    rotated = int(sizes.head * share)
+    if rotated % 2 or not rotated:
         raise sizes.config.refusal("head_dim", f"{rotated} values of a head cannot be rotated; make it an even number.")
     if (kind := settings.get(kind_field(settings), "default")) not in kinds:
         raise settings.refusal(

@@ -34,7 +34,8 @@ def with_defaults(saved: Config, defaults: Mapping[str, Any]) -> Config:
 
 
 def _colours(settings: Config, name: str, lowest: float) -> list[float]:
-    values = value if isinstance(value := settings.get(name), list) else [value] * 3
+    value = settings.get(name)
+    values = value if isinstance(value, list) else [value] * 3
     if len(values) != 3 or not all(type(each) in (int, float) and lowest <= each <= 1000 for each in values):
         raise settings.refusal(name, f"Set it to three numbers from {lowest:g} to 1000.")
     return list(map(float, values))
