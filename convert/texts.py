@@ -2,19 +2,18 @@
 
 from pathlib import Path
 
-from .._binding import native as _native
 from .._errors import Error
-from .._generate.model import Model
+from .._generate.loaded_model import LoadedModel
 from .checkpoint.source import read_text
 
 CHUNK_LENGTH = 512
 
 
-def chunk_length(model: Model, wanted: int | None = None) -> int:
-    return min(wanted or CHUNK_LENGTH, int(model._call("gs_model_property", _native.TRAINED_CONTEXT)))
+def chunk_length(model: LoadedModel, wanted: int | None = None) -> int:
+    return min(wanted or CHUNK_LENGTH, model.handle.trained_context)
 
 
-def chunks_of(model: Model, path: Path, length: int, fewest_tokens: int) -> list[list[int]]:
+def chunks_of(model: LoadedModel, path: Path, length: int, fewest_tokens: int) -> list[list[int]]:
     """Each starts with a BOS, if the model asks for one."""
     if "\0" in (text := read_text(path)):
         raise Error(f"{path} is not plain text, or is UTF-16. Save it as UTF-8.")

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from ..._binding import native as _native
+from ..._binding.arrays import round_onto
 from ..checkpoint.tensor import Array
 from ..quantize.encoding import quantized
 from ..quantize.importance import relative
@@ -71,7 +71,7 @@ class Curvature:
 
 
 def _round_onto(blocks: Array, type_: Type, values: Array) -> None:
-    _native.checked(_native.library().gs_round_onto(type_, values.ctypes, values.size, blocks.ctypes))
+    round_onto(type_, values, blocks)
 
 
 class _Grid:

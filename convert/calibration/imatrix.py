@@ -4,9 +4,8 @@ from pathlib import Path
 
 import torch
 
-from ..._binding.native import whole
-from ..._errors import naming_files
-from ..._generate.model import Model
+from ..._errors import naming_files, whole
+from ..._generate.loaded_model import LoadedModel
 from ..gguf.writer import Metadata
 from ..options import Progress
 from ..output import check_output
@@ -50,7 +49,7 @@ def write_imatrix(
     threads: int | None,
     progress: Progress,
 ) -> None:
-    with Model(source) as model:
+    with LoadedModel(source) as model:
         network, length = Network(source, model), chunk_length(model, whole("the chunks' length", length or 0))
         chunks = chunks_of(model, text, length, FEWEST_TOKENS)[
             : whole("the number of chunks", most_chunks or 0) or None

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch.nn import functional
 
-from ..._binding import native as _native
-from ..._generate.model import Model
+from ..._generate.loaded_model import LoadedModel
 from ..gguf.reader import GgufFile
 
 Step = dict[str, Any]  # as in gs_describe_plan
@@ -41,8 +40,8 @@ def part_of(step: Step, index: int = 0, expert: int = 0) -> Part:
 
 
 class Network:
-    def __init__(self, path: Path, model: Model) -> None:
-        self.file, self._plan = GgufFile.joined(path), _native.take_json(model._call("gs_describe_plan"))
+    def __init__(self, path: Path, model: LoadedModel) -> None:
+        self.file, self._plan = GgufFile.joined(path), model.handle.describe_plan()
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         steps = (step for step in self._plan["steps"] if step["kind"] != "select")
         self.start, *self.layers, self.end = (list(own) for _, own in itertools.groupby(steps, lambda s: s["block"]))

@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from ..._binding import native as _native
+from ..._binding import library
 from ..._errors import Error
-from ..._generate.model import Model
 from ..._generate.sampling import Sampler, Sampling
+from ..._generate.session import Session
 from ..checkpoint.tensor import F32
 from ..gguf.reader import Encoded
 from ..options import Progress
@@ -33,7 +33,7 @@ DRAWN_CHUNKS, DRAWN_LENGTH = 8, 128
 @contextmanager
 def torch_threads(threads: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
-    torch.set_num_threads(_native.thread_count(threads))
+    torch.set_num_threads(library.thread_count(threads))
     try:
         yield
     except torch.cuda.OutOfMemoryError:
@@ -48,14 +48,14 @@ def _spread(chunks: list[list[int]], count: int) -> list[list[int]]:
     return [chunks[i * len(chunks) // count] for i in range(count)] if count < len(chunks) else chunks
 
 
-def _drawn_chunks(model: Model, progress: Progress) -> list[list[int]]:
+def _drawn_chunks(model: Session, progress: Progress) -> list[list[int]]:
     """Without a text, the model writes its own."""
     length, chunks = chunk_length(model, DRAWN_LENGTH), []
     for seed in range(DRAWN_CHUNKS):
         ids = model.tokenize("The")[:length]
         while len(ids) < length:
             sampler = Sampler(Sampling(temperature=1, seed=seed), ids, None)
-            drawn = list(model._sample_tokens(ids, sampler, length - len(ids), reuses_cache=True))
+            drawn = list(model.sample_tokens(ids, sampler, length - len(ids), reuses_cache=True))
             ids += drawn or model.tokenize("\n")[-1:]  # a text that has ended goes on in a new line
         chunks.append(ids)
         progress("writing a text", len(chunks), DRAWN_CHUNKS)
@@ -78,7 +78,7 @@ def _own_work(folder: Path, source: Path, settings: object) -> Path:
 def _improve(recipe: Recipe, folder: Path, threads: int | None, progress: Progress) -> None:
     options, source = recipe.options, folder / "source.gguf"
     write_file(source, recipe.unchanged_layout(), threads, force=True)
-    with Model(source, threads=threads, device="CPU", context=None) as model:
+    with Session(source, threads=threads, device="CPU", context=None) as model:
         network = Network(source, model)
         if options.calibrate:
             chunks = _spread(
@@ -86,7 +86,7 @@ def _improve(recipe: Recipe, folder: Path, threads: int | None, progress: Progre
             )
         else:
             chunks = _drawn_chunks(model, progress)
-    version = _native.library().gs_version()
+    version = library.version()
     work = _own_work(folder, source, (version, chunks, recipe.types, options.size, recipe.choices()))
     if options.size is not None:
         if not (chosen := work / "types.json").exists():

@@ -12,7 +12,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType
 
-from ..._binding import native as _native
+from ..._binding import library
 from ..._errors import Error
 from ..._names import part_names
 from ..checkpoint.tensor import F32, Array, Tensor, rounded_up
@@ -87,7 +87,7 @@ def is_models_key(key: str) -> bool:
 
 class GgufFile:
     def __init__(self, path: Path) -> None:
-        described = _native.inspect(path)
+        described = library.inspect(path)
         self.path, self.paths = path, [path]
         self.metadata: dict[str, Any] = described["metadata"]
         self.tensors = {

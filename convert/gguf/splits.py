@@ -6,13 +6,14 @@ from pathlib import Path
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType
 
+from ..._binding.header import HEADER
 from ..._errors import Error
 from ..._names import part_name
 from ..checkpoint.tensor import Tensor
 from ..options import Options, byte_count
 from .writer import Layout, aligned, bytes_of, description, entry, lay_out
 
-MOST_PARTS = 4096
+MOST_PARTS = HEADER.constant("GS_MAX_PARTS")
 PART_OVERHEAD = 256  # bytes, at most: a header, three keys and padding
 
 Typed = tuple[str, Tensor, Type]

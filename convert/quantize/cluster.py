@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..._binding import native as _native
+from ..._binding import library
 from ..._errors import Error
 from ..checkpoint.tensor import SLAB_VALUES, Array
 from .encoding import Slab, Workers
@@ -16,7 +16,7 @@ CONNECT_SECONDS = 10
 
 
 def _version() -> str:
-    return str(_native.library().gs_version().decode())
+    return library.version()
 
 
 def _packed(slab: Slab) -> bytes:

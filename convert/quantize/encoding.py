@@ -12,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ..._binding import native as _native
+from ..._binding import arrays, library
 from ..._errors import Error, naming_files
 from ..checkpoint.tensor import BF16, F16, F32, SLAB_VALUES, Array, Tensor
 from ..gguf.reader import Encoded
@@ -25,10 +25,10 @@ FLOAT_TYPES = {F32: Type.F32, F16: Type.F16, BF16: Type.BF16}
 def quantized(values: Array, type_: Type, importance: Array | None, origin: str) -> Array:
     """The bytes of rows of floats. `importance` has a value for each column."""
     values, blocks = np.ascontiguousarray(values), np.empty(bytes_of(type_, values.size), np.uint8)
-    weights = (None, 0) if importance is None else (importance.ctypes, len(importance))
-    source = FLOAT_TYPES[values.dtype], values.ctypes, values.size
-    if not _native.library().gs_quantize_weighted(*source, type_, blocks.ctypes, *weights):
-        raise Error(f"{origin} cannot be stored as {type_.name}: {_native.last_error()}")
+    try:
+        arrays.quantize(FLOAT_TYPES[values.dtype], values, type_, blocks, importance)
+    except Error as error:
+        raise Error(f"{origin} cannot be stored as {type_.name}: {error}") from None
     return blocks
 
 
@@ -59,8 +59,8 @@ class Workers:
 
 @contextmanager
 def own_threads(threads: int | None) -> Iterator[Workers]:
-    count = _native.thread_count(threads)
-    _native.checked(_native.library().gs_variant())
+    count = library.thread_count(threads)
+    library.variant()
     with ThreadPoolExecutor(count) as pool:
         yield Workers(lambda slab: pool.submit(slab.encode), SLAB_VALUES, 4 * count)
 

@@ -5,13 +5,14 @@ from typing import Any
 
 from gguf import TokenType
 
+from ..._binding.header import HEADER
 from ..._errors import Error
 from ..checkpoint.config import Config
 from ..checkpoint.source import REMEDY_DAMAGED, expecting_layout, read_json, read_text
 from .splitters import QWEN2, splitter_name
 from .tokenizer import SPACE_MARK, Tokenizer
 
-LONGEST_MERGE = 4096  # the engine's limit, in bytes
+LONGEST_MERGE = HEADER.constant("GS_MAX_MERGE_BYTES")
 _REMEDY = "Use a model with byte-level BPE, or with SentencePiece BPE and byte fallback."
 
 _NFC = {"type": "NFC"}

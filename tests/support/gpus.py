@@ -5,7 +5,7 @@ import os
 import sys
 
 import ggsmith
-from ggsmith._binding import native as _native
+from ggsmith._binding import library, locations
 
 from .commands import CHECKOUT, find_tool
 
@@ -27,8 +27,8 @@ def gpu_options(device="SYCL0"):
 
 def use_engine(tree):
     """For a fresh process. One that has imported torch may have a C++ library that is too old for SYCL."""
-    _native.engine_folder = lambda: tree
-    _native.library()
+    locations.engine_folder = lambda: tree
+    library.library()
 
 
 def logits_of(file, ids, **placement):
@@ -65,5 +65,5 @@ def message_after_a_fork(file, device):
 
 def ggsmith_in(tree):
     """The words that run the command with that engine."""
-    choice = f"import pathlib, ggsmith._binding.native as n; n.engine_folder = lambda: pathlib.Path({str(tree)!r})"
+    choice = f"import pathlib, ggsmith._binding.locations as l; l.engine_folder = lambda: pathlib.Path({str(tree)!r})"
     return sys.executable, "-c", f"{choice}; from ggsmith._cli.main import main; main()"

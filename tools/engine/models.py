@@ -13,9 +13,9 @@ from .project import Project
 def _converter_files(project: Project, built: Engine) -> list[Path]:
     """A corrected converter or quantizer is a changed input too."""
     from ggsmith import _convert
-    from ggsmith._binding import native as _native
+    from ggsmith._binding.locations import engine_folder
 
-    engine = _native.engine_folder()
+    engine = engine_folder()
     libraries = built.files if engine == project.out.resolve() else sorted(engine.glob("lib/*"))
     return [
         *sorted(Path(_convert.__file__).parent.rglob("*.py")),

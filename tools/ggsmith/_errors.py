@@ -19,3 +19,10 @@ def utf8(text: str) -> bytes:
         return text.encode()
     except UnicodeError:
         raise Error("the text is not valid UTF-8. Save it as UTF-8.") from None
+
+
+def whole(what: str, value: int, lowest: int = 0, highest: int = 2**31 - 1) -> int:
+    """Checks a number's range. On its way to the engine, one that does not fit would wrap with no error."""
+    if not lowest <= value <= highest:
+        raise Error(f"{what} is {value}; it must be from {lowest} to {highest}.")
+    return value

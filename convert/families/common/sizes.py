@@ -3,11 +3,17 @@
 from dataclasses import dataclass
 from typing import Self
 
+from ...._binding.header import HEADER
 from ...checkpoint.config import Config, Size
 from ...gguf.writer import Metadata
 
-MAX_LAYERS, MAX_HEADS, MAX_EXPERTS, MAX_HEAD_SIZE = 1024, 1024, 1024, 512
-MAX_WIDTH, MAX_VOCAB, MAX_CONTEXT = 1 << 18, 1 << 22, 1 << 24
+MAX_LAYERS = HEADER.constant("GS_MAX_LAYERS")
+MAX_HEADS = HEADER.constant("GS_MAX_HEADS")
+MAX_EXPERTS = HEADER.constant("GS_MAX_EXPERTS")
+MAX_HEAD_SIZE = HEADER.constant("GS_MAX_HEAD_SIZE")
+MAX_WIDTH = HEADER.constant("GS_MAX_WIDTH")
+MAX_VOCAB = HEADER.constant("GS_MAX_VOCAB")
+MAX_CONTEXT = HEADER.constant("GS_MAX_CONTEXT")
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from ...._binding.header import HEADER
 from ...checkpoint.config import Config, optional_config
 from ...checkpoint.source import Folder
 from .projector import Projector
@@ -11,7 +12,8 @@ from .projector import Projector
 BICUBIC, LANCZOS = 3, 1  # by Pillow's numbers
 CLIP_COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 HALF_COLOURS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-MAX_SIDE, MAX_PIXELS = 4096, 1 << 26  # the engine's limits
+MAX_SIDE = HEADER.constant("GS_MAX_VIEW_SIDE")
+MAX_PIXELS = HEADER.constant("GS_MAX_PIXELS")
 
 
 def saved_processor(source: Folder) -> Config:

@@ -10,6 +10,7 @@ from ggsmith._convert import pipeline, requantizing
 from ggsmith._convert.calibration.layers import _Inputs
 from ggsmith._convert.calibration.network import Network, Part
 from ggsmith._convert.options import Options
+from ggsmith._generate.loaded_model import LoadedModel
 from tests.support.checkpoints import PROSE
 from tests.support.commands import output_of
 from tests.support.families import EVERY_FEATURE
@@ -24,7 +25,7 @@ def divergences(source, files, text):
 @pytest.mark.parametrize("model_type", EVERY_FEATURE)
 def test_every_family_runs_as_in_transformers_and_gains(family, texts, tmp_path, model_type):
     source = ggsmith.convert(folder := family(model_type), tmp_path, type="f32")
-    network, ids = Network(source, ggsmith.Model(source)), source_ids(folder, PROSE * 2)
+    network, ids = Network(source, LoadedModel(source)), source_ids(folder, PROSE * 2)
     state = network.begin([ids])
     for steps in (*network.layers, network.end):
         state = network.run(steps, state, network.exactly)

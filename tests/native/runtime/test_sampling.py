@@ -1,14 +1,12 @@
 """Sampling, judged by transformers' logits processors in llama.cpp's order."""
 
-import ctypes
-
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from ggsmith import Sampling
-from ggsmith._binding import native as _native
+from ggsmith._binding.library import last_error, library
 from ggsmith._generate.sampling import native_options
 
 LOGITS = np.random.default_rng(4).normal(0, 1.5, 24).astype(np.float32)
@@ -17,8 +15,8 @@ OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "temperature": 1.0}
 
 
 def sample(logits=LOGITS, history=HISTORY, **settings):
-    options = ctypes.byref(native_options(Sampling(**settings)))
-    return _native.library().gs_sample(options, logits.ctypes, len(logits), history.ctypes, len(history))
+    options = native_options(Sampling(**settings)).struct
+    return library().gs_sample(options, logits.ctypes, len(logits), history.ctypes, len(history))
 
 
 def expected_distribution(s):
@@ -82,4 +80,4 @@ def test_one_seed_draws_afresh_at_each_position():
 )
 def test_a_setting_out_of_range_is_refused(settings, cause):
     assert sample(**settings) == -1
-    assert cause in _native.last_error()
+    assert cause in last_error()

@@ -1,12 +1,11 @@
 """The public names. The functions that convert, check and audit files import what they need on use."""
 
-from .._binding.native import info, inspect
+from .._binding.library import info, inspect
 from .._errors import Error
-from .._generate.model import Model
-from .._generate.prompts import Prompt
 from .._generate.sampling import Sampling
 from .auditing import audit
 from .converting import compare, convert, imatrix, quantize, verify
+from .model import Model, Prompt
 
 __all__ = [
     "Error",

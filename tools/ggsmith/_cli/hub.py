@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from .._api.converting import DEFAULT_TYPE
-from .._binding import native as _native
+from .._binding import library
 from .._convert import pipeline
 from .._convert.checkpoint.files import ADAPTER_FILES, MODEL_FILES
 from .._convert.checkpoint.hub import HubModel
@@ -23,7 +23,7 @@ def _cache_folder() -> Path:
 
 def _converted(repo: HubModel, type_name: str, is_projector: bool) -> Path:
     """Keyed by the commit and by our version, so that neither new weights nor a corrected converter is missed."""
-    name = f"{mixes.check_type_name(type_name)}-{_native.library().gs_version().decode()}.gguf"
+    name = f"{mixes.check_type_name(type_name)}-{library.version()}.gguf"
     path = _cache_folder() / repo.location.replace("/", "--") / repo.commit / name
     path = projector_beside(path) if is_projector else path
     if not path.is_file():  # forced, since another process may finish first

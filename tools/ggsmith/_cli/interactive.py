@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import Error
-from .._generate.model import Model
-from .._generate.prompts import Prompt
+from .._generate.prompts import Tokens
+from .._generate.session import Session
 from .reports import printable
 
 _HELP = "Commands: /image FILE, /system TEXT, /clear, /exit. A \\ at the end joins lines, and Ctrl-C stops a reply."
@@ -39,7 +39,7 @@ def _turns() -> Iterator[str]:
 
 class Chat:
     def __init__(
-        self, model: Model, pictures: list[dict[str, Any]], answer: Callable[[list[int] | Prompt], Iterator[str]]
+        self, model: Session, pictures: list[dict[str, Any]], answer: Callable[[Tokens], Iterator[str]]
     ) -> None:
         self._model, self._answer = model, answer
         self._pictures = pictures  # the parts that go before the next text
@@ -69,7 +69,7 @@ class Chat:
             from .._generate.images import read_image
 
             image = read_image(Path(argument.strip(" '\"")).expanduser())
-            self._model.measure_image(*image.size)  # refuses a model that takes none
+            self._model.projector.measure_image(*image.size)  # refuses a model that takes none
             self._pictures.append({"type": "image", "image": image})
         elif command:
             self._reply(turn)
@@ -78,9 +78,9 @@ class Chat:
         parts = [*self._pictures, {"type": "text", "text": text}]
         messages = [*self._messages, {"role": "user", "content": parts if self._pictures else text}]
         prompt, reply = self._model.chat_prompt(self._system + messages), ""
-        if len(prompt) >= self._model.context:
+        if len(prompt) >= self._model.context.length:
             raise Error(
-                f"the conversation has {len(prompt)} tokens, and fills the context of {self._model.context}. "
+                f"the conversation has {len(prompt)} tokens, and fills the context of {self._model.context.length}. "
                 "Start a new one with /clear, or set a larger context with -c."
             )
         with contextlib.suppress(KeyboardInterrupt):

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from .._api.auditing import audit
-from .._binding import native as _native
+from .._binding import library
 from .._errors import Error, naming_files
 from . import conversion_commands as conversion
 from . import quantizing_commands as quantizing
@@ -19,12 +19,12 @@ from . import serving_command as serving
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    file = _native.inspect(args.file)
+    file = library.inspect(args.file)
     print(json.dumps(file) if args.json else reports.file_report(file))
 
 
 def _info(args: argparse.Namespace) -> None:
-    print(json.dumps(_native.info()) if args.json else reports.system_report(_native.info()))
+    print(json.dumps(library.info()) if args.json else reports.system_report(library.info()))
 
 
 def _audit(args: argparse.Namespace) -> None:
@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ggsmith", description="Converts models to GGUF, and runs them.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=f"ggsmith {_native.library().gs_version().decode()}")
+    parser.add_argument("--version", action="version", version=f"ggsmith {library.version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, action: Any, summary: str) -> argparse.ArgumentParser:

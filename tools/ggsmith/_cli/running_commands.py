@@ -9,11 +9,11 @@ import signal
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .._binding import native as _native
+from .._binding.locations import engine_folder
 from .._errors import Error
-from .._generate.model import Model
-from .._generate.prompts import MARKER, ImageSource, Prompt, cut_at_markers, has_markers
+from .._generate.prompts import MARKER, ImageSource, Tokens, cut_at_markers, has_markers
 from .._generate.sampling import Sampling
+from .._generate.session import Session
 from .._names import projector_beside
 from .conversion_commands import text_argument
 
@@ -24,12 +24,12 @@ def _fetch(reference: str, is_projector: bool = False) -> Path:
     return fetch(reference, is_projector)
 
 
-def open_model(args: argparse.Namespace, **options: Any) -> Model:
+def open_model(args: argparse.Namespace, **options: Any) -> Session:
     path = args.model if args.hf is None else _fetch(args.hf)
     # Nothing is left to clean up, and a handler would wait for the engine.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
-    return Model(path, **options)
+    return Session(path, **options)
 
 
 def any_projector(args: argparse.Namespace) -> Path | None:
@@ -94,8 +94,8 @@ def _parts(args: argparse.Namespace) -> list[dict[str, Any]]:
     return [part for part in parts if part.get("text") != ""]
 
 
-def _prompt(model: Model, args: argparse.Namespace, parts: list[dict[str, Any]]) -> str | list[int] | Prompt:
-    if args.chat or (args.images and model._template_source is not None):
+def _prompt(model: Session, args: argparse.Namespace, parts: list[dict[str, Any]]) -> str | Tokens:
+    if args.chat or (args.images and model.has_chat_template):
         return model.chat_prompt([{"role": "user", "content": parts if args.images else args.prompt}])
     if not args.images:
         return str(args.prompt)
@@ -118,9 +118,9 @@ def run(args: argparse.Namespace) -> None:
         if args.prompt is None:
             from .interactive import Chat
 
-            Chat(model, parts, lambda prompt: model._stream(prompt, limit, sampling, grammar, reuses_cache=True)).run()
+            Chat(model, parts, lambda prompt: model.stream(prompt, limit, sampling, grammar, reuses_cache=True)).run()
             return
-        for piece in model.stream(_prompt(model, args, parts), max_tokens=limit, sampling=sampling, grammar=grammar):
+        for piece in model.stream(_prompt(model, args, parts), limit, sampling, grammar):
             print(piece, end="", flush=True)
     print()
 
@@ -134,7 +134,7 @@ def bench(arguments: list[str]) -> NoReturn:
     """Hands over to the native program, which knows every flag but -hf."""
     while found := [i for i, word in enumerate(arguments[:-1]) if word in ("-hf", "--hf-repo")]:
         arguments[found[0] : found[0] + 2] = ["-m", str(_fetch(arguments[found[0] + 1]))]
-    program = str(_native.engine_folder() / "bin/ggsmith-bench")
+    program = str(engine_folder() / "bin/ggsmith-bench")
     os.execv(program, [program, *arguments])
 
 

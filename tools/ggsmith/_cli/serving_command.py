@@ -4,9 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
-from .._binding import native as _native
-from .._binding.native import whole
-from .._errors import Error
+from .._binding.header import HEADER
+from .._errors import Error, whole
 from . import running_commands as running
 
 
@@ -23,7 +22,7 @@ def serve(args: argparse.Namespace) -> None:
         host=args.host,
         port=whole("the port", args.port, 0, 65535),
         api_key=args.api_key and os.fsencode(args.api_key.strip()),
-        slots=whole("the number of slots", args.parallel, 1, _native.MAX_SEQUENCES),
+        slots=whole("the number of slots", args.parallel, 1, HEADER.constant("GS_MAX_SEQUENCES")),
         queue=whole("the queue's length", args.queue),
         prefills=not args.no_prefill_assistant,
     )

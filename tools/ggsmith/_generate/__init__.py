@@ -1,1 +1,1 @@
-"""Runs a model: prompts, chat templates, sampling and grammars. `model` is the way in."""
+"""Runs a model: prompts, chat templates, sampling and grammars. `session` is the way in."""

@@ -1,15 +1,13 @@
 """A context of the engine, and what each of its sequences holds."""
 
-import ctypes
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._binding import native as _native
-from .._binding.native import checked
-from .prompts import Prompt
+from .._binding.arrays import Floats
+from .._binding.handles import Bitmap, ContextHandle, Input, ProjectorHandle
+from .prompts import ImagePrompt
 
 
 class Piece(NamedTuple):
@@ -23,32 +21,22 @@ class Piece(NamedTuple):
 class Context:
     """It serves one call at a time, in the process that made it."""
 
-    def __init__(
-        self, model: int, projector: int, where: _native.PlacementOptions, options: _native.ContextOptions
-    ) -> None:
-        self.process, self._library, self._projector = os.getpid(), _native.library(), projector
-        with ExitStack() as made:
-            options.placement = checked(self._library.gs_place(model, projector, ctypes.byref(where)))
-            made.callback(self._library.gs_placement_free, options.placement)
-            self._handle = checked(self._library.gs_context_create(model, ctypes.byref(options)))
-            made.callback(self._library.gs_context_free, self._handle)
-            self._resources = made.pop_all()
-        self._warning: bytes | None = None
-        self.length = int(self._call("gs_context_length"))
-        self.device = str(self._call("gs_context_device").decode())
-        self.held: list[list[int]] = [[] for _ in range(options.sequences)]  # in the terms of Prompt._keys
+    def __init__(self, handle: ContextHandle, projector: ProjectorHandle | None, sequences: int) -> None:
+        self._handle = handle
+        self._projector = projector
+        self._warning: str | None = None
+        self.process = os.getpid()
+        self.length = handle.length
+        self.device = handle.device
+        self.held: list[list[int]] = [[] for _ in range(sequences)]  # in the terms of ImagePrompt.keys
         self.changes = 0
+        self._log_new_warning()
 
-    def close(self) -> None:
-        if self.process == os.getpid():  # threads do not survive a fork
-            self._resources.close()
-
-    def _call(self, name: str, *arguments: Any) -> Any:
-        result = checked(getattr(self._library, name)(self._handle, *arguments))
-        if (warning := self._library.gs_context_warning(self._handle)) != self._warning:
-            logging.getLogger("ggsmith").warning(os.fsdecode(warning))
+    def _log_new_warning(self) -> None:
+        warning = self._handle.warning
+        if warning and warning != self._warning:
+            logging.getLogger("ggsmith").warning(warning)
         self._warning = warning
-        return result
 
     def reusable(self, sequence: int, keys: Sequence[int]) -> int:
         """How much of this prompt the sequence holds. The last token is always run again, for its logits."""
@@ -57,27 +45,31 @@ class Context:
         return next((i for i in range(most) if held[i] != keys[i]), most)
 
     def truncate(self, sequence: int, length: int) -> None:
-        self._call("gs_truncate", sequence, length)
+        self._handle.truncate(sequence, length)
         del self.held[sequence][length:]
         self.changes += 1
 
-    def append(self, pieces: Sequence[Piece], logits: Any) -> None:
+    def append(self, pieces: Sequence[Piece], logits: Floats) -> None:
         """Runs the pieces as one batch."""
         inputs = [
-            _native.Input(id_, sequence, i >= len(ids) - wanted)
+            Input(id_, sequence, wants_logits=i >= len(ids) - wanted)
             for sequence, ids, wanted in pieces
             for i, id_ in enumerate(ids)
         ]
-        self._call("gs_eval", (_native.Input * len(inputs))(*inputs), len(inputs), logits)
+        self._handle.eval(inputs, logits)
         for piece in pieces:
             self.held[piece.sequence] += piece.ids
         self.changes += 1
+        self._log_new_warning()
 
-    def append_part(self, sequence: int, prompt: Prompt, part: range, wanted: int, logits: Any) -> None:
-        native = ctypes.byref(prompt._native)
-        self._call("gs_eval_prompt_part", self._projector, sequence, native, part.start, part.stop, wanted, logits)
-        self.held[sequence] += prompt._keys[part.start : part.stop]
+    def append_part(self, sequence: int, prompt: ImagePrompt, part: range, wanted: int, logits: Floats) -> None:
+        assert self._projector
+        self._handle.eval_part(self._projector, sequence, prompt.text, part, wanted, logits)
+        self.held[sequence] += prompt.keys[part.start : part.stop]
         self.changes += 1
+        self._log_new_warning()
 
-    def encode_image(self, bitmap: _native.Bitmap, embeddings: Any) -> None:
-        self._call("gs_encode_image", self._projector, ctypes.byref(bitmap), embeddings)
+    def encode_image(self, bitmap: Bitmap, embeddings: Floats) -> None:
+        assert self._projector
+        self._handle.encode_image(self._projector, bitmap, embeddings)
+        self._log_new_warning()

@@ -1,6 +1,5 @@
 """Holds a reply to a grammar or a JSON schema, with llguidance."""
 
-import copy
 import functools
 import json
 import subprocess
@@ -8,12 +7,13 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 import llguidance
 import numpy as np
 from llguidance import LLMatcher
 
+from .._binding.arrays import Floats
 from .._errors import Error, utf8
 from .vocabulary import Vocabulary
 
@@ -65,16 +65,14 @@ class Constraint:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
-    def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
-        return twin
+    def fork(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
 
     def _check(self) -> None:
         if self._matcher.is_error():
             raise Error(f"the grammar could not go on: {_one_line(self._matcher.get_error())}. Simplify it.")
 
-    def restrict(self, logits: Any) -> None:
+    def restrict(self, logits: Floats) -> None:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
         self._check()
         values = np.frombuffer(logits, np.float32)

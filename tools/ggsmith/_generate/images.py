@@ -3,16 +3,14 @@
 import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from .._binding.native import MAX_PIXELS
+from .._binding.header import HEADER
 from .._errors import Error, naming_files
 
-if TYPE_CHECKING:
-    from .prompts import ImageSource
-
+MAX_PIXELS = HEADER.constant("GS_MAX_PIXELS")
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")  # not EPS, for which Pillow runs a program
 
 
@@ -29,7 +27,7 @@ def _as_rgb(image: Image.Image, name: str, most_pixels: int) -> Image.Image:
     return image.convert("RGB")
 
 
-def read_image(source: "ImageSource") -> Image.Image:
+def read_image(source: str | os.PathLike[str] | Image.Image) -> Image.Image:
     if isinstance(source, Image.Image):
         return decode_image(source, "an image")
     if not isinstance(source, str | os.PathLike):

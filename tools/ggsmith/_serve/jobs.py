@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import Error
-from .._generate.prompts import Prompt, keys_of
+from .._generate.prompts import Tokens, keys_of
 from .._generate.sampling import Sampler
 from .._generate.scores import log_softmax
 from .._generate.vocabulary import Vocabulary
@@ -49,7 +49,7 @@ class Job:
 
     emit: Callable[[Event | Error], None]
 
-    def __init__(self, choice: int, prompt: list[int] | Prompt, sampler: Sampler, rules: Rules) -> None:
+    def __init__(self, choice: int, prompt: Tokens, sampler: Sampler, rules: Rules) -> None:
         self.choice, self.prompt, self._sampler, self._rules = choice, prompt, sampler, rules
         self.keys = list(keys_of(prompt))  # grows by each token
         self.cached = 0  # tokens of the prompt that its slot already held

@@ -6,11 +6,10 @@ import math
 import re
 from typing import Any
 
-from .._binding import native as _native
 from .._errors import Error
-from .._generate.images import decode_image
-from .._generate.model import Model
-from .._generate.prompts import Prompt, keys_of
+from .._generate.images import MAX_PIXELS, decode_image
+from .._generate.loaded_model import LoadedModel
+from .._generate.prompts import Tokens, keys_of
 from .._generate.sampling import Sampler, Sampling
 from .bodies import Body, ChatBody, CompletionBody, ImagePart, ImageUrl, Message, TextPart
 from .errors import ApiError
@@ -39,7 +38,7 @@ def _picture(given: ImageUrl, name: str, most_pixels: int) -> Any:
 def _template_messages(messages: list[Message]) -> list[dict[str, Any]]:
     if (count := sum(isinstance(part, ImagePart) for message in messages for part in message.content)) > MOST_IMAGES:
         raise Error(f"the request has {count} images; the limit is {MOST_IMAGES}. Send fewer.")
-    converted, pixels_left = [], _native.MAX_PIXELS
+    converted, pixels_left = [], MAX_PIXELS
     for m, message in enumerate(messages):
         parts: list[dict[str, Any]] = []
         for p, part in enumerate(message.content):
@@ -77,9 +76,9 @@ def _grammar_of(body: Body) -> str | dict[str, Any] | None:
 class Planner:
     """Threads may share it."""
 
-    def __init__(self, model: Model, context_length: int, prefills: bool) -> None:
+    def __init__(self, model: LoadedModel, context_length: int, prefills: bool) -> None:
         self._model, self._length, self._prefills = model, context_length, prefills
-        self._vocabulary = model._vocabulary
+        self._vocabulary = model.vocabulary
         self._longest_text = context_length * max(map(len, self._vocabulary.tokens))
 
     def _too_long(self, size: str, param: str) -> ApiError:
@@ -95,7 +94,7 @@ class Planner:
         if characters > self._longest_text:
             raise self._too_long(f"{characters:,} characters", param)
 
-    def _check_prompt(self, prompt: list[int] | Prompt, param: str) -> None:
+    def _check_prompt(self, prompt: Tokens, param: str) -> None:
         if not len(prompt):
             raise ApiError("the prompt has no tokens. Give some text.", param=param)
         if len(prompt) >= self._length:
@@ -121,7 +120,7 @@ class Planner:
             body.max_tokens = body.max_completion_tokens
         self._check_text(sum(len(text) + 1 for m in messages for text in (*_texts_of(m), m.name or "")), "messages")
         try:
-            prompt = self._model._chat_prompt(_template_messages(messages), continues, body.chat_template_kwargs)
+            prompt = self._model.chat_prompt(_template_messages(messages), continues, body.chat_template_kwargs)
         except Error as error:
             raise ApiError(str(error), param="messages") from None
         self._check_prompt(prompt, "messages")
@@ -133,7 +132,7 @@ class Planner:
             raise ApiError("a prompt's own logprobs are not supported. Leave out echo or logprobs.", param="echo")
         if (count := len(body.prompt) * body.n) > MOST_CHOICES:
             raise ApiError(f"the request asks for {count} replies; the limit is {MOST_CHOICES}. Split it.", param="n")
-        prompts: list[list[int] | Prompt] = []
+        prompts: list[Tokens] = []
         for given in body.prompt:
             self._check_text(len(given) * isinstance(given, str), "prompt")
             prompts.append(self._model.tokenize(given) if isinstance(given, str) else given)
@@ -141,13 +140,13 @@ class Planner:
         return self._jobs(body, prompts, body.logprobs, "", False)
 
     def _jobs(
-        self, body: Body, prompts: list[list[int] | Prompt], top_logprobs: int | None, written: str, is_new_text: bool
+        self, body: Body, prompts: list[Tokens], top_logprobs: int | None, written: str, is_new_text: bool
     ) -> list[Job]:
         biases = {int(token): bias for token, bias in body.logit_bias.items()}
         self._check_ids(list(biases), "logit_bias")
         grammar = _grammar_of(body)
         try:
-            constraint = None if grammar is None else self._model._grammars.compile(grammar, written)
+            constraint = None if grammar is None else self._model.grammars.compile(grammar, written)
         except Error as error:
             raise ApiError(str(error), param="grammar" if body.grammar else "response_format") from None
         rules = Rules(
@@ -158,9 +157,7 @@ class Planner:
             biases=biases | dict.fromkeys(self._vocabulary.ends if body.ignore_eos else (), -math.inf),
             presence_penalty=body.presence_penalty,
             frequency_penalty=body.frequency_penalty,
-            drops_first_space=is_new_text
-            and not constraint
-            and self._model._call("gs_model_property", _native.ADDS_SPACE),
+            drops_first_space=is_new_text and not constraint and self._model.handle.adds_space,
         )
         shared = body.model_dump(include={"temperature", "top_p", "top_k", "min_p", "repeat_penalty", "repeat_last_n"})
         jobs: list[Job] = []

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from .._generate.model import Model
+from .._generate.loaded_model import LoadedModel
 from .bodies import ChatBody, CompletionBody
 from .jobs import Event, Job
 from .text import Scored
@@ -19,8 +19,8 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: ChatBody | CompletionBody, jobs: Sequence[Job], model: Model, name: str) -> None:
-        self.body, self.jobs, self._tokens = body, jobs, model._vocabulary.tokens
+    def __init__(self, body: ChatBody | CompletionBody, jobs: Sequence[Job], model: LoadedModel, name: str) -> None:
+        self.body, self.jobs, self._tokens = body, jobs, model.vocabulary.tokens
         self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
         self.openings = [Event(job.choice, "", [], None) for job in jobs]
 
@@ -79,7 +79,7 @@ class CompletionReply(Reply):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     body: CompletionBody
 
-    def __init__(self, body: CompletionBody, jobs: Sequence[Job], model: Model, name: str) -> None:
+    def __init__(self, body: CompletionBody, jobs: Sequence[Job], model: LoadedModel, name: str) -> None:
         super().__init__(body, jobs, model, name)
         texts = [given if isinstance(given, str) else model.detokenize(given) for given in body.prompt]
         self._offsets = [len(texts[job.choice // body.n]) for job in jobs]

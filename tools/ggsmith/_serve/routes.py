@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .._generate.model import Model
+from .._generate.loaded_model import LoadedModel
 from .bodies import ChatBody, CompletionBody
 from .errors import ApiError
 from .exchange import Desk, Exchange, error_response
@@ -44,7 +44,7 @@ async def _fault(request: Request, error: Exception) -> Response:
     return error_response(ApiError("the server failed. See its log.", 500))
 
 
-def application(model: Model, context_length: int, desk: Desk, settings: Settings) -> ASGIApp:
+def application(model: LoadedModel, context_length: int, desk: Desk, settings: Settings) -> ASGIApp:
     planner = Planner(model, context_length, settings.prefills)
     card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "ggsmith"}
     card["context_length"] = context_length

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._errors import Error
 from .._generate.context import Context, Piece
-from .._generate.prompts import Prompt
+from .._generate.prompts import ImagePrompt
 from .errors import ApiError
 from .jobs import Job
 from .metrics import Metrics
@@ -138,7 +138,7 @@ class Scheduler:
 
     def _run_text(self, batch: list[tuple[Job, Piece]]) -> None:
         try:
-            self._context.append([piece for _, piece in batch], self._logits.ctypes)
+            self._context.append([piece for _, piece in batch], self._logits)
         except Error as error:  # a failed call changes no sequence, so each can try alone
             if len(batch) == 1:
                 batch[0][0].fail(ApiError(str(error), 500))
@@ -149,10 +149,10 @@ class Scheduler:
             self._advance(job, row)
 
     def _run_picture(self, slot: _Slot, job: Job, run: range) -> None:
-        assert isinstance(job.prompt, Prompt)
+        assert isinstance(job.prompt, ImagePrompt)
         is_last = run.stop == len(job.keys)
         try:
-            self._context.append_part(slot.number, job.prompt, run, is_last, self._logits.ctypes)
+            self._context.append_part(slot.number, job.prompt, run, is_last, self._logits)
         except Error as error:
             job.fail(ApiError(str(error), 500))
         if is_last and not job.is_over:

@@ -8,9 +8,8 @@ import sys
 
 import uvicorn
 
-from .._binding import native as _native
 from .._errors import Error
-from .._generate.model import Model
+from .._generate.loaded_model import LoadedModel
 from .exchange import Desk
 from .metrics import Metrics
 from .routes import application
@@ -42,11 +41,11 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(model: Model, settings: Settings) -> None:
+def serve(model: LoadedModel, settings: Settings) -> None:
     with _listen(settings) as listener:
-        trained = model._call("gs_model_property", _native.TRAINED_CONTEXT)
+        trained = model.handle.trained_context
         length = min(trained, max(DEFAULT_TOKENS // settings.slots, SHORTEST_DEFAULT_CONTEXT))
-        context, metrics = model._new_context(settings.slots, length), Metrics()
+        context, metrics = model.new_context(settings.slots, length), Metrics()
         desk = Desk(Scheduler(context, model.vocab_size, metrics), metrics, settings.slots + settings.queue)
         app = application(model, context.length, desk, settings)
         server = _Server(uvicorn.Config(app, lifespan="off", ws="none", log_level="error", timeout_graceful_shutdown=5))

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from .._binding import native as _native
+from .._binding.library import thread_count
 from .._convert.checkpoint.hub import open_source
 from .._convert.checkpoint.tensor import Array
 from .._convert.gguf.reader import GgufFile
 from .._convert.options import FilePath, Progress
 from .._convert.source_model import Checkpoint
 from .._convert.texts import chunk_length, chunks_of
-from .._errors import Error
-from .._generate.model import Model
+from .._errors import Error, whole
 from .._generate.scores import log_softmax
+from .._generate.session import Session
 from .copies import runnable
 from .probes import PROSE
 from .report import check_ready
@@ -26,22 +26,20 @@ from .report import check_ready
 Scorer = Callable[[list[int]], Array]  # from a chunk to the logits that predict its second half, but the first token
 
 
-def _scorer_of(model: Model) -> Scorer:
+def _scorer_of(model: Session) -> Scorer:
     def score(ids: list[int]) -> Array:
-        logits = np.empty((len(ids) - 1 - len(ids) // 2, model.vocab_size), np.float32)
         model.reset()
-        model._append(ids[:-1], len(logits), logits.ctypes)
-        return logits
+        return model.eval(ids[:-1], wanted=len(ids) - 1 - len(ids) // 2)
 
     return score
 
 
 @contextmanager
-def _opened(file: GgufFile, length: int | None, threads: int) -> Iterator[Model]:
+def _opened(file: GgufFile, length: int | None, threads: int) -> Iterator[Session]:
     with (
         runnable(file, threads) as path,
-        Model(path) as plain,
-        Model(path, context=chunk_length(plain, length), threads=threads) as model,
+        Session(path) as plain,
+        Session(path, context=chunk_length(plain, length), threads=threads) as model,
     ):
         yield model
 
@@ -70,9 +68,10 @@ def compare(
     threads: int | None,
     progress: Progress,
 ) -> dict[str, Any]:
-    _native.whole("the number of chunks", most_chunks, 1), _native.whole("the chunks' length", length or 4, 4)
+    whole("the number of chunks", most_chunks, 1)
+    whole("the chunks' length", length or 4, 4)
     own = [GgufFile.joined(Path(source))] if Path(source).is_file() else []
-    files, threads = [GgufFile.joined(path) for path in paths], _native.thread_count(threads)
+    files, threads = [GgufFile.joined(path) for path in paths], thread_count(threads)
     if not files:
         raise Error("there are no files to compare. Give one or more.")
     tokens = files[0].metadata.get("tokenizer.ggml.tokens", [])
@@ -80,7 +79,7 @@ def compare(
         raise Error(f"{other.path} has other tokens than {files[0].path}. Compare files of one model.")
     with ExitStack() as stack:
         models = [stack.enter_context(_opened(file, length, threads)) for file in files + own]
-        length = min(model.context for model in models)
+        length = min(model.context.length for model in models)
         chunks = (
             chunks_of(models[0], text, length, length)[:most_chunks] if text else [models[0].tokenize(PROSE)[:length]]
         )

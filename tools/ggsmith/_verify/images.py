@@ -1,6 +1,5 @@
 """Compares what a projector does with transformers: pixel values, image embeddings, and logits after an image."""
 
-import ctypes
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +7,11 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from .._binding.native import ImageShape
 from .._convert.checkpoint.tensor import Array
 from .._convert.gguf.reader import GgufFile
 from .._convert.source_model import Checkpoint
-from .._generate.model import Model
 from .._generate.prompts import MARKER, bitmap_of
+from .._generate.session import Session
 from .copies import exact_copy
 from .findings import Findings
 from .logits import TOLERANCE, figures_of, relative_errors
@@ -66,15 +64,13 @@ def _source_pixels(inputs: dict[str, Any], checkpoint: Checkpoint) -> Array:
     return (np.roll(pixels, 1, axis=1) if is_tiled else pixels).ravel()  # there the overview comes last
 
 
-def engine_pixels(model: Model, picture: Image.Image) -> Array:
-    shape = ImageShape(**model.measure_image(*picture.size))
-    tiled = shape.tile_columns * shape.tile_width * shape.tile_rows * shape.tile_height
-    pixels = np.empty(3 * (shape.overview_width * shape.overview_height + tiled), np.float32)
-    model._call_projector("gs_prepare_image", ctypes.byref(bitmap_of(picture)), pixels.ctypes)
+def engine_pixels(model: Session, picture: Image.Image) -> Array:
+    pixels = np.empty(model.projector.count_pixel_values(*picture.size), np.float32)
+    model.projector.prepare_image(bitmap_of(picture), pixels)
     return pixels
 
 
-def _pixel_error(model: Model, checkpoint: Checkpoint, findings: Findings) -> float | None:
+def _pixel_error(model: Session, checkpoint: Checkpoint, findings: Findings) -> float | None:
     errors = []
     for picture in (_picture(*size) for size in SIZES):
         got, want = engine_pixels(model, picture), _source_pixels(_processed(checkpoint, picture), checkpoint)
@@ -90,11 +86,10 @@ def _embedding_error(got: Array, want: Array) -> float:
     return float(np.linalg.norm(got - want) / np.linalg.norm(want)) if got.shape == want.shape else 1.0
 
 
-def _logits_after(model: Model, picture: Image.Image) -> tuple[list[int], Array]:
-    prompt, logits = model.prompt(PROMPT, [picture]), np.empty((ROWS_AFTER_IMAGE, model.vocab_size), np.float32)
+def _logits_after(model: Session, picture: Image.Image) -> tuple[list[int], Array]:
+    prompt = model.prompt(PROMPT, [picture])
     model.reset()
-    model._append(prompt, len(logits), logits.ctypes)
-    return prompt.ids, logits
+    return prompt.ids, model.eval(prompt, wanted=ROWS_AFTER_IMAGE)
 
 
 def check_images(
@@ -108,7 +103,7 @@ def check_images(
     """Both pairs are the text model, then the projector. Files that are off run again with exact values."""
     picture, figures = _picture(*SIZES[0]), dict.fromkeys(("largest_pixel_error", "embedding_error", "logits"))
     inputs = _processed(checkpoint, picture)
-    with Model(paths[0], mmproj=paths[1], threads=threads, device="CPU") as model:
+    with Session(paths[0], mmproj=paths[1], threads=threads, device="CPU") as model:
         if (pixel_error := _pixel_error(model, checkpoint, findings)) is None:
             return figures
         embeddings, want_embeddings = model.embed_image(picture), reference.embeddings(inputs)
@@ -123,7 +118,7 @@ def check_images(
         with (
             exact_copy(files[0], wanted_tensors(files[0], checkpoint), threads) as text,
             exact_copy(files[1], wanted_projector_tensors(files[1], checkpoint), threads) as projector,
-            Model(text, mmproj=projector, threads=threads, device="CPU") as exact,
+            Session(text, mmproj=projector, threads=threads, device="CPU") as exact,
         ):
             if (
                 error > EMBEDDING_TOLERANCE

@@ -10,8 +10,8 @@ from .._convert.gguf.reader import GgufFile
 from .._convert.quantize.recipe import CALIBRATED_KEY
 from .._convert.source_model import Checkpoint
 from .._errors import Error
-from .._generate.model import Model
 from .._generate.scores import log_softmax
+from .._generate.session import Session
 from .copies import context_for, exact_copy, rounded_copy
 from .findings import Findings
 from .reference import Reference
@@ -43,7 +43,7 @@ def figures_of(got: Array, want: Array) -> dict[str, Any]:
 
 
 def check_logits(
-    model: Model,
+    model: Session,
     file: GgufFile,
     checkpoint: Checkpoint,
     reference: Reference,
@@ -66,7 +66,7 @@ def check_logits(
 
     def error_if_exact(layers: int | None = None) -> float:
         copy = exact_copy(file, wanted_tensors(file, checkpoint), threads, layers)
-        with copy as path, Model(path, context=context_for(file), threads=threads, device="CPU") as exact:
+        with copy as path, Session(path, context=context_for(file), threads=threads, device="CPU") as exact:
             return float(relative_errors(exact.eval(ids), reference.logits(ids, layers) if layers else want).mean())
 
     if not findings.faults and relative_errors(got, want).mean() > TOLERANCE and (off := error_if_exact()) > TOLERANCE:
@@ -78,7 +78,7 @@ def check_logits(
     figures = figures_of(got, want)
     if not findings.faults and file.metadata.get(CALIBRATED_KEY):  # whose tensors were allowed to be far off
         copy = rounded_copy(file, wanted_tensors(file, checkpoint), threads)
-        with copy as path, Model(path, context=context_for(file), threads=threads, device="CPU") as rounded:
+        with copy as path, Session(path, context=context_for(file), threads=threads, device="CPU") as rounded:
             own, plain = figures["kl_divergence"], figures_of(rounded.eval(ids), want)["kl_divergence"]
         message = f"the file is calibrated, with a KL divergence of {own:.3g} where plain rounding gives {plain:.3g}"
         findings.add(message, is_fault=own > CALIBRATED_LIMIT * plain)

@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from .._binding import native as _native
+from .._binding.library import thread_count
 from .._convert.gguf.reader import GgufFile
 from .._convert.source_model import Checkpoint
 from .._convert.towers.minicpm import MINICPM_V
 from .._errors import Error
-from .._generate.model import Model
+from .._generate.session import Session
 from .copies import context_for, runnable
 from .findings import Findings
 from .keys import check_keys, check_projector_keys
@@ -62,7 +62,7 @@ def _check_answers(
             path = stack.enter_context(runnable(file, threads))
             mmproj = stack.enter_context(runnable(projector, threads)) if projector else None
             model = stack.enter_context(
-                Model(path, mmproj=mmproj, context=context_for(file), threads=threads, device="CPU")
+                Session(path, mmproj=mmproj, context=context_for(file), threads=threads, device="CPU")
             )
         except Error as error:
             findings.add(f"the file cannot be loaded: {error}")
@@ -102,7 +102,7 @@ def compare(
         findings.add(f"the key general.architecture is {found}, and should be {wanted}")
     else:
         check_ready(checkpoint, logits)
-        threads = _native.thread_count(threads)
+        threads = thread_count(threads)
         figures |= _check_contents(checkpoint, file, projector, threads, findings)
         figures |= _check_answers(checkpoint, file, projector, logits, threads, findings)
     return {"faults": findings.faults, "notes": findings.notes, **figures}

@@ -11,7 +11,7 @@ from gguf import TokenType
 from .._convert.tokens.splitters import SPLITTERS
 from .._convert.tokens.tokenizer import SPACE_MARK
 from .._convert.tokens.vocabulary import END_KEYS, Vocabulary
-from .._generate.model import Model
+from .._generate.session import Session
 from .findings import Findings
 from .probes import TEXTS, vocabulary_texts
 from .source_tokenizer import SourceTokenizer
@@ -85,7 +85,7 @@ def check_end_tokens(got: Mapping[str, Any], vocabulary: Vocabulary, findings: F
 
 
 def check_ids(
-    model: Model, got: Mapping[str, Any], vocabulary: Vocabulary, judge: SourceTokenizer, findings: Findings
+    model: Session, got: Mapping[str, Any], vocabulary: Vocabulary, judge: SourceTokenizer, findings: Findings
 ) -> int:
     """Gives the number of texts. Where GGUF's usual keys cannot say what the source does, a difference is a note."""
     tokenizer = vocabulary.tokenizer

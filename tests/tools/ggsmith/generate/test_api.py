@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 import ggsmith
 from ggsmith import Sampling
 from tests.support.checkpoints import PROSE
-from tests.support.commands import GGSMITH, output_of
+from tests.support.commands import CHECKOUT, GGSMITH, output_of
 from tests.support.files import rewrite
 from tests.support.judges import source_ids
 
@@ -94,3 +95,14 @@ def test_plain_reports_show_the_facts_and_no_terminal_codes(tiny_as, tmp_path):
     assert ["blk.1.ffn_down.weight", "F16", "96", "x", "64", "12,288", "bytes"] in map(str.split, report.splitlines())
     assert "(448 items)" in report and report.replace("\n", "").isprintable()
     assert ["chosen", ggsmith.info()["variant"]] in map(str.split, output_of(*GGSMITH, "info").splitlines())
+
+
+def test_the_public_names_are_those_in_the_manual():
+    manual = (CHECKOUT / "docs/api.md").read_text("utf-8")
+    package, model = (
+        {name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)[(`]", row.split("|")[1])}
+        for table in re.findall(r"(?:^\|.*\n)+", manual, re.MULTILINE)[:2]
+    )
+    assert set(ggsmith.__all__) == package | {"Prompt"}
+    assert all(callable(getattr(ggsmith, name)) and name in dir(ggsmith) for name in ggsmith.__all__)
+    assert {name for name in dir(ggsmith.Model) if not name.startswith("_")} == model | {"close"}

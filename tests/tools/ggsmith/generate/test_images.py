@@ -144,3 +144,14 @@ def test_smolvlm_passes_verify_and_describes_photographs(smolvlm, tmp_path):
     for name, word in (("chelsea.png", "cat"), ("coffee.png", "coffee")):
         flags = ["-m", text, "--image", PHOTOS / name, "-p", "What is in this picture?", "-n", 16, "--temp", 0]
         assert word in output_of(*GGSMITH, "run", *flags).lower()
+
+
+def test_a_prompt_serves_another_model_only_if_that_gives_it_as_many_tokens(vision_model):
+    made = [vision_model(kind) for kind in ("smolvlm", "smolvlm", "qwen2-vl")]
+    maker, twin, other = (ggsmith.Model(each.text, mmproj=each.mmproj) for each in made)
+    prompt = maker.prompt("a <__media__> b", [picture(90, 60)])
+    want = maker.eval(prompt)
+    maker.close()
+    assert (twin.eval(prompt) == want).all()
+    with pytest.raises(ggsmith.Error, match="made by another model"):
+        other.eval(prompt)

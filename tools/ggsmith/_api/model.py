@@ -1,0 +1,150 @@
+"""`Model` and `Prompt`: the public face of a session. Nothing inside the package uses them."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from .._generate.prompts import ImagePrompt, ImageSource
+from .._generate.sampling import Sampling
+from .._generate.session import Session
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+_DEFAULT_SAMPLING = Sampling()
+
+
+class Prompt:
+    """Text and decoded pictures, from `Model.prompt` or `Model.chat_prompt`."""
+
+    ids: list[int]  # with -1 for each token of a picture
+
+    def __init__(self, tokens: ImagePrompt) -> None:
+        self._tokens = tokens
+        self.ids = tokens.ids
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+def _tokens_of(prompt: Sequence[int] | Prompt) -> Sequence[int] | ImagePrompt:
+    return prompt._tokens if isinstance(prompt, Prompt) else prompt  # noqa: SLF001 - the one way back in
+
+
+class Model:
+    """A GGUF model and the one sequence that it is working on.
+
+    `context` is the most tokens in that sequence: by default the model's trained length, up to 32,768.
+    `mmproj` is the model's projector file, for prompts with pictures.
+    `gpu_layers`, `device` and `override_tensor` are -ngl, --device and -ot.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        mmproj: str | os.PathLike[str] | None = None,
+        context: int | None = None,
+        threads: int | None = None,
+        cache_type_k: str = "f16",
+        cache_type_v: str = "f16",
+        gpu_layers: int | None = None,
+        device: str | None = None,
+        override_tensor: str | None = None,
+    ) -> None:
+        self._session = Session(
+            path,
+            mmproj=mmproj,
+            context=context,
+            threads=threads,
+            cache_type_k=cache_type_k,
+            cache_type_v=cache_type_v,
+            gpu_layers=gpu_layers,
+            device=device,
+            override_tensor=override_tensor,
+        )
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def vocab_size(self) -> int:
+        return self._session.vocab_size
+
+    @property
+    def device(self) -> str:
+        return self._session.context.device
+
+    @property
+    def context(self) -> int:
+        return self._session.context.length
+
+    def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """`add_special` adds the BOS or EOS that the model asks for. `parse_special` reads control tokens."""
+        return self._session.tokenize(text, add_special=add_special, parse_special=parse_special)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        """Leaves out the space that a SentencePiece model puts before a text."""
+        return self._session.detokenize(ids)
+
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int] | Prompt:
+        """A conversation in the model's template, up to the assistant's turn. Messages stay plain text.
+
+        The result is ids, unless a message's content is a list with a part {"type": "image", "image": ...}.
+        """
+        tokens = self._session.chat_prompt(messages)
+        return Prompt(tokens) if isinstance(tokens, ImagePrompt) else tokens
+
+    def prompt(self, text: str, images: Sequence[ImageSource]) -> Prompt:
+        """A text with a marker, <__media__> or [img-N], for each image: a path or a Pillow image."""
+        return Prompt(self._session.prompt(text, images))
+
+    def measure_image(self, width: int, height: int) -> dict[str, int]:
+        """The tokens and tiles that a picture of this size gets."""
+        return self._session.projector.measure_image(width, height)
+
+    def embed_image(self, image: ImageSource) -> "NDArray[np.float32]":
+        """A picture's tokens as the text model gets them: [tokens, its width]."""
+        return self._session.embed_image(image)
+
+    def reset(self) -> None:
+        """Empties the sequence."""
+        self._session.reset()
+
+    def eval(self, ids: Sequence[int] | Prompt) -> "NDArray[np.float32]":
+        """Appends tokens to the sequence, and returns the logits after each: [len(ids), vocab_size]."""
+        return self._session.eval(_tokens_of(ids))
+
+    def stream(
+        self,
+        prompt: str | Sequence[int] | Prompt,
+        *,
+        max_tokens: int | None = None,
+        sampling: Sampling = _DEFAULT_SAMPLING,
+        grammar: str | Mapping[str, Any] | None = None,
+    ) -> Iterator[str]:
+        """Starts a new sequence and yields its continuation, in pieces that are whole characters.
+
+        A `grammar` is a text in GBNF or Lark, or a JSON schema as a dict.
+        """
+        given = prompt if isinstance(prompt, str) else _tokens_of(prompt)
+        return self._session.stream(given, max_tokens, sampling, grammar)
+
+    def generate(
+        self,
+        prompt: str | Sequence[int] | Prompt,
+        *,
+        max_tokens: int | None = None,
+        sampling: Sampling = _DEFAULT_SAMPLING,
+        grammar: str | Mapping[str, Any] | None = None,
+    ) -> str:
+        """All of `stream` as one text."""
+        with self._session.handle.lock:
+            return "".join(self.stream(prompt, max_tokens=max_tokens, sampling=sampling, grammar=grammar))

@@ -1,0 +1,285 @@
+"""The library's objects: models, projectors, placements and contexts."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._errors import Error, utf8, whole
+from .arrays import Floats, float_pointer
+from .header import HEADER
+from .library import checked, library, take_json, text_at
+
+ADD_SPECIAL = HEADER.constant("GS_ADD_SPECIAL")
+PARSE_SPECIAL = HEADER.constant("GS_PARSE_SPECIAL")
+PARSE_ESCAPES = HEADER.constant("GS_PARSE_ESCAPES")
+IMAGE_TOKEN = HEADER.constant("GS_IMAGE_TOKEN")
+_TOKEN_CONTROL = HEADER.constant("GS_TOKEN_CONTROL")
+_TOKEN_END = HEADER.constant("GS_TOKEN_END")
+
+
+class Handle:
+    """Owns a pointer, which is freed by `close` or when the handle is dropped. Those that need it are freed first."""
+
+    def __init__(
+        self, path: str, pointer: int | None, free: Callable[[int], None], needs: Sequence["Handle"] = ()
+    ) -> None:
+        self.path = path  # of the model
+        self._pointer = checked(pointer)
+        self._needs = needs  # keeps them from being dropped
+        self._cleanup = ExitStack()
+        self._cleanup.callback(free, self._pointer)
+        self._finalizer = weakref.finalize(self, self._cleanup.close)
+        self._finalizer.atexit = False  # a daemon thread may still be inside the library
+        for needed in needs:
+            needed.before_closing(self._finalizer)
+
+    def before_closing(self, action: Callable[[], object]) -> None:
+        self._cleanup.callback(action)
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def check_open(self) -> None:
+        if not self._finalizer.alive:
+            raise Error(f"{self.path} has been closed. Open it again.")
+
+    @property
+    def pointer(self) -> int:
+        self.check_open()
+        return self._pointer
+
+
+def _in_this_process(free: Callable[[int], None]) -> Callable[[int], None]:
+    """Threads and devices do not survive a fork, so a child leaves them alone."""
+    process = os.getpid()
+
+    def free_unless_forked(pointer: int) -> None:
+        if os.getpid() == process:
+            free(pointer)
+
+    return free_unless_forked
+
+
+class ModelHandle(Handle):
+    """Threads may share it. Each call holds `lock`, so that `close` waits for it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(os.fspath(path), library().gs_model_open(os.fsencode(path)), library().gs_model_close)
+        self.lock = threading.RLock()
+        self.vocab_size = self._property("GS_VOCAB_SIZE")
+        self.width = self._property("GS_WIDTH")
+        self.trained_context = self._property("GS_TRAINED_CONTEXT")
+        self.adds_space = bool(self._property("GS_ADDS_SPACE"))
+        self.bos_token = self._token_property("GS_BOS_TOKEN")
+        self.eos_token = self._token_property("GS_EOS_TOKEN")
+
+    def close(self) -> None:
+        with self.lock:
+            super().close()
+
+    def _property(self, name: str) -> int:
+        return int(library().gs_model_property(self.pointer, HEADER.constant(name)))
+
+    def _token_property(self, name: str) -> int | None:
+        token = self._property(name)
+        return token if token >= 0 else None
+
+    def describe_plan(self) -> dict[str, Any]:
+        with self.lock:
+            return take_json(library().gs_describe_plan(self.pointer))
+
+    def string(self, key: str) -> bytes | None:
+        """From the file's metadata."""
+        length = ctypes.c_size_t()
+        with self.lock:
+            address = library().gs_model_string(self.pointer, key.encode(), ctypes.byref(length))
+            return None if address is None else ctypes.string_at(address, length.value)
+
+    def tokenize(self, text: bytes, flags: int) -> list[int]:
+        ids = (ctypes.c_int32 * (4 * len(text) + 2))()
+        with self.lock:
+            count = checked(library().gs_tokenize(self.pointer, text, len(text), flags, ids, len(ids)))
+        return list(ids[:count])
+
+    def token_bytes(self, token: int) -> bytes:
+        token, length = whole("a token id", int(token)), ctypes.c_size_t()
+        with self.lock:
+            address = checked(library().gs_token_bytes(self.pointer, token, ctypes.byref(length)))
+            return ctypes.string_at(address, length.value)
+
+    def _token_flags(self, token: int) -> int:
+        with self.lock:
+            return int(library().gs_token_flags(self.pointer, token))
+
+    def is_control(self, token: int) -> bool:
+        """Whether it is markup or padding, and not text to show."""
+        return bool(self._token_flags(token) & _TOKEN_CONTROL)
+
+    def is_end(self, token: int) -> bool:
+        return bool(self._token_flags(token) & _TOKEN_END)
+
+
+class Bitmap(NamedTuple):
+    width: int
+    height: int
+    rgb: bytes  # [height][width][3]
+
+
+def _bitmap_struct(bitmap: Bitmap) -> ctypes.Structure:
+    return HEADER.struct("gs_bitmap")(width=bitmap.width, height=bitmap.height, rgb=bitmap.rgb)
+
+
+class MarkedText:
+    """A text with one marker for each bitmap, and the flags that it is tokenized with."""
+
+    def __init__(self, text: bytes, flags: int, bitmaps: Sequence[Bitmap]) -> None:
+        self.bitmaps = bitmaps
+        images = (HEADER.struct("gs_bitmap") * len(bitmaps))(*map(_bitmap_struct, bitmaps))
+        self.struct = HEADER.options(
+            "gs_prompt", text=text, length=len(text), flags=flags, images=images, image_count=len(images)
+        )
+
+
+class ProjectorHandle(Handle):
+    """Threads may share it. It is closed with its model."""
+
+    def __init__(self, model: ModelHandle, path: str | os.PathLike[str]) -> None:
+        self._lock = model.lock
+        with self._lock:
+            pointer = library().gs_projector_open(model.pointer, os.fsencode(path))
+            super().__init__(model.path, pointer, library().gs_projector_close, [model])
+
+    def measure_image(self, width: int, height: int) -> dict[str, int]:
+        """The fields of gs_image_shape."""
+        width, height = whole("the width", width), whole("the height", height)
+        shape = HEADER.struct("gs_image_shape")()
+        with self._lock:
+            checked(library().gs_measure_image(self.pointer, width, height, shape))
+        return {name: getattr(shape, name) for name, *_ in shape._fields_}
+
+    def count_pixel_values(self, width: int, height: int) -> int:
+        shape = self.measure_image(width, height)
+        overview = shape["overview_width"] * shape["overview_height"]
+        tiles = shape["tile_columns"] * shape["tile_rows"]
+        return 3 * (overview + tiles * shape["tile_width"] * shape["tile_height"])
+
+    def prepare_image(self, bitmap: Bitmap, pixels: Floats) -> None:
+        """Writes the tower's input."""
+        target = float_pointer(pixels, self.count_pixel_values(bitmap.width, bitmap.height))
+        with self._lock:
+            checked(library().gs_prepare_image(self.pointer, _bitmap_struct(bitmap), target))
+
+    def count_tokens(self, text: MarkedText) -> int:
+        with self._lock:
+            return int(checked(library().gs_tokenize_prompt(self.pointer, text.struct, None, 0)))
+
+    def tokenize(self, text: MarkedText) -> list[int]:
+        """With IMAGE_TOKEN for each token of a picture."""
+        ids = (ctypes.c_int32 * self.count_tokens(text))()
+        with self._lock:
+            checked(library().gs_tokenize_prompt(self.pointer, text.struct, ids, len(ids)))
+        return list(ids)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlacementOptions:
+    gpu_layers: int  # -1 is the whole model, if there is a GPU
+    device: str
+    overrides: str
+
+    def __post_init__(self) -> None:
+        whole("the number of GPU layers", self.gpu_layers, -1)
+        for text in (self.device, self.overrides):
+            utf8(text)
+
+
+class PlacementHandle(Handle):
+    def __init__(self, model: ModelHandle, projector: ProjectorHandle | None, options: PlacementOptions) -> None:
+        struct = HEADER.options(
+            "gs_placement_options",
+            gpu_layers=options.gpu_layers,
+            device=utf8(options.device),
+            overrides=utf8(options.overrides),
+        )
+        needs = [model, projector] if projector else [model]
+        with model.lock:
+            pointer = library().gs_place(model.pointer, projector.pointer if projector else None, struct)
+            super().__init__(model.path, pointer, _in_this_process(library().gs_placement_free), needs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextOptions:
+    length: int  # 0 is the library's choice
+    sequences: int
+    threads: int
+    key_type: str
+    value_type: str
+
+    def __post_init__(self) -> None:
+        for text in (self.key_type, self.value_type):
+            utf8(text)
+
+
+class Input(NamedTuple):
+    token: int
+    sequence: int
+    wants_logits: bool
+
+
+class ContextHandle(Handle):
+    """It serves one call at a time, in the process that made it. The caller keeps the model open during a call."""
+
+    def __init__(self, model: ModelHandle, placement: PlacementHandle, options: ContextOptions) -> None:
+        self._model = model
+        with model.lock:
+            struct = HEADER.options(
+                "gs_context_options",
+                length=options.length,
+                sequences=options.sequences,
+                threads=options.threads,
+                placement=placement.pointer,
+                key_type=utf8(options.key_type),
+                value_type=utf8(options.value_type),
+            )
+            pointer = library().gs_context_create(model.pointer, struct)
+            super().__init__(model.path, pointer, _in_this_process(library().gs_context_free), [model, placement])
+            self.length = int(library().gs_context_length(self.pointer))
+            self.device = text_at(library().gs_context_device(self.pointer))
+
+    @property
+    def warning(self) -> str | None:
+        """Why the CPU took over from a GPU."""
+        address = library().gs_context_warning(self.pointer)
+        return None if address is None else text_at(address)
+
+    def truncate(self, sequence: int, length: int) -> None:
+        checked(library().gs_truncate(self.pointer, sequence, length))
+
+    def eval(self, inputs: Sequence[Input], logits: Floats) -> None:
+        """`logits` gets a row for each input that wants one."""
+        struct = HEADER.struct("gs_input")
+        structs = (struct * len(inputs))(*(struct(**each._asdict()) for each in inputs))
+        rows = sum(each.wants_logits for each in inputs)
+        target = float_pointer(logits, rows * self._model.vocab_size)
+        checked(library().gs_eval(self.pointer, structs, len(structs), target))
+
+    def eval_part(
+        self, projector: ProjectorHandle, sequence: int, text: MarkedText, part: range, wanted: int, logits: Floats
+    ) -> None:
+        """Appends these tokens of the text. `logits` gets the rows of the last `wanted`."""
+        target = float_pointer(logits, wanted * self._model.vocab_size)
+        checked(
+            library().gs_eval_prompt_part(
+                self.pointer, projector.pointer, sequence, text.struct, part.start, part.stop, wanted, target
+            )
+        )
+
+    def encode_image(self, projector: ProjectorHandle, bitmap: Bitmap, embeddings: Floats) -> None:
+        tokens = projector.measure_image(bitmap.width, bitmap.height)["tokens"]
+        target = float_pointer(embeddings, tokens * self._model.width)
+        checked(library().gs_encode_image(self.pointer, projector.pointer, _bitmap_struct(bitmap), target))

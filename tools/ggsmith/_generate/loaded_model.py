@@ -1,0 +1,167 @@
+"""An open model: all that turns texts, conversations and pictures into tokens, and that makes contexts."""
+
+import functools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+from .._binding.handles import (
+    ADD_SPECIAL,
+    PARSE_ESCAPES,
+    PARSE_SPECIAL,
+    ContextHandle,
+    ContextOptions,
+    MarkedText,
+    ModelHandle,
+    PlacementHandle,
+    PlacementOptions,
+    ProjectorHandle,
+)
+from .._binding.library import thread_count
+from .._errors import Error, utf8, whole
+from .context import Context
+from .prompts import MARKER, ImagePrompt, ImageSource, Tokens, bitmap_of, cut_at_markers
+from .vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from .chat import ChatTemplate
+    from .grammar import Grammars
+
+_TEMPLATE_KEY = "tokenizer.chat_template"
+
+
+class LoadedModel:
+    """It holds no sequence, and threads may share it. The arguments are those of `ggsmith.Model`."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        mmproj: str | os.PathLike[str] | None = None,
+        context: int | None = None,
+        threads: int | None = None,
+        cache_type_k: str = "f16",
+        cache_type_v: str = "f16",
+        gpu_layers: int | None = None,
+        device: str | None = None,
+        override_tensor: str | None = None,
+    ) -> None:
+        self._context_options = ContextOptions(
+            length=whole("the context length", context or 0),
+            sequences=1,
+            threads=thread_count(threads),
+            key_type=cache_type_k,
+            value_type=cache_type_v,
+        )
+        self._placement_options = PlacementOptions(
+            gpu_layers=-1 if gpu_layers is None else gpu_layers, device=device or "", overrides=override_tensor or ""
+        )
+        self.handle = ModelHandle(path)
+        self._projector = None if mmproj is None else ProjectorHandle(self.handle, mmproj)
+
+    def close(self) -> None:
+        self.handle.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def vocab_size(self) -> int:
+        self.handle.check_open()
+        return self.handle.vocab_size
+
+    @property
+    def projector(self) -> ProjectorHandle:
+        self.handle.check_open()
+        if not self._projector:
+            raise Error(
+                f"{self.handle.path} was opened without a projector, so it takes no images. Give its mmproj file."
+            )
+        return self._projector
+
+    def new_context(self, sequences: int, default_length: int = 0) -> Context:
+        """It is closed with the model. `default_length` holds if the model was opened without a length."""
+        length = self._context_options.length or default_length
+        options = replace(self._context_options, sequences=sequences, length=length)
+        placement = PlacementHandle(self.handle, self._projector, self._placement_options)
+        try:
+            handle = ContextHandle(self.handle, placement, options)
+        except Error:
+            placement.close()  # the traceback would keep its weights on the device
+            raise
+        return Context(handle, self._projector, sequences)
+
+    def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        flags = (ADD_SPECIAL if add_special else 0) | (PARSE_SPECIAL if parse_special else 0)
+        return self.handle.tokenize(utf8(text), flags)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        self.handle.check_open()
+        text = b"".join(map(self.handle.token_bytes, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self.handle.adds_space else text
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        ids = range(self.vocab_size)
+        return Vocabulary(
+            tokens=list(map(self.handle.token_bytes, ids)),
+            controls=frozenset(filter(self.handle.is_control, ids)),
+            ends=frozenset(filter(self.handle.is_end, ids)),
+            tokenize=functools.partial(self.handle.tokenize, flags=0),
+        )
+
+    @functools.cached_property
+    def grammars(self) -> "Grammars":
+        from .grammar import Grammars
+
+        return Grammars(self.vocabulary)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.handle.string(_TEMPLATE_KEY) is not None
+
+    @functools.cached_property
+    def _template(self) -> "ChatTemplate":
+        from .chat import ChatTemplate
+
+        roles = {"bos_token": self.handle.bos_token, "eos_token": self.handle.eos_token}
+        variables = {name: self.detokenize([id_]) for name, id_ in roles.items() if id_ is not None}
+        controls = [self.detokenize([id_]) for id_ in range(self.vocab_size) if self.handle.is_control(id_)]
+        source = self.handle.string(_TEMPLATE_KEY) or b""
+        return ChatTemplate(source.decode(), [text for text in controls if text], **variables)
+
+    def chat_prompt(
+        self, messages: Sequence[Mapping[str, Any]], continues: bool = False, options: Mapping[str, Any] | None = None
+    ) -> Tokens:
+        """With `continues`, the reply goes on from the last message. `options` are variables for the template."""
+        from .chat import images_in
+
+        path = self.handle.path
+        if not self.has_chat_template:
+            raise Error(f"{path} has no chat template. Use an instruction-tuned model, or give a plain prompt.")
+        images = images_in(messages)
+        try:
+            text = self._template.render(messages, len(images), continues, options or {})
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise Error(
+                f"{path}: the chat template failed: {error}. Change the messages, or give a plain prompt."
+            ) from None
+        flags = PARSE_SPECIAL | PARSE_ESCAPES
+        if not images:
+            return self.handle.tokenize(text, flags)
+        # As in the processors, a template that writes no BOS gets the one that the model asks for.
+        bos = self.handle.bos_token
+        if bos is not None and not text.startswith(self.detokenize([bos]).encode()):
+            flags |= ADD_SPECIAL
+        return self._image_prompt(text, flags, images)
+
+    def prompt(self, text: str, images: Sequence[ImageSource]) -> ImagePrompt:
+        texts, images = cut_at_markers(text, images)
+        return self._image_prompt(utf8(MARKER.join(texts)), ADD_SPECIAL, images)
+
+    def _image_prompt(self, text: bytes, flags: int, images: Sequence[ImageSource]) -> ImagePrompt:
+        return ImagePrompt(MarkedText(text, flags, list(map(bitmap_of, images))), self.projector)

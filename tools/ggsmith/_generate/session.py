@@ -1,0 +1,123 @@
+"""A model with one sequence: evaluating and generating."""
+
+import codecs
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .._binding.arrays import Floats, new_floats
+from .._errors import Error, whole
+from .context import Context, Piece
+from .loaded_model import LoadedModel
+from .prompts import ImagePrompt, ImageSource, Tokens, bitmap_of, keys_of
+from .sampling import Sampler, Sampling
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+def _checked_ids(ids: Iterable[int]) -> list[int]:
+    return [whole("a token id", int(id_)) for id_ in ids]
+
+
+class Session(LoadedModel):
+    """Threads that share it take turns."""
+
+    _context: Context | None = None
+
+    @property
+    def context(self) -> Context:
+        """It is made on first use, in each process: tokenizing needs no threads, no cache and no device."""
+        with self.handle.lock:
+            self.handle.check_open()
+            if not self._context or self._context.process != os.getpid():
+                self._context = self.new_context(sequences=1)
+            return self._context
+
+    def reset(self) -> None:
+        with self.handle.lock:
+            self.context.truncate(0, 0)
+
+    def _append(self, tokens: Sequence[int] | ImagePrompt, first: int, wanted: int, logits: Floats) -> None:
+        """Appends the tokens from `first` on, and gets the logits of the last `wanted`."""
+        with self.handle.lock:
+            if not isinstance(tokens, ImagePrompt):
+                self.context.append([Piece(0, _checked_ids(tokens[first:]), wanted)], logits)
+            elif tokens.fits(self.projector):
+                self.context.append_part(0, tokens, range(first, len(tokens)), wanted, logits)
+            else:
+                raise Error(f"the prompt was made by another model. Make it with {self.handle.path}.")
+
+    def eval(self, tokens: Sequence[int] | ImagePrompt, wanted: int | None = None) -> "NDArray[np.float32]":
+        """Appends the tokens, and returns the logits after each, or after each of the last `wanted`."""
+        import numpy as np
+
+        rows = len(tokens) if wanted is None else wanted
+        if len(tokens) > self.context.length:
+            rows = 0  # the library will refuse them, so no memory is taken
+        logits = np.empty((rows, self.vocab_size), np.float32)
+        self._append(tokens, 0, rows, logits)
+        return logits
+
+    def embed_image(self, image: ImageSource) -> "NDArray[np.float32]":
+        import numpy as np
+
+        bitmap = bitmap_of(image)
+        tokens = self.projector.measure_image(bitmap.width, bitmap.height)["tokens"]
+        embeddings = np.empty((tokens, self.handle.width), np.float32)
+        with self.handle.lock:
+            self.context.encode_image(bitmap, embeddings)
+        return embeddings
+
+    def stream(
+        self,
+        prompt: str | Sequence[int] | ImagePrompt,
+        max_tokens: int | None,
+        sampling: Sampling,
+        grammar: str | Mapping[str, Any] | None,
+        reuses_cache: bool = False,
+    ) -> Iterator[str]:
+        """The continuation, in pieces that are whole characters. Bad arguments are refused before the first."""
+        if isinstance(prompt, str):
+            prompt = self.tokenize(prompt)
+        elif not isinstance(prompt, ImagePrompt):
+            prompt = _checked_ids(prompt)
+        if not len(prompt):
+            raise Error("the prompt has no tokens. Give some text.")
+        limit = None if max_tokens is None else whole("the number of tokens to generate", max_tokens)
+        constraint = None if grammar is None else self.grammars.compile(grammar)
+        tokens = self.sample_tokens(prompt, Sampler(sampling, keys_of(prompt), constraint), limit, reuses_cache)
+        pieces = (self.handle.token_bytes(token) for token in tokens if not self.handle.is_control(token))
+        return codecs.iterdecode(pieces, "utf-8", "replace")
+
+    def sample_tokens(self, prompt: Tokens, sampler: Sampler, limit: int | None, reuses_cache: bool) -> Iterator[int]:
+        """Starts a new sequence. With `reuses_cache`, what the old one shares with the prompt is not run again."""
+        logits = new_floats(self.vocab_size)
+        log = logging.getLogger("ggsmith")
+        with self.handle.lock:
+            context = self.context
+            first = context.reusable(0, keys_of(prompt)) if reuses_cache else 0
+            context.truncate(0, first)
+            changes = context.changes
+        pending, count = prompt, 0
+        while limit is None or count < limit:
+            with self.handle.lock:
+                if self.context is not context or context.changes != changes:
+                    raise Error("the model was used for something else during this stream. Open one Model for each.")
+                if len(context.held[0]) == context.length:
+                    log.warning(
+                        f"stopped because the context of {context.length} tokens is full. Set a larger one with -c."
+                    )
+                    return
+                self._append(pending, first, 1, logits)
+                changes = context.changes
+            token = sampler.pick(logits)
+            if self.handle.is_end(token):
+                return
+            pending, first = [token], 0
+            count += 1
+            yield token
+        if sampler.constraint and not sampler.constraint.is_complete:
+            log.warning(f"stopped after {limit} tokens, before the grammar was complete. Allow more with -n.")
