@@ -24,7 +24,8 @@ Files = dict[str, list[Path]]  # for each type, the peer's file and then ours
 def made(path: Path, command: Callable[[Path], list[object]]) -> Path:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        run(*command(unfinished := path.with_suffix(".unfinished.gguf")))
+        unfinished = path.with_suffix(".unfinished.gguf")
+        run(*command(unfinished))
         unfinished.replace(path)
     return path
 

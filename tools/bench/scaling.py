@@ -48,7 +48,9 @@ def _save(folder: Path, width: int, layers: int) -> None:
     (folder / "config.json").write_text(json.dumps(config))
     entries, size = {}, 0
     for name, shape in _shapes(width, layers).items():
-        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [size, size := size + 2 * math.prod(shape)]}
+        end = size + 2 * math.prod(shape)
+        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [size, end]}
+        size = end
     noise = np.random.default_rng(0).normal(0, 0.02, NOISE_VALUES).astype(ml_dtypes.bfloat16).tobytes()
     with (folder / "model.safetensors").open("wb") as file:
         header = json.dumps(entries).encode()

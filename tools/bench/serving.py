@@ -57,9 +57,12 @@ def main() -> None:
     with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as server:
         try:
             assert server.stderr
-            if not (address := re.search(r"127\.0\.0\.1:(\d+)/v1", line := server.stderr.readline())):
+            line = server.stderr.readline()
+            address = re.search(r"127\.0\.0\.1:(\d+)/v1", line)
+            if not address:
                 sys.exit(line)
-            _rate(port := int(address[1]), args.clients, 2)  # maps the file
+            port = int(address[1])
+            _rate(port, args.clients, 2)  # maps the file
             print_table([_round(args, port) for _ in range(args.rounds)])
         finally:
             server.terminate()

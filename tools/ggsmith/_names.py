@@ -11,7 +11,8 @@ def part_name(stem: str, number: int, count: int) -> str:
 
 
 def unsplit_name(name: str) -> str:
-    return f"{found[1]}.gguf" if (found := _PART.fullmatch(name)) else name
+    found = _PART.fullmatch(name)
+    return f"{found[1]}.gguf" if found else name
 
 
 def part_names(name: str) -> list[str]:

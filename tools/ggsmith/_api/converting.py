@@ -13,7 +13,11 @@ COMPARED_CHUNKS = 16
 
 
 def _counting_weights(progress: Callable[[int, int], None] | None) -> Callable[[str, int, int], None]:
-    return lambda stage, done, total: progress(done, total) if progress and stage == "converting" else None
+    def report(stage: str, done: int, total: int) -> None:
+        if progress and stage == "converting":
+            progress(done, total)
+
+    return report
 
 
 def convert(
@@ -138,6 +142,13 @@ def compare(
         return comparison.compare(model, paths, given, chunks, context, revision, threads, _counting_weights(None))
 
 
+def _projector_to_check(file: Path, given: str | os.PathLike[str] | bool, has_tower: bool) -> Path | None:
+    if not isinstance(given, bool):
+        return Path(given)
+    beside = projector_beside(file.absolute())
+    return beside if given and has_tower and beside.exists() else None
+
+
 def verify(
     model: str | os.PathLike[str],
     file: str | os.PathLike[str],
@@ -159,10 +170,5 @@ def verify(
 
     with naming_files():
         source = source_model.Checkpoint(hub.open_source(model, revision), base, vision_tower)
-        beside = projector_beside(Path(file).absolute())
-        projector = (
-            (beside if mmproj and source.vision and beside.exists() else None)
-            if isinstance(mmproj, bool)
-            else Path(mmproj)
-        )
+        projector = _projector_to_check(Path(file), mmproj, has_tower=bool(source.vision))
         return report.compare(source, Path(file), projector, logits, threads)

@@ -49,11 +49,13 @@ def audit(path: Path, rules: Rules) -> dict[str, Any]:
             "Name a variant of the file's own."
         )
     found = [] if rules.instructions is None else instructions.findings(file, rules.instructions)
-    faults = [
-        f"{each.function} uses {', '.join(each.features)}, which {variant.name} lacks: "
-        f"`{each.instruction}` at {each.address:#x}{f', and {each.count - 1} more' * (each.count > 1)}"
-        for each in found
-    ]
+    faults = []
+    for each in found:
+        others = f", and {each.count - 1} more" if each.count > 1 else ""
+        faults.append(
+            f"{each.function} uses {', '.join(each.features)}, which {variant.name} lacks: "
+            f"`{each.instruction}` at {each.address:#x}{others}"
+        )
     return {
         "variant": variant.name,
         "functions": list(map(asdict, found)),

@@ -42,13 +42,16 @@ def _of_type(names: list[str], type_name: str) -> list[str]:
 
 
 def _ready_made(repo: HubModel, names: list[str], type_name: str) -> Path:
-    matches = _of_type(names, wanted := type_name or DEFAULT_TYPE)
-    if len(found := matches or ([] if type_name else names)) != 1:
+    wanted = type_name or DEFAULT_TYPE
+    matches = _of_type(names, wanted)
+    found = matches if matches or type_name else names  # with no type asked for, a lone file of any will do
+    if len(found) != 1:
         raise Error(
             f"{repo.location} has {len(matches)} GGUF files of the type {wanted}. "
             f"Put the end of one name after a colon, as in {repo.location}:q8_0. It has: {', '.join(names)}."
         )
-    return [repo.require(name) for name in part_names(found[0])][0]  # noqa: RUF015 - each is downloaded
+    parts = [repo.require(name) for name in part_names(found[0])]
+    return parts[0]
 
 
 def _ready_projectors(repo: HubModel) -> list[str]:
@@ -56,18 +59,21 @@ def _ready_projectors(repo: HubModel) -> list[str]:
 
 
 def _ready_projector(repo: HubModel, type_name: str) -> Path:
-    if not (names := _ready_projectors(repo)):
+    names = _ready_projectors(repo)
+    if not names:
         raise Error(f"{repo.location} has no mmproj file, so its model takes no images. Give one with --mmproj.")
-    return repo.require(
-        [*(name for each in (type_name, "f16", "q8_0") if each for name in _of_type(names, each)), *names][0]
-    )
+    for preferred in filter(None, (type_name, "f16", "q8_0")):
+        if matches := _of_type(names, preferred):
+            return repo.require(matches[0])
+    return repo.require(names[0])
 
 
 def _ready_models(repo: HubModel) -> list[str]:
     """Empty if the repository is a checkpoint."""
-    is_checkpoint = any(map(repo.has, (*MODEL_FILES, *ADAPTER_FILES)))
+    if any(map(repo.has, (*MODEL_FILES, *ADAPTER_FILES))):
+        return []
     names = (name for name in repo.file_names if name.endswith(".gguf") and "mmproj" not in name)
-    return [name for name in names if name == part_names(name)[0] and not is_checkpoint]
+    return [name for name in names if name == part_names(name)[0]]
 
 
 def has_projector(reference: str) -> bool:
@@ -77,6 +83,7 @@ def has_projector(reference: str) -> bool:
 
 def fetch(reference: str, is_projector: bool = False) -> Path:
     location, _, type_name = reference.partition(":")
-    if ready := _ready_models(repo := HubModel(location)):
+    repo = HubModel(location)
+    if ready := _ready_models(repo):
         return _ready_projector(repo, type_name) if is_projector else _ready_made(repo, ready, type_name)
     return _converted(repo, type_name or DEFAULT_TYPE, is_projector)

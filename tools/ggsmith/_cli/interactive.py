@@ -16,6 +16,14 @@ from .reports import printable
 _HELP = "Commands: /image FILE, /system TEXT, /clear, /exit. A \\ at the end joins lines, and Ctrl-C stops a reply."
 
 
+def _read_line(cue: str) -> str:
+    """input() writes its cue to stdout, which may be a file that is meant for the replies."""
+    if sys.stdout.isatty():
+        return input(cue)
+    print(cue, end="", file=sys.stderr, flush=True)
+    return input()
+
+
 def _turns() -> Iterator[str]:
     is_terminal = sys.stdin.isatty()
     sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
@@ -26,9 +34,8 @@ def _turns() -> Iterator[str]:
     earlier = ""
     with contextlib.suppress(EOFError):
         while True:
-            cue = ("  " if earlier else "> ") * is_terminal
-            print("" if sys.stdout.isatty() else cue, end="", file=sys.stderr, flush=True)
-            line = input(cue * sys.stdout.isatty())
+            cue = "  " if earlier else "> "
+            line = _read_line(cue if is_terminal else "")
             if line.endswith("\\"):
                 earlier += f"{line[:-1]}\n"
             else:

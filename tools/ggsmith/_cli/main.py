@@ -83,10 +83,11 @@ def _parser() -> argparse.ArgumentParser:
 def _with_prompt_attached(arguments: list[str]) -> list[str]:
     """argparse would take a prompt that starts with a dash for a flag."""
     words = iter(arguments)
-    return [
-        f"--prompt={text}" if word in ("-p", "--prompt") and (text := next(words, None)) is not None else word
-        for word in words
-    ]
+    attached = []
+    for word in words:
+        text = next(words, None) if word in ("-p", "--prompt") else None
+        attached.append(word if text is None else f"--prompt={text}")
+    return attached
 
 
 def _dispatch(arguments: list[str]) -> None:

@@ -61,7 +61,8 @@ def picture(files: Sequence[Row], title: str, suffix: str) -> bytes:
     with matplotlib.rc_context(
         {"svg.fonttype": "none", "svg.hashsalt": "0", "text.parse_math": False, "axes.formatter.min_exponent": 9}
     ):
-        axes = (figure := Figure((7, 4.5), layout="constrained")).subplots()
+        figure = Figure((7, 4.5), layout="constrained")
+        axes = figure.subplots()
         for folder, points in by_folder.items():
             axes.plot([point[0] for point in points], [point[1] for point in points], "o-", label=folder.name)
             for size, divergence, name in points:
@@ -72,5 +73,6 @@ def picture(files: Sequence[Row], title: str, suffix: str) -> bytes:
         axes.grid(alpha=0.3, which="both")
         if len(by_folder) > 1:
             axes.legend()
-        figure.savefig(drawn := io.BytesIO(), format=suffix[1:].lower(), dpi=130)
+        drawn = io.BytesIO()
+        figure.savefig(drawn, format=suffix[1:].lower(), dpi=130)
     return drawn.getvalue()

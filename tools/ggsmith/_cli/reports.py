@@ -61,6 +61,10 @@ def comparison_report(report: dict[str, Any]) -> str:
     return "\n\n".join([table(rows), source, *([text_plot(report["files"])] if len(rows) > 2 else [])])
 
 
+def _with_count(verdict: str, faults: int) -> str:
+    return f"{verdict}: {faults} faults" if faults > 1 else verdict
+
+
 def audit_report(file: str, report: dict[str, Any]) -> str:
     lists = {
         "run paths": "run_paths",
@@ -70,8 +74,8 @@ def audit_report(file: str, report: dict[str, Any]) -> str:
     }
     rows = [(label, " ".join(report[key]) or "none") for label, key in lists.items()]
     count = len(report["faults"])
-    verdict = f"{file} {'fails' if count else 'passes'} as {report['variant']}" + f": {count} faults" * (count > 1)
-    lines = [*(f"fault: {fault}" for fault in report["faults"]), verdict]
+    verdict = f"{file} {'fails' if count else 'passes'} as {report['variant']}"
+    lines = [*(f"fault: {fault}" for fault in report["faults"]), _with_count(verdict, count)]
     return "\n".join([table([("glibc needed", report["glibc"] or "none"), *rows]), "", *map(printable, lines)])
 
 
@@ -98,33 +102,37 @@ def verify_report(file: str, source: str, report: dict[str, Any]) -> str:
         (name, f"{n:,}") for name, n in counts.items() if n is not None
     ]
     rows += _logit_rows("", report["logits"]) + _tensor_rows("projector's tensors", report["projector_tensors"])
-    if (images := report["images"]) and images["embedding_error"] is not None:
+    images = report["images"]
+    if images and images["embedding_error"] is not None:
         rows.append(("largest pixel error", f"{images['largest_pixel_error']:.2g}"))
         rows += [
             ("image embedding error", f"{images['embedding_error']:.3%}"),
             *_logit_rows(" after an image", images["logits"]),
         ]
     faults, count = report["faults"][:MOST_FAULTS_SHOWN], len(report["faults"])
-    verdict = f"{file} {'differs from' if count else 'matches'} {source}" + f": {count} faults" * (count > 1)
-    lines = [*(f"note: {note}" for note in report["notes"]), *(f"fault: {fault}" for fault in faults), verdict]
+    verdict = f"{file} {'differs from' if count else 'matches'} {source}"
+    lines = [
+        *(f"note: {note}" for note in report["notes"]),
+        *(f"fault: {fault}" for fault in faults),
+        _with_count(verdict, count),
+    ]
     return "\n".join([table(rows), "", *map(printable, lines)]).lstrip()
 
 
 def system_report(system: dict[str, Any]) -> str:
     present = (v["name"] if v["supported"] else f"{v['name']} (not for this CPU)" for v in system["variants"])
-    return table(
-        [
-            ("version", system["version"]),
-            ("cpu", system["cpu"]),
-            ("features", " ".join(system["features"])),
-            ("threads", system["threads"]),
-            ("variants", ", ".join(present)),
-            ("chosen", system["variant"]),
-            *(
-                (d["name"], f"{d['description']}; {d['memory'] / 1e9:.1f} GB" + "; not a GPU" * (not d["gpu"]))
-                for d in system["devices"]
-            ),
-            *((each["name"], each["fault"]) for each in system["backends"] if each["fault"]),
-            *[("devices", "none: this build has no GPU back end")] * (not system["backends"]),
-        ]
-    )
+    rows = [
+        ("version", system["version"]),
+        ("cpu", system["cpu"]),
+        ("features", " ".join(system["features"])),
+        ("threads", system["threads"]),
+        ("variants", ", ".join(present)),
+        ("chosen", system["variant"]),
+    ]
+    for device in system["devices"]:
+        facts = f"{device['description']}; {device['memory'] / 1e9:.1f} GB"
+        rows.append((device["name"], facts if device["gpu"] else f"{facts}; not a GPU"))
+    rows += [(backend["name"], backend["fault"]) for backend in system["backends"] if backend["fault"]]
+    if not system["backends"]:
+        rows.append(("devices", "none: this build has no GPU back end"))
+    return table(rows)

@@ -34,13 +34,16 @@ def open_model(args: argparse.Namespace, **options: Any) -> Session:
 
 def any_projector(args: argparse.Namespace) -> Path | None:
     """The one that was given, or the model's own if it has one."""
-    if args.no_mmproj or args.mmproj:
-        return None if args.no_mmproj else args.mmproj
+    if args.no_mmproj:
+        return None
+    if args.mmproj:
+        return Path(args.mmproj)
     if args.hf is not None:
         from .hub import has_projector
 
         return _fetch(args.hf, is_projector=True) if has_projector(args.hf) else None
-    return beside if (beside := projector_beside(Path(args.model).absolute())).exists() else None
+    beside = projector_beside(Path(args.model).absolute())
+    return beside if beside.exists() else None
 
 
 def _projector(args: argparse.Namespace) -> Path | None:
@@ -51,7 +54,8 @@ def _projector(args: argparse.Namespace) -> Path | None:
         raise Error("--image needs the model's projector. Leave out --no-mmproj.")
     if args.hf is not None and not args.mmproj:
         return _fetch(args.hf, is_projector=True)
-    if not (found := any_projector(args)) and Path(args.model).is_file():
+    found = any_projector(args)
+    if not found and Path(args.model).is_file():
         raise Error(
             f"--image needs a projector, and there is no {projector_beside(Path(args.model))}. Give it with --mmproj."
         )
@@ -70,7 +74,8 @@ def _grammar(args: argparse.Namespace) -> str | dict[str, Any] | None:
     if args.json_schema is None:
         return None if args.grammar is None else _text_or_file(args.grammar)
     try:
-        if isinstance(schema := json.loads(_text_or_file(args.json_schema)), dict):
+        schema = json.loads(_text_or_file(args.json_schema))
+        if isinstance(schema, dict):
             return schema
         raise ValueError("it is no object")
     except (ValueError, RecursionError) as error:
@@ -113,7 +118,9 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
 def run(args: argparse.Namespace) -> None:
     args.seed = None if args.seed == -1 else args.seed
     sampling = Sampling(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sampling)})
-    parts, grammar, limit = _parts(args), _grammar(args), None if args.n_predict == -1 else args.n_predict
+    parts = _parts(args)
+    grammar = _grammar(args)
+    limit = None if args.n_predict == -1 else args.n_predict
     with open_model(args, mmproj=_projector(args), **model_options(args)) as model:
         if args.prompt is None:
             from .interactive import Chat
@@ -132,8 +139,9 @@ def tokenize(args: argparse.Namespace) -> None:
 
 def bench(arguments: list[str]) -> NoReturn:
     """Hands over to the native program, which knows every flag but -hf."""
-    while found := [i for i, word in enumerate(arguments[:-1]) if word in ("-hf", "--hf-repo")]:
-        arguments[found[0] : found[0] + 2] = ["-m", str(_fetch(arguments[found[0] + 1]))]
+    for i in range(len(arguments) - 1):
+        if arguments[i] in ("-hf", "--hf-repo"):
+            arguments[i : i + 2] = ["-m", str(_fetch(arguments[i + 1]))]
     program = str(engine_folder() / "bin/ggsmith-bench")
     os.execv(program, [program, *arguments])
 

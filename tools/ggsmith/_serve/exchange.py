@@ -68,7 +68,8 @@ class Exchange:
         try:
             await self._answer(await _body_of(Request(scope, receive)), scope, receive, send)
         except Error as error:
-            self._status = (refusal := ApiError.of(error)).status
+            refusal = ApiError.of(error)
+            self._status = refusal.status
             await error_response(refusal)(scope, receive, send)
         except ClientDisconnect:
             pass
@@ -87,7 +88,8 @@ class Exchange:
             )
         self._desk.taken += 1
         try:
-            start, reply = time.monotonic(), await run_in_threadpool(self._prepare, raw)
+            start = time.monotonic()
+            reply = await run_in_threadpool(self._prepare, raw)
             responding = asyncio.create_task(self._respond(reply, start, scope, receive, send))
             leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect is left to receive
             try:
@@ -124,8 +126,10 @@ class Exchange:
         event = await queue.get()
         self._desk.metrics.first_text_seconds.observe(time.monotonic() - start)
         while isinstance(event, Event):
-            unfinished -= bool(event.finish_reason)
-            self._status = self._status if unfinished else 200
+            if event.finish_reason:
+                unfinished -= 1
+            if not unfinished:
+                self._status = 200
             yield event
             if not unfinished:
                 return
@@ -139,7 +143,8 @@ class Exchange:
             async for event in events:
                 yield _server_sent(reply.chunk(event))
         except Error as error:  # too late for a status
-            self._status = (failure := ApiError.of(error)).status
+            failure = ApiError.of(error)
+            self._status = failure.status
             yield _server_sent(failure.body)
             return
         if reply.body.stream_options.include_usage:

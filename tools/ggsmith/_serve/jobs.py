@@ -83,21 +83,26 @@ class Job:
         """Returns whether the reply has come to its own end. Scores are the model's, before any sampling setting."""
         rules, vocabulary = self._rules, self._rules.vocabulary
         logprobs = None if rules.top_logprobs is None else log_softmax(logits)
-        self.keys.append(token := self._pick(logits))
+        token = self._pick(logits)
+        self.keys.append(token)
         if token in vocabulary.ends:
             return True
         data = b"" if token in vocabulary.controls else vocabulary.tokens[token]
         scored = None
         if logprobs is not None:
             scored = Scored(token, float(logprobs[token]), _likeliest(logprobs, rules.top_logprobs or 0))
-        self._transcript.add(
-            data.removeprefix(b" ") if rules.drops_first_space and self.generated == 1 else data, scored
-        )
+        if rules.drops_first_space and self.generated == 1:
+            data = data.removeprefix(b" ")
+        self._transcript.add(data, scored)
         return self._transcript.is_stopped
 
     def advance(self, logits: Logits, has_room: bool) -> None:
         has_stopped = self._rules.max_tokens > 0 and self._add_token(logits)
-        reason = "stop" if has_stopped else None if has_room and self.generated < self._rules.max_tokens else "length"
+        reason = None
+        if has_stopped:
+            reason = "stop"
+        elif not has_room or self.generated >= self._rules.max_tokens:
+            reason = "length"
         text, scores = self._transcript.release(is_last=bool(reason))
         if reason:
             self.is_over = True

@@ -26,7 +26,8 @@ def _texts_of(message: Message) -> list[str]:
 
 
 def _picture(given: ImageUrl, name: str, most_pixels: int) -> Any:
-    if not (start := _DATA_URL.match(given.url)):
+    start = _DATA_URL.match(given.url)
+    if not start:
         raise Error(f"{name} is not a data URL, and the server fetches nothing. Send data:image/png;base64,...")
     try:
         data = base64.b64decode("".join(given.url[start.end() :].split()), validate=True)
@@ -36,7 +37,8 @@ def _picture(given: ImageUrl, name: str, most_pixels: int) -> Any:
 
 
 def _template_messages(messages: list[Message]) -> list[dict[str, Any]]:
-    if (count := sum(isinstance(part, ImagePart) for message in messages for part in message.content)) > MOST_IMAGES:
+    count = sum(isinstance(part, ImagePart) for message in messages for part in message.content)
+    if count > MOST_IMAGES:
         raise Error(f"the request has {count} images; the limit is {MOST_IMAGES}. Send fewer.")
     converted, pixels_left = [], MAX_PIXELS
     for m, message in enumerate(messages):
@@ -67,7 +69,9 @@ def _grammar_of(body: Body) -> str | dict[str, Any] | None:
         )
     if body.grammar and form.type != "text":
         raise ApiError("grammar and response_format are both given. Leave out one.", param="grammar")
-    grammar = body.grammar or None if form.type == "text" else schemas[0] if schemas else {"type": "object"}
+    grammar: str | dict[str, Any] | None = body.grammar or None
+    if form.type != "text":
+        grammar = schemas[0] if schemas else {"type": "object"}
     if grammar is not None and body.ignore_eos:
         raise ApiError("with ignore_eos a grammar could never finish. Leave out one.", param="ignore_eos")
     return grammar
@@ -102,7 +106,8 @@ class Planner:
         self._check_ids(keys_of(prompt), param)
 
     def _check_ids(self, ids: list[int], param: str) -> None:
-        if (highest := max(ids, default=0)) >= (count := len(self._vocabulary.tokens)):
+        highest, count = max(ids, default=0), len(self._vocabulary.tokens)
+        if highest >= count:
             raise ApiError(f"{param} has the token {highest}. The model's go from 0 to {count - 1}.", param=param)
 
     def chat(self, body: ChatBody) -> list[Job]:
@@ -130,12 +135,16 @@ class Planner:
     def completion(self, body: CompletionBody) -> list[Job]:
         if body.echo and body.logprobs is not None:
             raise ApiError("a prompt's own logprobs are not supported. Leave out echo or logprobs.", param="echo")
-        if (count := len(body.prompt) * body.n) > MOST_CHOICES:
+        count = len(body.prompt) * body.n
+        if count > MOST_CHOICES:
             raise ApiError(f"the request asks for {count} replies; the limit is {MOST_CHOICES}. Split it.", param="n")
         prompts: list[Tokens] = []
         for given in body.prompt:
-            self._check_text(len(given) * isinstance(given, str), "prompt")
-            prompts.append(self._model.tokenize(given) if isinstance(given, str) else given)
+            if isinstance(given, str):
+                self._check_text(len(given), "prompt")
+                prompts.append(self._model.tokenize(given))
+            else:
+                prompts.append(given)
             self._check_prompt(prompts[-1], "prompt")
         return self._jobs(body, prompts, body.logprobs, "", False)
 
@@ -164,7 +173,6 @@ class Planner:
         for prompt in prompts:
             for i in range(body.n):
                 sampling = Sampling(**shared, seed=None if body.seed == -1 else (body.seed + i) % 2**64)
-                jobs.append(
-                    Job(len(jobs), prompt, Sampler(sampling, keys_of(prompt), constraint and constraint.fork()), rules)
-                )
+                sampler = Sampler(sampling, keys_of(prompt), constraint.fork() if constraint else None)
+                jobs.append(Job(len(jobs), prompt, sampler, rules))
         return jobs

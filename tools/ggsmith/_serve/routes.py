@@ -50,10 +50,12 @@ def application(model: LoadedModel, context_length: int, desk: Desk, settings: S
     card["context_length"] = context_length
 
     def prepare_chat(raw: bytes) -> Reply:
-        return ChatReply(body := ChatBody.parse(raw), planner.chat(body), model, settings.name)
+        body = ChatBody.parse(raw)
+        return ChatReply(body, planner.chat(body), model, settings.name)
 
     def prepare_completion(raw: bytes) -> Reply:
-        return CompletionReply(body := CompletionBody.parse(raw), planner.completion(body), model, settings.name)
+        body = CompletionBody.parse(raw)
+        return CompletionReply(body, planner.completion(body), model, settings.name)
 
     async def chat(request: Request) -> ASGIApp:
         return Exchange(desk, prepare_chat)

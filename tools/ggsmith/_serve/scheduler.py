@@ -38,7 +38,9 @@ class Scheduler:
         self._logits = np.empty((len(self._slots), vocab_size), np.float32)
         self._waiting: deque[Job] = deque()
         self._changed = threading.Condition()  # guards _waiting and _is_stopping
-        self._is_stopping, self._admitted, self._prompt_budget = False, 0, FEWEST_TOKENS
+        self._is_stopping = False
+        self._admitted = 0
+        self._prompt_budget = FEWEST_TOKENS
         metrics.running.set_function(lambda: sum(bool(slot.job) for slot in self._slots))
         metrics.waiting.set_function(lambda: len(self._waiting))
         self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
@@ -79,7 +81,8 @@ class Scheduler:
         with self._changed:
             while not self._is_stopping:
                 for slot in self._slots:
-                    slot.job = slot.job if slot.job and not slot.job.is_over else None
+                    if slot.job and slot.job.is_over:
+                        slot.job = None
                 self._waiting = deque(job for job in self._waiting if not job.is_over)
                 while self._waiting and not all(slot.job for slot in self._slots):
                     self._start(self._waiting.popleft())
@@ -94,7 +97,9 @@ class Scheduler:
         def preference(slot: _Slot) -> tuple[int, int]:
             kept = self._context.reusable(slot.number, job.keys)
             lost = len(self._context.held[slot.number]) - kept
-            return kept * (kept >= slot.prompt_length - 1 or kept - lost >= WORTHWHILE_TOKENS), -slot.last_used
+            continues = kept >= slot.prompt_length - 1
+            gain = kept if continues or kept - lost >= WORTHWHILE_TOKENS else 0
+            return gain, -slot.last_used
 
         slot = max((slot for slot in self._slots if not slot.job), key=preference)
         job.cached = self._context.reusable(slot.number, job.keys)
@@ -123,13 +128,14 @@ class Scheduler:
             (slot, job, self._next_run(slot, job, max(self._prompt_budget // max(prompts, 1), 1))) for slot, job in busy
         ]
         batch = [
-            (job, Piece(slot.number, job.keys[run.start : run.stop], run.stop == len(job.keys)))
+            (job, Piece(slot.number, job.keys[run.start : run.stop], _wanted_rows(job, run)))
             for slot, job, run in runs
             if job.keys[run.start] >= 0
         ]
         start = time.monotonic()
         self._run_text(batch)
-        if (count := sum(len(piece.ids) for _, piece in batch)) >= FEWEST_TOKENS:
+        count = sum(len(piece.ids) for _, piece in batch)
+        if count >= FEWEST_TOKENS:
             affordable = int(count * STEP_SECONDS / max(time.monotonic() - start, 1e-6))
             self._prompt_budget = min(max(affordable, FEWEST_TOKENS), MOST_TOKENS)
         if pictured := [(slot, job, run) for slot, job, run in runs if job.keys[run.start] < 0 and not job.is_over]:
@@ -141,21 +147,23 @@ class Scheduler:
             self._context.append([piece for _, piece in batch], self._logits)
         except Error as error:  # a failed call changes no sequence, so each can try alone
             if len(batch) == 1:
-                batch[0][0].fail(ApiError(str(error), 500))
-            for pair in batch if len(batch) > 1 else ():
-                self._run_text([pair])
+                job, _ = batch[0]
+                job.fail(ApiError(str(error), 500))
+            else:
+                for pair in batch:
+                    self._run_text([pair])
             return
         for row, job in enumerate(job for job, piece in batch if piece.wanted):
             self._advance(job, row)
 
     def _run_picture(self, slot: _Slot, job: Job, run: range) -> None:
         assert isinstance(job.prompt, ImagePrompt)
-        is_last = run.stop == len(job.keys)
+        wanted = _wanted_rows(job, run)
         try:
-            self._context.append_part(slot.number, job.prompt, run, is_last, self._logits)
+            self._context.append_part(slot.number, job.prompt, run, wanted, self._logits)
         except Error as error:
             job.fail(ApiError(str(error), 500))
-        if is_last and not job.is_over:
+        if wanted and not job.is_over:
             self._advance(job, 0)
 
     def _advance(self, job: Job, row: int) -> None:
@@ -165,6 +173,11 @@ class Scheduler:
         except Error as error:  # its grammar has met a limit, or its biases allow no token
             job.fail(error)
         self._metrics.generated_tokens.inc(job.generated - before)
+
+
+def _wanted_rows(job: Job, run: range) -> int:
+    """Only a job's last token needs logits."""
+    return 1 if run.stop == len(job.keys) else 0
 
 
 def _shutting_down() -> ApiError:

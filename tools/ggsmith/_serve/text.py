@@ -30,8 +30,10 @@ class Transcript:
             start = self._released + len(self._held)
             self._scores.append((start, start + len(data), scored))
         self._held += data
-        if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
-            self._held, self.is_stopped = self._held[: min(found)], True
+        places = [self._held.index(stop) for stop in self._stops if stop in self._held]
+        if places:
+            self._held = self._held[: min(places)]
+            self.is_stopped = True
 
     def release(self, is_last: bool) -> tuple[str, list[Scored]]:
         held = self._held

@@ -34,7 +34,9 @@ class Compiler:
 
 def _zig() -> tuple[str, ...]:
     package = importlib.util.find_spec("ziglang")
-    if program := (package and package.origin and str(Path(package.origin).with_name("zig"))) or shutil.which("zig"):
+    if package and package.origin:
+        return str(Path(package.origin).with_name("zig")), "cc"
+    if program := shutil.which("zig"):
         return program, "cc"
     stop("zig builds releases and other targets, and it was not found. Run `pip install ziglang`, or give CC=.")
 
@@ -59,6 +61,14 @@ def _macros(command: list[str], language: str, variable: str) -> dict[str, str]:
     return {name: value for name, _, value in definitions}
 
 
+def _family(program: tuple[str, ...], macros: dict[str, str]) -> str:
+    if _is_zig(program):
+        return "zig"
+    if "__clang__" not in macros:
+        return "gcc"
+    return "icx" if "__INTEL_LLVM_COMPILER" in macros else "clang"
+
+
 def _identify(program: tuple[str, ...], wanted: System | None, language: str, variable: str) -> Compiler:
     flags: tuple[str, ...] = ()
     if _is_zig(program):  # without a target, zig would use every feature of this machine
@@ -75,8 +85,7 @@ def _identify(program: tuple[str, ...], wanted: System | None, language: str, va
         needed = wanted.name if wanted else f"any of {', '.join(each.name for each in systems.SYSTEMS)}"
         stop(f"{shlex.join(program)} does not build for {needed}. Unset {variable} to use zig, or name one that does.")
 
-    family = "gcc" if "__clang__" not in macros else "icx" if "__INTEL_LLVM_COMPILER" in macros else "clang"
-    family = "zig" if _is_zig(program) else family
+    family = _family(program, macros)
     major = int(macros["__GNUC__" if family == "gcc" else "__clang_major__"])
     description = f"{family}: {macros['__VERSION__'].strip(chr(34))}"
     if major < OLDEST[family]:

@@ -24,7 +24,8 @@ def _rendered(template: str, conversation: str, tokens: Mapping[str, str]) -> st
 
 def _tokens_in(metadata: Mapping[str, Any]) -> dict[str, str]:
     """Those that llama.cpp gives a template."""
-    texts = dict(enumerate(listed)) if isinstance(listed := metadata.get("tokenizer.ggml.tokens"), list) else {}
+    listed = metadata.get("tokenizer.ggml.tokens")
+    texts = dict(enumerate(listed)) if isinstance(listed, list) else {}
     ids = {f"{role}_token": metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("bos", "eos")}
     return {name: texts[id_] for name, id_ in ids.items() if isinstance(id_, int) and id_ in texts}
 
@@ -36,7 +37,8 @@ def check_templates(metadata: Mapping[str, Any], vocabulary: Vocabulary, finding
         findings.notes.append("the file has a chat template, and the source has none to compare it with")
     for name, source in vocabulary.templates.items():
         key = _KEY if name == "default" else f"{_KEY}.{re.sub('[^A-Za-z0-9]', '_', name)}"
-        if not isinstance(template := metadata.get(key), str):
+        template = metadata.get(key)
+        if not isinstance(template, str):
             findings.add(f"the key {key} is absent, and the source has that chat template", name == "default")
             continue
         for conversation in CONVERSATIONS:

@@ -45,12 +45,12 @@ def _opened(file: GgufFile, length: int | None, threads: int) -> Iterator[Sessio
 
 
 def _checkpoints_scorer(source: FilePath, tokens: list[str], revision: str | None) -> Scorer:
-    check_ready(checkpoint := Checkpoint(open_source(source, revision)))
+    checkpoint = Checkpoint(open_source(source, revision))
+    check_ready(checkpoint)
     known = checkpoint.vocabulary.metadata["tokenizer.ggml.tokens"]
     assert isinstance(known, list)
-    if (
-        len(known) < len(tokens) or sum(a != b for a, b in zip(known, tokens, strict=False)) > len(tokens) // 10
-    ):  # padding differs
+    differences = sum(a != b for a, b in zip(known, tokens, strict=False))  # some are allowed, since padding differs
+    if len(known) < len(tokens) or differences > len(tokens) // 10:
         raise Error(f"{source} has other tokens than the files. Give the checkpoint that they were made from.")
     from .reference import Reference
 

@@ -74,9 +74,13 @@ def _pixel_error(model: Session, checkpoint: Checkpoint, findings: Findings) -> 
     errors = []
     for picture in (_picture(*size) for size in SIZES):
         got, want = engine_pixels(model, picture), _source_pixels(_processed(checkpoint, picture), checkpoint)
-        if got.size != want.size or (error := float(np.abs(got - want).max())) > PIXEL_TOLERANCE:
-            how = f"are {got.size}, and should be {want.size}" if got.size != want.size else f"are off by {error:.3g}"
-            findings.add(f"the pixel values of a {picture.width} x {picture.height} picture {how}")
+        subject = f"the pixel values of a {picture.width} x {picture.height} picture"
+        if got.size != want.size:
+            findings.add(f"{subject} are {got.size}, and should be {want.size}")
+            return None
+        error = float(np.abs(got - want).max())
+        if error > PIXEL_TOLERANCE:
+            findings.add(f"{subject} are off by {error:.3g}")
             return None
         errors.append(error)
     return max(errors)
@@ -104,7 +108,8 @@ def check_images(
     picture, figures = _picture(*SIZES[0]), dict.fromkeys(("largest_pixel_error", "embedding_error", "logits"))
     inputs = _processed(checkpoint, picture)
     with Session(paths[0], mmproj=paths[1], threads=threads, device="CPU") as model:
-        if (pixel_error := _pixel_error(model, checkpoint, findings)) is None:
+        pixel_error = _pixel_error(model, checkpoint, findings)
+        if pixel_error is None:
             return figures
         embeddings, want_embeddings = model.embed_image(picture), reference.embeddings(inputs)
         error = _embedding_error(embeddings, want_embeddings)
@@ -120,11 +125,12 @@ def check_images(
             exact_copy(files[1], wanted_projector_tensors(files[1], checkpoint), threads) as projector,
             Session(text, mmproj=projector, threads=threads, device="CPU") as exact,
         ):
-            if (
-                error > EMBEDDING_TOLERANCE
-                and (off := _embedding_error(exact.embed_image(picture), want_embeddings)) > EMBEDDING_TOLERANCE
-            ):
+            off = _embedding_error(exact.embed_image(picture), want_embeddings) if error > EMBEDDING_TOLERANCE else 0
+            if off > EMBEDDING_TOLERANCE:
                 findings.add(f"the image embeddings are off by {off:.1%}, which quantizing does not explain")
-            elif (off := relative_errors(_logits_after(exact, picture)[1], want).mean()) > TOLERANCE:
-                findings.add(f"the logits after an image are off by {off:.1%}, which quantizing does not explain")
+            else:
+                _, exact_logits = _logits_after(exact, picture)
+                off = relative_errors(exact_logits, want).mean()
+                if off > TOLERANCE:
+                    findings.add(f"the logits after an image are off by {off:.1%}, which quantizing does not explain")
     return figures | {"logits": figures_of(logits, want)}

@@ -69,7 +69,9 @@ def check_logits(
         with copy as path, Session(path, context=context_for(file), threads=threads, device="CPU") as exact:
             return float(relative_errors(exact.eval(ids), reference.logits(ids, layers) if layers else want).mean())
 
-    if not findings.faults and relative_errors(got, want).mean() > TOLERANCE and (off := error_if_exact()) > TOLERANCE:
+    is_suspect = not findings.faults and relative_errors(got, want).mean() > TOLERANCE
+    off = error_if_exact() if is_suspect else 0
+    if off > TOLERANCE:
         depths = range(1, checkpoint.decoder.sizes.layers)
         layer = bisect.bisect(depths, False, key=lambda layers: error_if_exact(layers) > TOLERANCE)
         findings.add(

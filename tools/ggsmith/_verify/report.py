@@ -22,7 +22,8 @@ from .tokens import check_end_tokens, check_ids, check_token_keys
 
 def check_ready(checkpoint: Checkpoint, logits: bool = True) -> None:
     """Refuses before any long work."""
-    for name in ("transformers", "tokenizers", "torch")[: 2 + logits]:
+    needed = ["transformers", "tokenizers", "torch"] if logits else ["transformers", "tokenizers"]
+    for name in needed:
         if not importlib.util.find_spec(name):
             raise Error(f"verifying needs {name}, which is not installed. Run `pip install 'ggsmith[verify]'`.")
     if logits:
@@ -96,9 +97,11 @@ def compare(
 ) -> dict[str, Any]:
     file, projector, findings = GgufFile.joined(path), GgufFile(mmproj) if mmproj else None, Findings()
     figures = dict.fromkeys(("tensors", "texts", "templates", "logits", "projector_tensors", "images"))
-    if (found := file.metadata.get("general.architecture")) == "clip":
+    found = file.metadata.get("general.architecture")
+    if found == "clip":
         raise Error(f"{path} is a projector. Give the text model here, and this file with --mmproj.")
-    if found != (wanted := checkpoint.decoder.family.architecture):
+    wanted = checkpoint.decoder.family.architecture
+    if found != wanted:
         findings.add(f"the key general.architecture is {found}, and should be {wanted}")
     else:
         check_ready(checkpoint, logits)

@@ -133,13 +133,15 @@ def check_tensors(
     largest, faults = dict[str, float](), list[str]()
     with ThreadPoolExecutor(threads) as pool:
         for name, source in wanted.items():
-            if not (stored := file.tensors.get(name)) or stored.shape != source.shape:
+            stored = file.tensors.get(name)
+            if not stored or stored.shape != source.shape:
                 found = f"has the shape {list(stored.shape)}" if stored else "is missing"
                 faults.append(f"the tensor {name} {found}; the source gives it as {list(source.shape)}")
                 continue
             errors, type_name = _errors(stored, source, pool), stored.type.name
             is_calibrated = file.metadata.get(CALIBRATED_KEY) and stored.type not in FLOATS
-            if is_moved := is_calibrated and name.startswith("blk."):
+            is_moved = is_calibrated and name.startswith("blk.")
+            if is_moved:
                 errors = errors.with_share(CALIBRATION_SHARE)
             elif is_calibrated and name == output_matrix(wanted):
                 errors = errors.with_gain(FEEDBACK_GAIN)
@@ -153,7 +155,8 @@ def check_tensors(
                 faults.append(
                     f"the tensor {name} is off by {found_error:.2%}, where {type_name} explains {allowed:.2%}{cause}"
                 )
-            elif not is_moved and len(rows := errors.unsound_rows):
+            elif not is_moved and len(errors.unsound_rows):
+                rows = errors.unsound_rows
                 faults.append(f"the tensor {name} is wrong in {len(rows)} of its rows, from row {rows[0]}")
     findings.faults += faults + [
         f"the tensor {name} is not in the source" for name in file.tensors if name not in wanted

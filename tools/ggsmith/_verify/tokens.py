@@ -31,7 +31,8 @@ _ENDS_BY_NAME = {
 
 
 def _list(metadata: Mapping[str, Any], name: str) -> list[Any]:
-    return value if isinstance(value := metadata.get(_KEY(name)), list) else []
+    value = metadata.get(_KEY(name))
+    return value if isinstance(value, list) else []
 
 
 def _first_difference(got: Iterable[Any], want: Iterable[Any]) -> tuple[int, Any, Any] | None:
@@ -61,8 +62,11 @@ def check_token_keys(got: Mapping[str, Any], vocabulary: Vocabulary, findings: F
     elif (wanted := vocabulary.tokenizer.splitter) and _splits_otherwise(splitter, wanted):
         findings.add(f"the key {_KEY('pre')} is {splitter}, and the source splits text as {wanted} does")
     _check_list(got, want, findings)
-    for name in ("merges", "scores") if _KEY("merges") in got else ():  # with merges, the engine ignores the scores
-        if _KEY(name) in want and (found := _first_difference(_list(got, name), _list(want, name))):
+    if _KEY("merges") not in got:
+        return
+    for name in ("merges", "scores"):  # with merges, the engine ignores the scores
+        found = _first_difference(_list(got, name), _list(want, name))
+        if _KEY(name) in want and found:
             findings.add(f"the key {_KEY(name)} has {found[1]!r} at {found[0]}, and should have {found[2]!r}")
 
 

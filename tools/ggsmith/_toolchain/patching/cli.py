@@ -22,7 +22,8 @@ def _stage(args: argparse.Namespace) -> None:
 def _bump(args: argparse.Namespace) -> None:
     loaded = manifest.load(args.manifest)
     review = bump.review(loaded, loaded.source(args.name), args.rev)
-    if written := args.write and not review.breaks:
+    written = args.write and not review.breaks
+    if written:
         manifest.move_pin(loaded, loaded.source(args.name), review.new_rev)
     if args.json:
         print(json.dumps(review.as_json() | {"written": written}, default=str))

@@ -90,7 +90,8 @@ def move_pin(manifest: Manifest, source: Source, rev: str) -> None:
         if _parse(manifest.path, edited)["sources"][source.name]["rev"] == rev:
             real = manifest.path.resolve()
             with tempfile.TemporaryDirectory(dir=real.parent, prefix=".partial-") as folder:
-                (copy := Path(shutil.copy(real, folder))).write_bytes(edited)
+                copy = Path(shutil.copy(real, folder))
+                copy.write_bytes(edited)
                 copy.replace(real)
             return
     raise Error(f"{manifest.path}: the pin of {source.name} is not written plainly. Set it to {rev} by hand.")

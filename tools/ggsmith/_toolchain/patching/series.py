@@ -125,7 +125,9 @@ def apply(
     upstream, outcomes = _found_upstream(patches, tree), []
     for patch in patches:
         status = patch.direction(tree) or (UPSTREAM if patch.path in upstream else None)
-        if status == APPLIES and not (applied := patch.apply(tree))[0]:
-            raise Error(f"{patch.path} could not be applied in {tree}: {applied[1].strip()}. Check the disk.")
+        if status == APPLIES:
+            succeeded, messages = patch.apply(tree)
+            if not succeeded:
+                raise Error(f"{patch.path} could not be applied in {tree}: {messages.strip()}. Check the disk.")
         outcomes.append(Outcome(patch.path, status) if status else patch.explain(tree, moves))
     return outcomes

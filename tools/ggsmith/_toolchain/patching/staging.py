@@ -42,7 +42,8 @@ def _prepare(source: Source, scratch: Path, output: Path) -> Staged:
     tree, warnings = scratch / "new" / source.name, []
     if source.rev:
         mirror = Mirror(source.location, scratch)
-        mirror.check_out(commit := mirror.resolve(source.rev), tree)
+        commit = mirror.resolve(source.rev)
+        mirror.check_out(commit, tree)
         warnings += [f"{source.name}: the submodule {path} is left empty." for path in mirror.submodules(commit)]
     else:
         _copy_folder(Path(source.location), tree, output)

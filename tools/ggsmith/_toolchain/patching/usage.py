@@ -80,7 +80,8 @@ def _with_own_headers(paths: Iterable[Path]) -> tuple[dict[Path, c_source.File],
     """The user's files, with the headers that lie beside them; and each other include, with who has it."""
     files: dict[Path, c_source.File] = {}
     includers: dict[str, list[str]] = {}
-    for path in (pending := list(paths)):
+    pending = list(paths)
+    for path in pending:  # which grows meanwhile
         files[path] = c_source.read(path)
         for include in files[path].includes:
             if "/" in include or not (own := path.with_name(include or path.name)).is_file():
@@ -112,7 +113,9 @@ def losses(
         callers = [str(path) for path, file in files.items() if name in file.used]
         if callers and name not in provided and not was.keys() <= after.get(name, {}).keys():
             now = after.get(name) or everywhere().get(name, {})
-            change = "removed" if not now else "moved" if was.keys() <= now.keys() else "changed"
+            change = "removed"
+            if now:
+                change = "moved" if was.keys() <= now.keys() else "changed"
             moved_to = next(iter(now.values())) if now and name not in after else None
             functions.append(LostFunction(name, change, list(was), list(now), moved_to, callers))
     return headers, functions
