@@ -13,7 +13,9 @@ from ..quantize.encoding import write_file
 from ..quantize.importance import MODEL_KEY, fingerprint, imatrix_layout
 from ..quantize.mixes import is_matrix
 from ..texts import chunk_length, chunks_of
-from .network import Network, Part, Values, part_of
+from .network import Network
+from .ops import Values
+from .plan import Part
 from .stages import FEWEST_TOKENS, torch_threads
 
 TOKENS_AT_ONCE = 8192
@@ -55,16 +57,16 @@ def write_imatrix(
             : whole("the number of chunks", most_chunks or 0) or None
         ]
     check_output(output, force, [*network.file.paths, text])
-    sums, step, (*norms, last) = _Sums(network), max(TOKENS_AT_ONCE // length, 1), network.end
+    sums, step = _Sums(network), max(TOKENS_AT_ONCE // length, 1)
     starts = range(0, len(chunks), step)
     with torch_threads(threads), torch.no_grad():
         for batch, at in enumerate(starts):
-            state = network.begin(chunks[at : at + step])
+            memory = network.begin(chunks[at : at + step])
             for done, steps in enumerate(network.layers, batch * len(network.layers) + 1):
-                state = network.run(steps, state, sums.multiply)
+                memory = network.run(steps, memory, sums.multiply)
                 progress("measuring", done, len(starts) * len(network.layers))
-            if part_of(last).name == "output.weight":  # a tied one also embeds, where all its columns count alike
-                sums.add(part_of(last), network.run(norms, state, network.exactly)[last["source"]].flatten(0, 1))
+            if network.output.name == "output.weight":  # a tied one also embeds, where all its columns count alike
+                sums.add(network.output, network.output_inputs(memory))
     metadata: Metadata = {"imatrix.datasets": [text.name.encode(errors="replace").decode()]}
     metadata |= {
         "imatrix.chunk_count": len(chunks),

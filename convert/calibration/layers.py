@@ -15,7 +15,9 @@ from ..gguf.writer import bytes_of
 from ..options import Progress
 from ..quantize.encoding import quantized
 from .feedback import DOUBT, FLOOR, Curvature, raised
-from .network import Network, Part, State, Step, Values, part_of
+from .network import Network
+from .ops import Memory, Values, read
+from .plan import Part, Step, View
 
 SLAB_VALUES = 1 << 24
 TIED_DOUBT = 0.3  # the same matrix embeds the tokens, where no error makes up for another
@@ -67,16 +69,20 @@ class _Calibration:
     def embedding(self, part: Part) -> Values:
         """One that is the output matrix too waits for the end."""
         weights = self._network.weights(part)
-        if part.name in self._types and part != part_of(self._network.end[-1]):
+        if part.name in self._types and part != self._network.output:
             type_ = self._types[part.name]
             blocks = quantized(weights.cpu().numpy(), type_, None, part.name)
             self._save(part, blocks.tobytes())
             return torch.tensor(gguf.dequantize(blocks, type_), device=weights.device).view(weights.shape)
         return weights
 
-    def run_step(self, step: Step, exact: State, rounded: State) -> None:
+    def run_step(self, step: Step, exact: Memory, rounded: Memory) -> None:
         network = self._network
+        is_routed = step.op == "experts"  # an expert has other tokens in each model
         known: tuple[_Inputs, Values | None] | None = None  # the latest inputs, and how they drift
+
+        def lost(view: View) -> Values:
+            return (read(exact, view) - read(rounded, view)).flatten(0, 1)
 
         def multiply(part: Part, inputs: Values) -> Values:
             nonlocal known
@@ -84,28 +90,27 @@ class _Calibration:
             if part.name not in self._types:
                 return inputs @ weights.T
             if not known or known[0].values is not inputs:
-                own, drifts = _Inputs(inputs, part), step["kind"] != "experts" and not step["accumulates"]
-                known = own, own.predictor_of(lost("source")) if drifts else None
+                own = _Inputs(inputs, part)
+                drifts = not is_routed and not step.accumulates
+                known = own, own.predictor_of(lost(step.inputs[0])) if drifts else None
             own, drift = known
-            # The weights move toward the exact outputs. An expert has other tokens in each model.
+            # The weights move toward the exact outputs.
             if drift is not None:
                 weights += weights @ drift
-            elif step["kind"] != "experts":
-                weights += own.predictor_of(lost("target").addmm_(lost("source"), weights.T))
+            elif not is_routed:
+                missing = lost(step.out) / step.scale
+                weights += own.predictor_of(missing.addmm_(lost(step.inputs[0]), weights.T))
             return inputs @ self._quantize(part, weights, own).T
-
-        def lost(buffer: str) -> Values:
-            return (exact[step[buffer]] - rounded[step[buffer]]).flatten(0, 1)
 
         network.run_step(step, rounded, multiply)
         network.run_step(step, exact, network.exactly)
 
-    def finish(self, rounded: State) -> None:
-        *norms, output = self._network.end
-        if (part := part_of(output)).name in self._types:
-            inputs = self._network.run(norms, rounded, self._network.exactly)[output["source"]].flatten(0, 1)
-            doubt = TIED_DOUBT if part == part_of(self._network.start[0]) else DOUBT
-            self._quantize(part, self._network.weights(part), _Inputs(inputs, part), doubt)
+    def finish(self, rounded: Memory) -> None:
+        part = self._network.output
+        if part.name in self._types:
+            doubt = TIED_DOUBT if part == self._network.embedding else DOUBT
+            inputs = _Inputs(self._network.output_inputs(rounded), part)
+            self._quantize(part, self._network.weights(part), inputs, doubt)
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
@@ -122,7 +127,7 @@ def quantize_layers(
         kept = list(exact)
         for step in steps:
             calibration.run_step(step, exact, rounded)
-        exact, rounded = ({buffer: state[buffer] for buffer in kept} for state in (exact, rounded))
+        exact, rounded = ({key: memory[key] for key in kept} for memory in (exact, rounded))
         done += 1
         with saved.with_suffix(".partial").open("wb") as file:
             torch.save((done, exact[network.residual], rounded[network.residual]), file)

@@ -17,7 +17,9 @@ from ..quantize.encoding import quantized
 from ..quantize.importance import relative
 from ..quantize.mixes import FLOATS
 from .feedback import Curvature
-from .network import IDS, Multiply, Network, Part, State, Values, part_of
+from .network import Network
+from .ops import IDS, Memory, Multiply, Values
+from .plan import Part
 
 SAMPLED_ROWS = 96
 
@@ -70,9 +72,11 @@ class _Survey:
         self._seen.clear()
 
 
-def _gradient_before(run: Callable[[State, Multiply], Values], state: State, residual: int, survey: _Survey) -> Values:
-    given = state[residual].detach().requires_grad_()
-    run(state | {residual: given}, survey.watching).backward()
+def _gradient_before(
+    run: Callable[[Memory, Multiply], Values], memory: Memory, residual: int, survey: _Survey
+) -> Values:
+    given = memory[residual].detach().requires_grad_()
+    run(memory | {residual: given}, survey.watching).backward()
     return given.grad
 
 
@@ -81,30 +85,33 @@ def measure_costs(
 ) -> Costs:
     """In units that are the same for all matrices. Only one layer's weights and gradients are held at a time."""
     survey, residual, total = _Survey(network, choices, has_feedback), network.residual, 3 * len(network.layers)
-    states = [network.begin(chunks)]
+    memories = [network.begin(chunks)]
     with torch.no_grad():
         for steps in network.layers:
-            progress("measuring", len(states) - 1, total)
-            states.append(network.run(steps, states[-1], network.exactly))
+            progress("measuring", len(memories) - 1, total)
+            memories.append(network.run(steps, memories[-1], network.exactly))
 
-    def surprise(state: State, multiply: Multiply) -> Values:
-        logits = network.run(network.end, state, multiply)[network.end[-1]["target"]][0]
+    def surprise(memory: Memory, multiply: Multiply) -> Values:
+        logits = network.logits(memory, multiply)[0]
         return torch.nn.functional.cross_entropy(logits, survey.draw(logits), reduction="sum")
 
-    last = states.pop()
-    each_chunk = ({buffer: last[buffer][i : i + 1] for buffer in (IDS, residual)} for i in range(len(chunks)))
-    gradient = torch.cat([_gradient_before(surprise, state, residual, survey) for state in each_chunk])
+    last = memories.pop()
+    each_chunk: list[Memory] = [
+        {IDS: last[IDS][i : i + 1], residual: last[residual][i : i + 1]} for i in range(len(chunks))
+    ]
+    gradient = torch.cat([_gradient_before(surprise, memory, residual, survey) for memory in each_chunk])
     for steps in reversed(network.layers):
         survey.settle()
 
-        def onward(state: State, multiply: Multiply) -> Values:
-            return (network.run(steps, state, multiply)[residual] * gradient).sum()  # noqa: B023 - called at once
+        def onward(memory: Memory, multiply: Multiply) -> Values:
+            return (network.run(steps, memory, multiply)[residual] * gradient).sum()  # noqa: B023 - called at once
 
-        gradient = _gradient_before(onward, states.pop(), residual, survey)
-        progress("measuring", total - 2 * len(states), total)
+        gradient = _gradient_before(onward, memories.pop(), residual, survey)
+        progress("measuring", total - 2 * len(memories), total)
     survey.settle()
-    if (table := part_of(network.start[0])).name in choices:
-        squares = (gradient * network.start[0]["scale"]).square().flatten(0, 1)
+    table, gather = network.embedding, network.start[0]
+    if table.name in choices:
+        squares = (gradient * gather.scale * gather.args["table_scale"]).square().flatten(0, 1)
         by_row = squares.new_zeros(table.rows).index_add_(0, last[IDS].flatten(), squares.sum(1))
         survey.add(table, by_row, squares.sum(0) / squares.sum())
     return survey.costs

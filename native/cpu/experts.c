@@ -11,34 +11,32 @@ static bool is_routed(const float *routes, int count, int expert) {
 }
 
 /* Always picks distinct experts, even among scores that are NaN. */
-static void route_token(const gs_plan *plan, const float *scores, float *routes) {
-    float *shares = routes + plan->experts_used, total = 0;
-    for (int i = 0; i < plan->experts_used; i++) {
+static void route_token(const float *scores, int experts, float *routes, int used) {
+    float *shares = routes + used, total = 0;
+    for (int i = 0; i < used; i++) {
         int best = -1;
-        for (int expert = 0; expert < plan->experts; expert++)
+        for (int expert = 0; expert < experts; expert++)
             if ((best < 0 || scores[expert] > scores[best]) && !is_routed(routes, i, expert)) best = expert;
         routes[i] = (float)best;
-        total += shares[i] = expf(scores[best] - scores[(int)routes[0]]);
+        shares[i] = expf(scores[best] - scores[(int)routes[0]]);
+        total += shares[i];
     }
-    for (int i = 0; i < plan->experts_used; i++) shares[i] /= total;
+    for (int i = 0; i < used; i++) shares[i] /= total;
 }
 
-void gs_route(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+static void route(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const gs_rows scores = gs_rows_of(frame, step->in[0]), routes = gs_rows_of(frame, step->out);
     const gs_range mine = gs_share(worker, gs_step_rows(step, frame->batch));
     for (int t = mine.first; t < mine.end; t++)
-        route_token(frame->plan, gs_frame_row(frame, step->in, t), gs_frame_row(frame, step->out, t));
+        route_token(gs_row_at(scores, t), step->in[0].width, gs_row_at(routes, t), step->out.width / 2);
 }
 
-/* An expert's packed inputs, results and hidden values. */
-static size_t scratch_bytes(const gs_step *step) {
-    return (size_t)GS_MAX_BATCH * (2 * step->parts->columns + step->parts->rows) * sizeof(float);
-}
-
-void gs_measure_experts(gs_frame *frame) {
-    size_t most = 0;
-    for (const gs_step *step = frame->plan->steps; step < frame->plan->steps + frame->plan->step_count; step++)
-        if (step->kind == GS_STEP_EXPERTS) most = GS_MAX(most, scratch_bytes(step));
-    frame->shared_bytes += most;
+/* After the products' own memory come an expert's packed inputs, results and hidden values. */
+static gs_scratch scratch(const gs_step *step) {
+    gs_scratch needed = gs_product_scratch(step);
+    needed.shared_bytes +=
+        (size_t)GS_MAX_BATCH * (step->in[0].width + step->out.width + step->weights[GS_GATE].rows) * sizeof(float);
+    return needed;
 }
 
 typedef struct {
@@ -47,38 +45,51 @@ typedef struct {
 } visit;
 
 static int list_visits(const gs_step *step, const gs_frame *frame, int expert, visit *visits) {
-    const int used = frame->plan->experts_used;
+    const gs_rows all_routes = gs_rows_of(frame, step->in[1]);
+    const int used = step->in[1].width / 2;
     int count = 0;
     for (int t = 0; t < gs_step_rows(step, frame->batch); t++) {
-        const float *routes = gs_frame_row(frame, step->routes, t);
+        const float *routes = gs_row_at(all_routes, t);
         for (int i = 0; i < used; i++)
             if (routes[i] == (float)expert) visits[count++] = (visit){t, routes[used + i]};
     }
     return count;
 }
 
+static void clear_columns(gs_rows rows, int count, gs_range columns) {
+    for (int t = 0; t < count; t++)
+        memset(gs_row_at(rows, t) + columns.first, 0, (columns.end - columns.first) * sizeof(float));
+}
+
 /* Each worker packs and unpacks its own columns, so no barrier is needed between one expert and the next. */
-void gs_experts(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
-    const size_t width = step->parts->columns;
-    float *inputs = (float *)(frame->shared_scratch + frame->shared_bytes - scratch_bytes(step));
-    float *results = inputs + GS_MAX_BATCH * width, *hidden = results + GS_MAX_BATCH * width;
-    const gs_range mine = gs_share(worker, (int)width);
+static void experts(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const gs_rows in = gs_rows_of(frame, step->in[0]), out = gs_rows_of(frame, step->out);
+    const gs_rows inputs = {(float *)(frame->shared_scratch + gs_product_scratch(step).shared_bytes),
+                            step->in[0].width};
+    const gs_rows results = {gs_row_at(inputs, GS_MAX_BATCH), step->out.width};
+    const gs_rows hidden = {gs_row_at(results, GS_MAX_BATCH), step->weights[GS_GATE].rows};
+    const gs_range packed = gs_share(worker, step->in[0].width), unpacked = gs_share(worker, step->out.width);
+    if (!step->accumulates) clear_columns(out, gs_step_rows(step, frame->batch), unpacked);
     visit visits[GS_MAX_BATCH];
-    for (int expert = 0; expert < frame->plan->experts; expert++) {
+    for (int expert = 0; expert < step->weights[GS_GATE].count; expert++) {
         const int count = list_visits(step, frame, expert, visits);
         if (!count) continue;
         for (int v = 0; v < count; v++)
-            memcpy(inputs + v * width + mine.first, gs_frame_row(frame, step->in, visits[v].token) + mine.first,
-                   (mine.end - mine.first) * sizeof(float));
-        const gs_step up = gs_expert_step(step, expert, true), down = gs_expert_step(step, expert, false);
+            memcpy(gs_row_at(inputs, v) + packed.first, gs_row_at(in, visits[v].token) + packed.first,
+                   (packed.end - packed.first) * sizeof(float));
+        const gs_product up = gs_expert_up(step, expert), down = gs_expert_down(step, expert);
         worker->barrier(worker);
-        gs_multiply(&up, frame, worker, inputs, hidden, up.parts->rows, count);
+        gs_multiply(&up, frame, worker, inputs, hidden, count);
         worker->barrier(worker);
-        gs_multiply(&down, frame, worker, hidden, results, width, count);
+        gs_multiply(&down, frame, worker, hidden, results, count);
         worker->barrier(worker);
         for (int v = 0; v < count; v++) {
-            float *out = gs_frame_row(frame, step->out, visits[v].token);
-            for (int i = mine.first; i < mine.end; i++) out[i] += visits[v].share * results[v * width + i];
+            const float *result = gs_row_at(results, v);
+            float *sum = gs_row_at(out, visits[v].token);
+            for (int i = unpacked.first; i < unpacked.end; i++) sum[i] += visits[v].share * result[i];
         }
     }
 }
+
+const gs_kernel KERNEL(route) = {route};
+const gs_kernel KERNEL(experts) = {experts, scratch};

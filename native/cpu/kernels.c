@@ -1,23 +1,14 @@
-#include "cpu/steps.h"
+#include "cpu/cache.h"
 
-static void measure(gs_frame *frame) {
-    gs_measure_matmul(frame);
-    gs_measure_attention(frame);
-    gs_measure_experts(frame);
+static size_t head_page_bytes(const gs_state *cache, gs_cache_types types) {
+    return layout_of_head(cache, types).bytes;
 }
+
+#define ROW(NAME, name) &KERNEL(name),
 
 __attribute__((visibility("default"))) const gs_kernels PER_VARIANT(gs_kernels) = {
     .version = GS_VERSION,
-    .measure = measure,
-    .steps[GS_STEP_GATHER] = gs_gather,
-    .steps[GS_STEP_ANGLES] = gs_angles,
-    .steps[GS_STEP_NORM] = gs_norm,
-    .steps[GS_STEP_MATMUL] = gs_matmul,
-    .steps[GS_STEP_GATED] = gs_matmul,
-    .steps[GS_STEP_ROPE] = gs_rope,
-    .steps[GS_STEP_ATTENTION] = gs_attend,
-    .steps[GS_STEP_SELECT] = gs_select,
-    .steps[GS_STEP_ROUTE] = gs_route,
-    .steps[GS_STEP_EXPERTS] = gs_experts,
+    .of_op = {GS_EACH_OP(ROW)},
+    .head_page_bytes = head_page_bytes,
     .quantize = gs_encode,
 };

@@ -10,41 +10,36 @@ typedef struct {
     activations few[]; /* [part][span][FEW_TOKENS] */
 } worker_memory;
 
-void gs_measure_matmul(gs_frame *frame) {
-    for (const gs_step *step = frame->plan->steps; step < frame->plan->steps + frame->plan->step_count; step++) {
-        if (step->kind != GS_STEP_MATMUL && step->kind != GS_STEP_GATED && step->kind != GS_STEP_EXPERTS) continue;
-        size_t token_bytes = 0;
-        for (int i = 0; i < step->part_count; i++)
-            token_bytes += GS_CEIL_DIV(step->parts[i].columns, SPAN) * sizeof(activations);
-        frame->shared_bytes = GS_MAX(frame->shared_bytes, GS_MAX_BATCH * token_bytes);
-        frame->worker_bytes = GS_MAX(frame->worker_bytes, sizeof(worker_memory) + FEW_TOKENS * token_bytes);
-    }
+gs_scratch gs_product_scratch(const gs_step *step) {
+    size_t token_bytes = 0;
+    for (int i = 0; i < GS_MAX_MATRICES; i++)
+        token_bytes += GS_CEIL_DIV(step->weights[i].columns, SPAN) * sizeof(activations);
+    return (gs_scratch){GS_MAX_BATCH * token_bytes, sizeof(worker_memory) + FEW_TOKENS * token_bytes};
 }
 
 typedef struct {
-    const gs_step *step;
-    const gs_frame *frame;
+    const gs_product *product;
     worker_memory *own;
-    const float *in;
-    float *out;
-    int tokens, out_width;
+    gs_rows in, out;
+    int tokens;
     operand operands[GS_MAX_MATRICES];
 } job;
 
 /* Quantizes the input once for each type among the parts. For a few tokens every worker makes its own copy, which
  * is quicker than meeting at a barrier. */
-static void prepare_operands(job *j, gs_worker *worker) {
+static void prepare_operands(job *j, const gs_frame *frame, gs_worker *worker) {
+    const gs_matrix *parts = j->product->parts;
     const bool shared = j->tokens > FEW_TOKENS;
-    const int padded = padded_tokens(j->tokens), columns = j->step->parts->columns;
+    const int padded = padded_tokens(j->tokens), columns = parts->columns;
     const gs_range mine = shared ? gs_share(worker, padded) : (gs_range){0, padded};
-    activations *unused = shared ? (activations *)j->frame->shared_scratch : j->own->few;
-    for (int p = 0; p < j->step->part_count; p++) {
-        const gs_type type = j->step->parts[p].type;
-        if (p && type == j->step->parts[p - 1].type) {
+    activations *unused = shared ? (activations *)frame->shared_scratch : j->own->few;
+    for (int p = 0; p < j->product->part_count; p++) {
+        const gs_type type = parts[p].type;
+        if (p && type == parts[p - 1].type) {
             j->operands[p] = j->operands[p - 1];
             continue;
         }
-        j->operands[p] = (operand){j->tokens, j->in, columns, unused};
+        j->operands[p] = (operand){j->tokens, j->in.first, j->in.stride, unused};
         if (gs_is_float(type)) continue;
         for (int t = mine.first; t < mine.end; t++) gs_quantize_token(type, columns, &j->operands[p], t, unused);
         unused += (size_t)GS_CEIL_DIV(columns, SPAN) * padded;
@@ -53,13 +48,15 @@ static void prepare_operands(job *j, gs_worker *worker) {
 }
 
 static void multiply_part(const job *j, int part, int first, int count, float (*sums)[PANEL_ROWS]) {
-    const gs_matrix *matrix = &j->step->parts[part];
-    /* The two kernels for floats round differently. A quantized model's routers keep to one. */
-    const bool may_be_router = matrix->type == GS_F32 && matrix->rows <= j->frame->plan->experts;
-    (j->tokens > FEW_TOKENS || may_be_router ? gs_multiply_panel
-     : gs_is_float(matrix->type)             ? gs_multiply_rows
-                                             : gs_multiply_lanes)(matrix, first, count, &j->operands[part], sums);
-    for (int t = 0; matrix->bias && t < j->tokens; t++)
+    const gs_matrix *matrix = &j->product->parts[part];
+    const operand *x = &j->operands[part];
+    /* The two kernels for floats round differently. */
+    const bool keeps_to_one = matrix->type == GS_F32 && j->product->args.is_batch_invariant;
+    if (j->tokens > FEW_TOKENS || keeps_to_one) gs_multiply_panel(matrix, first, count, x, sums);
+    else if (gs_is_float(matrix->type)) gs_multiply_rows(matrix, first, count, x, sums);
+    else gs_multiply_lanes(matrix, first, count, x, sums);
+    if (!matrix->bias) return;
+    for (int t = 0; t < j->tokens; t++)
         for (int i = 0; i < count; i++) sums[t][i] += matrix->bias[first + i];
 }
 
@@ -74,59 +71,72 @@ GS_INLINE vfloat exact_gelu(vfloat v) {
 }
 
 /* The others are forms of the logistic function, since tanh(x) = 2 / (1 + e^-2x) - 1. */
-GS_INLINE vfloat activated(const gs_step *step, vfloat v) {
-    if (step->activation == GS_IDENTITY) return v;
-    if (step->activation == GS_SOFT_CAP) return (2 / (1 + exponential(v * (-2 / step->scale))) - 1) * step->scale;
-    if (step->activation == GS_EXACT_GELU) return exact_gelu(v);
-    const vfloat slope = step->activation == GS_GELU ? 1.5957691f * (1 + 0.044715f * v * v)
-                                                     : splat(step->activation == GS_SILU ? 1 : 1.702f);
+GS_INLINE vfloat activated(gs_product_args args, vfloat v) {
+    if (args.activation == GS_IDENTITY) return v;
+    if (args.activation == GS_SOFT_CAP) return (2 / (1 + exponential(v * (-2 / args.cap))) - 1) * args.cap;
+    if (args.activation == GS_EXACT_GELU) return exact_gelu(v);
+    const vfloat slope = args.activation == GS_GELU ? 1.5957691f * (1 + 0.044715f * v * v)
+                                                    : splat(args.activation == GS_SILU ? 1 : 1.702f);
     return v / (1 + exponential(-slope * v));
 }
 
 /* Computes `count` rows of a part, which starts at `column` of the output. */
 static void compute_rows(const job *j, int part, int column, int first, int count) {
-    const bool gated = j->step->kind == GS_STEP_GATED;
-    multiply_part(j, part, first, count, j->own->sums[0]);
-    if (gated) multiply_part(j, 1, first, count, j->own->sums[1]);
+    const gs_product_args args = j->product->args;
+    const bool is_gated = j->product->is_gated, accumulates = j->product->accumulates;
+    const float scale = j->product->scale;
+    const size_t bytes_ahead = TOKENS_AHEAD * j->out.stride * sizeof(float);
+    worker_memory *own = j->own;
+    multiply_part(j, part, first, count, own->sums[0]);
+    if (is_gated) multiply_part(j, 1, first, count, own->sums[1]);
     for (int t = 0; t < j->tokens; t++) {
-        float *out = j->out + (size_t)t * j->out_width + column + first;
+        float *out = gs_row_at(j->out, t) + column + first;
         for (int i = 0; i < count; i += LANES) {
-            __builtin_prefetch((const void *)((uintptr_t)(out + i) + TOKENS_AHEAD * j->out_width * sizeof *out), 1);
-            vfloat v = activated(j->step, load(&j->own->sums[0][t][i]));
-            if (gated) v *= load(&j->own->sums[1][t][i]);
-            if (j->step->accumulates) v += load_some(out + i, count - i);
+            __builtin_prefetch((const void *)((uintptr_t)(out + i) + bytes_ahead), 1);
+            vfloat v = activated(args, load(&own->sums[0][t][i]));
+            if (is_gated) v *= load(&own->sums[1][t][i]);
+            v *= scale;
+            if (accumulates) v += load_some(out + i, count - i);
             store_some(out + i, v, count - i);
         }
     }
 }
 
-void gs_multiply(const gs_step *step, const gs_frame *frame, gs_worker *worker, const float *in, float *out,
-                 int out_width, int tokens) {
-    job j = {.step = step,
-             .frame = frame,
-             .own = gs_own_scratch(frame, worker),
-             .in = in,
-             .out = out,
-             .tokens = tokens,
-             .out_width = out_width};
-    prepare_operands(&j, worker);
-    const int parts = step->kind == GS_STEP_GATED ? 1 : step->part_count;
+void gs_multiply(const gs_product *p, const gs_frame *frame, gs_worker *worker, gs_rows in, gs_rows out, int tokens) {
+    job j = {p, gs_own_scratch(frame, worker), in, out, tokens};
+    prepare_operands(&j, frame, worker);
+    const gs_matrix *parts = p->parts;
     int rows = 0;
-    for (int part = 0; part < parts; part++) rows += step->parts[part].rows;
+    for (int part = 0; part < gs_output_parts(p); part++) rows += parts[part].rows;
     /* Panels shrink until each worker can expect four. */
     const int tiles = rows / TILE_ROWS;
     const int size = GS_MIN(GS_MAX(tiles / (4 * worker->count), 1) * TILE_ROWS, PANEL_ROWS);
     int tasks = 0;
-    for (int part = 0; part < parts; part++) tasks += GS_CEIL_DIV(step->parts[part].rows, size);
+    for (int part = 0; part < gs_output_parts(p); part++) tasks += GS_CEIL_DIV(parts[part].rows, size);
     for (int task; (task = gs_take_task(worker, tasks)) >= 0;) {
         int part = 0, column = 0, first = task * size;
-        for (; first >= step->parts[part].rows; column += step->parts[part++].rows)
-            first -= GS_ROUND_UP(step->parts[part].rows, size);
-        compute_rows(&j, part, column, first, GS_MIN(size, step->parts[part].rows - first));
+        while (first >= parts[part].rows) {
+            first -= GS_ROUND_UP(parts[part].rows, size);
+            column += parts[part].rows;
+            part++;
+        }
+        compute_rows(&j, part, column, first, GS_MIN(size, parts[part].rows - first));
     }
 }
 
-void gs_matmul(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
-    gs_multiply(step, frame, worker, frame->buffers[step->in], frame->buffers[step->out] + step->column,
-                frame->plan->widths[step->out], gs_step_rows(step, frame->batch));
+static void multiply_step(const gs_step *step, bool is_gated, const gs_frame *frame, gs_worker *worker) {
+    const gs_product p = gs_step_product(step, is_gated);
+    gs_multiply(&p, frame, worker, gs_rows_of(frame, step->in[0]), gs_rows_of(frame, step->out),
+                gs_step_rows(step, frame->batch));
 }
+
+static void matmul(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    multiply_step(step, false, frame, worker);
+}
+
+static void gated(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    multiply_step(step, true, frame, worker);
+}
+
+const gs_kernel KERNEL(matmul) = {matmul, gs_product_scratch};
+const gs_kernel KERNEL(gated) = {gated, gs_product_scratch};

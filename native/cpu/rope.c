@@ -3,66 +3,83 @@
 
 GS_INLINE void rotate(float *head, const float *restrict turn, int pairs, int stride, int gap) {
     for (int i = 0; i < pairs; i++) {
-        float *first = head + i * stride, x = first[0], y = first[gap];
+        float *first = head + i * stride;
+        const float x = first[0], y = first[gap];
         first[0] = x * turn[2 * i] - y * turn[2 * i + 1];
         first[gap] = x * turn[2 * i + 1] + y * turn[2 * i];
     }
 }
 
-static void prepare_head(const gs_attention *a, const gs_step *norm, const float *turn, float *head) {
-    if (norm->gain) gs_norm_row(norm, head, head, a->head_size);
-    if (a->pairs_apart) rotate(head, turn, a->rope_pairs, 1, a->rope_pairs);
-    else rotate(head, turn, a->rope_pairs, 2, 1);
+static void prepare_head(const gs_step *step, int gain_slot, const float *turn, float *head) {
+    const gs_rope_args *args = &step->args.rope;
+    const gs_norm norm = {gs_floats_of(&step->weights[gain_slot]), .args = {args->epsilon}, .scale = 1};
+    const int pairs = step->in[2].width / 2;
+    if (norm.gain) gs_norm_row(&norm, head, head, args->head_size);
+    if (args->neox_rope) rotate(head, turn, pairs, 1, pairs);
+    else rotate(head, turn, pairs, 2, 1);
 }
 
 /* Returns the scale. It is not finite if a value is not. */
-static gs_half round_to_bytes(const float *values, int count, int8_t *codes, int step) {
+static gs_half round_to_bytes(const float *values, int count, int8_t *codes, int stride) {
     vfloat largest = splat(0), poison = splat(0);
     for (int i = 0; i < count; i += LANES) {
         const vfloat v = load_some(values + i, count - i);
-        largest = larger(largest, magnitude(v)), poison += v * 0;
+        largest = larger(largest, magnitude(v));
+        poison += v * 0;
     }
     const gs_half scale = gs_half_from_float(largest_lane(largest) / 127 + sum_of_lanes(poison));
     for (int i = 0; i < count; i += LANES) {
         const vint rounded = nearest_int(clamp(load_some(values + i, count - i) / gs_half_to_float(scale), -127, 127));
-        for (int lane = 0; lane < LANES; lane++) codes[(i + lane) * step] = (int8_t)rounded[lane];
+        for (int lane = 0; lane < LANES; lane++) codes[(i + lane) * stride] = (int8_t)rounded[lane];
     }
     return scale;
 }
 
-GS_INLINE void cache_head(const page_layout *p, int side, uint8_t *page, int slot, const float *head, int size) {
-    const int first = side == KEYS ? slot : slot * p->width, step = side == KEYS ? PAGE : 1;
-    void *to = page + side * p->bytes[KEYS];
-    for (int i = 0; p->types[side] == GS_F32 && i < size; i++) ((float *)to)[first + i * step] = head[i];
-    for (int i = 0; p->types[side] == GS_F16 && i < size; i += LANES) {
-        gs_half halves[LANES];
-        store_halves(halves, load_some(head + i, size - i));
-        for (int lane = 0; lane < LANES; lane++) ((gs_half *)to)[first + (i + lane) * step] = halves[lane];
-    }
-    for (int i = 0; p->types[side] == GS_Q8_0 && i < size; i += RUN) {
-        gs_half *scales = (gs_half *)((int8_t *)to + PAGE * p->width);
-        scales[i / RUN * PAGE + slot] =
-            round_to_bytes(head + i, GS_MIN(RUN, size - i), (int8_t *)to + first + i * step, step);
+GS_INLINE void cache_side(const cached_head *head, int side, int index, const float *values) {
+    const side_layout *layout = &head->layout->sides[side];
+    const int slot = index % PAGE, size = layout->size;
+    const int first = side == GS_KEYS ? slot : slot * layout->width, stride = side == GS_KEYS ? PAGE : 1;
+    void *page = page_with(head, index) + layout->offset;
+    if (layout->type == GS_F32) {
+        for (int i = 0; i < size; i++) ((float *)page)[first + i * stride] = values[i];
+    } else if (layout->type == GS_F16) {
+        for (int i = 0; i < size; i += LANES) {
+            gs_half halves[LANES];
+            store_halves(halves, load_some(values + i, size - i));
+            for (int lane = 0; lane < LANES; lane++) ((gs_half *)page)[first + (i + lane) * stride] = halves[lane];
+        }
+    } else {
+        int8_t *codes = page;
+        gs_half *scales = (gs_half *)(codes + PAGE * layout->width);
+        for (int i = 0; i < size; i += RUN)
+            scales[i / RUN * PAGE + slot] =
+                round_to_bytes(values + i, GS_MIN(RUN, size - i), codes + first + i * stride, stride);
     }
 }
 
-void gs_rope(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
-    const gs_attention *a = &frame->plan->attention;
-    const int tokens = frame->batch->count, group = a->heads / a->kv_heads;
-    const gs_step q_norm = {.epsilon = step->epsilon, .gain = step->q_gain};
-    const gs_step k_norm = {.epsilon = step->epsilon, .gain = step->k_gain};
-    const page_layout pages = layout_of_pages(frame);
-    const gs_range mine = gs_share(worker, a->kv_heads * tokens);
+/* An item is one token's KV head with its heads of Q. Without a cache, it is one head of Q. */
+static void rope(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const gs_state *cache = step->state;
+    const int heads = step->args.rope.heads, size = step->args.rope.head_size;
+    const int groups = cache ? cache->kv_heads : heads, group_size = heads / groups;
+    const int tokens = gs_step_rows(step, frame->batch);
+    const head_layout layout = cache ? layout_of_head(cache, frame->cache_types) : (head_layout){0};
+    const gs_range mine = gs_share(worker, groups * tokens);
     for (int item = mine.first; item < mine.end; item++) {
-        const int kv_head = item / tokens, t = item % tokens;
+        const int group = item / tokens, t = item % tokens;
+        const float *turn = gs_rows_in(frame->buffers, step->in[2], frame->first_row + t).first;
+        float *q = gs_row_at(gs_rows_of(frame, step->out), t);
+        for (int head = group * group_size; head < (group + 1) * group_size; head++)
+            prepare_head(step, GS_Q_GAIN, turn, q + head * size);
+        if (!cache) continue;
+        float *key = q + (heads + group) * size;
+        prepare_head(step, GS_K_GAIN, turn, key);
+        const float *value = gs_row_at(gs_rows_of(frame, step->in[1]), t) + group * cache->head_sizes[GS_VALUES];
         const gs_row *row = &frame->batch->rows[t];
-        const float *turn = gs_frame_row(frame, step->in, t);
-        float *q = gs_frame_row(frame, step->out, t), *key = q + (a->heads + kv_head) * a->head_size;
-        for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
-            prepare_head(a, &q_norm, turn, q + head * a->head_size);
-        prepare_head(a, &k_norm, turn, key);
-        uint8_t *page = page_of(frame, &pages, row->sequence, step->layer, kv_head, row->index);
-        cache_head(&pages, KEYS, page, row->index % PAGE, key, a->head_size);
-        cache_head(&pages, VALUES, page, row->index % PAGE, key + a->kv_heads * a->head_size, a->head_size);
+        const cached_head head = {&layout, &frame->states[cache->number], row->sequence, group};
+        cache_side(&head, GS_KEYS, row->index, key);
+        cache_side(&head, GS_VALUES, row->index, value);
     }
 }
+
+const gs_kernel KERNEL(rope) = {rope};

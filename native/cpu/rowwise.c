@@ -2,68 +2,85 @@
 #include "cpu/decode.h"
 #include "cpu/steps.h"
 
-void gs_gather(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
-    const gs_matrix *table = step->parts;
+static void gather_row(const gs_step *step, const gs_row *row, float *out) {
+    const gs_weight *table = &step->weights[GS_TABLE];
+    const gs_gather_args args = step->args.gather;
+    const bool is_given = step->takes_embeddings && row->embedding;
+    const uint8_t *data = gs_weight_row(table, args.by_position ? row->position[0] : row->token);
+    const float scale = is_given ? step->scale : step->scale * args.table_scale;
+    for (int first = 0; first < table->columns; first += SPAN) {
+        const int count = GS_MIN(SPAN, table->columns - first);
+        float values[SPAN];
+        if (is_given) memcpy(values, row->embedding + first, count * sizeof *values);
+        else gs_dequantize(table->type, data + gs_bytes_of(table->type, first), count, values);
+        for (int i = 0; i < count; i++) out[first + i] = values[i] * scale + (step->accumulates ? out[first + i] : 0);
+    }
+}
+
+static void gather(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const gs_rows out = gs_rows_of(frame, step->out);
+    const gs_range mine = gs_share(worker, gs_step_rows(step, frame->batch));
+    for (int t = mine.first; t < mine.end; t++) gather_row(step, &frame->batch->rows[t], gs_row_at(out, t));
+}
+
+static void angles(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const float *axes = gs_floats_of(&step->weights[GS_AXES]);
     const gs_range mine = gs_share(worker, gs_step_rows(step, frame->batch));
     for (int t = mine.first; t < mine.end; t++) {
         const gs_row *row = &frame->batch->rows[t];
-        if (row->embedding && !step->by_position) { /* the first step of a plan, which adds to nothing */
-            memcpy(gs_frame_row(frame, step->out, t), row->embedding, table->columns * sizeof(float));
-            continue;
-        }
-        const uint8_t *data = table->data + (step->by_position ? row->position[0] : row->token) * gs_row_bytes(table);
-        for (int first = 0; first < table->columns; first += SPAN) {
-            const int count = GS_MIN(SPAN, table->columns - first);
-            float values[SPAN], *out = gs_frame_row(frame, step->out, t) + first;
-            gs_dequantize(table->type, data + gs_bytes_of(table->type, first), count, values);
-            for (int i = 0; i < count; i++) out[i] = values[i] * step->scale + (step->accumulates ? out[i] : 0);
+        const float *frequencies = gs_floats_of(&step->weights[row->is_long ? GS_LONG_FREQUENCIES : GS_FREQUENCIES]);
+        float *out = gs_row_at(gs_rows_of(frame, step->out), t);
+        for (int i = 0; i < step->out.width / 2; i++) {
+            const double angle = (double)row->position[(int)axes[i]] * frequencies[i];
+            out[2 * i] = (float)(step->args.angles.magnitude * cos(angle));
+            out[2 * i + 1] = (float)(step->args.angles.magnitude * sin(angle));
         }
     }
 }
 
-void gs_angles(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
-    const gs_range mine = gs_share(worker, frame->batch->count);
-    for (int t = mine.first; t < mine.end; t++) {
-        const gs_row *row = &frame->batch->rows[t];
-        float *out = gs_frame_row(frame, step->out, t);
-        for (int i = 0; i < frame->plan->attention.rope_pairs; i++) {
-            double angle = (double)row->position[step->axes[i]] * step->frequencies[row->is_long][i];
-            out[2 * i] = (float)(step->magnitude * cos(angle));
-            out[2 * i + 1] = (float)(step->magnitude * sin(angle));
-        }
-    }
+static float mean_of(const float *values, int count) {
+    vfloat total = splat(0);
+    for (int i = 0; i < count; i += LANES) total += load_some(values + i, count - i);
+    return sum_of_lanes(total) / (float)count;
 }
 
-void gs_norm_row(const gs_step *step, const float *in, float *out, int width) {
-    vfloat total = splat(0), squares = splat(0);
-    for (int i = 0; step->centers && i < width; i += LANES) total += load_some(in + i, width - i);
-    const float mean = sum_of_lanes(total) / (float)width;
+void gs_norm_row(const gs_norm *given, const float *in, float *out, int width) {
+    const gs_norm norm = *given; /* a copy, which the stores cannot change */
+    const float mean = norm.args.centers ? mean_of(in, width) : 0;
+    vfloat squares = splat(0);
     for (int i = 0; i < width; i += LANES) {
         vfloat v = pick(lane_numbers() < width - i, load_some(in + i, width - i) - mean, splat(0));
         squares = multiply_add(v, v, squares);
     }
-    const float scale = 1 / sqrtf(sum_of_lanes(squares) / (float)width + step->epsilon);
+    const float inverse = 1 / sqrtf(sum_of_lanes(squares) / (float)width + norm.args.epsilon);
     for (int i = 0; i < width; i += LANES) {
-        vfloat v = (load_some(in + i, width - i) - mean) * scale * load_some(step->gain + i, width - i);
-        if (step->shift) v += load_some(step->shift + i, width - i);
-        if (step->accumulates) v += load_some(out + i, width - i);
+        vfloat v = (load_some(in + i, width - i) - mean) * inverse * load_some(norm.gain + i, width - i);
+        if (norm.shift) v += load_some(norm.shift + i, width - i);
+        v *= norm.scale;
+        if (norm.accumulates) v += load_some(out + i, width - i);
         store_some(out + i, v, width - i);
     }
 }
 
-void gs_norm(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+static void norm(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const gs_norm own = {gs_floats_of(&step->weights[GS_GAIN]), gs_floats_of(&step->weights[GS_SHIFT]), step->args.norm,
+                         step->scale, step->accumulates};
+    const gs_rows in = gs_rows_of(frame, step->in[0]), out = gs_rows_of(frame, step->out);
     const gs_range mine = gs_share(worker, gs_step_rows(step, frame->batch));
-    for (int t = mine.first; t < mine.end; t++)
-        gs_norm_row(step, gs_frame_row(frame, step->in, t), gs_frame_row(frame, step->out, t),
-                    frame->plan->widths[step->in]);
+    for (int t = mine.first; t < mine.end; t++) gs_norm_row(&own, gs_row_at(in, t), gs_row_at(out, t), step->out.width);
 }
 
 /* Rows move up in order, so each worker takes its own columns of all of them. */
-void gs_select(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
-    const gs_range mine = gs_share(worker, frame->plan->widths[step->out]);
+static void select_rows(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const gs_rows rows = gs_rows_of(frame, step->out);
+    const gs_range mine = gs_share(worker, step->out.width);
     for (int t = 0; t < frame->batch->selected_count; t++)
         if (frame->batch->selected[t] != t)
-            memcpy(gs_frame_row(frame, step->out, t) + mine.first,
-                   gs_frame_row(frame, step->out, frame->batch->selected[t]) + mine.first,
+            memcpy(gs_row_at(rows, t) + mine.first, gs_row_at(rows, frame->batch->selected[t]) + mine.first,
                    (mine.end - mine.first) * sizeof(float));
 }
+
+const gs_kernel KERNEL(gather) = {gather};
+const gs_kernel KERNEL(angles) = {angles};
+const gs_kernel KERNEL(norm) = {norm};
+const gs_kernel KERNEL(select) = {select_rows};

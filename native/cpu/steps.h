@@ -1,35 +1,31 @@
-/* The parts of a variant's table, each defined beside its kin. */
+/* The kernel of each op, defined beside its kin as `const gs_kernel KERNEL(name)`, and the parts that they share. */
 #pragma once
 
 #include "cpu/kernels.h"
 #include "cpu/variant.h"
+#include "plan/product.h"
 
-#define gs_gather PER_VARIANT(gs_gather)
-#define gs_angles PER_VARIANT(gs_angles)
-#define gs_norm PER_VARIANT(gs_norm)
-#define gs_select PER_VARIANT(gs_select)
-#define gs_matmul PER_VARIANT(gs_matmul)
-#define gs_rope PER_VARIANT(gs_rope)
-#define gs_attend PER_VARIANT(gs_attend)
-#define gs_route PER_VARIANT(gs_route)
-#define gs_experts PER_VARIANT(gs_experts)
+#define KERNEL(name) PER_VARIANT(gs_kernel_##name)
+#define DECLARE_KERNEL(NAME, name) extern const gs_kernel KERNEL(name);
+GS_EACH_OP(DECLARE_KERNEL)
+
 #define gs_norm_row PER_VARIANT(gs_norm_row)
 #define gs_multiply PER_VARIANT(gs_multiply)
-#define gs_measure_experts PER_VARIANT(gs_measure_experts)
-#define gs_measure_matmul PER_VARIANT(gs_measure_matmul)
-#define gs_measure_attention PER_VARIANT(gs_measure_attention)
+#define gs_product_scratch PER_VARIANT(gs_product_scratch)
 
-gs_kernel gs_gather, gs_angles, gs_norm, gs_select, gs_matmul, gs_rope, gs_attend, gs_route, gs_experts;
+typedef struct {
+    const float *gain, *shift; /* the shift may be NULL */
+    gs_norm_args args;
+    float scale;
+    bool accumulates;
+} gs_norm;
 
-/* A norm step on one row, and a matmul or gated step on any rows, for the steps that contain one. */
-void gs_norm_row(const gs_step *step, const float *in, float *out, int width);
-void gs_multiply(const gs_step *step, const gs_frame *frame, gs_worker *worker, const float *in, float *out,
-                 int out_width, int tokens);
+void gs_norm_row(const gs_norm *norm, const float *in, float *out, int width);
 
-/* Each raises the frame's sizes to what its steps need. */
-void gs_measure_matmul(gs_frame *frame);
-void gs_measure_attention(gs_frame *frame);
-void gs_measure_experts(gs_frame *frame); /* last: it takes the end of the shared scratch area */
+/* All workers call it. It uses the start of both scratch areas. */
+void gs_multiply(const gs_product *product, const gs_frame *frame, gs_worker *worker, gs_rows in, gs_rows out,
+                 int tokens);
+gs_scratch gs_product_scratch(const gs_step *step);
 
 static inline void *gs_own_scratch(const gs_frame *frame, const gs_worker *worker) {
     return frame->worker_scratch + worker->index * frame->worker_bytes;

@@ -30,7 +30,7 @@ typedef struct {
     const uint8_t *items; /* unaligned */
 } gs_entry;
 
-typedef struct {
+typedef struct gs_tensor {
     gs_text name;
     uint32_t type; /* any that GGUF defines, not only those that we run */
     const char *type_name;

@@ -8,20 +8,20 @@
 namespace gpu {
 
 struct Cache {
-    gs_attention a;
-    uint8_t *memory;
-    gs_cache_shape shape;
+    gs_pages pages;
+    gs_cache_types types;
+    int kv_heads, head_sizes[GS_CACHE_SIDES];
     int key_bytes, token_bytes;
 
     GS_DEVICE uint8_t *place(int sequence, int kv_head, int index) const {
-        return memory + (((size_t)sequence * a.kv_heads + kv_head) * shape.length + index) * token_bytes;
+        return gs_page_of(&pages, sequence, index) +
+               (size_t)(kv_head * GS_PAGE_TOKENS + index % GS_PAGE_TOKENS) * token_bytes;
     }
 
-    /* Side 0 is the key, and side 1 the value. */
     GS_DEVICE float load(const uint8_t *token, int side, int i) const {
         const void *head = token + side * key_bytes;
-        if (shape.types[side] == GS_F32) return ((const float *)head)[i];
-        if (shape.types[side] == GS_F16) return from_half(((const gs_half *)head)[i]);
+        if (types.of[side] == GS_F32) return ((const float *)head)[i];
+        if (types.of[side] == GS_F16) return from_half(((const gs_half *)head)[i]);
         const gs_q8_0 &block = ((const gs_q8_0 *)head)[i / WARP];
         return from_half(block.d) * (float)block.codes[i % WARP];
     }
@@ -30,10 +30,10 @@ struct Cache {
     GS_DEVICE void store(uint8_t *token, int side, int i, float value) const {
         void *head = token + side * key_bytes;
         const gs_half d =
-            shape.types[side] == GS_Q8_0 ? to_half(largest_lane(fabs(value)) / 127 + sum_of_lanes(0 * value)) : 0;
-        if (i >= a.head_size) return;
-        if (shape.types[side] == GS_F32) ((float *)head)[i] = value;
-        else if (shape.types[side] == GS_F16) ((gs_half *)head)[i] = to_half(value);
+            types.of[side] == GS_Q8_0 ? to_half(largest_lane(fabs(value)) / 127 + sum_of_lanes(0 * value)) : 0;
+        if (i >= head_sizes[side]) return;
+        if (types.of[side] == GS_F32) ((float *)head)[i] = value;
+        else if (types.of[side] == GS_F16) ((gs_half *)head)[i] = to_half(value);
         else {
             gs_q8_0 &block = ((gs_q8_0 *)head)[i / WARP];
             if (i % WARP == 0) block.d = d;
@@ -46,32 +46,36 @@ struct Cache {
 struct Rope : Cache {
     static constexpr int THREADS = 64;
     using Shared = GroupSum<THREADS>;
-    gs_step step;
+    gs_rope_args args;
+    const float *q_gain, *k_gain;
     const gs_row *rows;
-    const float *angles;
-    float *qkv;
+    gs_rows qk, v, angles;
+    int pairs;
+
+    GS_DEVICE void prepare(float *head, const float *gain, Shared &sum) const {
+        const Norming norming = {gain, nullptr, {args.epsilon, false}, 1, false};
+        if (gain) norming.apply(head, head, args.head_size, sum);
+        sync_group();
+        for (int i = thread_index(); i < pairs; i += THREADS) {
+            const float *turn = gs_row_at(angles, group_x()) + 2 * i;
+            const int first = args.neox_rope ? i : 2 * i, second = first + (args.neox_rope ? pairs : 1);
+            const float x = head[first], y = head[second];
+            head[first] = x * turn[0] - y * turn[1];
+            head[second] = x * turn[1] + y * turn[0];
+        }
+        sync_group();
+    }
 
     GS_DEVICE void operator()(Shared &sum) const {
-        const int head = group_y(), cached = head - a.heads;
-        float *values = qkv + ((size_t)group_x() * (a.heads + 2 * a.kv_heads) + head) * a.head_size;
-        if (cached < a.kv_heads) {
-            const Norming norming = {cached < 0 ? step.q_gain : step.k_gain, nullptr, step.epsilon};
-            if (norming.gain) norming.apply(values, values, a.head_size, sum);
-            sync_group();
-            for (int i = thread_index(); i < a.rope_pairs; i += THREADS) {
-                const float *turn = angles + ((size_t)group_x() * a.rope_pairs + i) * 2;
-                const int first = a.pairs_apart ? i : 2 * i, second = first + (a.pairs_apart ? a.rope_pairs : 1);
-                const float x = values[first], y = values[second];
-                values[first] = x * turn[0] - y * turn[1];
-                values[second] = x * turn[1] + y * turn[0];
-            }
-            sync_group();
-        }
+        const int cached = group_y() - args.heads; /* below 0 for Q */
+        const int side = cached < kv_heads ? GS_KEYS : GS_VALUES, kv_head = cached - side * kv_heads;
+        float *head = side == GS_KEYS ? gs_row_at(qk, group_x()) + group_y() * args.head_size
+                                      : gs_row_at(v, group_x()) + kv_head * head_sizes[GS_VALUES];
+        if (side == GS_KEYS) prepare(head, cached < 0 ? q_gain : k_gain, sum);
         if (cached < 0) return;
         const gs_row &row = rows[group_x()];
-        for (int i = thread_index(); i < GS_ROUND_UP(a.head_size, THREADS); i += THREADS)
-            store(place(row.sequence, cached % a.kv_heads, row.index), cached / a.kv_heads, i,
-                  i < a.head_size ? values[i] : 0);
+        for (int i = thread_index(); i < GS_ROUND_UP(head_sizes[side], THREADS); i += THREADS)
+            store(place(row.sequence, kv_head, row.index), side, i, i < head_sizes[side] ? head[i] : 0);
     }
 };
 
@@ -91,11 +95,12 @@ struct Attend : Cache {
         float ours[QUERIES][CHUNK + 1]; /* a chunk of the queries, and later the keys' weights */
         float cached[KEYS][CHUNK + 1];  /* a chunk of the keys, and later of the values */
     };
-    gs_step step;
+    static_assert(KEYS == GS_PAGE_TOKENS, "a tile is a page of the cache");
+    gs_attention_args args;
+    int window;
     const gs_row *rows;
-    const float *in;
-    float *out; /* [token][head][split][head_size] */
-    int in_width, tokens, splits;
+    gs_rows in, out; /* a row of `out` is [head][split][value] */
+    int tokens, splits;
     Softmax *softmaxes; /* [token][head][split], if there are several splits */
 
     struct Tile {
@@ -103,11 +108,13 @@ struct Attend : Cache {
         int first, count;
     };
 
+    GS_DEVICE gs_range visible_to(int token) const { return gs_visible_to(rows + token, args.mask, window); }
+
     /* Zeros stand for what lies past the tile or the head. */
     GS_DEVICE void load_chunk(Shared &shared, const Tile &tile, int side, int chunk) const {
         sync_group();
         for (int key = thread_index() / CHUNK, i = thread_index() % CHUNK; key < KEYS; key += THREADS / CHUNK) {
-            const bool exists = key < tile.count && chunk + i < a.head_size;
+            const bool exists = key < tile.count && chunk + i < head_sizes[side];
             shared.cached[key][i] = exists ? load(tile.place + key * token_bytes, side, chunk + i) : 0;
         }
     }
@@ -115,12 +122,13 @@ struct Attend : Cache {
     GS_DEVICE void score(Shared &shared, const Tile &tile, const float *q, bool is_active,
                          float (&scores)[EACH]) const {
         const int query = thread_index() / LANES, lane = thread_index() % LANES;
-        for (int chunk = 0; chunk < a.head_size; chunk += CHUNK) {
-            const int depth = GS_MIN(CHUNK, a.head_size - chunk);
-            load_chunk(shared, tile, 0, chunk);
-            for (int i = lane; i < depth; i += LANES) shared.ours[query][i] = q[chunk + i] * a.scale;
+        for (int chunk = 0; chunk < head_sizes[GS_KEYS]; chunk += CHUNK) {
+            const int depth = GS_MIN(CHUNK, head_sizes[GS_KEYS] - chunk);
+            load_chunk(shared, tile, GS_KEYS, chunk);
+            for (int i = lane; i < depth; i += LANES) shared.ours[query][i] = q[chunk + i] * args.score_scale;
             sync_group();
-            for (int i = 0; is_active && i < depth; i++) {
+            if (!is_active) continue;
+            for (int i = 0; i < depth; i++) {
                 GS_UNROLL
                 for (int j = 0; j < EACH; j++)
                     scores[j] = fma(shared.ours[query][i], shared.cached[lane + j * LANES][i], scores[j]);
@@ -142,7 +150,11 @@ struct Attend : Cache {
         highest = largest_lane<LANES>(highest);
         sync_group();
         GS_UNROLL
-        for (int j = 0; j < EACH; j++) total += shared.ours[query][lane + j * LANES] = exp(scores[j] - highest);
+        for (int j = 0; j < EACH; j++) {
+            const float weight = exp(scores[j] - highest);
+            shared.ours[query][lane + j * LANES] = weight;
+            total += weight;
+        }
         const float shrink = exp(softmax.highest - highest);
         softmax = {highest, softmax.total * shrink + sum_of_lanes<LANES>(total)};
         return shrink;
@@ -153,12 +165,13 @@ struct Attend : Cache {
         const int query = thread_index() / LANES, lane = thread_index() % LANES;
         GS_UNROLL
         for (int c = 0; c < CHUNKS; c++) {
-            if (c * CHUNK >= a.head_size) break;
-            load_chunk(shared, tile, 1, c * CHUNK);
+            if (c * CHUNK >= head_sizes[GS_VALUES]) break;
+            load_chunk(shared, tile, GS_VALUES, c * CHUNK);
             sync_group();
             GS_UNROLL
             for (int j = 0; j < EACH; j++) sums[c][j] *= shrink;
-            for (int key = 0; is_active && key < tile.count; key++) {
+            if (!is_active) continue;
+            for (int key = 0; key < tile.count; key++) {
                 GS_UNROLL
                 for (int j = 0; j < EACH; j++)
                     sums[c][j] = fma(shared.ours[query][key], shared.cached[key][lane + j * LANES], sums[c][j]);
@@ -167,20 +180,21 @@ struct Attend : Cache {
     }
 
     GS_DEVICE void operator()(Shared &shared) const {
-        const int group = a.heads / a.kv_heads, lane = thread_index() % LANES;
+        const int group = args.heads / kv_heads, lane = thread_index() % LANES;
         const int first_query = group_x() * QUERIES, last_query = GS_MIN(first_query + QUERIES, tokens * group) - 1;
         const int wanted = first_query + thread_index() / LANES, query = GS_MIN(wanted, last_query);
         const int token = query / group, head = group_y() * group + query % group;
-        const float *q = in + (size_t)token * in_width + head * a.head_size;
+        const float *q = gs_row_at(in, token) + head * head_sizes[GS_KEYS];
         Softmax softmax = {-FLT_MAX, 0}; /* finite, for a first tile that the query does not see */
         float sums[CHUNKS][EACH] = {};
         /* Consecutive tokens of one sequence share a pass over its cache. */
         for (int first = first_query / group, last; first <= last_query / group; first = last + 1) {
-            for (last = first; last < last_query / group && rows[last + 1].sequence == rows[first].sequence;) last++;
+            last = first;
+            while (last < last_query / group && rows[last + 1].sequence == rows[first].sequence) last++;
             const bool is_active = wanted == query && token >= first && token <= last;
-            const gs_range seen = is_active ? gs_seen_by(&step, rows + token) : gs_range{};
-            const int end = gs_seen_by(&step, rows + last).end;
-            for (int key = gs_seen_by(&step, rows + first).first + group_z() * KEYS; key < end; key += splits * KEYS) {
+            const gs_range seen = is_active ? visible_to(token) : gs_range{};
+            const int start = visible_to(first).first / KEYS * KEYS, end = visible_to(last).end;
+            for (int key = start + group_z() * KEYS; key < end; key += splits * KEYS) {
                 const Tile tile = {place(rows[first].sequence, group_y(), key), key, GS_MIN(KEYS, end - key)};
                 float scores[EACH] = {};
                 score(shared, tile, q, is_active, scores);
@@ -188,64 +202,90 @@ struct Attend : Cache {
             }
         }
         if (wanted != query) return;
-        const size_t result = ((size_t)token * a.heads + head) * splits + group_z();
-        if (splits > 1 && !lane) softmaxes[result] = softmax;
+        const int result = head * splits + group_z(), size = head_sizes[GS_VALUES];
+        if (splits > 1 && !lane) softmaxes[token * args.heads * splits + result] = softmax;
         GS_UNROLL
         for (int j = 0; j < CHUNKS * EACH; j++)
-            if (const int i = lane + j * LANES; i < a.head_size)
-                out[result * a.head_size + i] = sums[j / EACH][j % EACH] / (splits > 1 ? 1 : softmax.total);
+            if (const int i = lane + j * LANES; i < size)
+                gs_row_at(out, token)[result * size + i] = sums[j / EACH][j % EACH] / (splits > 1 ? 1 : softmax.total);
     }
 };
 
-/* A group takes one head of one token. */
+/* Groups take tokens along x, and heads along y. */
 struct JoinSplits {
     static constexpr int THREADS = 64;
     using Shared = Nothing;
     const Softmax *softmaxes;
     const float *sums;
-    float *out;
-    int splits, head_size;
+    gs_rows out;
+    int heads, splits, value_size;
 
     GS_DEVICE void operator()(Shared &) const {
-        const int first = group_x() * splits;
+        const int first = (group_x() * heads + group_y()) * splits;
         float highest = -FLT_MAX;
         for (int s = first; s < first + splits; s++) highest = fmax(highest, softmaxes[s].highest);
-        for (int i = thread_index(); i < head_size; i += THREADS) {
+        for (int i = thread_index(); i < value_size; i += THREADS) {
             float sum = 0, total = 0;
             for (int s = first; s < first + splits; s++) {
                 const float weight = exp(softmaxes[s].highest - highest);
-                sum += weight * sums[s * head_size + i], total += weight * softmaxes[s].total;
+                sum += weight * sums[s * value_size + i];
+                total += weight * softmaxes[s].total;
             }
-            out[group_x() * head_size + i] = sum / total;
+            gs_row_at(out, group_x())[group_y() * value_size + i] = sum / total;
         }
     }
 };
 
-inline Cache cache_of(const gs_device_frame &frame) {
-    const gs_attention &a = frame.plan->attention;
-    const int key_bytes = (int)gs_cached_bytes(&frame.shape, a.head_size, 0);
-    return {a, (uint8_t *)frame.cache, frame.shape, key_bytes,
-            key_bytes + (int)gs_cached_bytes(&frame.shape, a.head_size, 1)};
+inline Cache cache_of(const gs_device_frame &frame, const gs_state *state) {
+    if (!state) return {};
+    const int key_bytes = (int)gs_cached_bytes(state, frame.cache_types, GS_KEYS);
+    const int value_bytes = (int)gs_cached_bytes(state, frame.cache_types, GS_VALUES);
+    return {frame.states[state->number],
+            frame.cache_types,
+            state->kv_heads,
+            {state->head_sizes[GS_KEYS], state->head_sizes[GS_VALUES]},
+            key_bytes,
+            key_bytes + value_bytes};
 }
 
-inline void rope(Launcher &launch, const gs_step &step) {
-    const Rope kernel = {cache_of(launch.frame), step, launch.frame.rows, launch.buffer(step.in),
-                         launch.buffer(step.out)};
-    launch(kernel, launch.frame.count, kernel.a.heads + 2 * kernel.a.kv_heads);
+inline void start_rope(Launcher &launch, const gs_step &step) {
+    const Rope kernel = {cache_of(launch.frame, step.state),
+                         step.args.rope,
+                         gs_floats_of(&step.weights[GS_Q_GAIN]),
+                         gs_floats_of(&step.weights[GS_K_GAIN]),
+                         launch.frame.rows,
+                         launch.rows(step.out),
+                         launch.rows(step.in[1]),
+                         launch.rows(step.in[2]),
+                         step.in[2].width / 2};
+    launch(kernel, launch.frame.count, kernel.args.heads + 2 * kernel.kv_heads);
 }
 
-inline void attend(Launcher &launch, const gs_step &step) {
+/* The most tokens that one of the rows sees. */
+inline int longest_visible(const gs_device_frame &frame, gs_mask mask, int window) {
+    int longest = 0;
+    for (int t = 0; t < frame.count; t++) {
+        const gs_range seen = gs_visible_to(&frame.host_rows[t], mask, window);
+        longest = GS_MAX(longest, seen.end - seen.first);
+    }
+    return longest;
+}
+
+inline void start_attention(Launcher &launch, const gs_step &step) {
     constexpr int ENOUGH_GROUPS = 512, MOST_RESULTS = ENOUGH_GROUPS * Attend::QUERIES;
     const gs_device_frame &frame = launch.frame;
-    const gs_attention &a = frame.plan->attention;
-    const int blocks = GS_CEIL_DIV(frame.count * (a.heads / a.kv_heads), Attend::QUERIES);
-    const int splits = GS_MAX(GS_MIN(ENOUGH_GROUPS / (blocks * a.kv_heads), frame.longest / Attend::KEYS), 1);
+    const gs_attention_args args = step.args.attention;
+    const int kv_heads = step.state->kv_heads, size = step.state->head_sizes[GS_VALUES], window = step.state->window;
+    const int query_groups = GS_CEIL_DIV(frame.count * (args.heads / kv_heads), Attend::QUERIES);
+    const int tiles = longest_visible(frame, args.mask, window) / Attend::KEYS;
+    const int splits = GS_MAX(GS_MIN(ENOUGH_GROUPS / (query_groups * kv_heads), tiles), 1);
     Softmax *softmaxes = launch.take<Softmax>(MOST_RESULTS);
-    float *sums = launch.take<float>(MOST_RESULTS * a.head_size), *out = launch.buffer(step.out);
-    launch(Attend{cache_of(frame), step, frame.rows, launch.buffer(step.in), splits > 1 ? sums : out,
-                  launch.width(step.in), frame.count, splits, softmaxes},
-           blocks, a.kv_heads, splits);
-    if (splits > 1) launch(JoinSplits{softmaxes, sums, out, splits, a.head_size}, frame.count * a.heads);
+    const gs_rows sums = {launch.take<float>(MOST_RESULTS * size), (size_t)args.heads * splits * size};
+    const gs_rows out = launch.rows(step.out);
+    launch(Attend{cache_of(frame, step.state), args, window, frame.rows, launch.rows(step.in[0]),
+                  splits > 1 ? sums : out, frame.count, splits, softmaxes},
+           query_groups, kv_heads, splits);
+    if (splits > 1) launch(JoinSplits{softmaxes, sums.first, out, args.heads, splits, size}, frame.count, args.heads);
 }
 
 } // namespace gpu

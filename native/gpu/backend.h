@@ -12,23 +12,25 @@ typedef struct {
     bool is_gpu;
 } gs_device_facts;
 
-/* What one step works on. All pointers but the plan's, and all those in the step, are the device's. */
+/* What one step works on. The step's weights are the device's too. */
 typedef struct {
-    const gs_plan *plan;
-    const gs_row *rows;
-    const int *selected;
-    int count;   /* of the step's rows, in all batches together */
-    int longest; /* the most tokens that one of them sees */
-    gs_cache_shape shape;
-    float *buffers[GS_MAX_BUFFERS];
-    void *cache; /* of the step's layer: [sequence][KV head][length][key, value] */
+    const gs_row *rows, *host_rows; /* the same rows, on the device and on the host */
+    const int *selected;            /* on the device */
+    int count;                      /* of the step's rows, in all batches together */
+    float **buffers;                /* this array and the next are the host's, with the device's addresses */
+    const gs_pages *states;
+    gs_cache_types cache_types;
     void *scratch;
 } gs_device_frame;
 
-/* Of one head's key (side 0) or value. Each starts on a multiple of four bytes. */
-GS_ANYWHERE size_t gs_cached_bytes(const gs_cache_shape *shape, int head_size, int side) {
-    const gs_layout layout = gs_layout_of(shape->types[side]);
-    return GS_ROUND_UP(GS_CEIL_DIV(head_size, layout.values) * layout.bytes, 4);
+/* A page of a cache is [KV head][token][key, value]. Each key and each value starts on a multiple of four bytes. */
+static inline size_t gs_cached_bytes(const gs_state *cache, gs_cache_types types, int side) {
+    const gs_layout layout = gs_layout_of(types.of[side]);
+    return GS_ROUND_UP(GS_CEIL_DIV(cache->head_sizes[side], layout.values) * layout.bytes, 4);
+}
+
+static inline size_t gs_device_head_page_bytes(const gs_state *cache, gs_cache_types types) {
+    return GS_PAGE_TOKENS * (gs_cached_bytes(cache, types, GS_KEYS) + gs_cached_bytes(cache, types, GS_VALUES));
 }
 
 /* Work on a queue runs in order. Memory that one queue took serves the device's other queues too. */
@@ -45,7 +47,7 @@ typedef struct {
     void (*close)(gs_queue *queue);
     void *(*allocate)(gs_queue *queue, size_t bytes); /* NULL if there is no room */
     void (*release)(gs_queue *queue, void *memory);
-    /* In either direction. It waits for the queue, and so also reports the faults of earlier steps. */
+    /* In any direction. It waits for the queue, and so also reports the faults of earlier steps. */
     gs_fault (*copy)(gs_queue *queue, void *to, const void *from, size_t bytes);
     /* Enough for the frame's count of rows, or any smaller one. */
     size_t (*scratch_bytes)(const gs_step *step, const gs_device_frame *frame);

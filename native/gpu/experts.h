@@ -12,13 +12,12 @@ struct Route {
         float scores[GS_MAX_EXPERTS];
         GroupSum<THREADS> sum;
     };
-    const float *in;
-    float *out;
+    gs_rows in, out;
     int experts, used;
 
     GS_DEVICE void operator()(Shared &shared) const {
-        const float *scores = in + (size_t)group_x() * experts;
-        float *routes = out + (size_t)group_x() * 2 * used, total = 0;
+        const float *scores = gs_row_at(in, group_x());
+        float *routes = gs_row_at(out, group_x()), total = 0;
         for (int e = thread_index(); e < experts; e += THREADS) shared.scores[e] = fmax(scores[e], -INFINITY);
         sync_group();
         for (int e = thread_index(); e < experts; e += THREADS) {
@@ -29,7 +28,11 @@ struct Route {
                 rank += shared.scores[other] > own || (shared.scores[other] == own && other < e);
                 highest = fmax(highest, shared.scores[other]);
             }
-            if (rank < used) routes[rank] = (float)e, total += routes[used + rank] = exp(scores[e] - highest);
+            if (rank >= used) continue;
+            const float weight = exp(scores[e] - highest);
+            routes[rank] = (float)e;
+            routes[used + rank] = weight;
+            total += weight;
         }
         total = shared.sum(total);
         for (int i = thread_index(); i < used; i += THREADS) routes[used + i] /= total;
@@ -42,7 +45,7 @@ struct SortVisits {
     struct Shared {
         int counts[GS_MAX_EXPERTS];
     };
-    const float *routes;
+    gs_rows routes;
     int experts, used, tokens, bundle_size, bundle_count;
     Bundle *bundles;
     int *sources; /* the token at each place in the sorted order */
@@ -51,7 +54,7 @@ struct SortVisits {
     template <class Action> GS_DEVICE void for_visits_to(int expert, Action action) const {
         for (int t = 0; t < tokens; t++)
             for (int i = 0; i < used; i++)
-                if (routes[t * 2 * used + i] == (float)expert) action(t, t * used + i);
+                if (gs_row_at(routes, t)[i] == (float)expert) action(t, t * used + i);
     }
 
     GS_DEVICE void operator()(Shared &shared) const {
@@ -64,11 +67,16 @@ struct SortVisits {
         sync_group();
         for (int e = thread_index(); e < experts; e += THREADS) {
             int place = 0, bundle = 0;
-            for (int earlier = 0; earlier < e; earlier++)
-                place += shared.counts[earlier], bundle += GS_CEIL_DIV(shared.counts[earlier], bundle_size);
+            for (int earlier = 0; earlier < e; earlier++) {
+                place += shared.counts[earlier];
+                bundle += GS_CEIL_DIV(shared.counts[earlier], bundle_size);
+            }
             for (int done = 0; done < shared.counts[e]; done += bundle_size)
                 bundles[bundle++] = {e, place + done, GS_MIN(bundle_size, shared.counts[e] - done)};
-            for_visits_to(e, [&](int token, int visit) { sources[place] = token, places[visit] = place++; });
+            for_visits_to(e, [&](int token, int visit) {
+                sources[place] = token;
+                places[visit] = place++;
+            });
         }
     }
 };
@@ -77,43 +85,42 @@ struct SortVisits {
 struct MixExperts {
     static constexpr int THREADS = 256;
     using Shared = Nothing;
-    const float *routes, *results;
+    gs_rows routes, results, out;
     const int *places;
-    float *out;
     int used, width;
+    bool accumulates;
 
     GS_DEVICE void operator()(Shared &) const {
-        const size_t t = group_x(), column = group_y() * THREADS + thread_index();
-        if (column >= (size_t)width) return;
-        float sum = out[t * width + column];
-        for (int i = 0; i < used; i++)
-            sum += routes[(2 * t + 1) * used + i] * results[(size_t)places[t * used + i] * width + column];
-        out[t * width + column] = sum;
+        const int t = group_x(), column = group_y() * THREADS + thread_index();
+        if (column >= width) return;
+        const float *shares = gs_row_at(routes, t) + used;
+        float sum = accumulates ? gs_row_at(out, t)[column] : 0;
+        for (int i = 0; i < used; i++) sum += shares[i] * gs_row_at(results, places[t * used + i])[column];
+        gs_row_at(out, t)[column] = sum;
     }
 };
 
-inline void route(Launcher &launch, const gs_step &step) {
-    const gs_plan &plan = *launch.frame.plan;
-    launch(Route{launch.buffer(step.in), launch.buffer(step.out), plan.experts, plan.experts_used}, launch.frame.count);
+inline void start_route(Launcher &launch, const gs_step &step) {
+    launch(Route{launch.rows(step.in[0]), launch.rows(step.out), step.in[0].width, step.out.width / 2},
+           launch.frame.count);
 }
 
-inline void experts(Launcher &launch, const gs_step &step) {
-    const gs_plan &plan = *launch.frame.plan;
-    const int tokens = launch.frame.count, used = plan.experts_used, visits = tokens * used, size = bundle_size(tokens);
-    const int width = step.parts->columns, hidden_width = step.parts->rows;
-    const int count = GS_MIN(visits, plan.experts + visits / size); /* an expert has one bundle that is not full */
-    const float *routes = launch.buffer(step.routes);
+inline void start_experts(Launcher &launch, const gs_step &step) {
+    const int experts = step.weights[GS_GATE].count, used = step.in[1].width / 2;
+    const int tokens = launch.frame.count, visits = tokens * used, size = bundle_size(tokens);
+    const int count = GS_MIN(visits, experts + visits / size); /* an expert has one bundle that is not full */
+    const size_t width = step.out.width, hidden_width = step.weights[GS_GATE].rows;
+    const gs_rows routes = launch.rows(step.in[1]);
     Bundle *bundles = launch.take<Bundle>(visits);
     int *sources = launch.take<int>(visits), *places = launch.take<int>(visits);
-    float *hidden = launch.take<float>((size_t)visits * hidden_width),
-          *results = launch.take<float>((size_t)visits * width);
-    launch(SortVisits{routes, plan.experts, used, tokens, size, count, bundles, sources, places}, 1);
-    multiply(launch,
-             {gs_expert_step(&step, 0, true), launch.buffer(step.in), hidden, hidden_width, visits, bundles, sources},
-             tokens, count);
-    multiply(launch, {gs_expert_step(&step, 0, false), hidden, results, width, visits, bundles}, visits, count);
-    launch(MixExperts{routes, results, places, launch.buffer(step.out), used, width}, tokens,
-           GS_CEIL_DIV(width, MixExperts::THREADS));
+    const gs_rows hidden = {launch.take<float>(visits * hidden_width), hidden_width};
+    const gs_rows results = {launch.take<float>(visits * width), width};
+    launch(SortVisits{routes, experts, used, tokens, size, count, bundles, sources, places}, 1);
+    multiply(launch, {gs_expert_up(&step, 0), launch.rows(step.in[0]), hidden, visits, bundles, sources}, tokens,
+             count);
+    multiply(launch, {gs_expert_down(&step, 0), hidden, results, visits, bundles}, visits, count);
+    launch(MixExperts{routes, results, launch.rows(step.out), places, used, step.out.width, step.accumulates}, tokens,
+           GS_CEIL_DIV(step.out.width, MixExperts::THREADS));
 }
 
 } // namespace gpu

@@ -65,8 +65,8 @@ struct Launcher {
         if (queue) launch(queue, kernel, x, y, z);
     }
 
-    float *buffer(int index) const { return frame.buffers[index]; }
-    int width(int index) const { return frame.plan->widths[index]; }
+    /* While it only counts, the buffers do not exist yet. */
+    gs_rows rows(gs_view view) const { return queue ? gs_rows_in(frame.buffers, view, 0) : gs_rows{}; }
 };
 
 } // namespace gpu

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "gpu/pieces.h"
+#include "plan/product.h"
 
 namespace gpu {
 
@@ -11,20 +12,24 @@ namespace gpu {
 struct Quantize {
     static constexpr int THREADS = 256;
     using Shared = Nothing;
-    const float *values;
+    gs_rows in;
     Codes *pieces;
-    size_t count;
+    size_t count; /* of the values in all rows */
+    int columns;
 
     GS_DEVICE void operator()(Shared &) const {
         const size_t at = (size_t)group_x() * THREADS + thread_index();
-        const float value = at < count ? values[at] : 0, limit = largest_lane(fabs(value));
+        const float value = at < count ? gs_row_at(in, at / columns)[at % columns] : 0;
+        const float limit = largest_lane(fabs(value));
         const float code = rint(value * (limit > 1e-30f ? 127 / limit : 0));
         const float scale = limit / 127 + sum_of_lanes(0 * value); /* keeps a NaN or an infinity from vanishing */
         const float total = sum_of_lanes<Codes::VALUES>(code);
         if (at >= count) return;
         Codes &piece = pieces[at / Codes::VALUES];
         ((int8_t *)piece.words)[at % Codes::VALUES] = (int8_t)code;
-        if (at % Codes::VALUES == 0) piece.scale = scale, piece.offset = scale * total;
+        if (at % Codes::VALUES) return;
+        piece.scale = scale;
+        piece.offset = scale * total;
     }
 };
 
@@ -33,22 +38,20 @@ struct Bundle {
     int expert, first, count;
 };
 
-GS_DEVICE float activated(const gs_step &step, float x) {
-    switch (step.activation) {
+GS_DEVICE float activated(gs_product_args args, float x) {
+    switch (args.activation) {
     case GS_IDENTITY: return x;
-    case GS_SOFT_CAP: return step.scale * tanh(x / step.scale);
+    case GS_SOFT_CAP: return args.cap * tanh(x / args.cap);
     case GS_EXACT_GELU: return x / 2 * (1 + erf(x * 0.70710678f));
     case GS_GELU: return x / (1 + exp(-1.5957691f * x * (1 + 0.044715f * x * x)));
-    default: return x / (1 + exp(step.activation == GS_SILU ? -x : -1.702f * x));
+    default: return x / (1 + exp(args.activation == GS_SILU ? -x : -1.702f * x));
     }
 }
 
 /* What both kernels share. Along x their groups take the matrices' rows, and along y bundles of tokens. */
-struct Product {
-    gs_step step;
-    const float *in;
-    float *out;
-    int out_width, tokens;
+struct Product : gs_product {
+    gs_rows in, out;
+    int tokens;
     const Bundle *bundles; /* NULL: all tokens in order, and one matrix */
     const int *sources;    /* each token's row of `in`; NULL: its own */
     const Codes *quantized;
@@ -57,14 +60,16 @@ struct Product {
         int part, first, column; /* where the part starts in the output */
     };
 
-    GS_DEVICE bool is_gated() const { return step.kind == GS_STEP_GATED; }
-
     GS_DEVICE Rows own_rows(int size) const {
-        Rows own = {0, group_x() * size, step.column};
-        for (; own.first >= step.parts[own.part].rows; own.column += step.parts[own.part++].rows)
-            own.first -= GS_ROUND_UP(step.parts[own.part].rows, size);
+        Rows own = {0, group_x() * size, 0};
+        while (own.first >= parts[own.part].rows) {
+            const int rows = parts[own.part].rows;
+            own = {own.part + 1, own.first - GS_ROUND_UP(rows, size), own.column + rows};
+        }
         return own;
     }
+
+    GS_DEVICE int last_part(const Rows &own) const { return is_gated ? 1 : own.part; }
 
     GS_DEVICE Bundle own_bundle(int size) const {
         return bundles ? bundles[group_y()] : Bundle{0, group_y() * size, GS_MIN(size, tokens - group_y() * size)};
@@ -83,18 +88,18 @@ struct Product {
     }
 
     template <class Piece> GS_DEVICE Piece activations(size_t source, int index) const {
-        const int columns = step.parts->columns;
+        const int columns = parts->columns;
         if constexpr (std::is_same_v<Piece, Codes>) return quantized[source * (columns / Codes::VALUES) + index];
-        else return decode<Floats>(GS_F32, (const uint8_t *)(in + source * columns), columns, index);
+        else return decode<Floats>(GS_F32, (const uint8_t *)gs_row_at(in, source), columns, index);
     }
 
     /* `gate` is the sum of the first part, if the step is gated. `sum` is that of the last. */
     GS_DEVICE void finish(const Rows &own, int row, int token, float gate, float sum) const {
-        const float *bias = step.parts[own.part + is_gated()].bias, *gate_bias = step.parts->bias;
+        const float *bias = parts[last_part(own)].bias, *gate_bias = parts->bias;
         if (bias) sum += bias[row];
-        const float result = activated(step, is_gated() ? gate + (gate_bias ? gate_bias[row] : 0) : sum);
-        float &place = out[(size_t)token * out_width + own.column + row];
-        place = (is_gated() ? result * sum : result) + (step.accumulates ? place : 0);
+        const float result = activated(args, is_gated ? gate + (gate_bias ? gate_bias[row] : 0) : sum);
+        float &place = gs_row_at(out, token)[own.column + row];
+        place = (is_gated ? result * sum : result) * scale + (accumulates ? place : 0);
     }
 };
 
@@ -105,7 +110,7 @@ struct RowProduct : Product {
 
     template <class Piece>
     GS_DEVICE void add_row(gs_type type, const uint8_t *row, const Bundle &bundle, float (&sums)[TOKENS]) const {
-        const int columns = step.parts->columns;
+        const int columns = parts->columns;
         size_t own_sources[TOKENS];
         GS_UNROLL
         for (int t = 0; t < TOKENS; t++) own_sources[t] = source_of(bundle, t);
@@ -117,23 +122,30 @@ struct RowProduct : Product {
         }
     }
 
+    /* Each type gets a copy of the loop, in which it is a constant. */
+    GS_DEVICE void add_row_of(gs_type type, const uint8_t *row, const Bundle &bundle, float (&sums)[TOKENS]) const {
+#define AS_FLOATS(TYPE)                                                                                                \
+    case TYPE: add_row<Floats>(TYPE, row, bundle, sums); break;
+#define AS_CODES(TYPE)                                                                                                 \
+    case TYPE: add_row<Codes>(TYPE, row, bundle, sums); break;
+        switch (type) {
+            GS_EACH_FLOAT_TYPE(AS_FLOATS)
+            GS_EACH_QUANTIZED_TYPE(AS_CODES)
+        }
+#undef AS_FLOATS
+#undef AS_CODES
+    }
+
     GS_DEVICE void operator()(Shared &) const {
         const Bundle bundle = own_bundle(TOKENS);
         if (!bundle.count) return;
         const Rows own = own_rows(ROWS);
         const int row = own.first + thread_index() / WARP, lane = thread_index() % WARP;
         float gate = 0, sum = 0; /* lane t keeps token t's */
-        for (int part = own.part; part <= own.part + is_gated(); part++) {
-            const uint8_t *weights = weights_of(step.parts[part], bundle, row);
+        for (int part = own.part; part <= last_part(own); part++) {
+            const uint8_t *weights = weights_of(parts[part], bundle, row);
             float sums[TOKENS] = {};
-            switch (step.parts[part].type) {
-#define AS_FLOATS(type)                                                                                                \
-    case type: add_row<Floats>(type, weights, bundle, sums); break;
-#define AS_CODES(type)                                                                                                 \
-    case type: add_row<Codes>(type, weights, bundle, sums); break;
-                GS_EACH_FLOAT_TYPE(AS_FLOATS)
-                GS_EACH_QUANTIZED_TYPE(AS_CODES)
-            }
+            add_row_of(parts[part].type, weights, bundle, sums);
             gate = sum;
             GS_UNROLL
             for (int t = 0; t < TOKENS; t++) {
@@ -141,7 +153,7 @@ struct RowProduct : Product {
                 if (t == lane) sum = total;
             }
         }
-        if (lane < bundle.count && row < step.parts[own.part].rows) finish(own, row, bundle.first + lane, gate, sum);
+        if (lane < bundle.count && row < parts[own.part].rows) finish(own, row, bundle.first + lane, gate, sum);
     }
 };
 
@@ -188,20 +200,23 @@ struct TileProduct : Product {
         if (!bundle.count) return;
         const Rows own = own_rows(ROWS);
         float gates[EACH][EACH] = {}, sums[EACH][EACH] = {};
-        for (int part = own.part; part <= own.part + is_gated(); part++) {
+        for (int part = own.part; part <= last_part(own); part++) {
             GS_UNROLL
-            for (int i = 0; i < EACH * EACH; i++)
-                gates[i / EACH][i % EACH] = sums[i / EACH][i % EACH], sums[i / EACH][i % EACH] = 0;
-            if (gs_is_float(step.parts[part].type)) add_tiles(step.parts[part], own.first, bundle, shared.floats, sums);
-            else add_tiles(step.parts[part], own.first, bundle, shared.codes, sums);
+            for (int i = 0; i < EACH * EACH; i++) {
+                gates[i / EACH][i % EACH] = sums[i / EACH][i % EACH];
+                sums[i / EACH][i % EACH] = 0;
+            }
+            if (gs_is_float(parts[part].type)) add_tiles(parts[part], own.first, bundle, shared.floats, sums);
+            else add_tiles(parts[part], own.first, bundle, shared.codes, sums);
         }
         float results[2][EACH * EACH]; /* in memory, so that one copy of the activations' code serves them all */
-        memcpy(results[0], gates, sizeof gates), memcpy(results[1], sums, sizeof sums);
+        memcpy(results[0], gates, sizeof gates);
+        memcpy(results[1], sums, sizeof sums);
         GS_LOOP
         for (int i = 0; i < EACH * EACH; i++) {
             const int token = thread_index() / SIDE + i / EACH * SIDE,
                       row = own.first + thread_index() % SIDE + i % EACH * SIDE;
-            if (token < bundle.count && row < step.parts[own.part].rows)
+            if (token < bundle.count && row < parts[own.part].rows)
                 finish(own, row, bundle.first + token, results[0][i], results[1][i]);
         }
     }
@@ -211,30 +226,33 @@ inline int bundle_size(int tokens) { return tokens <= RowProduct::TOKENS ? RowPr
 
 template <class Kernel> void launch_product(Launcher &launch, const Product &product, int bundles) {
     int groups = 0;
-    for (int i = 0; i < (product.step.kind == GS_STEP_GATED ? 1 : product.step.part_count); i++)
-        groups += GS_CEIL_DIV(product.step.parts[i].rows, Kernel::ROWS);
+    for (int i = 0; i < gs_output_parts(&product); i++) groups += GS_CEIL_DIV(product.parts[i].rows, Kernel::ROWS);
     launch(Kernel{product}, groups, bundles);
 }
 
 /* `in` has `in_rows` rows. The size of the bundles follows from the frame's count. */
 inline void multiply(Launcher &launch, Product product, int in_rows, int bundles) {
-    const gs_step &step = product.step;
     bool quantizes = false;
-    for (int i = 0; i < step.part_count; i++) quantizes |= !gs_is_float(step.parts[i].type);
+    for (int i = 0; i < product.part_count; i++) quantizes |= !gs_is_float(product.parts[i].type);
     if (quantizes) {
-        const size_t count = (size_t)in_rows * step.parts->columns;
+        const int columns = product.parts->columns;
+        const size_t count = (size_t)in_rows * columns;
         Codes *pieces = launch.take<Codes>(count / Codes::VALUES);
-        launch(Quantize{product.in, pieces, count}, (int)GS_CEIL_DIV(count, Quantize::THREADS));
+        launch(Quantize{product.in, pieces, count, columns}, (int)GS_CEIL_DIV(count, Quantize::THREADS));
         product.quantized = pieces;
     }
     if (bundle_size(launch.frame.count) == RowProduct::TOKENS) launch_product<RowProduct>(launch, product, bundles);
     else launch_product<TileProduct>(launch, product, bundles);
 }
 
-inline void matmul(Launcher &launch, const gs_step &step) {
+inline void start_product(Launcher &launch, const gs_step &step, bool is_gated) {
     const int tokens = launch.frame.count;
-    multiply(launch, {step, launch.buffer(step.in), launch.buffer(step.out), launch.width(step.out), tokens}, tokens,
+    multiply(launch, {gs_step_product(&step, is_gated), launch.rows(step.in[0]), launch.rows(step.out), tokens}, tokens,
              GS_CEIL_DIV(tokens, bundle_size(tokens)));
 }
+
+inline void start_matmul(Launcher &launch, const gs_step &step) { start_product(launch, step, false); }
+
+inline void start_gated(Launcher &launch, const gs_step &step) { start_product(launch, step, true); }
 
 } // namespace gpu

@@ -5,31 +5,34 @@
 
 namespace gpu {
 
-/* A picture's rows are already in `out`. */
 struct Gather {
     static constexpr int THREADS = 128;
     using Shared = Nothing;
-    gs_step step;
+    gs_weight table;
+    gs_gather_args args;
+    float scale;
+    bool accumulates, takes_embeddings;
     const gs_row *rows;
-    float *out;
+    gs_rows out;
 
-    template <class Piece> GS_DEVICE void expand(const uint8_t *row) const {
-        const int columns = step.parts->columns;
-        for (int first = thread_index() * Piece::VALUES; first < columns; first += THREADS * Piece::VALUES) {
-            const Piece piece = decode<Piece>(step.parts->type, row, columns, first / Piece::VALUES);
-            float *to = out + (size_t)group_x() * columns + first;
-            for (int i = 0; i < GS_MIN(Piece::VALUES, columns - first); i++)
-                to[i] = value_of(piece, i) * step.scale + (step.accumulates ? to[i] : 0);
+    template <class Piece> GS_DEVICE void expand(const uint8_t *row, float *to) const {
+        for (int first = thread_index() * Piece::VALUES; first < table.columns; first += THREADS * Piece::VALUES) {
+            const Piece piece = decode<Piece>(table.type, row, table.columns, first / Piece::VALUES);
+            for (int i = 0; i < GS_MIN(Piece::VALUES, table.columns - first); i++)
+                to[first + i] = value_of(piece, i) * (scale * args.table_scale) + (accumulates ? to[first + i] : 0);
         }
     }
 
     GS_DEVICE void operator()(Shared &) const {
         const gs_row &row = rows[group_x()];
-        if (row.embedding && !step.by_position) return;
-        const uint8_t *data =
-            step.parts->data + (step.by_position ? row.position[0] : row.token) * gs_row_bytes(step.parts);
-        if (gs_is_float(step.parts->type)) expand<Floats>(data);
-        else expand<Codes>(data);
+        float *to = gs_row_at(out, group_x());
+        if (takes_embeddings && row.embedding) { /* the runner has put it there */
+            for (int i = thread_index(); i < table.columns; i += THREADS) to[i] *= scale;
+            return;
+        }
+        const uint8_t *data = gs_weight_row(&table, args.by_position ? row.position[0] : row.token);
+        if (gs_is_float(table.type)) expand<Floats>(data, to);
+        else expand<Codes>(data, to);
     }
 };
 
@@ -37,37 +40,44 @@ struct Gather {
 struct Angles {
     static constexpr int THREADS = 64;
     using Shared = Nothing;
-    gs_step step;
+    const float *frequencies, *long_frequencies, *axes;
+    float magnitude;
     const gs_row *rows;
-    float *out;
+    gs_rows out;
     int pairs;
 
     GS_DEVICE void operator()(Shared &) const {
         const gs_row &row = rows[group_x()];
         for (int i = thread_index(); i < pairs; i += THREADS) {
-            const float position = (float)row.position[step.axes[i]], frequency = step.frequencies[row.is_long][i];
+            const float position = (float)row.position[(int)axes[i]];
+            const float frequency = row.is_long ? long_frequencies[i] : frequencies[i];
             const float angle = position * frequency, rest = fma(position, frequency, -angle);
-            float *turn = out + ((size_t)group_x() * pairs + i) * 2;
-            turn[0] = step.magnitude * (cos(angle) * cos(rest) - sin(angle) * sin(rest));
-            turn[1] = step.magnitude * (sin(angle) * cos(rest) + cos(angle) * sin(rest));
+            float *turn = gs_row_at(out, group_x()) + 2 * i;
+            turn[0] = magnitude * (cos(angle) * cos(rest) - sin(angle) * sin(rest));
+            turn[1] = magnitude * (sin(angle) * cos(rest) + cos(angle) * sin(rest));
         }
     }
 };
 
 struct Norming {
     const float *gain, *shift;
-    float epsilon;
-    bool centers, accumulates;
+    gs_norm_args args;
+    float scale;
+    bool accumulates;
 
     /* `in` may be `out`. */
     template <int THREADS> GS_DEVICE void apply(const float *in, float *out, int width, GroupSum<THREADS> &sum) const {
         float mean = 0, squares = 0;
-        for (int i = thread_index(); centers && i < width; i += THREADS) mean += in[i];
-        if (centers) mean = sum(mean) / (float)width;
+        if (args.centers) {
+            for (int i = thread_index(); i < width; i += THREADS) mean += in[i];
+            mean = sum(mean) / (float)width;
+        }
         for (int i = thread_index(); i < width; i += THREADS) squares = fma(in[i] - mean, in[i] - mean, squares);
-        const float scale = 1 / sqrt(sum(squares) / (float)width + epsilon);
-        for (int i = thread_index(); i < width; i += THREADS)
-            out[i] = (in[i] - mean) * scale * gain[i] + (shift ? shift[i] : 0) + (accumulates ? out[i] : 0);
+        const float inverse = 1 / sqrt(sum(squares) / (float)width + args.epsilon);
+        for (int i = thread_index(); i < width; i += THREADS) {
+            const float normed = (in[i] - mean) * inverse * gain[i] + (shift ? shift[i] : 0);
+            out[i] = normed * scale + (accumulates ? out[i] : 0);
+        }
     }
 };
 
@@ -75,12 +85,11 @@ struct Norm {
     static constexpr int THREADS = 256;
     using Shared = GroupSum<THREADS>;
     Norming norming;
-    const float *in;
-    float *out;
+    gs_rows in, out;
     int width;
 
     GS_DEVICE void operator()(Shared &sum) const {
-        norming.apply(in + (size_t)group_x() * width, out + (size_t)group_x() * width, width, sum);
+        norming.apply(gs_row_at(in, group_x()), gs_row_at(out, group_x()), width, sum);
     }
 };
 
@@ -89,14 +98,39 @@ struct Select {
     static constexpr int THREADS = 256;
     using Shared = Nothing;
     const int *selected;
-    float *out;
+    gs_rows rows;
     int count, width;
 
     GS_DEVICE void operator()(Shared &) const {
         const int column = group_x() * THREADS + thread_index();
-        for (int t = 0; column < width && t < count; t++)
-            out[(size_t)t * width + column] = out[(size_t)selected[t] * width + column];
+        if (column >= width) return;
+        for (int t = 0; t < count; t++) gs_row_at(rows, t)[column] = gs_row_at(rows, selected[t])[column];
     }
 };
+
+inline void start_gather(Launcher &launch, const gs_step &step) {
+    launch(Gather{step.weights[GS_TABLE], step.args.gather, step.scale, step.accumulates, step.takes_embeddings,
+                  launch.frame.rows, launch.rows(step.out)},
+           launch.frame.count);
+}
+
+inline void start_angles(Launcher &launch, const gs_step &step) {
+    const gs_weight *weights = step.weights;
+    launch(Angles{gs_floats_of(weights + GS_FREQUENCIES), gs_floats_of(weights + GS_LONG_FREQUENCIES),
+                  gs_floats_of(weights + GS_AXES), step.args.angles.magnitude, launch.frame.rows, launch.rows(step.out),
+                  step.out.width / 2},
+           launch.frame.count);
+}
+
+inline void start_norm(Launcher &launch, const gs_step &step) {
+    const Norming norming = {gs_floats_of(&step.weights[GS_GAIN]), gs_floats_of(&step.weights[GS_SHIFT]),
+                             step.args.norm, step.scale, step.accumulates};
+    launch(Norm{norming, launch.rows(step.in[0]), launch.rows(step.out), step.out.width}, launch.frame.count);
+}
+
+inline void start_select(Launcher &launch, const gs_step &step) {
+    launch(Select{launch.frame.selected, launch.rows(step.out), launch.frame.count, step.out.width},
+           GS_CEIL_DIV(step.out.width, Select::THREADS));
+}
 
 } // namespace gpu

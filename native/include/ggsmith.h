@@ -2,7 +2,8 @@
  *
  * A call that fails returns NULL, false or -1, and gs_error() says why. No input makes the library exit.
  * A model may be shared between threads. A context serves one call at a time, in the process that made it.
- * Option structs start with their own size, so that they can grow: begin from the GS_*_DEFAULTS initializer. */
+ * Option structs start with their own size, so that they can grow: begin from the GS_*_DEFAULTS initializer. Fields
+ * that a program's header lacks take their defaults. Those that the library lacks must be 0, their default. */
 #ifndef GGSMITH_H
 #define GGSMITH_H
 
@@ -161,7 +162,8 @@ typedef struct {
  * in order. Logits that are not finite are a failure. A failed call changes no sequence. */
 GS_API bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, float *logits);
 
-/* Forgets all but the first `length` tokens of a sequence. */
+/* Forgets all but the first `length` tokens of a sequence. A layer with a window keeps only its latest tokens, so after
+ * a long way back, the sequence's next call first computes some of the remaining ones again. */
 GS_API bool gs_truncate(gs_context *context, int32_t sequence, int32_t length);
 
 /* Pictures */

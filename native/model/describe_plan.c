@@ -2,86 +2,91 @@
 #include "base/json.h"
 #include "model/model.h"
 
-static const char *const KINDS[GS_STEP_KINDS] = {"gather", "angles",    "norm",   "matmul", "gated",
-                                                 "rope",   "attention", "select", "route",  "experts"};
-static const char *const ACTIVATIONS[] = {"identity", "silu", "gelu", "exact_gelu", "quick_gelu", "soft_cap"};
+static void write_key(gs_json *json, const char *key) {
+    gs_json_next(json);
+    gs_json_printf(json, "\"%s\":", key);
+}
 
-/* Writes the name of the tensor that holds this address, and returns how far into it that lies. */
-static size_t write_tensor(gs_json *json, const gs_gguf *file, const char *key, const void *address) {
-    for (const gs_tensor *tensor = file->tensors; address && tensor < file->tensors + file->tensor_count; tensor++) {
-        const size_t offset = (uintptr_t)address - (uintptr_t)tensor->data;
-        if (offset >= tensor->bytes) continue;
-        gs_json_next(json);
-        gs_json_printf(json, "\"%s\":", key);
-        gs_json_string(json, tensor->name);
-        return offset;
+static void write_view(gs_json *json, gs_view view) {
+    if (view.width)
+        gs_json_printf(json, "{\"buffer\":%d,\"column\":%d,\"width\":%d,\"stride\":%d}", view.buffer, view.column,
+                       view.width, view.stride);
+    else gs_json_printf(json, "null");
+}
+
+/* A tensor's rows by its name, or else the values themselves. */
+static void write_weight(gs_json *json, const gs_weight *weight) {
+    if (weight->tensor) {
+        gs_json_printf(json, "{\"name\":");
+        gs_json_string(json, weight->tensor->name);
+        gs_json_printf(json, ",\"first\":%d,\"rows\":%d,\"experts\":%d}", weight->first_row, weight->rows,
+                       weight->count);
+        return;
     }
-    return 0;
-}
-
-static void write_real(gs_json *json, const char *key, float value) {
-    gs_json_printf(json, ",\"%s\":", key);
-    gs_json_real(json, value);
-}
-
-static void write_parts(gs_json *json, const gs_gguf *file, const gs_step *step) {
-    gs_json_printf(json, ",\"activation\":\"%s\",\"by_position\":%d,\"routes\":%d", ACTIVATIONS[step->activation],
-                   step->by_position, step->routes);
-    write_real(json, "scale", step->scale);
-    gs_json_printf(json, ",\"parts\":[");
-    for (const gs_matrix *part = step->parts; part < step->parts + step->part_count; part++) {
+    gs_json_printf(json, "[");
+    for (int i = 0; i < weight->columns; i++) {
         gs_json_next(json);
-        gs_json_printf(json, "{");
-        const size_t first = write_tensor(json, file, "name", part->data) / gs_row_bytes(part);
-        write_tensor(json, file, "bias", part->bias);
-        gs_json_printf(json, ",\"first\":%zu,\"rows\":%d}", first, part->rows);
+        gs_json_real(json, gs_floats_of(weight)[i]);
     }
     gs_json_printf(json, "]");
 }
 
-static void write_angles(gs_json *json, const gs_step *step, int pairs) {
-    write_real(json, "magnitude", step->magnitude);
-    for (int is_long = 0; is_long < 2 && step->frequencies[is_long]; is_long++) {
-        gs_json_printf(json, ",\"%sfrequencies\":[", is_long ? "long_" : "");
-        for (int i = 0; i < pairs; i++) gs_json_next(json), gs_json_real(json, step->frequencies[is_long][i]);
-        gs_json_printf(json, "]");
+static void write_arg(gs_json *json, const gs_arg *arg, const gs_args *args) {
+    const void *field = (const char *)args + arg->offset;
+    switch (arg->type) {
+    case GS_ARG_FLAG: gs_json_printf(json, "%s", *(const bool *)field ? "true" : "false"); break;
+    case GS_ARG_INTEGER: gs_json_printf(json, "%d", *(const int *)field); break;
+    case GS_ARG_REAL: gs_json_real(json, *(const float *)field); break;
+    case GS_ARG_CHOICE: gs_json_printf(json, "\"%s\"", arg->choices[*(const int *)field]); break;
     }
 }
 
-static void write_step(gs_json *json, const gs_model *model, const gs_step *step) {
-    const gs_gguf *file = &model->file;
-    gs_json_next(json);
-    gs_json_printf(json, "{\"kind\":\"%s\",\"source\":%d,\"target\":%d,\"block\":%d,\"accumulates\":%d",
-                   KINDS[step->kind], step->in, step->out, step->block, step->accumulates);
-    write_real(json, "epsilon", step->epsilon);
-    switch (step->kind) {
-    case GS_STEP_ANGLES: write_angles(json, step, model->plan.attention.rope_pairs); break;
-    case GS_STEP_NORM:
-        gs_json_printf(json, ",\"centers\":%d", step->centers);
-        write_tensor(json, file, "gain", step->gain), write_tensor(json, file, "shift", step->shift);
-        break;
-    case GS_STEP_ROPE:
-        write_tensor(json, file, "q_gain", step->q_gain), write_tensor(json, file, "k_gain", step->k_gain);
-        break;
-    case GS_STEP_ATTENTION: gs_json_printf(json, ",\"window\":%d", step->window); break;
-    case GS_STEP_SELECT:
-    case GS_STEP_ROUTE: break;
-    default: write_parts(json, file, step);
+static void write_step(gs_json *json, const gs_step *step) {
+    const gs_op_description *op = gs_describe_op(step->op);
+    gs_json_printf(json, "{\"op\":\"%s\",\"layer\":%d,\"accumulates\":%s,\"scale\":", gs_op_name(step->op), step->layer,
+                   step->accumulates ? "true" : "false");
+    gs_json_real(json, step->scale);
+    if (step->state) gs_json_printf(json, ",\"state\":%d", step->state->number);
+    gs_json_printf(json, ",\"in\":[");
+    for (int i = 0; i < GS_MAX_INPUTS; i++) {
+        gs_json_next(json);
+        write_view(json, step->in[i]);
     }
-    gs_json_printf(json, "}");
+    gs_json_printf(json, "],\"out\":");
+    write_view(json, step->out);
+    gs_json_printf(json, ",\"weights\":{");
+    for (int i = 0; i < GS_MAX_WEIGHTS; i++) {
+        if (!step->weights[i].rows) continue;
+        write_key(json, op->weights[i]);
+        write_weight(json, &step->weights[i]);
+    }
+    gs_json_printf(json, "},\"args\":{");
+    for (const gs_arg *arg = op->args; arg < op->args + GS_MAX_ARGS && arg->name; arg++) {
+        write_key(json, arg->name);
+        write_arg(json, arg, &step->args);
+    }
+    gs_json_printf(json, "}}");
+}
+
+static void write_state(gs_json *json, const gs_state *state) {
+    gs_json_printf(json, "{\"kv_heads\":%d,\"key_size\":%d,\"value_size\":%d,\"window\":%d,\"floats\":%d}",
+                   state->kv_heads, state->head_sizes[GS_KEYS], state->head_sizes[GS_VALUES], state->window,
+                   state->floats);
 }
 
 char *gs_describe_plan(const gs_model *model) {
     const gs_plan *plan = &model->plan;
-    const gs_attention *a = &plan->attention;
     gs_json json = {0};
-    gs_json_printf(
-        &json,
-        "{\"heads\":%d,\"kv_heads\":%d,\"rope_pairs\":%d,\"pairs_apart\":%d,\"experts_used\":%d,\"short_context\":%d",
-        a->heads, a->kv_heads, a->rope_pairs, a->pairs_apart, plan->experts_used, model->short_context);
-    write_real(&json, "scale", a->scale);
-    gs_json_printf(&json, ",\"steps\":[");
-    for (int i = 0; i < plan->step_count; i++) write_step(&json, model, &plan->steps[i]);
+    gs_json_printf(&json, "{\"short_context\":%d,\"states\":[", model->short_context);
+    for (int i = 0; i < plan->state_count; i++) {
+        gs_json_next(&json);
+        write_state(&json, plan->states[i]);
+    }
+    gs_json_printf(&json, "],\"steps\":[");
+    for (int i = 0; i < plan->step_count; i++) {
+        gs_json_next(&json);
+        write_step(&json, &plan->steps[i]);
+    }
     gs_json_printf(&json, "]}");
     return gs_json_finish(&json);
 }

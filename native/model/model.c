@@ -4,12 +4,13 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "model/family.h"
 
 const char *gs_version(void) { return GS_VERSION; }
 
 gs_model *gs_model_open(const char *path) {
     gs_model *model = calloc(1, sizeof *model);
-    if (model && gs_gguf_open(&model->file, path) && gs_gguf_join_parts(&model->file) && gs_load_decoder(model))
+    if (model && gs_gguf_open(&model->file, path) && gs_gguf_join_parts(&model->file) && gs_load_text_model(model))
         return model;
     if (!model) gs_fail("%s: out of memory.", path);
     gs_model_close(model);

@@ -15,8 +15,5 @@ struct gs_model {
     bool has_sections; /* a picture's tokens have their row and column in their positions */
 };
 
-/* Reads the vocabulary and builds the plan of a decoder-only text model, from its open file. */
-bool gs_load_decoder(gs_model *model);
-
 /* Sets the error for an id outside the vocabulary. */
 bool gs_check_token(const gs_model *model, int32_t token);

@@ -6,16 +6,15 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "model_table.h" /* written by tools/engine/model_table.py */
 
-enum { LARGEST_PATCH = 64, MOST_SLICES = 64, MINICPM_2_6 = 3 };
+enum { LARGEST_PATCH = 64, LARGEST_WIDTH = 1 << 16 };
 
-static const gs_projector_kind KINDS[] = {
-    {"mlp", .scheme = GS_ONE_SQUARE},
-    {"idefics3", GS_TILES, .token = "<fake_token_around_image>"},
-    {"qwen2vl_merger", GS_ONE_WHOLE, .rotates = true, .token = "<|vision_start|>"},
-    {"qwen2.5vl_merger", GS_ONE_WHOLE, .rotates = true, .norms_by_rms = true, .token = "<|vision_start|>"},
-    {"resampler", GS_SLICES, .token = "<slice>"},
-};
+#define DECLARE(name) extern const gs_tower gs_tower_##name;
+GS_EACH_TOWER(DECLARE)
+
+#define ROW(name) &gs_tower_##name,
+static const gs_tower *const KINDS[] = {GS_EACH_TOWER(ROW)};
 
 static bool find_kind(gs_projector *projector) {
     gs_gguf *file = &projector->file;
@@ -23,8 +22,9 @@ static bool find_kind(gs_projector *projector) {
         return gs_gguf_fail(file, "is not a projector. Give the file whose name starts with mmproj.");
     const gs_text name = gs_gguf_string(file, "clip.projector_type", NULL);
     for (int i = 0; i < GS_COUNT(KINDS); i++)
-        if (gs_text_is(name, KINDS[i].name)) return (projector->kind = &KINDS[i]);
-    return gs_gguf_fail(file, "the projector \"%.*s\" is not supported. Use a model that `ggsmith convert` takes.",
+        if (gs_text_is(name, KINDS[i]->name)) projector->kind = KINDS[i];
+    return projector->kind ||
+           gs_gguf_fail(file, "the projector \"%.*s\" is not supported. Use a model that `ggsmith convert` takes.",
                         GS_SHOW(name));
 }
 
@@ -37,53 +37,41 @@ static void read_colours(gs_gguf *file, const char *key, float lowest, float col
     }
 }
 
-static void read_grids(gs_gguf *file, gs_processor_settings *p) {
-    const gs_entry *lengths = gs_gguf_array(file, "clip.vision.image_grid_pinpoints", false, false);
-    for (size_t i = 0; lengths && i < lengths->count; i++) {
-        const double length = gs_entry_number(lengths, i);
-        if (i >= 2 * GS_MAX_GRIDS || !(length >= p->side && length <= 4 * GS_MAX_VIEW_SIDE) || fmod(length, p->side)) {
-            gs_gguf_fail(file, "%.*s should be up to %d pairs of multiples of %d." GS_REMEDY_DAMAGED,
-                         GS_SHOW(lengths->name), GS_MAX_GRIDS, p->side);
-            return;
-        }
-        *(i % 2 ? &p->grids[p->grid_count++].height : &p->grids[p->grid_count].width) = (int)length;
-    }
-    if (p->grid_count) p->scheme = GS_BEST_GRID;
-}
-
 static void read_processor(gs_projector *projector, gs_settings *s) {
     gs_gguf *file = s->file;
     gs_processor_settings *p = &projector->processor;
-    p->scheme = projector->kind->scheme;
     p->patch = gs_count(s, "patch_size", LARGEST_PATCH, GS_REQUIRED);
     p->side = gs_gguf_integer(file, gs_key(s, "image_size"), p->patch, GS_MAX_VIEW_SIDE, GS_REQUIRED);
-    p->merge = p->scheme == GS_ONE_WHOLE ? 2 : 1;
-    p->filter = gs_gguf_integer(file, "clip.ggsmith.resample", GS_LANCZOS, GS_BICUBIC,
-                                p->scheme == GS_TILES ? GS_LANCZOS : GS_BICUBIC);
+    p->merge = 1;
+    p->filter = GS_BICUBIC;
     read_colours(file, "clip.vision.image_mean", -1e6f, p->mean);
     read_colours(file, "clip.vision.image_std", 1e-6f, p->deviation);
-    if (p->scheme == GS_ONE_SQUARE) {
-        const int usual_edge =
-            gs_gguf_tensor(file, "v.class_embd") ? p->side : 0; /* CLIP crops, and SigLIP stretches */
-        p->shortest_edge = gs_gguf_integer(file, "clip.ggsmith.shortest_edge", 0, GS_MAX_VIEW_SIDE, usual_edge);
-        p->pads = gs_gguf_integer(file, "clip.ggsmith.pads", 0, 1, false);
-        read_grids(file, p);
-    } else if (p->scheme == GS_ONE_WHOLE) {
-        const int token_pixels = 4 * p->patch * p->patch;
-        p->fewest_pixels = gs_count(s, "image_min_pixels", GS_MAX_PIXELS, 4 * token_pixels);
-        p->most_pixels = gs_count(s, "image_max_pixels", GS_MAX_PIXELS, 4096 * token_pixels);
-    } else if (p->scheme == GS_TILES) {
-        p->merge = gs_count(s, "projector.scale_factor", 16, GS_REQUIRED);
-        p->longest_edge = gs_count(s, "preproc_image_size", 4 * GS_MAX_VIEW_SIDE, 4 * p->side);
-        p->most_tiles = gs_gguf_integer(file, "clip.ggsmith.splits", 0, 1, true) ? GS_MAX_TILES : 1;
-        if (p->side / p->patch % p->merge)
-            gs_gguf_fail(file, "%d patches cannot be merged by %d." GS_REMEDY_DAMAGED, p->side / p->patch, p->merge);
-    } else {
-        gs_gguf_integer(file, "clip.minicpmv_version", MINICPM_2_6, MINICPM_2_6, GS_REQUIRED);
-        p->queries = gs_gguf_integer(file, "clip.minicpmv_query_num", 1, GS_MAX_BATCH, 64);
-        p->most_tiles = gs_gguf_integer(file, "clip.ggsmith.most_slices", 1, MOST_SLICES, 9);
-        p->numbers_images = gs_gguf_integer(file, "clip.ggsmith.numbers_images", 0, 1, true);
-    }
+    projector->kind->read_processor(s, p);
+    p->filter = gs_gguf_integer(file, "clip.ggsmith.resample", GS_LANCZOS, GS_BICUBIC, p->filter);
+}
+
+static gs_builder start_plan(const gs_projector *projector, gs_plan *plan, gs_settings *s, gs_weights *weights) {
+    gs_builder b = gs_start_plan(plan, s, weights);
+    b.width = projector->width;
+    b.layer_prefix = "v.blk.";
+    b.epsilon_key = "attention.layer_norm_epsilon"; /* also of RMS norms */
+    return b;
+}
+
+static void build_plans(gs_projector *projector, gs_settings *s, gs_weights *weights) {
+    const int patch = projector->processor.patch, merge = projector->processor.merge;
+    projector->tower.layer_count = gs_count(s, "block_count", GS_MAX_LAYERS, GS_REQUIRED);
+    projector->width = gs_count(s, "embedding_length", LARGEST_WIDTH, GS_REQUIRED);
+
+    gs_builder tower = start_plan(projector, &projector->tower, s, weights);
+    const gs_value patches = gs_input_value(&tower, GS_PATCHES, 3 * patch * patch);
+    const gs_value features = gs_input_value(&tower, GS_FEATURES, projector->width);
+    projector->kind->encode(&tower, projector, patches, features);
+    gs_finish_plan(&tower, features, GS_FEATURES);
+
+    gs_builder head = start_plan(projector, &projector->head, s, weights);
+    const gs_value merged = gs_input_value(&head, GS_FEATURES, projector->width * merge * merge);
+    gs_finish_plan(&head, projector->kind->project(&head, projector, merged), "tokens");
 }
 
 static gs_text pair_name(const gs_gguf *file) {
@@ -98,8 +86,8 @@ static gs_text pair_name(const gs_gguf *file) {
 static void check_pair(gs_projector *projector) {
     gs_gguf *file = &projector->file;
     const gs_model *model = projector->model;
-    const gs_projector_kind *kind = projector->kind;
-    const int width = projector->head.widths[projector->head.output];
+    const gs_tower *kind = projector->kind;
+    const int width = projector->head.buffers[projector->head.output].width;
     const gs_text own = pair_name(file), wanted = pair_name(&model->file);
     if (width != model->width)
         gs_gguf_fail(file, "gives tokens of width %d, but %s takes %d." REMEDY, width, model->file.path, model->width);
@@ -107,30 +95,38 @@ static void check_pair(gs_projector *projector) {
         gs_gguf_fail(file, "belongs to the model %.*s, but %s is %.*s." REMEDY, GS_SHOW(own), model->file.path,
                      GS_SHOW(wanted));
     const bool has_token = !kind->token || gs_find_token(&model->vocab.pieces, gs_text_of(kind->token)) != GS_NO_TOKEN;
-    if (!has_token || kind->rotates != model->has_sections || model->short_context)
+    if (!has_token || kind->has_sections != model->has_sections || model->short_context)
         gs_gguf_fail(file, "a projector of the type %s does not suit the %s of %s." REMEDY, kind->name,
                      has_token ? "RoPE" : "tokens", model->file.path);
 }
 
-static bool load(gs_projector *projector) {
+static void take_row_end(gs_projector *projector, gs_weights *weights) {
+    gs_weight row_end = gs_take_bare_vector(weights, "model.image_newline", projector->model->width);
+    if (!row_end.rows) row_end = gs_take_bare_vector(weights, "v.image_newline", projector->model->width);
+    projector->row_end = gs_floats_of(&row_end);
+    projector->processor.ends_rows = projector->row_end && projector->processor.scheme == GS_BEST_GRID;
+}
+
+static bool load(gs_projector *projector, const char *path) {
     gs_gguf *file = &projector->file;
-    if (!find_kind(projector)) return false;
+    if (!gs_gguf_open(file, path) || !find_kind(projector)) return false;
     gs_settings settings = {.file = file, .architecture = "clip.vision"};
     gs_weights weights = gs_weights_of(file);
     read_processor(projector, &settings);
-    if (!file->failed) gs_plan_tower(projector, &settings, &weights);
+    if (!file->failed) build_plans(projector, &settings, &weights);
     if (!file->failed) check_pair(projector);
-    projector->row_end = gs_take_bare_vector(&weights, "model.image_newline", projector->model->width);
-    if (!projector->row_end)
-        projector->row_end = gs_take_bare_vector(&weights, "v.image_newline", projector->model->width);
-    projector->processor.ends_rows = projector->row_end && projector->processor.scheme == GS_BEST_GRID;
+    take_row_end(projector, &weights);
     return gs_all_weights_taken(&weights);
 }
 
 gs_projector *gs_projector_open(const gs_model *model, const char *path) {
     gs_projector *projector = calloc(1, sizeof *projector);
-    if (!projector) gs_fail("%s: out of memory.", path);
-    else if (projector->model = model, gs_gguf_open(&projector->file, path) && load(projector)) return projector;
+    if (!projector) {
+        gs_fail("%s: out of memory.", path);
+        return NULL;
+    }
+    projector->model = model;
+    if (load(projector, path)) return projector;
     gs_projector_close(projector);
     return NULL;
 }

@@ -2,30 +2,30 @@
  * prepared for them. */
 #pragma once
 
+#include "model/builder.h"
 #include "model/model.h"
-#include "model/settings.h"
-#include "model/weights.h"
 #include "pictures/arrange.h"
 
-/* The buffers that are filled before a plan runs. */
-enum {
-    GS_PATCHES = 0,  /* the tower's: [channel][row][column] of each patch's pixels */
-    GS_FEATURES = 1, /* what the tower adds to, and the head reads: there a row is a token's patches, side by side */
-    GS_WAVES = 2,    /* a resampler's: sines and cosines of each patch's column and row */
-};
+/* The plans' inputs. The features are also the tower's output: it adds to what the caller puts there. */
+#define GS_PATCHES "patches"       /* the tower's: [channel][row][column] of each patch's pixels */
+#define GS_FEATURES "features"     /* in the head, a row is a token's patches, side by side */
+#define GS_SINUSOIDAL "sinusoidal" /* a resampler's: sines and cosines of each patch's column and row */
 
+/* A kind of projector. The build lists each `const gs_tower gs_tower_NAME =` that it finds in towers/. */
 typedef struct {
-    const char *name; /* in clip.projector_type */
-    gs_scheme scheme;
-    bool rotates;      /* RoPE by row and column, in place of learned positions */
-    bool norms_by_rms; /* and not LayerNorm */
-    const char *token; /* one that its text model must have */
-} gs_projector_kind;
+    const char *name;  /* in clip.projector_type */
+    const char *token; /* one that its text model must have, or NULL */
+    bool has_sections; /* its text model must have M-RoPE */
+    /* Sets the scheme, and whatever else differs from the settings that all kinds have. */
+    void (*read_processor)(gs_settings *s, gs_processor_settings *processor);
+    void (*encode)(gs_builder *b, gs_projector *projector, gs_value patches, gs_value features);
+    gs_value (*project)(gs_builder *b, gs_projector *projector, gs_value features);
+} gs_tower;
 
 struct gs_projector {
     gs_gguf file;
     const gs_model *model;
-    const gs_projector_kind *kind;
+    const gs_tower *kind;
     gs_processor_settings processor;
     gs_plan tower, head;
     int width;                /* the tower's */
@@ -34,6 +34,3 @@ struct gs_projector {
     const float *class_token; /* [width], or NULL. It is the tower's last row, and the first of the positions */
     const float *row_end;     /* [the model's width], or NULL */
 };
-
-/* Builds both plans, once the kind and the processor's settings are known. */
-void gs_plan_tower(gs_projector *projector, gs_settings *settings, gs_weights *weights);

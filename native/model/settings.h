@@ -2,7 +2,6 @@
 #pragma once
 
 #include <float.h>
-#include <stdio.h>
 
 #include "format/gguf.h"
 
@@ -13,22 +12,16 @@ typedef struct {
 } gs_settings;
 
 /* Valid until the next call. */
-static inline const char *gs_key(gs_settings *s, const char *name) {
-    snprintf(s->key, sizeof s->key, "%s.%s", s->architecture, name);
-    return s->key;
-}
+const char *gs_key(gs_settings *s, const char *name);
 
-static inline int gs_count(gs_settings *s, const char *name, int highest, int fallback) {
-    return gs_gguf_integer(s->file, gs_key(s, name), 1, highest, fallback);
-}
+/* From 1 up. */
+int gs_count(gs_settings *s, const char *name, int highest, int fallback);
+
+/* The same, for a key that is one number or has one for each layer. */
+int gs_layer_count(gs_settings *s, const char *name, int layer, int highest, int fallback);
 
 /* These two take 0 for an absent key, as llama.cpp does. */
+int gs_optional_count(gs_settings *s, const char *name, int highest);
+float gs_positive(gs_settings *s, const char *name, float fallback);
 
-static inline int gs_optional_count(gs_settings *s, const char *name, int highest) {
-    return gs_gguf_integer(s->file, gs_key(s, name), 0, highest, 0);
-}
-
-static inline float gs_positive(gs_settings *s, const char *name, float fallback) {
-    const float value = gs_gguf_real(s->file, gs_key(s, name), 0, FLT_MAX, 0);
-    return value ? value : fallback;
-}
+bool gs_flag(gs_settings *s, const char *name, bool fallback);

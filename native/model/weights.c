@@ -9,6 +9,18 @@ gs_weights gs_weights_of(gs_gguf *file) {
     return (gs_weights){.file = file, .taken = gs_gguf_alloc(file, file->tensor_count, sizeof(bool))};
 }
 
+static const gs_tensor *find(const gs_weights *weights, const char *name, const char *suffix, bool required) {
+    char full[NAME_BYTES];
+    snprintf(full, sizeof full, "%s%s%s", weights->prefix, name, suffix);
+    const gs_tensor *tensor = gs_gguf_tensor(weights->file, full);
+    if (!tensor && required) gs_gguf_fail(weights->file, "tensor %s is missing." GS_REMEDY_DAMAGED, full);
+    return tensor;
+}
+
+const gs_tensor *gs_find_weight(const gs_weights *weights, const char *name) {
+    return find(weights, name, ".weight", false);
+}
+
 /* The kernel of a convolution is [rows][channels][height][width], which is laid out as a matrix. */
 static bool has_shape(const gs_tensor *tensor, int count, int rows, int columns) {
     const uint64_t *shape = tensor->shape;
@@ -17,83 +29,85 @@ static bool has_shape(const gs_tensor *tensor, int count, int rows, int columns)
     return shape[0] == (uint64_t)columns && shape[1] == (uint64_t)rows && shape[2] == (uint64_t)count && shape[3] == 1;
 }
 
-static const gs_tensor *take(gs_weights *weights, const char *name, const char *suffix, int count, int rows,
-                             int columns, bool required) {
-    char full[NAME_BYTES];
-    snprintf(full, sizeof full, "%s%s%s", weights->prefix, name, suffix);
-    const gs_tensor *tensor = gs_gguf_tensor(weights->file, full);
-    if (!tensor && required) gs_gguf_fail(weights->file, "tensor %s is missing." GS_REMEDY_DAMAGED, full);
-    if (!tensor || weights->file->failed) return NULL;
-    if (!has_shape(tensor, count, rows, columns)) {
-        gs_gguf_fail(weights->file,
-                     "tensor %s is %" PRIu64 " x %" PRIu64 ", but the metadata implies %d x %" PRIu64
-                     "." GS_REMEDY_DAMAGED,
-                     full, tensor->shape[0], tensor->values / tensor->shape[0], columns, (uint64_t)count * rows);
-        return NULL;
-    }
+static bool take(gs_weights *weights, const gs_tensor *tensor, int count, int rows, int columns) {
+    if (!tensor || weights->file->failed) return false;
+    if (!has_shape(tensor, count, rows, columns))
+        return gs_gguf_fail(weights->file,
+                            "tensor %.*s is %" PRIu64 " x %" PRIu64 ", but the metadata implies %d x %" PRIu64
+                            "." GS_REMEDY_DAMAGED,
+                            GS_SHOW(tensor->name), tensor->shape[0], tensor->values / tensor->shape[0], columns,
+                            (uint64_t)count * rows);
     weights->taken[tensor - weights->file->tensors] = true;
-    return tensor;
+    return true;
 }
 
-static const float *as_vector(gs_weights *weights, const gs_tensor *tensor) {
-    if (tensor && tensor->type != GS_F32)
-        gs_gguf_fail(weights->file, "tensor %.*s is %s, but vectors must be F32." GS_REMEDY_DAMAGED,
-                     GS_SHOW(tensor->name), tensor->type_name);
-    return tensor && !weights->file->failed ? (const float *)tensor->data : NULL;
+static gs_weight take_stack(gs_weights *weights, const gs_tensor *tensor, int count, int rows, int columns) {
+    if (!take(weights, tensor, count, rows, columns)) return (gs_weight){0};
+    if (gs_layout_of(tensor->type).values) return (gs_weight){tensor->type, count, rows, columns, tensor->data, tensor};
+    gs_gguf_fail(
+        weights->file,
+        "tensor %.*s has the type %s, which this engine does not run. Use a file of another type, such as Q4_K_M.",
+        GS_SHOW(tensor->name), tensor->type_name);
+    return (gs_weight){0};
 }
 
-const float *gs_take_vector(gs_weights *weights, const char *name, int length, bool required) {
-    return as_vector(weights, take(weights, name, ".weight", 1, 1, length, required));
+static gs_weight take_vector(gs_weights *weights, const gs_tensor *tensor, int length) {
+    if (!take(weights, tensor, 1, 1, length)) return (gs_weight){0};
+    if (tensor->type == GS_F32) return (gs_weight){GS_F32, 1, 1, length, tensor->data, tensor};
+    gs_gguf_fail(weights->file, "tensor %.*s is %s, but vectors must be F32." GS_REMEDY_DAMAGED, GS_SHOW(tensor->name),
+                 tensor->type_name);
+    return (gs_weight){0};
 }
 
-const float *gs_take_bias(gs_weights *weights, const char *name, int length) {
-    return as_vector(weights, take(weights, name, ".bias", 1, 1, length, false));
+gs_weight gs_take_stack(gs_weights *weights, const char *name, int count, int rows, int columns) {
+    return take_stack(weights, find(weights, name, ".weight", true), count, rows, columns);
 }
 
-const gs_tensor *gs_find_weight(const gs_weights *weights, const char *name) {
-    char full[NAME_BYTES];
-    snprintf(full, sizeof full, "%s%s.weight", weights->prefix, name);
-    return gs_gguf_tensor(weights->file, full);
+gs_weight gs_take_matrix(gs_weights *weights, const char *name, int rows, int columns) {
+    return gs_take_stack(weights, name, 1, rows, columns);
 }
 
-static gs_matrix as_matrix(gs_weights *weights, const gs_tensor *tensor, int rows, int columns) {
-    if (!tensor) return (gs_matrix){0};
-    if (!gs_layout_of(tensor->type).values)
-        gs_gguf_fail(
-            weights->file,
-            "tensor %.*s has the type %s, which this engine does not run. Use a file of another type, such as Q4_K_M.",
-            GS_SHOW(tensor->name), tensor->type_name);
-    return (gs_matrix){tensor->type, rows, columns, tensor->data, NULL};
+gs_weight gs_take_vector(gs_weights *weights, const char *name, int length) {
+    return take_vector(weights, find(weights, name, ".weight", true), length);
 }
 
-gs_matrix gs_take_matrices(gs_weights *weights, const char *name, int count, int rows, int columns) {
-    return as_matrix(weights, take(weights, name, ".weight", count, rows, columns, true), rows, columns);
+gs_weight gs_take_bias(gs_weights *weights, const char *name, int length) {
+    return take_vector(weights, find(weights, name, ".bias", false), length);
 }
 
-gs_matrix gs_take_bare_matrix(gs_weights *weights, const char *name, int rows, int columns) {
-    return as_matrix(weights, take(weights, name, "", 1, rows, columns, true), rows, columns);
+gs_weight gs_take_bare_matrix(gs_weights *weights, const char *name, int rows, int columns) {
+    return take_stack(weights, find(weights, name, "", true), 1, rows, columns);
 }
 
-const float *gs_take_bare_vector(gs_weights *weights, const char *name, int length) {
-    return as_vector(weights, take(weights, name, "", 1, 1, length, false));
+gs_weight gs_take_bare_vector(gs_weights *weights, const char *name, int length) {
+    return take_vector(weights, find(weights, name, "", false), length);
+}
+
+gs_weight gs_weight_rows(gs_weight matrix, int first, int count) {
+    if (!matrix.rows) return matrix;
+    matrix.data = gs_weight_row(&matrix, first);
+    matrix.first_row += first;
+    matrix.rows = count;
+    return matrix;
+}
+
+gs_weight gs_computed_vector(const float *values, int length) {
+    return (gs_weight){GS_F32, 1, 1, length, (const uint8_t *)values};
 }
 
 void gs_skip_weights(gs_weights *weights, const char *prefix) {
-    for (size_t i = 0; !weights->file->failed && i < weights->file->tensor_count; i++)
+    if (weights->file->failed) return;
+    for (size_t i = 0; i < weights->file->tensor_count; i++)
         weights->taken[i] |= gs_has_at(weights->file->tensors[i].name, 0, prefix);
-}
-
-gs_matrix gs_take_matrix(gs_weights *weights, const char *name, int rows, int columns) {
-    gs_matrix matrix = gs_take_matrices(weights, name, 1, rows, columns);
-    matrix.bias = gs_take_bias(weights, name, rows);
-    return matrix;
 }
 
 bool gs_all_weights_taken(gs_weights *weights) {
     gs_gguf *file = weights->file;
-    for (size_t i = 0; i < file->tensor_count && !file->failed; i++)
+    if (file->failed) return false;
+    for (size_t i = 0; i < file->tensor_count; i++)
         if (!weights->taken[i])
-            gs_gguf_fail(file, "tensor %.*s is not part of the model that the metadata describes." GS_REMEDY_DAMAGED,
-                         GS_SHOW(file->tensors[i].name));
-    return !file->failed;
+            return gs_gguf_fail(file,
+                                "tensor %.*s is not part of the model that the metadata describes." GS_REMEDY_DAMAGED,
+                                GS_SHOW(file->tensors[i].name));
+    return true;
 }

@@ -1,4 +1,5 @@
-/* Hands a file's tensors to a plan, each checked against the shape that the metadata implies. */
+/* Hands a file's tensors to a plan, each checked against the shape that the metadata implies. A fault marks the file as
+ * failed, and gives an absent weight. */
 #pragma once
 
 #include "format/gguf.h"
@@ -12,22 +13,26 @@ typedef struct {
 
 gs_weights gs_weights_of(gs_gguf *file);
 
-/* Takes NAME.weight, and NAME.bias where the file has one. A fault marks the file as failed. */
-gs_matrix gs_take_matrix(gs_weights *weights, const char *name, int rows, int columns);
-
-/* Takes a stack of matrices with no biases, and gives the first. */
-gs_matrix gs_take_matrices(gs_weights *weights, const char *name, int count, int rows, int columns);
-
 /* NAME.weight, without taking it; NULL when absent. */
 const gs_tensor *gs_find_weight(const gs_weights *weights, const char *name);
 
-/* Each takes an F32 vector; NULL when absent. */
-const float *gs_take_bias(gs_weights *weights, const char *name, int length);
-const float *gs_take_vector(gs_weights *weights, const char *name, int length, bool required);
+/* Each takes NAME.weight. */
+gs_weight gs_take_matrix(gs_weights *weights, const char *name, int rows, int columns);
+gs_weight gs_take_stack(gs_weights *weights, const char *name, int count, int rows, int columns);
+gs_weight gs_take_vector(gs_weights *weights, const char *name, int length);
+
+/* NAME.bias, where the file has one. */
+gs_weight gs_take_bias(gs_weights *weights, const char *name, int length);
 
 /* For names that do not end in .weight. The vector may be absent. */
-gs_matrix gs_take_bare_matrix(gs_weights *weights, const char *name, int rows, int columns);
-const float *gs_take_bare_vector(gs_weights *weights, const char *name, int length);
+gs_weight gs_take_bare_matrix(gs_weights *weights, const char *name, int rows, int columns);
+gs_weight gs_take_bare_vector(gs_weights *weights, const char *name, int length);
+
+/* Some rows of a matrix that holds several. */
+gs_weight gs_weight_rows(gs_weight matrix, int first, int count);
+
+/* A vector that is no tensor of the file. */
+gs_weight gs_computed_vector(const float *values, int length);
 
 /* Lets the file hold tensors that start so, and that llama.cpp does not use either. */
 void gs_skip_weights(gs_weights *weights, const char *prefix);

@@ -3,7 +3,62 @@
 #include <math.h>
 #include <stdlib.h>
 
-static double product(const gs_matrix *matrix, int row, const float *in) {
+#include "plan/product.h"
+
+/* One row of one step. */
+typedef struct {
+    const gs_reference *memory;
+    const gs_step *step;
+    const gs_batch *batch;
+    int number;
+    const gs_row *row;
+    float *in[GS_MAX_INPUTS], *out;
+} task;
+
+static void put(const task *t, int column, double value) {
+    t->out[column] = (t->step->accumulates ? t->out[column] : 0) + t->step->scale * value;
+}
+
+static void run_gather(const task *t) {
+    const gs_weight *table = &t->step->weights[GS_TABLE];
+    const gs_gather_args *args = &t->step->args.gather;
+    const float *embedding = t->step->takes_embeddings ? t->row->embedding : NULL;
+    float *values = malloc(table->columns * sizeof *values);
+    gs_dequantize(table->type, gs_weight_row(table, args->by_position ? t->row->position[0] : t->row->token),
+                  table->columns, values);
+    for (int i = 0; i < table->columns; i++)
+        put(t, i, embedding ? embedding[i] : (double)values[i] * args->table_scale);
+    free(values);
+}
+
+static void run_angles(const task *t) {
+    const float *frequencies = gs_floats_of(&t->step->weights[t->row->is_long ? GS_LONG_FREQUENCIES : GS_FREQUENCIES]);
+    const float *axes = gs_floats_of(&t->step->weights[GS_AXES]);
+    for (int i = 0; i < t->step->out.width / 2; i++) {
+        const double angle = (double)t->row->position[(int)axes[i]] * frequencies[i];
+        t->out[2 * i] = t->step->args.angles.magnitude * cos(angle);
+        t->out[2 * i + 1] = t->step->args.angles.magnitude * sin(angle);
+    }
+}
+
+static double root_mean_square(const float *values, int count, double mean, double epsilon) {
+    double squares = 0;
+    for (int i = 0; i < count; i++) squares += (values[i] - mean) * (values[i] - mean);
+    return sqrt(squares / count + epsilon);
+}
+
+static void run_norm(const task *t) {
+    const float *in = t->in[0], *gain = gs_floats_of(&t->step->weights[GS_GAIN]);
+    const float *shift = gs_floats_of(&t->step->weights[GS_SHIFT]);
+    const int width = t->step->out.width;
+    double mean = 0;
+    if (t->step->args.norm.centers)
+        for (int i = 0; i < width; i++) mean += (double)in[i] / width;
+    const double size = root_mean_square(in, width, mean, t->step->args.norm.epsilon);
+    for (int i = 0; i < width; i++) put(t, i, (in[i] - mean) / size * gain[i] + (shift ? shift[i] : 0));
+}
+
+static double dot(const gs_matrix *matrix, int row, const float *in) {
     double sum = matrix->bias ? matrix->bias[row] : 0;
     float weights[256];
     for (int at = 0, count = gs_layout_of(matrix->type).values; at < matrix->columns; at += count) {
@@ -14,156 +69,153 @@ static double product(const gs_matrix *matrix, int row, const float *in) {
     return sum;
 }
 
-static double activated(const gs_step *step, double x) {
-    switch (step->activation) {
+static double activated(const gs_product_args *args, double x) {
+    switch (args->activation) {
     case GS_SILU: return x / (1 + exp(-x));
     case GS_GELU: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
     case GS_EXACT_GELU: return x / 2 * (1 + erf(x / sqrt(2)));
     case GS_QUICK_GELU: return x / (1 + exp(-1.702 * x));
-    case GS_SOFT_CAP: return step->scale * tanh(x / step->scale);
+    case GS_SOFT_CAP: return args->cap * tanh(x / args->cap);
     default: return x;
     }
 }
 
-static void put(const gs_step *step, float *out, double value) { *out = (step->accumulates ? *out : 0) + value; }
-
-static void gather(const gs_step *step, const gs_row *row, float *out) {
-    const gs_matrix *table = step->parts;
-    float *values = malloc(table->columns * sizeof *values);
-    gs_dequantize(table->type, table->data + (step->by_position ? row->position[0] : row->token) * gs_row_bytes(table),
-                  table->columns, values);
-    for (int i = 0; i < table->columns; i++)
-        put(step, out + i, row->embedding && !step->by_position ? row->embedding[i] : (double)values[i] * step->scale);
-    free(values);
+static void run_matmul(const task *t) {
+    const gs_product product = gs_step_product(t->step, false);
+    int column = 0;
+    for (const gs_matrix *part = product.parts; part < product.parts + product.part_count; part++)
+        for (int row = 0; row < part->rows; row++) put(t, column++, activated(&product.args, dot(part, row, t->in[0])));
 }
 
-static void matmul(const gs_step *step, const float *in, float *out) {
-    for (const gs_matrix *part = step->parts; part < step->parts + step->part_count; part++)
-        for (int row = 0; row < part->rows; row++) put(step, out++, activated(step, product(part, row, in)));
+static double gated_value(const gs_step *step, int expert, int row, const float *in) {
+    const gs_matrix gate = gs_matrix_of(step, GS_GATE, expert), up = gs_matrix_of(step, GS_UP, expert);
+    return activated(&step->args.product, dot(&gate, row, in)) * dot(&up, row, in);
 }
 
-static void gated(const gs_step *step, const float *in, float *out) {
-    for (int row = 0; row < step->parts[0].rows; row++)
-        out[row] = activated(step, product(&step->parts[0], row, in)) * product(&step->parts[1], row, in);
+static void run_gated(const task *t) {
+    for (int row = 0; row < t->step->out.width; row++) put(t, row, gated_value(t->step, 0, row, t->in[0]));
 }
 
-static void route(const gs_plan *plan, const float *scores, float *out) {
+static void run_route(const task *t) {
+    const float *scores = t->in[0];
+    const int experts = t->step->in[0].width, used = t->step->out.width / 2;
     double total = 0;
-    for (int expert = 0; expert < plan->experts; expert++) {
+    for (int expert = 0; expert < experts; expert++) {
         int rank = 0;
-        for (int other = 0; other < plan->experts; other++)
+        for (int other = 0; other < experts; other++)
             rank += scores[other] > scores[expert] || (scores[other] == scores[expert] && other < expert);
-        if (rank < plan->experts_used) out[rank] = (float)expert, total += exp(scores[expert]);
+        if (rank >= used) continue;
+        t->out[rank] = (float)expert;
+        total += exp(scores[expert]);
     }
-    for (int i = 0; i < plan->experts_used; i++) out[plan->experts_used + i] = exp(scores[(int)out[i]]) / total;
+    for (int i = 0; i < used; i++) t->out[used + i] = exp(scores[(int)t->out[i]]) / total;
 }
 
-static void experts(const gs_plan *plan, const gs_step *step, const float *routes, const float *in, float *out) {
-    float *hidden = malloc(step->parts->rows * sizeof *hidden);
-    for (int i = 0; i < plan->experts_used; i++) {
-        const gs_step up = gs_expert_step(step, (int)routes[i], true),
-                      down = gs_expert_step(step, (int)routes[i], false);
-        gated(&up, in, hidden);
-        for (int row = 0; row < down.parts->rows; row++)
-            out[row] += routes[plan->experts_used + i] * product(down.parts, row, hidden);
+static void run_experts(const task *t) {
+    const float *routes = t->in[1];
+    const int used = t->step->in[1].width / 2, width = t->step->out.width;
+    const int hidden_width = t->step->weights[GS_GATE].rows;
+    float *hidden = malloc(hidden_width * sizeof *hidden);
+    double *sums = calloc(width, sizeof *sums);
+    for (int i = 0; i < used; i++) {
+        const int expert = (int)routes[i];
+        const gs_matrix down = gs_matrix_of(t->step, GS_DOWN, expert);
+        for (int row = 0; row < hidden_width; row++) hidden[row] = gated_value(t->step, expert, row, t->in[0]);
+        for (int row = 0; row < width; row++) sums[row] += routes[used + i] * dot(&down, row, hidden);
     }
+    for (int row = 0; row < width; row++) put(t, row, sums[row]);
+    free(sums);
     free(hidden);
 }
 
-static void norm(const gs_step *step, const float *in, float *out, int width) {
-    double mean = 0, squares = 0;
-    for (int i = 0; step->centers && i < width; i++) mean += (double)in[i] / width;
-    for (int i = 0; i < width; i++) squares += (in[i] - mean) * (in[i] - mean);
-    for (int i = 0; i < width; i++)
-        put(step, out + i,
-            (in[i] - mean) / sqrt(squares / width + step->epsilon) * step->gain[i] +
-                (step->shift ? step->shift[i] : 0));
+/* Every token has a place of its own here, also in a ring. */
+static float *cached(const task *t, int index, int side, int kv_head) {
+    const gs_state *cache = t->step->state;
+    const int *sizes = cache->head_sizes;
+    const size_t slot = ((size_t)t->row->sequence * t->memory->length + index) * cache->kv_heads + kv_head;
+    return t->memory->caches[cache->number] + slot * (sizes[GS_KEYS] + sizes[GS_VALUES]) + side * sizes[GS_KEYS];
 }
 
-static void angles(const gs_step *step, const gs_row *row, float *out, int pairs) {
-    for (int i = 0; i < pairs; i++) {
-        double angle = (double)row->position[step->axes[i]] * step->frequencies[row->is_long][i];
-        out[2 * i] = step->magnitude * cos(angle);
-        out[2 * i + 1] = step->magnitude * sin(angle);
-    }
+static float rounded_to_q8_0(const float *head, int size, int i) {
+    float largest = 0;
+    for (int k = i / 32 * 32; k < GS_MIN(i / 32 * 32 + 32, size); k++) largest = fmaxf(largest, fabsf(head[k]));
+    const float scale = gs_half_to_float(gs_half_from_float(largest / 127));
+    return scale ? scale * fmaxf(fminf(rintf(head[i] / scale), 127), -127) : 0;
 }
 
-static float *cached(const gs_reference *state, const gs_step *step, const gs_row *row, int index) {
-    const gs_attention *a = &state->plan->attention;
-    size_t slot = ((size_t)row->sequence * a->layers + step->layer) * state->shape.length + index;
-    return state->cache + slot * 2 * a->kv_heads * a->head_size;
-}
-
-static void round_head(gs_type type, const float *values, int size, float *out) {
-    for (int i = 0; i < size; i++) {
-        float largest = 0;
-        for (int k = i / 32 * 32; type == GS_Q8_0 && k < GS_MIN(i / 32 * 32 + 32, size); k++)
-            largest = fmaxf(largest, fabsf(values[k]));
-        const float scale = gs_half_to_float(gs_half_from_float(largest / 127));
-        if (type == GS_Q8_0) out[i] = scale ? scale * fmaxf(fminf(rintf(values[i] / scale), 127), -127) : 0;
-        else out[i] = type == GS_F16 ? gs_half_to_float(gs_half_from_float(values[i])) : values[i];
-    }
-}
-
-static void rope(const gs_reference *state, const gs_step *step, const gs_row *row, const float *turn, float *qkv) {
-    const gs_attention *a = &state->plan->attention;
-    for (int head = 0; head < a->heads + a->kv_heads; head++) {
-        float *values = qkv + head * a->head_size;
-        const gs_step head_norm = {.epsilon = step->epsilon, .gain = head < a->heads ? step->q_gain : step->k_gain};
-        if (head_norm.gain) norm(&head_norm, values, values, a->head_size);
-        for (int i = 0; i < a->rope_pairs; i++) {
-            const int first = a->pairs_apart ? i : 2 * i, second = first + (a->pairs_apart ? a->rope_pairs : 1);
-            const float x = values[first], y = values[second];
-            values[first] = x * turn[2 * i] - y * turn[2 * i + 1];
-            values[second] = x * turn[2 * i + 1] + y * turn[2 * i];
+static void cache_heads(const task *t, int side, const float *heads) {
+    const gs_type type = t->memory->types.of[side];
+    const int size = t->step->state->head_sizes[side];
+    for (int kv_head = 0; kv_head < t->step->state->kv_heads; kv_head++) {
+        const float *head = heads + kv_head * size;
+        float *to = cached(t, t->row->index, side, kv_head);
+        for (int i = 0; i < size; i++) {
+            if (type == GS_Q8_0) to[i] = rounded_to_q8_0(head, size, i);
+            else if (type == GS_F16) to[i] = gs_half_to_float(gs_half_from_float(head[i]));
+            else to[i] = head[i];
         }
     }
-    for (int head = 0; head < 2 * a->kv_heads; head++)
-        round_head(state->shape.types[head / a->kv_heads], qkv + (a->heads + head) * a->head_size, a->head_size,
-                   cached(state, step, row, row->index) + head * a->head_size);
 }
 
-static void attend(const gs_reference *state, const gs_step *step, const gs_row *row, const float *q, float *out) {
-    const gs_attention *a = &state->plan->attention;
-    for (int head = 0; head < a->heads; head++, q += a->head_size, out += a->head_size) {
+static void run_rope(const task *t) {
+    const gs_rope_args *args = &t->step->args.rope;
+    const float *turn = t->in[2];
+    const int pairs = t->step->in[2].width / 2;
+    for (int number = 0; number < t->step->out.width / args->head_size; number++) {
+        float *head = t->out + number * args->head_size;
+        const float *gain = gs_floats_of(&t->step->weights[number < args->heads ? GS_Q_GAIN : GS_K_GAIN]);
+        if (gain) {
+            const double size = root_mean_square(head, args->head_size, 0, args->epsilon);
+            for (int i = 0; i < args->head_size; i++) head[i] = head[i] / size * gain[i];
+        }
+        for (int i = 0; i < pairs; i++) {
+            const int first = args->neox_rope ? i : 2 * i, second = first + (args->neox_rope ? pairs : 1);
+            const float x = head[first], y = head[second];
+            head[first] = x * turn[2 * i] - y * turn[2 * i + 1];
+            head[second] = x * turn[2 * i + 1] + y * turn[2 * i];
+        }
+    }
+    if (!t->step->state) return;
+    cache_heads(t, GS_KEYS, t->out + args->heads * args->head_size);
+    cache_heads(t, GS_VALUES, t->in[1]);
+}
+
+static void run_attention(const task *t) {
+    const gs_attention_args *args = &t->step->args.attention;
+    const gs_state *cache = t->step->state;
+    const int key_size = cache->head_sizes[GS_KEYS], value_size = cache->head_sizes[GS_VALUES];
+    const gs_range seen =
+        args->mask == GS_MASK_CAUSAL ? (gs_range){0, t->row->index + 1} : t->row->groups[args->mask - 1];
+    for (int head = 0; head < args->heads; head++) {
+        const int kv_head = head / (args->heads / cache->kv_heads);
+        const float *q = t->in[0] + head * key_size;
         double total = 0, sums[GS_MAX_HEAD_SIZE] = {0};
-        const gs_range seen = step->sight ? row->groups[step->sight - 1] : (gs_range){0, row->index + 1};
         for (int index = seen.first; index < seen.end; index++) {
-            if (step->window && row->index - index >= step->window) continue;
-            const float *key = cached(state, step, row, index) + head / (a->heads / a->kv_heads) * a->head_size;
-            const float *value = key + a->kv_heads * a->head_size;
+            if (cache->window && t->row->index - index >= cache->window) continue;
+            const float *key = cached(t, index, GS_KEYS, kv_head), *value = cached(t, index, GS_VALUES, kv_head);
             double score = 0;
-            for (int i = 0; i < a->head_size; i++) score += (double)q[i] * key[i];
-            double weight = exp(score * a->scale);
+            for (int i = 0; i < key_size; i++) score += (double)q[i] * key[i];
+            const double weight = exp(score * args->score_scale);
             total += weight;
-            for (int i = 0; i < a->head_size; i++) sums[i] += weight * value[i];
+            for (int i = 0; i < value_size; i++) sums[i] += weight * value[i];
         }
-        for (int i = 0; i < a->head_size; i++) out[i] = sums[i] / total;
+        for (int i = 0; i < value_size; i++) t->out[head * value_size + i] = sums[i] / total;
     }
 }
 
-void gs_reference_step(const gs_reference *state, const gs_step *step, const gs_batch *batch) {
-    const size_t width = state->plan->widths[step->out];
-    for (int t = 0; t < gs_step_rows(step, batch); t++) {
-        const gs_row *row = &batch->rows[t];
-        const float *in = state->buffers[step->in] + (size_t)t * state->plan->widths[step->in];
-        float *out = state->buffers[step->out] + t * width;
-        switch (step->kind) {
-        case GS_STEP_GATHER: gather(step, row, out); break;
-        case GS_STEP_ANGLES: angles(step, row, out, state->plan->attention.rope_pairs); break;
-        case GS_STEP_NORM: norm(step, in, out, (int)width); break;
-        case GS_STEP_MATMUL: matmul(step, in, out + step->column); break;
-        case GS_STEP_GATED: gated(step, in, out); break;
-        case GS_STEP_ROPE: rope(state, step, row, in, out); break;
-        case GS_STEP_ATTENTION: attend(state, step, row, in, out); break;
-        case GS_STEP_SELECT:
-            memmove(out, state->buffers[step->out] + batch->selected[t] * width, width * sizeof *out);
-            break;
-        case GS_STEP_ROUTE: route(state->plan, in, out); break;
-        case GS_STEP_EXPERTS:
-            experts(state->plan, step, state->buffers[step->routes] + t * state->plan->widths[step->routes], in, out);
-            break;
-        case GS_STEP_KINDS: break;
-        }
+static void run_select(const task *t) {
+    const float *from = gs_rows_in(t->memory->buffers, t->step->in[0], t->batch->selected[t->number]).first;
+    memmove(t->out, from, t->step->out.width * sizeof *from);
+}
+
+#define ROW(NAME, name) run_##name,
+static void (*const OPS[])(const task *) = {GS_EACH_OP(ROW)};
+
+void gs_reference_step(const gs_reference *memory, const gs_step *step, const gs_batch *batch) {
+    for (int number = 0; number < gs_step_rows(step, batch); number++) {
+        task t = {memory, step, batch, number, &batch->rows[number]};
+        for (int i = 0; i < GS_MAX_INPUTS; i++) t.in[i] = gs_rows_in(memory->buffers, step->in[i], number).first;
+        t.out = gs_rows_in(memory->buffers, step->out, number).first;
+        OPS[step->op](&t);
     }
 }

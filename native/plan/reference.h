@@ -4,10 +4,10 @@
 #include "plan/plan.h"
 
 typedef struct {
-    const gs_plan *plan;
-    float *buffers[GS_MAX_BUFFERS];
-    float *cache; /* [sequence][layer][length][K V], rounded to their types */
-    gs_cache_shape shape;
+    float **buffers;
+    float **caches; /* for each state, [sequence][length][the keys, the values], rounded to their types */
+    int length;
+    gs_cache_types types;
 } gs_reference;
 
-void gs_reference_step(const gs_reference *state, const gs_step *step, const gs_batch *batch);
+void gs_reference_step(const gs_reference *memory, const gs_step *step, const gs_batch *batch);

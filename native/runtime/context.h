@@ -1,21 +1,35 @@
-/* What prompts with pictures need of a context. */
+/* A context, for the parts of the runtime that work on one. */
 #pragma once
 
 #include "runtime/runner.h"
 
-/* Beside an input. Without an embedding, the input is text. */
+/* All that is needed to run a token again. */
 typedef struct {
-    const float *embedding;
-    int32_t row, column; /* in its picture */
-    int32_t advance;     /* how far the position moves after it: a picture's longer side, at its last token */
-} gs_pictured;
+    int32_t token;
+    int32_t position[GS_POSITION_AXES];
+    int32_t next_position;
+    float *embedding; /* a copy, for a picture's token in a context that may replay */
+} gs_past_token;
 
-/* As gs_eval. `pictured` may be NULL. */
-bool gs_eval_pictured(gs_context *context, const gs_input *inputs, const gs_pictured *pictured, size_t count,
-                      float *logits);
+typedef struct {
+    int32_t length;
+    bool is_long;           /* which of LongRoPE's frequencies its states were made with */
+    gs_past_token *history; /* [the context's length] */
+} gs_sequence;
 
-/* The checks that gs_eval starts with. */
-bool gs_check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits);
+struct gs_context {
+    const gs_model *model;
+    gs_context_options options;
+    gs_sequence sequences[GS_MAX_SEQUENCES];
+    gs_batch batch;
+    gs_team *team;
+    gs_runner runner;
+    gs_arena arena;
+    char warning[GS_WARNING_BYTES];
+};
+
+/* Sets the error for a value outside its range. */
+bool gs_check_range(const char *what, int32_t value, int32_t lowest, int32_t highest);
 
 /* Sets the error if the context is another model's. */
 bool gs_check_projector(const gs_context *context, const gs_projector *projector);
@@ -23,9 +37,3 @@ bool gs_check_projector(const gs_context *context, const gs_projector *projector
 /* Opens a runner for the projector's tower or head, on the context's threads and device. */
 bool gs_open_vision(gs_context *context, const gs_projector *projector, const gs_plan *plan, gs_extent extent,
                     gs_runner *runner);
-
-/* As gs_encode_image, but only the tokens in `wanted` are sure to be written. */
-bool gs_encode_tokens(gs_context *context, const gs_projector *projector, const gs_bitmap *image, gs_range wanted,
-                      float *embeddings);
-
-bool gs_are_finite(const float *values, size_t count);

@@ -2,40 +2,53 @@
 
 #include "runtime/variants.h"
 
-bool gs_cpu_open(gs_cpu_backend *cpu, const gs_plan *plan, gs_team *team, gs_extent extent) {
-    if (!(cpu->kernels = gs_chosen_kernels())) return false;
+enum { CACHE_LINE = 64 };
+
+static bool take_scratch(gs_cpu_backend *cpu) {
+    gs_scratch most = {0};
+    for (const gs_step *step = cpu->plan->steps; step < cpu->plan->steps + cpu->plan->step_count; step++) {
+        const gs_kernel *kernel = cpu->kernels->of_op[step->op];
+        const gs_scratch own = kernel->scratch ? kernel->scratch(step) : (gs_scratch){0};
+        most = (gs_scratch){GS_MAX(most.shared_bytes, own.shared_bytes), GS_MAX(most.worker_bytes, own.worker_bytes)};
+    }
     gs_frame *frame = &cpu->frame;
-    cpu->team = team, frame->plan = plan, frame->shape = extent.cache;
-    cpu->kernels->measure(frame);
-    for (int i = 0; i < GS_MAX_BUFFERS; i++)
-        if (i != plan->output &&
-            !(frame->buffers[i] = GS_NEW(&cpu->arena, float, (size_t)extent.rows * plan->widths[i])))
-            return false;
-    return (frame->cache = gs_arena_alloc(&cpu->arena, extent.sequences, frame->cache_bytes)) &&
-           (frame->shared_scratch = gs_arena_alloc(&cpu->arena, 1, frame->shared_bytes)) &&
-           (frame->worker_scratch = gs_arena_alloc(&cpu->arena, gs_team_size(team), frame->worker_bytes));
+    frame->worker_bytes = GS_ROUND_UP(most.worker_bytes, CACHE_LINE);
+    frame->shared_scratch = gs_arena_alloc(&cpu->arena, 1, most.shared_bytes);
+    frame->worker_scratch = gs_arena_alloc(&cpu->arena, gs_team_size(cpu->team), frame->worker_bytes);
+    return frame->shared_scratch && frame->worker_scratch;
+}
+
+bool gs_cpu_open(gs_cpu_backend *cpu, const gs_plan *plan, gs_team *team, gs_extent extent, const gs_pages *states) {
+    float **buffers = GS_NEW(&cpu->arena, float *, plan->buffer_count);
+    cpu->kernels = gs_chosen_kernels();
+    if (!buffers || !cpu->kernels) return false;
+    cpu->plan = plan;
+    cpu->team = team;
+    cpu->frame = (gs_frame){.buffers = buffers, .states = states, .cache_types = extent.cache_types};
+    for (int i = 0; i < plan->buffer_count; i++) {
+        if (i == plan->output) continue;
+        buffers[i] = GS_NEW(&cpu->arena, float, (size_t)extent.rows * plan->buffers[i].width);
+        if (!buffers[i]) return false;
+    }
+    return take_scratch(cpu);
 }
 
 void gs_cpu_close(gs_cpu_backend *cpu) { gs_arena_free(&cpu->arena); }
 
 static void run_step(gs_cpu_backend *cpu, const gs_step *step, const gs_frame *frame, gs_worker *worker) {
-    cpu->kernels->steps[step->kind](step, frame, worker);
+    cpu->kernels->of_op[step->op]->run(step, frame, worker);
     worker->barrier(worker);
-}
-
-static gs_frame frame_of_batch(gs_frame frame, int batch) {
-    frame.batch += batch;
-    for (int i = 0; i < GS_MAX_BUFFERS; i++) frame.buffers[i] = gs_frame_row(&frame, i, batch * GS_MAX_BATCH);
-    return frame;
 }
 
 static void run_steps(gs_worker *worker, void *argument) {
     gs_cpu_backend *cpu = argument;
-    const gs_plan *plan = cpu->frame.plan;
-    for (const gs_step *step = plan->steps + cpu->steps.first; step < plan->steps + cpu->steps.end; step++)
-        for (int batch = 0; batch < cpu->batches && gs_step_rows(step, cpu->frame.batch + batch); batch++) {
-            const gs_frame frame = batch ? frame_of_batch(cpu->frame, batch) : cpu->frame;
-            run_step(cpu, step, &frame, worker);
+    const gs_step *steps = cpu->plan->steps;
+    gs_frame frame = cpu->frame;
+    for (const gs_step *step = steps + cpu->steps.first; step < steps + cpu->steps.end; step++)
+        for (int batch = 0; batch < cpu->batches; batch++) {
+            frame.batch = cpu->frame.batch + batch;
+            frame.first_row = batch * GS_MAX_BATCH;
+            if (gs_step_rows(step, frame.batch)) run_step(cpu, step, &frame, worker);
         }
 }
 

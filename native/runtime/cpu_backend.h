@@ -1,11 +1,12 @@
 /* Runs a plan on a team of threads, with the chosen variant's kernels. */
 #pragma once
 
-#include "base/memory.h"
 #include "cpu/kernels.h"
+#include "runtime/state.h"
 
 typedef struct {
     const gs_kernels *kernels;
+    const gs_plan *plan;
     gs_team *team;
     gs_frame frame; /* with the first batch */
     int batches;
@@ -13,15 +14,9 @@ typedef struct {
     gs_arena arena;
 } gs_cpu_backend;
 
-typedef struct {
-    int sequences;
-    gs_cache_shape cache;
-    int rows; /* the most in one pass */
-} gs_extent;
-
-/* Takes all the memory that running will need, but for the plan's output buffer, which is the caller's to set. So is
- * the team. Start from {0}, and close the back end whether or not it opened. */
-bool gs_cpu_open(gs_cpu_backend *cpu, const gs_plan *plan, gs_team *team, gs_extent extent);
+/* Takes the buffers and the scratch memory. The plan's output buffer is the caller's to set, and the team and the
+ * states stay the caller's. Start from {0}, and close the back end whether or not it opened. */
+bool gs_cpu_open(gs_cpu_backend *cpu, const gs_plan *plan, gs_team *team, gs_extent extent, const gs_pages *states);
 void gs_cpu_close(gs_cpu_backend *cpu);
 
 /* Each step runs on every batch before the next step starts, so that a row can see later ones. Batch i has the

@@ -8,14 +8,19 @@ static bool are_whole_blocks(size_t count, int32_t type) {
     return !(count % block) || gs_fail("%zu values are not whole blocks of %d.", count, block);
 }
 
+static bool check_importance(const float *importance, size_t columns) {
+    for (size_t i = 0; i < columns; i++)
+        if (!(importance[i] >= 0 && importance[i] <= 1e6f))
+            return gs_fail("the importance of column %zu is %g; it must be from 0 to 1e6.", i, importance[i]);
+    return true;
+}
+
 bool gs_quantize_weighted(int32_t source_type, const void *source, size_t count, int32_t target_type, void *target,
                           const float *importance, size_t columns) {
     if (!gs_is_float(source_type) || !gs_layout_of(target_type).values)
         return gs_fail("type %d cannot be encoded as type %d.", source_type, target_type);
     if (!are_whole_blocks(count, target_type) || !are_whole_blocks(columns, target_type)) return false;
-    for (size_t i = 0; importance && i < columns; i++)
-        if (!(importance[i] >= 0 && importance[i] <= 1e6f))
-            return gs_fail("the importance of column %zu is %g; it must be from 0 to 1e6.", i, importance[i]);
+    if (importance && !check_importance(importance, columns)) return false;
     const gs_kernels *kernels = gs_chosen_kernels();
     if (!kernels) return false;
     const gs_importance weights = {columns ? importance : NULL, columns};
@@ -32,5 +37,7 @@ bool gs_quantize(int32_t source_type, const void *source, size_t count, int32_t 
 
 bool gs_round_onto(int32_t type, const float *values, size_t count, void *blocks) {
     if (gs_layout_of(type).values < 2) return gs_fail("type %d has no blocks that we run.", type);
-    return are_whole_blocks(count, type) && (gs_round_onto_blocks(type, values, count, blocks), true);
+    if (!are_whole_blocks(count, type)) return false;
+    gs_round_onto_blocks(type, values, count, blocks);
+    return true;
 }

@@ -2,25 +2,30 @@
 #pragma once
 
 #include "runtime/cpu_backend.h"
-#include "runtime/placement.h"
+#include "runtime/devices/placement.h"
 
 typedef struct {
+    const gs_plan *plan;
+    gs_states states;
     gs_cpu_backend cpu;             /* its buffers are the ones that a caller fills */
     const gs_placed *placed;        /* NULL if all runs on the CPU */
     gs_device_arena memory, output; /* the output grows with the rows that are asked for */
     gs_device_frame frame;
-    void **caches;                 /* [layer] */
-    gs_row *rows;                  /* of all batches in one array, on their way to the device */
-    uint8_t sides[GS_MAX_BUFFERS]; /* those that have the buffer's latest values */
+    gs_row *rows;                 /* of all batches in one array, on their way to the device */
+    struct gs_contents *contents; /* of each buffer */
 } gs_runner;
 
-/* As gs_cpu_open. `placed` may be NULL. If the CPU has to take over, `warning` gets the reason. */
+/* Takes all the memory that running will need, but for the output. The team stays the caller's. `placed` may be NULL.
+ * If the CPU has to take over, `warning` gets the reason. Close the runner whether or not it opened. */
 bool gs_runner_open(gs_runner *runner, const gs_plan *plan, const gs_placed *placed, gs_team *team, gs_extent extent,
                     char warning[GS_WARNING_BYTES]);
 void gs_runner_close(gs_runner *runner);
 
+/* The rows of the input with this name, for the caller to fill. */
+gs_rows gs_runner_input(const gs_runner *runner, const char *name);
+
 /* As gs_cpu_run, for all steps. Only a device can fail. */
 bool gs_runner_run(gs_runner *runner, const gs_batch *batches, int count, float *output);
 
-/* Brings a buffer's first rows to the CPU's side, as is done for the output. */
-bool gs_runner_fetch(gs_runner *runner, int buffer, int rows);
+/* Brings a buffer to the CPU's side after a run, as is done for the output. */
+bool gs_runner_fetch(gs_runner *runner, int buffer);

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "ggsmith.h"
+#include "runtime/options.h"
 
 typedef struct {
     float logit;
@@ -12,7 +13,6 @@ typedef struct {
 } candidate;
 
 static bool check_settings(const gs_sampling *s) {
-    if (s->size != sizeof *s) return gs_fail("sampling settings must start from GS_SAMPLING_DEFAULTS.");
     if (!(s->temperature >= 0 && isfinite(s->temperature)))
         return gs_fail("the temperature is %g; use 0 or more.", s->temperature);
     if (s->top_k < 0) return gs_fail("top-k is %d; use 0 (off) or more.", s->top_k);
@@ -41,10 +41,12 @@ static bool is_worse(candidate a, candidate b) {
 
 /* Puts `item` at `at` in a heap whose root is the worst, and lets it sink. */
 static void sink(candidate *heap, int32_t size, int32_t at, candidate item) {
-    for (int64_t child; (child = 2 * (int64_t)at + 1) < size; at = (int32_t)child) {
-        child += child + 1 < size && is_worse(heap[child + 1], heap[child]);
+    while (at < size / 2) {
+        int32_t child = 2 * at + 1;
+        if (child + 1 < size && is_worse(heap[child + 1], heap[child])) child++;
         if (!is_worse(heap[child], item)) break;
         heap[at] = heap[child];
+        at = child;
     }
     heap[at] = item;
 }
@@ -72,7 +74,10 @@ typedef struct {
 } ranking;
 
 static candidate ranked(ranking *r, int32_t i) {
-    if (i >= r->sorted) sort_best(r->all, r->count, r->sorted = (int32_t)GS_MIN(16 * (i + 4LL), r->count));
+    if (i >= r->sorted) {
+        r->sorted = (int32_t)GS_MIN(16 * (i + 4LL), r->count);
+        sort_best(r->all, r->count, r->sorted);
+    }
     return r->all[i];
 }
 
@@ -98,15 +103,17 @@ static int32_t draw(const gs_sampling *s, candidate *all, int32_t count, size_t 
     const int32_t best = ranked(&r, 0).token;
     if (r.count == 1) return best;
     if (s->top_p < 1) r.count = count_to_reach(&r, 1, s->top_p);
-    for (int32_t i = 1; s->min_p > 0 && i < r.count; i++)
-        if (weight(&r, ranked(&r, i), 1) < s->min_p) r.count = i;
+    if (s->min_p > 0)
+        for (int32_t i = 1; i < r.count; i++)
+            if (weight(&r, ranked(&r, i), 1) < s->min_p) r.count = i;
     double uniform = (double)(gs_mix64(gs_mix64(s->seed) + (turn + 1) * 0x9e3779b97f4a7c15u) >> 11) * 0x1p-53;
     return all[count_to_reach(&r, s->temperature, uniform) - 1].token;
 }
 
-int32_t gs_sample(const gs_sampling *sampling, const float *logits, int32_t vocab_size, const int32_t *history,
+int32_t gs_sample(const gs_sampling *given, const float *logits, int32_t vocab_size, const int32_t *history,
                   size_t history_length) {
-    if (!check_settings(sampling)) return -1;
+    gs_sampling sampling = GS_SAMPLING_DEFAULTS;
+    if (!gs_read_options(&sampling, given, "GS_SAMPLING_DEFAULTS") || !check_settings(&sampling)) return -1;
     candidate *all = vocab_size > 0 ? malloc(vocab_size * sizeof *all) : NULL;
     if (!all) {
         gs_fail("cannot sample from %d logits.", vocab_size);
@@ -122,8 +129,8 @@ int32_t gs_sample(const gs_sampling *sampling, const float *logits, int32_t voca
     if (broken || !any_allowed) {
         gs_fail("the logits hold NaN or infinity, or allow no token. Leave at least one finite.");
     } else {
-        penalize(sampling, logits, all, vocab_size, history, history_length);
-        token = draw(sampling, all, vocab_size, history_length);
+        penalize(&sampling, logits, all, vocab_size, history, history_length);
+        token = draw(&sampling, all, vocab_size, history_length);
     }
     free(all);
     return token;

@@ -10,7 +10,7 @@
 #include "base/json.h"
 #include "base/system.h"
 #include "ggsmith.h"
-#include "runtime/devices.h"
+#include "runtime/devices/devices.h"
 #include "runtime/processor.h"
 #include "variant_table.h" /* written by tools/ggsmith/_toolchain/variants.py */
 
@@ -71,7 +71,8 @@ static uint64_t missing_features(const variant *v) { return v->needs & ~choice.f
 static bool pick_forced(const char *name) {
     for (int i = 0; i < GS_COUNT(NAMES); i++) {
         if (strcmp(name, NAMES[i].name)) continue;
-        const variant *v = choice.variant = &VARIANTS[NAMES[i].variant];
+        const variant *v = &VARIANTS[NAMES[i].variant];
+        choice.variant = v;
         if (missing_features(v))
             return gs_fail("GGSMITH_VARIANT=%s needs %s, which this CPU or OS lacks. Unset it.", name,
                            gs_feature_name(__builtin_ctzll(missing_features(v))));
@@ -92,8 +93,8 @@ static bool pick_best(void) {
 static void choose(void) {
     choice.features = gs_usable_features();
     const char *forced = getenv("GGSMITH_VARIANT");
-    if (forced && *forced && strcmp(forced, "native") ? pick_forced(forced) : pick_best())
-        choice.kernels = open_variant(choice.variant);
+    const bool is_forced = forced && *forced && strcmp(forced, "native");
+    if (is_forced ? pick_forced(forced) : pick_best()) choice.kernels = open_variant(choice.variant);
     if (!choice.kernels) snprintf(choice.failure, sizeof choice.failure, "%s", gs_error());
 }
 

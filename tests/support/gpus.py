@@ -4,8 +4,12 @@ import multiprocessing
 import os
 import sys
 
+import numpy as np
+
 import ggsmith
 from ggsmith._binding import library, locations
+from ggsmith._generate.context import Piece
+from ggsmith._generate.loaded_model import LoadedModel
 
 from .commands import CHECKOUT, find_tool
 
@@ -37,6 +41,17 @@ def logits_of(file, ids, **placement):
         assert model.device == placement["device"]
         parts = (ids[:-5], ids[-5:-2], ids[-2:-1], ids[-1:])
         return [model.eval(part) for part in parts]
+
+
+def logits_after_going_back(file, **placement):
+    """To where only a snapshot has the window of a ring."""
+    with LoadedModel(file, context=2048, **placement) as model:
+        context, logits = model.new_context(1), np.empty((1, model.vocab_size), np.float32)
+        for count in (100, 700):
+            context.append([Piece(0, [i * 7 % 400 for i in range(count)], 1)], logits)
+        context.truncate(0, 105)
+        context.append([Piece(0, [9], 1)], logits)
+        return logits
 
 
 def image_outputs(text, mmproj, images, **placement):

@@ -28,6 +28,7 @@ def test_programs(project: Project, built: Engine) -> list[Path]:
         kernel_test(project),
         ceilings(project),
         _insider(project, "dequantize", TESTS / "format/dequantize.c"),
+        _insider(project, "check-states", TESTS / "runtime/check_states.c"),
         _insider(project, "count-cores", TESTS / "runtime/count_cores.c"),
         _insider(project, "load-mutants", TESTS / "format/load_mutants.c", wraps=("gs_map_file", "gs_unmap_file")),
         engine.client(project, "tests/check-api", [TESTS / "runtime/check_api.c"], built.link_name, built.archive),

@@ -9,11 +9,11 @@ from SCons.Script import GetOption
 from ..ggsmith._toolchain import cpus, variants
 from ..ggsmith._toolchain.cpus import Variant
 from ..ggsmith._toolchain.errors import stop
-from . import backends, consumers
+from . import backends, consumers, model_table
 from .backends import Backend
 from .project import Project
 
-LIBRARY_FOLDERS = ("base", "format", "tokens", "pictures", "model", "runtime")
+LIBRARY_FOLDERS = ("format", "tokens", "pictures", "plan", "model", "runtime")  # each with all that is below it
 
 # The run path that leads from bin/ to lib/. Windows has none, and keeps its libraries in bin/.
 _RUN_PATHS = {"linux": "$ORIGIN/../lib", "macos": "@loader_path/../lib"}
@@ -60,12 +60,14 @@ def dynamic_loading(project: Project) -> list[str]:
 
 
 def library_objects(project: Project, static: bool = False) -> list[Path]:
-    folders = [*LIBRARY_FOLDERS, "base/windows" if project.system.os == "windows" else "base/posix"]
+    system_folder = "windows" if project.system.os == "windows" else "posix"
+    patterns = ["base/*.c", f"base/{system_folder}/*.c", *(f"{folder}/**/*.c" for folder in LIBRARY_FOLDERS)]
+    left_out = {"reference", "libraries"} if static else {"reference"}
     return [
         project.compile(source, form="STATIC" if static and source.stem in ("variants", "devices") else "")
-        for folder in folders
-        for source in sorted(project.sources.glob(f"{folder}/*.c"))
-        if not (static and source.stem == "libraries")
+        for pattern in patterns
+        for source in sorted(project.sources.glob(pattern))
+        if source.stem not in left_out
     ]
 
 
@@ -101,6 +103,7 @@ def client(project: Project, path: str, sources: list[Path], link_name: Path, ar
 def build(project: Project) -> Engine:
     table = variants.loader_table(project.system, project.variants, project.options.simde)
     project.commands.write(project.out / "generated/variant_table.h", table)
+    project.commands.write(project.out / "generated/model_table.h", model_table.header(project.sources))
 
     library = _library_path(project, "ggsmith")
     link_name = _shared(project, library, library_objects(project), public_functions(project), dynamic_loading(project))

@@ -8,7 +8,8 @@ import torch
 import ggsmith
 from ggsmith._convert import pipeline, requantizing
 from ggsmith._convert.calibration.layers import _Inputs
-from ggsmith._convert.calibration.network import Network, Part
+from ggsmith._convert.calibration.network import Network
+from ggsmith._convert.calibration.plan import Part
 from ggsmith._convert.options import Options
 from ggsmith._generate.loaded_model import LoadedModel
 from tests.support.checkpoints import PROSE
@@ -26,10 +27,10 @@ def divergences(source, files, text):
 def test_every_family_runs_as_in_transformers_and_gains(family, texts, tmp_path, model_type):
     source = ggsmith.convert(folder := family(model_type), tmp_path, type="f32")
     network, ids = Network(source, LoadedModel(source)), source_ids(folder, PROSE * 2)
-    state = network.begin([ids])
-    for steps in (*network.layers, network.end):
-        state = network.run(steps, state, network.exactly)
-    assert logit_error(state[network.end[-1]["target"]][0].cpu().numpy(), source_logits(folder, ids)) < 1e-3
+    memory = network.begin([ids])
+    for steps in network.layers:
+        memory = network.run(steps, memory, network.exactly)
+    assert logit_error(network.logits(memory, network.exactly)[0].cpu().numpy(), source_logits(folder, ids)) < 1e-3
     plain = ggsmith.quantize(source, tmp_path / "plain.gguf", "q4_0")
     size = plain.stat().st_size
     calibrated = ggsmith.quantize(source, tmp_path / "calibrated.gguf", calibrate=texts[0], size=size)

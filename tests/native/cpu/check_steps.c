@@ -5,16 +5,17 @@
 #include <stdlib.h>
 
 #include "ggsmith.h"
+#include "model/weights.h"
 #include "plan/reference.h"
 #include "runtime/runner.h"
 
-enum { IN, OUT, THIRD, ROUTES, UNUSED_OUTPUT, SEQUENCES = 3, LENGTH = 300 };
+enum { MOST_BUFFERS = 8, SEQUENCES = 3, LENGTH = 1500 };
 
 static gs_arena arena;
 static gs_batch batch;
 static int checks, failures;
 static const gs_device *device;
-static gs_cache_shape cache = {LENGTH};
+static gs_cache_types cache_types;
 
 static void require(bool succeeded) {
     if (!succeeded) exit(printf("%s\n", gs_error()) > 0);
@@ -33,34 +34,65 @@ static float *random_floats(size_t count) {
     return values;
 }
 
+static gs_weight random_vector(int length) { return gs_computed_vector(random_floats(length), length); }
+
 /* The back end and the reference, on the same plan and the same random buffers. */
 typedef struct {
+    gs_plan plan;
+    gs_step steps[8];
+    gs_buffer buffers[MOST_BUFFERS]; /* the first is the plan's output, which no step uses */
+    gs_state cache, *states[1];
     gs_runner runner;
     gs_placed placed;
     gs_device_arena weights;
     gs_reference reference;
 } pair;
 
+static pair *new_pair(void) {
+    pair *p = GS_NEW(&arena, pair, 1);
+    p->plan = (gs_plan){p->steps, p->buffers, p->states, .buffer_count = 1};
+    p->states[0] = &p->cache;
+    return p;
+}
+
+/* It may have columns on either side, which a step must leave alone. */
+static gs_view new_view(pair *p, int width) {
+    const int column = (int)random_below(3), stride = column + width + (int)random_below(2);
+    p->buffers[p->plan.buffer_count].width = stride;
+    return (gs_view){p->plan.buffer_count++, column, width, stride};
+}
+
+static void add_step(pair *p, gs_step step) {
+    if (!step.scale) step.scale = 1;
+    if (step.state) p->plan.state_count = 1;
+    p->steps[p->plan.step_count++] = step;
+}
+
+static float *tested_row(pair *p, gs_view view, int t) {
+    return gs_rows_in(p->runner.cpu.frame.buffers, view, t).first;
+}
+
+static float *reference_row(pair *p, gs_view view, int t) { return gs_rows_in(p->reference.buffers, view, t).first; }
+
 static void fill(pair *p, int buffer) {
-    size_t count = (size_t)batch.count * p->reference.plan->widths[buffer];
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < (size_t)batch.count * p->buffers[buffer].width; i++)
         p->runner.cpu.frame.buffers[buffer][i] = p->reference.buffers[buffer][i] = random_real();
 }
 
-static void open_pair(pair *p, gs_plan *plan) {
-    plan->output = UNUSED_OUTPUT;
-    *p = (pair){.placed = {.is_demanded = true, .on_device = GS_NEW(&arena, bool, plan->step_count)}};
+static void open_pair(pair *p) {
+    const gs_plan *plan = &p->plan;
+    p->placed = (gs_placed){.is_demanded = true, .on_device = GS_NEW(&arena, bool, plan->step_count)};
     memset(p->placed.on_device, true, plan->step_count);
     require(!device || (gs_device_open(&p->weights, device) && gs_upload_plan(plan, &p->placed, &p->weights, &arena)));
     gs_team *team = gs_team_create(1 + random_below(6));
-    require(team &&
-            gs_runner_open(&p->runner, plan, &p->placed, team, (gs_extent){SEQUENCES, cache, GS_MAX_BATCH}, NULL));
-    const gs_attention *a = &plan->attention;
+    const gs_extent extent = {SEQUENCES, LENGTH, GS_MAX_BATCH, cache_types};
+    require(team && gs_runner_open(&p->runner, plan, &p->placed, team, extent, NULL));
     p->reference =
-        (gs_reference){plan, .shape = cache,
-                       .cache = GS_NEW(&arena, float, SEQUENCES * LENGTH * 2 * a->layers * a->kv_heads * a->head_size)};
-    for (int buffer = 0; buffer < UNUSED_OUTPUT; buffer++) {
-        p->reference.buffers[buffer] = GS_NEW(&arena, float, GS_MAX_BATCH * plan->widths[buffer]);
+        (gs_reference){GS_NEW(&arena, float *, MOST_BUFFERS), GS_NEW(&arena, float *, 1), LENGTH, cache_types};
+    const int token_floats = p->cache.kv_heads * (p->cache.head_sizes[GS_KEYS] + p->cache.head_sizes[GS_VALUES]);
+    p->reference.caches[0] = GS_NEW(&arena, float, SEQUENCES * LENGTH * token_floats);
+    for (int buffer = 1; buffer < plan->buffer_count; buffer++) {
+        p->reference.buffers[buffer] = GS_NEW(&arena, float, GS_MAX_BATCH * p->buffers[buffer].width);
         fill(p, buffer);
     }
 }
@@ -72,47 +104,50 @@ static void close_pair(pair *p) {
     gs_arena_free(&arena);
 }
 
-/* The tolerance is a share of the largest expected value. */
-static void judge(pair *p, const char *what, int buffer, double tolerance) {
-    const gs_plan *plan = p->reference.plan;
-    const float *got = p->runner.cpu.frame.buffers[buffer], *want = p->reference.buffers[buffer];
-    require(gs_runner_fetch(&p->runner, buffer, batch.count));
+/* The tolerance is a share of the largest expected value in the view. */
+static void judge(pair *p, const char *what, gs_view view, int rows, double tolerance) {
+    const float *got = p->runner.cpu.frame.buffers[view.buffer], *want = p->reference.buffers[view.buffer];
+    require(gs_runner_fetch(&p->runner, view.buffer));
     double largest = 0, error = 0;
-    for (int i = 0; i < batch.count * plan->widths[buffer]; i++) {
-        largest = fmax(largest, fabsf(want[i]));
+    for (int i = 0; i < rows * view.stride; i++) {
+        const int column = i % view.stride - view.column;
+        if (column >= 0 && column < view.width) largest = fmax(largest, fabsf(want[i]));
         error = fmax(error, isnan(got[i] - want[i]) ? INFINITY : fabsf(got[i] - want[i]));
     }
     checks++;
     if (largest > 0 && error <= tolerance * largest) return;
-    printf("%s, %d tokens, widths %d and %d: error %g of %g\n", what, batch.count, plan->widths[IN], plan->widths[OUT],
+    printf("%s, %d tokens, widths %d and %d: error %g of %g\n", what, batch.count, p->buffers[1].width, view.width,
            error, largest);
     failures++;
 }
 
-static void compare(pair *p, const char *what, int buffer, double tolerance) {
-    const gs_plan *plan = p->reference.plan;
+static void run_both(pair *p) {
     require(gs_runner_run(&p->runner, &batch, 1, NULL));
-    for (int i = 0; i < plan->step_count; i++) gs_reference_step(&p->reference, &plan->steps[i], &batch);
-    judge(p, what, buffer, tolerance);
+    for (int i = 0; i < p->plan.step_count; i++) gs_reference_step(&p->reference, &p->steps[i], &batch);
 }
 
 /* Extreme weights have their highest or lowest code nearly everywhere, which is where int16 sums could overflow. */
-static gs_matrix random_matrix(gs_type type, int rows, int columns, bool extreme) {
-    const size_t count = (size_t)rows * columns;
+static gs_weight random_stack(gs_type type, int matrices, int rows, int columns, bool extreme) {
+    const size_t count = (size_t)matrices * rows * columns;
     float *values = random_floats(count);
-    for (size_t i = 0; extreme && i < count; i++)
-        values[i] = (i % 16 && i / columns % 2 ? 1.f : -1.f) * (i / columns % 4 < 2 ? 1 : -1);
+    if (extreme)
+        for (size_t i = 0; i < count; i++)
+            values[i] = (i % 16 && i / columns % 2 ? 1.f : -1.f) * (i / columns % 4 < 2 ? 1 : -1);
     uint8_t *data = malloc(gs_bytes_of(type, count)); /* exactly sized, so that a sanitizer sees any read past it */
     require(gs_quantize(GS_F32, values, count, type, data));
-    for (size_t i = 0; extreme && type == GS_Q8_0 && i < count / 32; i += 3)
-        memset(((gs_q8_0 *)data)[i].codes, -128, 32);
-    return (gs_matrix){type, rows, columns, data, random_below(2) ? random_floats(rows) : NULL};
+    if (extreme && type == GS_Q8_0)
+        for (size_t i = 0; i < count / 32; i += 3) memset(((gs_q8_0 *)data)[i].codes, -128, 32);
+    return (gs_weight){type, matrices, rows, columns, data};
+}
+
+static void free_matrices(const gs_step *step) {
+    for (int i = 0; i < GS_MAX_MATRICES; i++) free((void *)step->weights[i].data);
 }
 
 /* The reference gets values that int8 holds exactly. Kernels that quantize get them off by under half a step, and
  * must round back to them. */
-static void fill_with_steps(pair *p, bool quantizes, bool extreme) {
-    const int columns = p->reference.plan->widths[IN];
+static void fill_with_steps(pair *p, gs_view in, bool quantizes, bool extreme) {
+    const int columns = in.width;
     for (int t = 0; t < batch.count; t++)
         for (int first = 0; first < columns; first += 32) {
             const float step = (1.5f + random_real()) / 127;
@@ -120,52 +155,53 @@ static void fill_with_steps(pair *p, bool quantizes, bool extreme) {
             for (int i = 0; i < GS_MIN(32, columns - first); i++) {
                 const float code = extreme || i == peak ? (t % 2 ? -127 : 127) : (float)random_below(253) - 126;
                 const float noise = quantizes && fabsf(code) < 127 ? 0.45f * random_real() : 0;
-                p->reference.buffers[IN][t * columns + first + i] = code * step;
-                p->runner.cpu.frame.buffers[IN][t * columns + first + i] = (code + noise) * step;
+                reference_row(p, in, t)[first + i] = code * step;
+                tested_row(p, in, t)[first + i] = (code + noise) * step;
             }
         }
 }
 
 /* On the CPU, with quantized weights, a token's result has the same bits in any batch. */
 static void compare_with_one_token(pair *p, const char *what) {
-    const size_t bytes = p->reference.plan->widths[OUT] * sizeof(float);
-    const float *out = p->runner.cpu.frame.buffers[OUT], *together = memcpy(GS_NEW(&arena, char, bytes), out, bytes);
+    const gs_step *step = p->steps;
+    const size_t bytes = step->out.width * sizeof(float);
+    const float *out = tested_row(p, step->out, 0), *together = memcpy(GS_NEW(&arena, char, bytes), out, bytes);
     gs_batch *alone = GS_NEW(&arena, gs_batch, 1);
     alone->count = 1;
     require(gs_runner_run(&p->runner, alone, 1, NULL));
     if (!memcmp(together, out, bytes) || getenv("CHECK_STEPS_FAST_MATH")) return;
-    printf("%s, width %d: a token alone differs from one of %d\n", what, p->reference.plan->widths[IN], batch.count);
+    printf("%s, width %d: a token alone differs from one of %d\n", what, step->in[0].width, batch.count);
     failures++;
 }
 
-static void check_product(gs_step_kind kind, const gs_type *types, int count, int rows, int columns, bool extreme) {
-    gs_step step = {kind, IN, OUT, .part_count = count, .accumulates = kind == GS_STEP_MATMUL && random_below(2)};
+static void check_product(gs_op op, const gs_type *types, int count, int rows, int columns, bool extreme) {
     static const gs_activation OF_MATMUL[] = {GS_IDENTITY,   GS_IDENTITY,   GS_GELU,
                                               GS_EXACT_GELU, GS_QUICK_GELU, GS_SOFT_CAP};
-    if (kind == GS_STEP_GATED) step.activation = random_below(2) ? GS_SILU : GS_GELU;
-    else if (!step.accumulates && !extreme) step.activation = OF_MATMUL[random_below(GS_COUNT(OF_MATMUL))];
-    step.scale = 30;
-    step.column = kind == GS_STEP_MATMUL ? random_below(3) : 0;
-    gs_plan plan = {&step, 1, {[IN] = columns, [OUT] = step.column}};
+    gs_step step = {op, .args.product.cap = 30, .scale = random_below(2) ? 1 : 0.3f, .accumulates = random_below(2)};
+    if (op == GS_OP_GATED) step.args.product.activation = random_below(2) ? GS_SILU : GS_GELU;
+    else if (!step.accumulates && !extreme) step.args.product.activation = OF_MATMUL[random_below(GS_COUNT(OF_MATMUL))];
+    int width = 0;
     bool quantizes = true;
     for (int i = 0; i < count; i++) {
-        step.parts[i] = random_matrix(types[i], kind == GS_STEP_GATED ? rows : rows + 5 * i, columns, extreme);
-        if (!i || kind == GS_STEP_MATMUL) plan.widths[OUT] += step.parts[i].rows;
+        const int own_rows = op == GS_OP_GATED ? rows : rows + 5 * i;
+        step.weights[i] = random_stack(types[i], 1, own_rows, columns, extreme);
+        if (random_below(2)) step.weights[GS_BIASES + i] = random_vector(own_rows);
+        if (!i || op == GS_OP_MATMUL) width += own_rows;
         quantizes &= !gs_is_float(types[i]);
     }
     char what[64];
-    snprintf(what, sizeof what, "%s of type %d",
-             kind == GS_STEP_GATED ? "gated"
-             : extreme             ? "extreme matmul"
-                                   : "matmul",
-             *types);
-    pair p;
-    open_pair(&p, &plan);
-    fill_with_steps(&p, quantizes, extreme);
-    compare(&p, what, OUT, 2e-5);
-    if (!device && quantizes && !step.accumulates && batch.count > 1) compare_with_one_token(&p, what);
-    close_pair(&p);
-    for (int i = 0; i < count; i++) free((void *)step.parts[i].data);
+    snprintf(what, sizeof what, "%s%s of type %d", extreme ? "extreme " : "", gs_op_name(op), *types);
+    pair *p = new_pair();
+    step.in[0] = new_view(p, columns);
+    step.out = new_view(p, width);
+    add_step(p, step);
+    open_pair(p);
+    fill_with_steps(p, step.in[0], quantizes, extreme);
+    run_both(p);
+    judge(p, what, step.out, batch.count, 2e-5);
+    if (!device && quantizes && !step.accumulates && batch.count > 1) compare_with_one_token(p, what);
+    close_pair(p);
+    free_matrices(&step);
 }
 
 #define LISTED(type) type,
@@ -178,108 +214,164 @@ static void check_products(void) {
             batch.count = TOKENS[t];
             const int block = gs_layout_of(TYPES[i]).values;
             for (int r = 0; r < GS_COUNT(ROWS); r++)
-                check_product(GS_STEP_MATMUL, &TYPES[i], 1, ROWS[r], block * (1 + random_below(600 / block)), false);
+                check_product(GS_OP_MATMUL, &TYPES[i], 1, ROWS[r], block * (1 + random_below(600 / block)), false);
             /* Enough rows for whole panels. They are short, and only for few tokens, since the reference is slow. */
-            if (t % 3 == 0) check_product(GS_STEP_MATMUL, &TYPES[i], 1, 531, GS_MAX(block, 96), false);
-            check_product(GS_STEP_MATMUL, &TYPES[i], 1, 20, 512, true);
+            if (t % 3 == 0) check_product(GS_OP_MATMUL, &TYPES[i], 1, 531, GS_MAX(block, 96), false);
+            check_product(GS_OP_MATMUL, &TYPES[i], 1, 20, 512, true);
             const gs_type mixed[] = {TYPES[i], TYPES[t % 2 ? i : (int)random_below(GS_COUNT(TYPES))],
                                      TYPES[random_below(GS_COUNT(TYPES))]};
-            check_product(GS_STEP_MATMUL, mixed, 3, 13, 512, false);
-            check_product(GS_STEP_GATED, mixed, 2, 37, 256, false);
+            check_product(GS_OP_MATMUL, mixed, 3, 13, 512, false);
+            check_product(GS_OP_GATED, mixed, 2, 37, 256, false);
         }
     batch.count = GS_MAX_BATCH;
-    check_product(GS_STEP_GATED, (gs_type[]){GS_Q4_K, GS_Q8_0}, 2, 9, 256, false);
+    check_product(GS_OP_GATED, (gs_type[]){GS_Q4_K, GS_Q8_0}, 2, 9, 256, false);
 }
 
 /* With a quantized type, the second product rounds what the first gave to 8 bits, which the reference does not. */
-static void check_experts(gs_type type, int tokens, int experts, int used) {
+static void check_experts(gs_type type, int tokens, int experts, int used, bool accumulates) {
     const int width = gs_is_float(type) ? 45 : 256, hidden = gs_is_float(type) ? 19 : 256;
     batch.count = tokens;
-    gs_step steps[] = {
-        {GS_STEP_ROUTE, THIRD, .out = ROUTES},
-        {GS_STEP_EXPERTS, IN, OUT, .accumulates = true, .part_count = 3, .activation = GS_SILU, .routes = ROUTES},
-    };
-    for (int i = 0; i < 3; i++) {
-        const int rows = i < 2 ? hidden : width;
-        steps[1].parts[i] = random_matrix(type, experts * rows, i < 2 ? width : hidden, false);
-        steps[1].parts[i].rows = rows;
-        steps[1].parts[i].bias = NULL;
+    pair *p = new_pair();
+    const gs_view in = new_view(p, width), out = new_view(p, width);
+    const gs_view scores = new_view(p, experts), routes = new_view(p, 2 * used);
+    gs_step step = {GS_OP_EXPERTS, .in = {in, routes},        .out = out, .args.product = {GS_SILU},
+                    .scale = 0.7f, .accumulates = accumulates};
+    step.weights[GS_GATE] = random_stack(type, experts, hidden, width, false);
+    step.weights[GS_UP] = random_stack(type, experts, hidden, width, false);
+    step.weights[GS_DOWN] = random_stack(type, experts, width, hidden, false);
+    add_step(p, (gs_step){GS_OP_ROUTE, .in = {scores}, .out = routes});
+    add_step(p, step);
+    open_pair(p);
+    fill_with_steps(p, in, !gs_is_float(type), false);
+    run_both(p);
+    judge(p, "experts", out, tokens, gs_is_float(type) ? 2e-5 : 2.0 / 127);
+    close_pair(p);
+    free_matrices(&step);
+}
+
+typedef struct {
+    int heads, kv_heads, key_size, value_size, pairs;
+    float score_scale;
+    int window;
+    bool neox_rope, qk_norm;
+    gs_cache_types types;
+} attention_case;
+
+enum { ANGLES_STEP, ROPE_STEP, ATTENTION_STEP, SHARED_ROPE_STEP, SHARED_ATTENTION_STEP };
+
+/* A layer, and a second one that has only queries and reads the first one's cache. */
+static pair *new_attention(attention_case c) {
+    cache_types = c.types;
+    pair *p = new_pair();
+    p->cache = (gs_state){c.window ? GS_RING_CACHE : GS_FULL_CACHE, c.kv_heads, {c.key_size, c.value_size}, c.window};
+    const int q_width = c.heads * c.key_size;
+    const gs_view qk = new_view(p, q_width + c.kv_heads * c.key_size), v = new_view(p, c.kv_heads * c.value_size);
+    const gs_view angles = new_view(p, 2 * c.pairs), second_q = new_view(p, q_width);
+    float *axes = GS_NEW(&arena, float, c.pairs);
+    for (int i = 0; i < c.pairs; i++) axes[i] = (float)random_below(GS_POSITION_AXES);
+    gs_step turn = {GS_OP_ANGLES, .out = angles, .args.angles = {1.25f}};
+    turn.weights[GS_FREQUENCIES] = random_vector(c.pairs);
+    turn.weights[GS_LONG_FREQUENCIES] = random_vector(c.pairs);
+    turn.weights[GS_AXES] = gs_computed_vector(axes, c.pairs);
+    add_step(p, turn);
+    gs_step rope = {GS_OP_ROPE, .in = {qk, v, angles}, .out = qk, .state = &p->cache,
+                    .args.rope = {c.heads, c.key_size, 0.01f, c.neox_rope}};
+    if (c.qk_norm) {
+        rope.weights[GS_Q_GAIN] = random_vector(c.key_size);
+        rope.weights[GS_K_GAIN] = random_vector(c.key_size);
     }
-    gs_plan plan = {
-        steps, GS_COUNT(steps), {width, width, experts, 2 * used}, .experts = experts, .experts_used = used};
-    pair p;
-    open_pair(&p, &plan);
-    fill_with_steps(&p, !gs_is_float(type), false);
-    compare(&p, "experts", OUT, gs_is_float(type) ? 2e-5 : 2.0 / 127);
-    close_pair(&p);
-    for (int i = 0; i < 3; i++) free((void *)steps[1].parts[i].data);
+    add_step(p, rope);
+    gs_step attend = {GS_OP_ATTENTION, .in = {gs_columns(qk, 0, q_width)}, .out = new_view(p, c.heads * c.value_size),
+                      .state = &p->cache, .args.attention = {c.heads, c.score_scale}};
+    add_step(p, attend);
+    rope.in[0] = rope.out = attend.in[0] = second_q;
+    rope.in[1] = (gs_view){0};
+    rope.state = NULL;
+    attend.out = new_view(p, attend.out.width);
+    add_step(p, rope);
+    add_step(p, attend);
+    open_pair(p);
+    return p;
 }
 
 /* A key that differs in its last bit may round to another value in the cache. So RoPE is judged by itself, and
- * the reference then caches the kernel's keys, unturned. */
-static void compare_attention(pair *p, gs_plan *plan) {
-    require(gs_runner_run(&p->runner, &batch, 1, NULL));
-    for (int i = 0; i < 2; i++) gs_reference_step(&p->reference, &plan->steps[i], &batch);
-    judge(p, "RoPE", IN, 1e-6);
-    memcpy(p->reference.buffers[IN], p->runner.cpu.frame.buffers[IN], sizeof(float) * batch.count * plan->widths[IN]);
-    for (int i = 0; i < batch.count * plan->widths[THIRD]; i++) p->reference.buffers[THIRD][i] = i % 2 ? 0 : 1;
-    gs_reference_step(&p->reference, &(gs_step){GS_STEP_ROPE, THIRD, IN, .layer = 1}, &batch);
-    gs_reference_step(&p->reference, &plan->steps[2], &batch);
-    judge(p, "attention", OUT, 2e-5);
+ * the reference then goes on with the kernel's results. */
+static void compare_rope(pair *p, gs_step step) {
+    gs_reference_step(&p->reference, &step, &batch);
+    judge(p, "RoPE", step.out, batch.count, 1e-6);
+    for (int t = 0; t < batch.count; t++)
+        memcpy(reference_row(p, step.out, t), tested_row(p, step.out, t), step.out.width * sizeof(float));
+    step.in[2] = (gs_view){0};
+    memset(step.weights, 0, sizeof step.weights);
+    gs_reference_step(&p->reference, &step, &batch);
 }
 
-static void check_attention(gs_attention a, int window, bool norms_heads, gs_type keys, gs_type values) {
-    cache = (gs_cache_shape){LENGTH, {keys, values}};
-    const float *q_gain = norms_heads ? random_floats(a.head_size) : NULL,
-                *k_gain = q_gain ? random_floats(a.head_size) : NULL;
-    uint8_t *axes = GS_NEW(&arena, uint8_t, a.rope_pairs);
-    for (int i = 0; i < a.rope_pairs; i++) axes[i] = random_below(GS_POSITION_AXES);
-    gs_step steps[] = {
-        {GS_STEP_ANGLES, .out = THIRD, .frequencies = {random_floats(a.rope_pairs), random_floats(a.rope_pairs)},
-         .axes = axes, .magnitude = 1.25f},
-        {GS_STEP_ROPE, THIRD, IN, .epsilon = 0.01f, .layer = 1, .q_gain = q_gain, .k_gain = k_gain},
-        {GS_STEP_ATTENTION, IN, OUT, .layer = 1, .window = window},
-    };
-    gs_plan plan = {steps,
-                    GS_COUNT(steps),
-                    {(a.heads + 2 * a.kv_heads) * a.head_size, a.heads * a.head_size, 2 * a.rope_pairs},
-                    .attention = a};
-    pair p;
-    open_pair(&p, &plan);
-    static const int COUNTS[] = {1, 70, 3, 1, 130, 40, 2};
+static void compare_attention(pair *p) {
+    for (int buffer = 1; buffer < p->plan.buffer_count; buffer++) fill(p, buffer);
+    require(gs_runner_run(&p->runner, &batch, 1, NULL));
+    gs_reference_step(&p->reference, &p->steps[ANGLES_STEP], &batch);
+    compare_rope(p, p->steps[ROPE_STEP]);
+    compare_rope(p, p->steps[SHARED_ROPE_STEP]);
+    gs_reference_step(&p->reference, &p->steps[ATTENTION_STEP], &batch);
+    gs_reference_step(&p->reference, &p->steps[SHARED_ATTENTION_STEP], &batch);
+    judge(p, "attention", p->steps[ATTENTION_STEP].out, batch.count, 2e-5);
+    judge(p, "attention on a shared cache", p->steps[SHARED_ATTENTION_STEP].out, batch.count, 2e-5);
+}
+
+/* The counts of the batches end in 0. */
+static void check_attention(attention_case c, const int *counts) {
+    batch.count = 0;
+    pair *p = new_attention(c);
     int used[SEQUENCES] = {0};
-    for (int i = 0; i < GS_COUNT(COUNTS); i++) {
-        batch.count = COUNTS[i];
+    for (; *counts; counts++) {
+        batch.count = *counts;
         for (int t = 0; t < batch.count; t++) { /* mostly sequence 1, with the others in between */
             const int sequence = batch.count > 100 || random_below(6) ? 1 : (int)random_below(SEQUENCES);
             batch.rows[t] =
                 (gs_row){0, sequence, used[sequence]++, {random_below(99999), random_below(50), t}, random_below(2)};
         }
-        fill(&p, IN);
-        compare_attention(&p, &plan);
+        compare_attention(p);
     }
-    close_pair(&p);
+    close_pair(p);
+}
+
+static void check_attentions(void) {
+    static const int MIXED[] = {1, 70, 3, 1, 130, 40, 2, 0}, FEW[] = {70, 1, 5, 0};
+    static const int TWICE_AROUND_A_RING[] = {63, GS_MAX_BATCH, 2, 300, 1, GS_MAX_BATCH, 30, 0};
+    check_attention((attention_case){4, 4, 64, 64, 32, 0.5f, .types = {{GS_F16, GS_F16}}}, MIXED);
+    check_attention((attention_case){9, 3, 22, 22, 7, 2.0f, 37, .neox_rope = true, .types = {{GS_F16, GS_Q8_0}}},
+                    MIXED);
+    check_attention((attention_case){40, 1, 2, 2, 1, 9.0f, 1, .types = {{GS_Q8_0, GS_F16}}}, MIXED);
+    check_attention((attention_case){2, 1, 152, 152, 76, 0.1f, 100, true, true, {{GS_Q8_0, GS_Q8_0}}}, MIXED);
+    check_attention((attention_case){1, 1, GS_MAX_HEAD_SIZE, GS_MAX_HEAD_SIZE, 3, 0.05f, 20, .qk_norm = true,
+                                     .types = {{GS_F16, GS_F32}}},
+                    MIXED);
+    check_attention((attention_case){2, 1, GS_MAX_KEY_SIZE, 40, 32, 0.05f, .types = {{GS_Q8_0, GS_F16}}}, FEW);
+    check_attention((attention_case){2, 2, 6, 70, 2, 1.0f, .types = {{GS_F32, GS_Q8_0}}}, FEW);
+    check_attention((attention_case){2, 2, 4, 4, 2, 2.0f, 66, .types = {{GS_F16, GS_F16}}}, TWICE_AROUND_A_RING);
 }
 
 /* Patches see later ones too: those of their window, or all. */
-static void check_picture(gs_sight sight) {
-    enum { WINDOW = 20, HEADS = 3, HEAD_SIZE = 24 };
-    cache = (gs_cache_shape){LENGTH, {GS_F32, GS_F32}};
+static void check_image_attention(gs_mask mask) {
+    enum { WINDOW = 20, HEADS = 3, HEAD_SIZE = 24, WIDTH = HEADS * HEAD_SIZE };
+    cache_types = (gs_cache_types){{GS_F32, GS_F32}};
     batch = (gs_batch){.count = 150};
     for (int t = 0; t < batch.count; t++) {
         const int first = t - t % WINDOW;
         batch.rows[t] =
             (gs_row){.index = t, .groups = {{0, batch.count}, {first, GS_MIN(first + WINDOW, batch.count)}}};
     }
-    gs_step steps[] = {{GS_STEP_ROPE, THIRD, .out = IN}, {GS_STEP_ATTENTION, IN, OUT, .sight = sight}};
-    gs_plan plan = {steps,
-                    GS_COUNT(steps),
-                    {3 * HEADS * HEAD_SIZE, HEADS * HEAD_SIZE},
-                    .attention = {1, HEADS, HEADS, HEAD_SIZE, .scale = 0.5f}};
-    pair p;
-    open_pair(&p, &plan);
-    compare(&p, "attention in a picture", OUT, 2e-5);
-    close_pair(&p);
+    pair *p = new_pair();
+    p->cache = (gs_state){GS_FULL_CACHE, HEADS, {HEAD_SIZE, HEAD_SIZE}};
+    const gs_view qkv = new_view(p, 3 * WIDTH), qk = gs_columns(qkv, 0, 2 * WIDTH), out = new_view(p, WIDTH);
+    add_step(p, (gs_step){GS_OP_ROPE, .in = {qk, gs_columns(qkv, 2 * WIDTH, WIDTH)}, .out = qk, .state = &p->cache,
+                          .args.rope = {HEADS, HEAD_SIZE}});
+    add_step(p, (gs_step){GS_OP_ATTENTION, .in = {gs_columns(qkv, 0, WIDTH)}, .out = out, .state = &p->cache,
+                          .args.attention = {HEADS, 0.5f, mask}});
+    open_pair(p);
+    run_both(p);
+    judge(p, "attention in a picture", out, batch.count, 2e-5);
+    close_pair(p);
 }
 
 static void check_row_steps(gs_type type, int tokens) {
@@ -289,23 +381,26 @@ static void check_row_steps(gs_type type, int tokens) {
         batch.rows[t].token = random_below(10);
         batch.rows[t].embedding = random_below(4) ? NULL : random_floats(width);
         batch.rows[t].position[0] = batch.rows[t].index = random_below(10);
-        if (random_below(2)) batch.selected[batch.selected_count++] = t;
+        if (random_below(2) || t == tokens - 1) batch.selected[batch.selected_count++] = t;
     }
-    const gs_matrix table = random_matrix(type, 10, width, false);
-    gs_step steps[] = {
-        {GS_STEP_GATHER, .out = IN, .parts = {table}, .part_count = 1, .scale = 3},
-        {GS_STEP_GATHER, .out = IN, .accumulates = true, .parts = {table}, .part_count = 1, .scale = 1,
-         .by_position = true},
-        {GS_STEP_NORM, IN, OUT, .gain = random_floats(width), .epsilon = 0.01f},
-        {GS_STEP_NORM, IN, OUT, .accumulates = true, .gain = random_floats(width), .shift = random_floats(width),
-         .centers = true},
-        {GS_STEP_SELECT, .out = OUT, .selected = true},
-    };
-    gs_plan plan = {steps, GS_COUNT(steps), {width, width}};
-    pair p;
-    open_pair(&p, &plan);
-    compare(&p, "gather, norm and select", OUT, 1e-6);
-    close_pair(&p);
+    pair *p = new_pair();
+    const gs_weight table = random_stack(type, 1, 10, width, false);
+    const gs_view in = new_view(p, width), out = new_view(p, width), kept = new_view(p, width);
+    add_step(p, (gs_step){GS_OP_GATHER, .out = in, .weights = {table}, .args.gather.table_scale = 3, .scale = 0.5f,
+                          .takes_embeddings = true});
+    add_step(p, (gs_step){GS_OP_GATHER, .out = in, .weights = {table}, .args.gather = {true, 1}, .accumulates = true});
+    add_step(p, (gs_step){GS_OP_NORM, .in = {in}, .out = out, .weights = {random_vector(width)}, .args.norm = {0.01f}});
+    gs_step centered = {GS_OP_NORM, .in = {in}, .out = out, .args.norm.centers = true, .scale = 2, .accumulates = true};
+    centered.weights[GS_GAIN] = random_vector(width);
+    centered.weights[GS_SHIFT] = random_vector(width);
+    add_step(p, centered);
+    add_step(p, (gs_step){GS_OP_GATHER, .out = kept, .weights = {table}, .args.gather.table_scale = 1});
+    add_step(p, (gs_step){GS_OP_SELECT, .in = {kept}, .out = kept, .selected = true});
+    open_pair(p);
+    run_both(p);
+    judge(p, "gather and norm", out, tokens, 1e-6);
+    judge(p, "select", kept, batch.selected_count, 1e-6);
+    close_pair(p);
     free((void *)table.data);
 }
 
@@ -326,23 +421,25 @@ static uint32_t digest_of_quantizers(void) {
     return (uint32_t)digest;
 }
 
+static const gs_device *find_device(const char *name) {
+    const gs_devices *devices = gs_find_devices();
+    for (int i = 0; i < devices->count; i++)
+        if (!strcmp(name, devices->all[i].name)) return &devices->all[i];
+    printf("there is no device %s. %s\n", name, devices->faults);
+    exit(EXIT_FAILURE);
+}
+
 int main(int argc, char **argv) {
-    for (int i = 0; argc > 1 && i < gs_find_devices()->count; i++)
-        if (!strcmp(argv[1], gs_find_devices()->all[i].name)) device = &gs_find_devices()->all[i];
-    if (argc > 1 && !device) return printf("there is no device %s. %s\n", argv[1], gs_find_devices()->faults) > 0;
+    if (argc > 1) device = find_device(argv[1]);
     check_products();
-    check_attention((gs_attention){2, 4, 4, 64, 32, 0.5f}, 0, false, GS_F16, GS_F16);
-    check_attention((gs_attention){2, 9, 3, 22, 7, 2.0f, .pairs_apart = true}, 37, false, GS_F16, GS_Q8_0);
-    check_attention((gs_attention){3, 40, 1, 2, 1, 9.0f}, 1, false, GS_Q8_0, GS_F16);
-    check_attention((gs_attention){2, 2, 1, 152, 76, 0.1f, .pairs_apart = true}, 100, true, GS_Q8_0, GS_Q8_0);
-    check_attention((gs_attention){2, 1, 1, GS_MAX_HEAD_SIZE, 3, 0.05f}, 20, true, GS_F16, GS_F32);
-    check_picture(GS_SEES_PICTURE);
-    check_picture(GS_SEES_WINDOW);
-    check_experts(GS_F16, 1, 5, 2);
-    check_experts(GS_F32, 70, 9, 9);
-    check_experts(GS_BF16, 4, 300, 7);
-    check_experts(GS_Q4_K, 1, 3, 1);
-    check_experts(GS_Q8_0, 17, 3, 2);
+    check_attentions();
+    check_image_attention(GS_MASK_WHOLE_IMAGE);
+    check_image_attention(GS_MASK_IMAGE_WINDOW);
+    check_experts(GS_F16, 1, 5, 2, true);
+    check_experts(GS_F32, 70, 9, 9, false);
+    check_experts(GS_BF16, 4, 300, 7, true);
+    check_experts(GS_Q4_K, 1, 3, 1, false);
+    check_experts(GS_Q8_0, 17, 3, 2, true);
     for (int i = 0; i < GS_COUNT(TYPES); i++) check_row_steps(TYPES[i], 1 + 3 * i);
     const unsigned digest = digest_of_quantizers();
     printf("%s: %d checks, %d failed, quantizers %08x\n", device ? device->name : gs_variant(), checks, failures,

@@ -13,7 +13,7 @@ from tests.support.variants import ARM, SANITIZED, THROUGH_SIMDE
 def passing(build):
     """What check-steps prints after the variant's name. Its digest says that the quantizers write x64's bytes."""
     verdict = output_of(build / "lib/check-steps", env={"GGSMITH_VARIANT": "x64"}).removeprefix("x64")
-    assert verdict.startswith(": 663 checks, 0 failed, quantizers ")
+    assert verdict.startswith(": 800 checks, 0 failed, quantizers ")
     return verdict
 
 

@@ -22,15 +22,15 @@ AS_THE_CPU = 2e-3
 
 
 @pytest.fixture(scope="module")
-def other_folder(gpu_build):
+def in_gpu_process(gpu_build):
     """Calls a function in a process that has the engine with back ends."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), gpus.use_engine, [gpu_build]) as pool:
         yield lambda function, *arguments, **options: pool.submit(function, *arguments, **options).result()
 
 
 @pytest.fixture
-def logits_of(other_folder):
-    return lambda *arguments, **placement: np.concatenate(other_folder(gpus.logits_of, *arguments, **placement))
+def logits_of(in_gpu_process):
+    return lambda *arguments, **placement: np.concatenate(in_gpu_process(gpus.logits_of, *arguments, **placement))
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def placements(device, rules):
 
 
 def test_every_kernel_matches_the_reference(gpu_build, device):
-    assert output_of(gpu_build / "lib/check-steps", device).startswith(f"{device}: 663 checks, 0 failed")
+    assert output_of(gpu_build / "lib/check-steps", device).startswith(f"{device}: 800 checks, 0 failed")
 
 
 @pytest.mark.parametrize("model_type", EVERY_FEATURE)
@@ -77,6 +77,13 @@ def test_a_prompt_of_several_batches_matches_the_cpu(assert_as_the_cpu, tiny_as,
     assert_as_the_cpu(tiny_as("f16"), [i * 7 % 400 for i in range(600)], placements(device, []))
 
 
+def test_rings_go_back_on_the_device_as_on_the_cpu(in_gpu_process, tiny_as, device, tmp_path):
+    file = rewrite(tiny_as("f16"), tmp_path / "m.gguf", {"llama.attention.sliding_window": 24})
+    want = in_gpu_process(gpus.logits_after_going_back, file, device="CPU")
+    for placement in placements(device, []):
+        assert 0 < logit_error(in_gpu_process(gpus.logits_after_going_back, file, **placement), want) < AS_THE_CPU
+
+
 @pytest.mark.parametrize("type_name", ["q4_k_m", "q8_0"])
 def test_quantized_weights_lose_no_more_than_on_the_cpu(logits_of, wide_as, device, type_name):
     """Activations round to 8 bits on both sides, and a last bit can flip one. So each is held to the F16 file."""
@@ -94,21 +101,21 @@ def test_experts_split_in_any_way_match_the_cpu(assert_as_the_cpu, family, devic
 
 
 @pytest.mark.parametrize("kind", ["qwen2.5-vl", "llava-clip", "smolvlm", "minicpm"])
-def test_pictures_match_the_cpu(other_folder, vision_model, kind, device):
+def test_pictures_match_the_cpu(in_gpu_process, vision_model, kind, device):
     given = vision_model(kind).text, vision_model(kind).mmproj, [picture(170, 120), picture(30, 50)]
-    want = other_folder(gpus.image_outputs, *given, device="CPU")
+    want = in_gpu_process(gpus.image_outputs, *given, device="CPU")
     split = [(-1, r"v\.blk\.1\.|token_embd|ln2=CPU"), (0, r"^(mm|resampler)\.={0};attn_out={0}")]
     for placement in placements(device, split)[:: 1 if kind == "qwen2.5-vl" else 3]:
-        embeddings, logits = other_folder(gpus.image_outputs, *given, **placement)
+        embeddings, logits = in_gpu_process(gpus.image_outputs, *given, **placement)
         assert 0 < embedding_error(embeddings, want[0]) < 1e-4, placement
         assert logit_error(np.concatenate(logits), np.concatenate(want[1])) < AS_THE_CPU, placement
 
 
-def test_a_view_of_several_batches_matches_the_cpu(other_folder, vision_model, device, tmp_path):
+def test_a_view_of_several_batches_matches_the_cpu(in_gpu_process, vision_model, device, tmp_path):
     files = vision_model("qwen2.5-vl")
     rewrite(files.mmproj, large := tmp_path / "large.gguf", {"clip.vision.image_max_pixels": 200_000})
     want, got = (
-        other_folder(gpus.image_outputs, files.text, large, [picture(400, 360)], device=name)[0]
+        in_gpu_process(gpus.image_outputs, files.text, large, [picture(400, 360)], device=name)[0]
         for name in ("CPU", device)
     )
     assert 4 * len(want) > 512 and 0 < embedding_error(got, want) < 1e-4
@@ -124,8 +131,8 @@ def test_smollm2_answers(gpu_build, smol_as, device):
     assert output_of(*ggsmith_in(gpu_build), "run", *flags, "--device", device) == "The capital of France is Paris.\n"
 
 
-def test_info_lists_the_device(other_folder, gpu_build, device):
-    (facts,) = (each for each in other_folder(ggsmith.info)["devices"] if each["name"] == device)
+def test_info_lists_the_device(in_gpu_process, gpu_build, device):
+    (facts,) = (each for each in in_gpu_process(ggsmith.info)["devices"] if each["name"] == device)
     assert facts["memory"] > 1e9 and facts["description"] in output_of(*ggsmith_in(gpu_build), "info")
 
 
@@ -144,5 +151,5 @@ def test_a_cache_too_large_for_the_device_is_refused_with_the_numbers(gpu_build,
     assert_refused(run(gpu_build / "bin/ggsmith-run", *flags), device, "too little free memory", "386", "-c", "-ngl")
 
 
-def test_a_forked_process_is_told_why_it_has_no_device(other_folder, tiny_as, device):
-    assert "after a fork" in other_folder(gpus.message_after_a_fork, tiny_as("f16"), device)
+def test_a_forked_process_is_told_why_it_has_no_device(in_gpu_process, tiny_as, device):
+    assert "after a fork" in in_gpu_process(gpus.message_after_a_fork, tiny_as("f16"), device)

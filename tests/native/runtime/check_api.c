@@ -19,8 +19,10 @@ static int32_t token_at(int sequence, int index) { return 10 + 31 * sequence + 7
 
 static bool are_close(const float *a, const float *b) {
     float largest = 0, error = 0;
-    for (int i = 0; i < vocab_size; i++)
-        largest = fmaxf(largest, fabsf(a[i])), error += fabsf(a[i] - b[i]) / vocab_size;
+    for (int i = 0; i < vocab_size; i++) {
+        largest = fmaxf(largest, fabsf(a[i]));
+        error += fabsf(a[i] - b[i]) / vocab_size;
+    }
     return largest > 0 && error < 1e-3f * largest;
 }
 
@@ -55,9 +57,11 @@ static void check_refusals(gs_context *context, const float *together, float *lo
 static void check_pictures(gs_context *context, const gs_projector *projector, float *want, float *logits) {
     static const uint8_t RGB[56][84][3] = {{{255, 9, 70}}};
     gs_prompt prompt = GS_PROMPT_DEFAULTS;
-    prompt.text = GS_MEDIA_MARKER "a", prompt.length = strlen(prompt.text);
+    prompt.text = GS_MEDIA_MARKER "a";
+    prompt.length = strlen(prompt.text);
     REFUSED(gs_eval_prompt(context, projector, 0, &prompt, 0, NULL), "1 image markers, but the number of images is 0");
-    prompt.images = &(gs_bitmap){84, 56, **RGB}, prompt.image_count = 1;
+    prompt.images = &(gs_bitmap){84, 56, **RGB};
+    prompt.image_count = 1;
     gs_image_shape shape;
     REFUSED(gs_measure_image(projector, 0, 56, &shape), "0 x 56");
     CHECK(gs_measure_image(projector, 84, 56, &shape) && shape.tokens == 6 && shape.columns == 3 && shape.rows == 2);
@@ -70,7 +74,56 @@ static void check_pictures(gs_context *context, const gs_projector *projector, f
     CHECK(gs_eval(context, (gs_input[]){{ids[7], 2}, {5, 0}, {ids[8], 2, true}}, 3, logits) && are_close(logits, want));
 }
 
-/* A header from before placements gives a shorter struct. */
+/* Any struct, as a program with another header would pass it. */
+typedef union {
+    size_t size;
+    gs_context_options context;
+    gs_placement_options placement;
+    gs_prompt prompt;
+    gs_sampling sampling;
+    unsigned char bytes[128];
+} any_options;
+
+typedef enum { CONTEXT, PLACEMENT, PROMPT, SAMPLING, STRUCTS } struct_kind;
+
+static bool is_accepted(struct_kind kind, const any_options *options, const gs_model *model,
+                        const gs_projector *projector) {
+    if (kind == PROMPT) return gs_tokenize_prompt(projector, &options->prompt, NULL, 0) >= 0;
+    if (kind == SAMPLING) return gs_sample(&options->sampling, (float[]){0, 99}, 2, NULL, 0) == 1;
+    gs_context *context = kind == CONTEXT ? gs_context_create(model, &options->context) : NULL;
+    gs_placement *placement = kind == PLACEMENT ? gs_place(model, NULL, &options->placement) : NULL;
+    const bool accepted = placement || (context && gs_context_length(context) == LENGTH);
+    gs_context_free(context);
+    gs_placement_free(placement);
+    return accepted;
+}
+
+/* An older header gives a shorter struct, and what follows it is not read. A newer one gives a longer struct. */
+static void check_that_options_can_grow(const gs_model *model, const gs_projector *projector) {
+    const size_t older_sizes[] = {offsetof(gs_context_options, placement), offsetof(gs_placement_options, device),
+                                  offsetof(gs_prompt, images), offsetof(gs_sampling, top_p)};
+    any_options all[] = {{.context = GS_CONTEXT_DEFAULTS},
+                         {.placement = GS_PLACEMENT_DEFAULTS},
+                         {.prompt = GS_PROMPT_DEFAULTS},
+                         {.sampling = GS_SAMPLING_DEFAULTS}};
+    all[CONTEXT].context.length = LENGTH;
+    all[PLACEMENT].placement.gpu_layers = 0;
+    for (struct_kind kind = 0; kind < STRUCTS; kind++) {
+        any_options *options = &all[kind];
+        memset(options->bytes + options->size, 0, 8);
+        options->size += 8;
+        CHECK(is_accepted(kind, options, model, projector));
+        options->bytes[options->size - 1] = 1;
+        REFUSED(is_accepted(kind, options, model, projector), "newer than this library's");
+        options->size = older_sizes[kind];
+        memset(options->bytes + options->size, 0xff, sizeof *options - options->size);
+        CHECK(is_accepted(kind, options, model, projector));
+        options->size = 0;
+        REFUSED(is_accepted(kind, options, model, projector), "_DEFAULTS");
+    }
+}
+
+/* Without the field, a context does not use the placement. */
 static void check_older_options(const gs_model *model, gs_context_options options) {
     options.size = offsetof(gs_context_options, placement);
     gs_context *context = gs_context_create(model, &options);
@@ -99,6 +152,7 @@ int main(int argc, char **argv) {
     gs_placement *placement = gs_place(model, projector, &where);
     CHECK((options.placement = placement));
     check_older_options(model, options);
+    check_that_options_can_grow(model, projector);
     gs_context *context = gs_context_create(model, &options);
     float *logits = calloc((SEQUENCES + 1) * vocab_size, sizeof *logits);
     CHECK(context && logits && !strcmp(gs_context_device(context), where.device) && !gs_context_warning(context));

@@ -20,7 +20,8 @@ static void close_queue(gs_queue *queue) { free(queue); }
 static void *allocate(gs_queue *queue, size_t bytes) { return fault_at("allocate") ? NULL : malloc(bytes); }
 static void release(gs_queue *queue, void *memory) { free(memory); }
 static gs_fault copy(gs_queue *queue, void *to, const void *from, size_t bytes) {
-    return memcpy(to, from, bytes), fault_at("copy");
+    memcpy(to, from, bytes);
+    return fault_at("copy");
 }
 static size_t scratch_bytes(const gs_step *step, const gs_device_frame *frame) { return 0; }
 static gs_fault run(gs_queue *queue, const gs_step *step, const gs_device_frame *frame) { return "it broke."; }

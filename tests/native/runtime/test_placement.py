@@ -30,6 +30,7 @@ def failing(build, tmp_path_factory):
         "-Wall",
         "-Werror",
         f"-I{CHECKOUT}/native",
+        f"-I{CHECKOUT}/native/include",
         f'-DGS_VERSION="{ggsmith.info()["version"]}"',
     ]
     output_of("cc", *flags, CHECKOUT / "tests/native/runtime/failing_backend.c", "-o", tree / "lib/libggsmith-cuda.so")

@@ -1,5 +1,5 @@
 /* Compiled twice, as variants.c is. A static library opens no back end. */
-#include "runtime/devices.h"
+#include "runtime/devices/devices.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -29,7 +29,8 @@ static const gs_backend *open_backend(struct backend *b) {
     (void)b;
     return NULL;
 #else
-    return (b->is_present = gs_library_exists(b->library)) ? gs_open_table(b->library, b->symbol, b->remedy) : NULL;
+    b->is_present = gs_library_exists(b->library);
+    return b->is_present ? gs_open_table(b->library, b->symbol, b->remedy) : NULL;
 #endif
 }
 
@@ -40,15 +41,17 @@ static void add_devices(struct backend *b) {
     gs_device_facts facts[GS_MAX_DEVICES];
     int count = 0;
     const gs_fault fault = backend ? backend->list(facts, &count) : gs_error();
-    for (int i = 0; !fault && i < GS_MIN(count, GS_MAX_DEVICES); i++) {
+    if (fault) {
+        const size_t used = strlen(found.faults);
+        snprintf(b->fault, sizeof b->fault, "%s", fault);
+        snprintf(found.faults + used, sizeof found.faults - used, "%s%s: %s", used ? " " : "", b->name, b->fault);
+        return;
+    }
+    for (int i = 0; i < GS_MIN(count, GS_MAX_DEVICES); i++) {
         gs_device *device = &found.all[found.count++];
         *device = (gs_device){.backend = backend, .index = i, .facts = facts[i]};
         snprintf(device->name, sizeof device->name, "%.4s%d", b->name, i);
     }
-    if (!fault) return;
-    const size_t used = strlen(found.faults);
-    snprintf(b->fault, sizeof b->fault, "%s", fault);
-    snprintf(found.faults + used, sizeof found.faults - used, "%s%s: %s", used ? " " : "", b->name, b->fault);
 }
 
 static void find(void) {
@@ -71,7 +74,8 @@ void gs_describe_devices(gs_json *json) {
         if (!b->is_present) continue;
         gs_json_next(json);
         gs_json_printf(json, "{\"name\":\"%s\",\"fault\":", b->name);
-        *b->fault ? gs_json_string(json, gs_text_of(b->fault)) : gs_json_printf(json, "null");
+        if (*b->fault) gs_json_string(json, gs_text_of(b->fault));
+        else gs_json_printf(json, "null");
         gs_json_printf(json, "}");
     }
     gs_json_printf(json, "],\"devices\":[");
@@ -109,13 +113,16 @@ void gs_device_close(gs_device_arena *arena) {
 
 /* Some drivers promise more than there is, and fail later. */
 void *gs_device_alloc(gs_device_arena *arena, uint64_t bytes) {
-    arena->is_full |= (arena->bytes += bytes) > arena->device->facts.memory;
+    arena->bytes += bytes;
+    if (arena->bytes > arena->device->facts.memory) arena->is_full = true;
     if (arena->is_full || !bytes) return NULL;
     struct gs_device_allocation *added = GS_NEW(&arena->arena, struct gs_device_allocation, 1);
-    if ((arena->is_full = !added || !(added->memory = arena->device->backend->allocate(arena->queue, bytes))))
-        return NULL;
-    added->older = arena->newest;
-    return (arena->newest = added)->memory;
+    void *memory = added ? arena->device->backend->allocate(arena->queue, bytes) : NULL;
+    arena->is_full = !memory;
+    if (!memory) return NULL;
+    *added = (struct gs_device_allocation){arena->newest, memory};
+    arena->newest = added;
+    return memory;
 }
 
 bool gs_device_had_room(const gs_device_arena *arena, const char *purpose, const char *remedy) {

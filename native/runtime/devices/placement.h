@@ -2,7 +2,7 @@
 #pragma once
 
 #include "model/projector.h"
-#include "runtime/upload.h"
+#include "runtime/devices/upload.h"
 
 enum { GS_WARNING_BYTES = 1200 };
 

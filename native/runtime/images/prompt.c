@@ -2,12 +2,14 @@
  * beside it, as the processors do. */
 #include "base/error.h"
 #include "model/projector.h"
-#include "runtime/context.h"
+#include "runtime/eval.h"
+#include "runtime/images/encode.h"
+#include "runtime/options.h"
 #include "tokens/unicode.h"
 
 typedef struct {
     const gs_projector *projector;
-    const gs_prompt *prompt;
+    gs_prompt prompt;
     gs_arena arena;
     char *markup;
     char *pending; /* the text since the last run of a picture's tokens */
@@ -28,9 +30,8 @@ static size_t next_marker(const gs_prompt *prompt, size_t at) {
 }
 
 static bool check_markers(const gs_prompt *prompt) {
-    if (prompt->size != sizeof *prompt) return gs_fail("a prompt must start from GS_PROMPT_DEFAULTS.");
     size_t markers = 0;
-    for (size_t at = 0; (at = next_marker(prompt, at)) < prompt->length; at++) markers++;
+    for (size_t at = next_marker(prompt, 0); at < prompt->length; at = next_marker(prompt, at + 1)) markers++;
     return markers == prompt->image_count ||
            gs_fail("the prompt has %zu image markers, but the number of images is %zu. Write " GS_MEDIA_MARKER
                    " once for each.",
@@ -39,7 +40,7 @@ static bool check_markers(const gs_prompt *prompt) {
 
 /* Returns the number of the picture's tokens, or -1, and leaves its markup in the layout. */
 static int mark_up(layout *l, size_t number, int *runs) {
-    const gs_bitmap *image = &l->prompt->images[number];
+    const gs_bitmap *image = &l->prompt.images[number];
     gs_arrangement arrangement;
     if (!gs_arrange(&l->projector->processor, (gs_size){image->width, image->height}, &arrangement)) return -1;
     *runs = gs_write_markup(&l->projector->processor, &arrangement, number, l->markup);
@@ -47,17 +48,21 @@ static int mark_up(layout *l, size_t number, int *runs) {
 }
 
 static bool take_memory(layout *l) {
-    size_t bytes = l->prompt->length;
-    if (!(l->markup = GS_NEW(&l->arena, char, GS_MARKUP_BYTES))) return false;
-    for (size_t i = 0; i < l->prompt->image_count; i++) {
+    size_t bytes = l->prompt.length;
+    l->markup = GS_NEW(&l->arena, char, GS_MARKUP_BYTES);
+    if (!l->markup) return false;
+    for (size_t i = 0; i < l->prompt.image_count; i++) {
         int runs, tokens = mark_up(l, i, &runs);
         if (tokens < 0) return false;
-        if ((l->image_tokens += tokens) > GS_MAX_CONTEXT)
+        l->image_tokens += tokens;
+        if (l->image_tokens > GS_MAX_CONTEXT)
             return gs_fail("the images have over %d tokens. Give fewer.", GS_MAX_CONTEXT);
         bytes += strlen(l->markup);
     }
     l->capacity = 4 * bytes + 2 + l->image_tokens;
-    return (l->pending = GS_NEW(&l->arena, char, bytes)) && (l->ids = GS_NEW(&l->arena, int32_t, l->capacity));
+    l->pending = GS_NEW(&l->arena, char, bytes);
+    l->ids = GS_NEW(&l->arena, int32_t, l->capacity);
+    return l->pending && l->ids;
 }
 
 static void add_text(layout *l, const char *bytes, size_t length) {
@@ -66,8 +71,8 @@ static void add_text(layout *l, const char *bytes, size_t length) {
 }
 
 static bool tokenize_pending(layout *l, bool is_last) {
-    const uint32_t flags = (l->prompt->flags & GS_PUBLIC_FLAGS) | GS_PARSE_SPECIAL |
-                           (l->count ? GS_FOLLOWS_TOKENS : 0) | (is_last ? 0 : GS_PRECEDES_TOKENS);
+    const uint32_t flags = (l->prompt.flags & GS_PUBLIC_FLAGS) | GS_PARSE_SPECIAL | (l->count ? GS_FOLLOWS_TOKENS : 0) |
+                           (is_last ? 0 : GS_PRECEDES_TOKENS);
     const int64_t count = gs_vocab_encode(&l->projector->model->vocab, (gs_text){l->pending, l->pending_length}, flags,
                                           l->ids + l->count, l->capacity - l->count);
     l->count += GS_MAX(count, 0);
@@ -86,9 +91,11 @@ static bool add_image(layout *l, size_t number) {
     return true;
 }
 
-static bool lay_out(layout *l) {
-    const gs_prompt *prompt = l->prompt;
-    if (!check_markers(prompt) || !take_memory(l)) return false;
+static bool lay_out(layout *l, const gs_projector *projector, const gs_prompt *given) {
+    *l = (layout){projector, .prompt = GS_PROMPT_DEFAULTS};
+    const gs_prompt *prompt = &l->prompt;
+    if (!gs_read_options(&l->prompt, given, "GS_PROMPT_DEFAULTS") || !check_markers(prompt) || !take_memory(l))
+        return false;
     for (size_t at = 0, number = 0;; number++) {
         const size_t end = next_marker(prompt, at);
         if (end > at) add_text(l, prompt->text + at, end - at);
@@ -99,21 +106,21 @@ static bool lay_out(layout *l) {
 }
 
 int64_t gs_tokenize_prompt(const gs_projector *projector, const gs_prompt *prompt, int32_t *ids, size_t capacity) {
-    layout l = {projector, .prompt = prompt};
-    const bool done =
-        lay_out(&l) && (!ids || l.count <= capacity ||
-                        gs_fail("the prompt has %zu tokens, and there is room for %zu.", l.count, capacity));
+    layout l = {0};
+    const bool done = lay_out(&l, projector, prompt) &&
+                      (!ids || l.count <= capacity ||
+                       gs_fail("the prompt has %zu tokens, and there is room for %zu.", l.count, capacity));
     if (done && ids) memcpy(ids, l.ids, l.count * sizeof *ids);
     gs_arena_free(&l.arena);
     return done ? (int64_t)l.count : -1;
 }
 
-/* `pictured` has an entry for each token of the prompt. */
-static bool encode_images(layout *l, gs_context *context, size_t first, size_t end, gs_pictured *pictured) {
+/* `image_tokens` has an entry for each token of the prompt. */
+static bool encode_images(layout *l, gs_context *context, size_t first, size_t end, gs_image_token *image_tokens) {
     const size_t width = l->projector->model->width;
     size_t at = 0;
-    for (size_t number = 0; number < l->prompt->image_count; number++) {
-        const gs_bitmap *image = &l->prompt->images[number];
+    for (size_t number = 0; number < l->prompt.image_count; number++) {
+        const gs_bitmap *image = &l->prompt.images[number];
         gs_image_shape shape;
         if (!gs_measure_image(l->projector, image->width, image->height, &shape)) return false;
         float *embeddings = gs_arena_alloc(&l->arena, shape.tokens, width * sizeof(float));
@@ -121,9 +128,11 @@ static bool encode_images(layout *l, gs_context *context, size_t first, size_t e
         gs_range wanted = {0};
         for (int i = 0; i < shape.tokens; i++) {
             while (l->ids[at] != GS_IMAGE_TOKEN) at++;
-            wanted.first += at < first, wanted.end += at < end;
+            if (at < first) wanted.first++;
+            if (at < end) wanted.end++;
             const int advance = i == shape.tokens - 1 ? GS_MAX(shape.columns, shape.rows) : 0;
-            pictured[at++] = (gs_pictured){embeddings + i * width, i / shape.columns, i % shape.columns, advance};
+            image_tokens[at++] =
+                (gs_image_token){embeddings + i * width, i / shape.columns, i % shape.columns, advance};
         }
         if (wanted.first < wanted.end && !gs_encode_tokens(context, l->projector, image, wanted, embeddings))
             return false;
@@ -138,19 +147,19 @@ static bool evaluate(layout *l, gs_context *context, int32_t sequence, size_t fi
     const size_t count = end - first;
     if (wanted > count) return gs_fail("%zu rows of logits are wanted, but the prompt has %zu tokens.", wanted, count);
     gs_input *inputs = GS_NEW(&l->arena, gs_input, count);
-    gs_pictured *pictured = GS_NEW(&l->arena, gs_pictured, l->count);
-    if (!inputs || !pictured) return false;
+    gs_image_token *image_tokens = GS_NEW(&l->arena, gs_image_token, l->count);
+    if (!inputs || !image_tokens) return false;
     for (size_t i = 0; i < count; i++)
         inputs[i] = (gs_input){GS_MAX(l->ids[first + i], 0), sequence, i >= count - wanted};
     return gs_check_inputs(context, inputs, count, logits) && /* before the long work */
-           encode_images(l, context, first, end, pictured) &&
-           gs_eval_pictured(context, inputs, pictured + first, count, logits);
+           encode_images(l, context, first, end, image_tokens) &&
+           gs_eval_with_images(context, inputs, image_tokens + first, count, logits);
 }
 
 bool gs_eval_prompt_part(gs_context *context, const gs_projector *projector, int32_t sequence, const gs_prompt *prompt,
                          size_t first, size_t end, size_t wanted, float *logits) {
-    layout l = {projector, .prompt = prompt};
-    const bool done = gs_check_projector(context, projector) && lay_out(&l) &&
+    layout l = {0};
+    const bool done = gs_check_projector(context, projector) && lay_out(&l, projector, prompt) &&
                       evaluate(&l, context, sequence, first, end, wanted, logits);
     gs_arena_free(&l.arena);
     return done;

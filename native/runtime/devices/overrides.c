@@ -1,4 +1,4 @@
-#include "runtime/overrides.h"
+#include "runtime/devices/overrides.h"
 
 #include <stdio.h>
 
@@ -14,9 +14,13 @@ static char *trimmed(char *text) {
 
 /* A pattern may hold a comma, as in {1,2}, so only one after the = ends a rule. */
 bool gs_parse_rules(const char *text, gs_rules *rules, gs_arena *arena) {
-    char *rest = text ? gs_arena_alloc(arena, strlen(text) + 1, 1) : NULL;
-    if (!rest) return !text;
-    for (strcpy(rest, text); *(rest += strspn(rest, ";, "));) {
+    if (!text) return true;
+    char *rest = gs_arena_alloc(arena, strlen(text) + 1, 1);
+    if (!rest) return false;
+    strcpy(rest, text);
+    while (true) {
+        rest += strspn(rest, ";, ");
+        if (!*rest) return true;
         char *pattern = rest, *equals = rest + strcspn(rest, "=;");
         if (*equals != '=' || equals == pattern)
             return gs_fail("the -ot rule \"%.*s\" is not PATTERN=BUFFER. Give one such as exps=CPU.",
@@ -29,7 +33,6 @@ bool gs_parse_rules(const char *text, gs_rules *rules, gs_arena *arena) {
         *equals = 0;
         rules->all[rules->count++] = (gs_rule){trimmed(pattern), trimmed(equals + 1)};
     }
-    return true;
 }
 
 /* llama.cpp's patterns are ECMAScript's. POSIX's lack two forms that are common in them: \d and (?:. */
@@ -45,8 +48,9 @@ static void to_posix(const char *pattern, char *out) {
 }
 
 static int match_file(const gs_regex *pattern, const gs_rule *rule, const gs_gguf *file, const gs_rule **matches) {
+    if (!file) return 0;
     int count = 0;
-    for (size_t i = 0; file && i < file->tensor_count; i++) {
+    for (size_t i = 0; i < file->tensor_count; i++) {
         char name[NAME_BYTES];
         const gs_text own = file->tensors[i].name;
         snprintf(name, sizeof name, "%.*s", (int)GS_MIN(own.length, NAME_BYTES - 1), own.bytes);

@@ -1,8 +1,10 @@
 /* Encodes a picture: cuts it into views, runs the tower and the head on each, and puts their tokens in order. */
+#include "runtime/images/encode.h"
+
 #include <math.h>
 
 #include "base/error.h"
-#include "runtime/context.h"
+#include "runtime/eval.h"
 
 typedef struct {
     const gs_projector *projector;
@@ -11,6 +13,7 @@ typedef struct {
     gs_bitmap overview, tiled;
     gs_arena arena;
     gs_runner tower, head;
+    gs_rows patches; /* the tower's input */
     gs_batch *batches;
     int *places;   /* of the head's tokens, in their view's grid */
     float *tokens; /* the head's output */
@@ -36,10 +39,10 @@ static bool prepare(encoder *e, const gs_projector *projector, const gs_bitmap *
     const gs_arrangement *a = &e->arrangement;
     const gs_filter filter = e->processor->filter;
     gs_bitmap picture = *image;
-    bool done = gs_arrange(e->processor, (gs_size){image->width, image->height}, &e->arrangement);
-    for (int i = 0; done && i < a->first_count; i++)
-        done = gs_frame_bitmap(&picture, &a->first[i], filter, &e->arena, &picture);
-    return done && gs_frame_bitmap(&picture, &a->overview, filter, &e->arena, &e->overview) &&
+    if (!gs_arrange(e->processor, (gs_size){image->width, image->height}, &e->arrangement)) return false;
+    for (int i = 0; i < a->first_count; i++)
+        if (!gs_frame_bitmap(&picture, &a->first[i], filter, &e->arena, &picture)) return false;
+    return gs_frame_bitmap(&picture, &a->overview, filter, &e->arena, &e->overview) &&
            (!a->columns || gs_frame_bitmap(&picture, &a->tiled, filter, &e->arena, &e->tiled));
 }
 
@@ -56,9 +59,11 @@ static float *normalize(const encoder *e, const view *v, int left, int top, gs_s
 bool gs_prepare_image(const gs_projector *projector, const gs_bitmap *image, float *pixels) {
     encoder e;
     const bool done = prepare(&e, projector, image);
-    for (int i = -1; done && i < gs_tile_count(&e.arrangement); i++) {
-        const view v = view_of(&e, i);
-        pixels = normalize(&e, &v, 0, 0, v.size, pixels);
+    if (done) {
+        for (int i = -1; i < gs_tile_count(&e.arrangement); i++) {
+            const view v = view_of(&e, i);
+            pixels = normalize(&e, &v, 0, 0, v.size, pixels);
+        }
     }
     gs_arena_free(&e.arena);
     return done;
@@ -78,10 +83,10 @@ static void add_patch(const encoder *e, const view *v, gs_row row, int x, int y)
     /* Learned positions are stretched over a view of any shape. */
     row.token = (int)((int64_t)y * side / patches.height * side + (int64_t)x * side / patches.width) +
                 !!e->projector->class_token;
-    row.position[1] = y, row.position[2] = x;
+    row.position[1] = y;
+    row.position[2] = x;
     *row_at(e, row.index) = row;
-    normalize(e, v, x * patch, y * patch, (gs_size){patch, patch},
-              gs_frame_row(&e->tower.cpu.frame, GS_PATCHES, row.index));
+    normalize(e, v, x * patch, y * patch, (gs_size){patch, patch}, gs_row_at(e->patches, row.index));
 }
 
 /* Patches go window by window, and within a window token by token. Both are then runs of rows. Returns their count. */
@@ -93,7 +98,7 @@ static int add_patches(const encoder *e, const view *v) {
     for (int top = 0; top < rows; top += window)
         for (int left = 0; left < columns; left += window) {
             const int width = GS_MIN(window, columns - left), tokens = width * GS_MIN(window, rows - top);
-            row.groups[1] = (gs_range){row.index, row.index + tokens * merge * merge};
+            row.groups[GS_MASK_IMAGE_WINDOW - 1] = (gs_range){row.index, row.index + tokens * merge * merge};
             for (int token = 0; token < tokens; token++) {
                 const int x = left + token % width, y = top + token / width;
                 e->places[row.index / (merge * merge)] = y * columns + x;
@@ -102,8 +107,7 @@ static int add_patches(const encoder *e, const view *v) {
             }
         }
     *row_at(e, row.index) = row; /* for a class token, whose patch is zeros */
-    memset(gs_frame_row(&e->tower.cpu.frame, GS_PATCHES, row.index), 0,
-           e->projector->tower.widths[GS_PATCHES] * sizeof(float));
+    memset(gs_row_at(e->patches, row.index), 0, e->patches.stride * sizeof(float));
     return row.index;
 }
 
@@ -118,14 +122,16 @@ static bool run(const encoder *e, gs_runner *runner, int rows, float *output) {
 
 /* A quarter each for the sines and the cosines of the column, and then of the row. */
 static void prepare_resampler(const encoder *e, int patches) {
-    const int quarter = e->projector->head.widths[GS_WAVES] / 4;
+    const gs_rows sinusoidal = gs_runner_input(&e->head, GS_SINUSOIDAL);
+    const int quarter = (int)sinusoidal.stride / 4;
     for (int i = 0; i < quarter; i++) {
         const float frequency = (float)pow(10000, -(double)i / quarter);
         for (int patch = 0; patch < patches; patch++)
             for (int half = 0; half < 2; half++) {
-                float *waves = gs_frame_row(&e->head.cpu.frame, GS_WAVES, patch) + 2 * half * quarter + i;
+                float *sine = gs_row_at(sinusoidal, patch) + 2 * half * quarter + i;
                 const float angle = (float)row_at(e, patch)->position[2 - half] * frequency;
-                waves[0] = sinf(angle), waves[quarter] = cosf(angle);
+                sine[0] = sinf(angle);
+                sine[quarter] = cosf(angle);
             }
     }
     for (int i = 0; i < e->processor->queries; i++) {
@@ -137,7 +143,7 @@ static void prepare_resampler(const encoder *e, int patches) {
 static bool encode_view(encoder *e, const view *v) {
     const gs_projector *p = e->projector;
     const int patches = add_patches(e, v);
-    float *features = e->head.cpu.frame.buffers[GS_FEATURES];
+    float *features = gs_runner_input(&e->head, GS_FEATURES).first;
     memset(features, 0, (size_t)patches * p->width * sizeof(float));
     if (p->class_token) memcpy(features + (size_t)patches * p->width, p->class_token, p->width * sizeof(float));
     if (!run(e, &e->tower, patches + !!p->class_token, features)) return false;
@@ -162,12 +168,16 @@ static bool take_memory(encoder *e, gs_context *context) {
                   tile = patches_of(e, gs_tile_size(&e->arrangement));
     const int patches = GS_MAX(overview.width * overview.height, tile.width * tile.height) + 1;
     const int tokens = GS_MAX(GS_CEIL_DIV(patches, e->processor->merge * e->processor->merge), e->processor->queries);
-    const gs_cache_shape cache = {patches, {GS_F32, GS_F32}}; /* a tower's keys and values may outgrow F16 */
-    return gs_open_vision(context, e->projector, &e->projector->tower, (gs_extent){1, cache, patches}, &e->tower) &&
-           gs_open_vision(context, e->projector, &e->projector->head, (gs_extent){1, cache, tokens}, &e->head) &&
-           (e->batches = GS_NEW(&e->arena, gs_batch, GS_CEIL_DIV(patches, GS_MAX_BATCH))) &&
-           (e->places = GS_NEW(&e->arena, int, tokens)) &&
-           (e->tokens = GS_NEW(&e->arena, float, (size_t)tokens * e->projector->model->width));
+    const gs_cache_types types = {{GS_F32, GS_F32}}; /* a tower's keys and values may outgrow F16 */
+    const gs_projector *p = e->projector;
+    if (!gs_open_vision(context, p, &p->tower, (gs_extent){1, patches, patches, types}, &e->tower) ||
+        !gs_open_vision(context, p, &p->head, (gs_extent){1, patches, tokens, types}, &e->head))
+        return false;
+    e->patches = gs_runner_input(&e->tower, GS_PATCHES);
+    e->batches = GS_NEW(&e->arena, gs_batch, GS_CEIL_DIV(patches, GS_MAX_BATCH));
+    e->places = GS_NEW(&e->arena, int, tokens);
+    e->tokens = GS_NEW(&e->arena, float, (size_t)tokens * p->model->width);
+    return e->batches && e->places && e->tokens;
 }
 
 static bool is_wanted(const encoder *e, int index, gs_size grid, gs_range wanted) {
@@ -181,8 +191,9 @@ static bool is_wanted(const encoder *e, int index, gs_size grid, gs_range wanted
 static bool encode_views(encoder *e, gs_range wanted, float *embeddings) {
     const size_t width = e->projector->model->width;
     wanted.end = GS_MIN(wanted.end, gs_token_count(e->processor, &e->arrangement));
-    for (int i = wanted.first; e->processor->ends_rows && i < wanted.end; i++) /* those that no view fills */
-        memcpy(embeddings + i * width, e->projector->row_end, width * sizeof(float));
+    if (e->processor->ends_rows) /* the rows' ends are the tokens that no view fills */
+        for (int i = wanted.first; i < wanted.end; i++)
+            memcpy(embeddings + i * width, e->projector->row_end, width * sizeof(float));
     for (int index = -1; index < gs_tile_count(&e->arrangement); index++) {
         const view v = view_of(e, index);
         const gs_size grid = gs_token_grid(e->processor, v.size);

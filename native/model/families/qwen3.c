@@ -1,0 +1,12 @@
+/* Qwen3, dense or with experts. */
+#include "model/family.h"
+
+static gs_value qwen3(gs_builder *b) {
+    const gs_value x = gs_token_embedding(b, 1);
+    const gs_attention_options attention = {.angles = gs_rope_angles(b), .neox_rope = true, .qk_norm = true};
+    while (gs_next_layer(b)) gs_llama_layer(b, x, attention);
+    return gs_logits(b, gs_rms_norm(b, x, "output_norm"));
+}
+
+const gs_family gs_family_qwen3 = {"qwen3", qwen3};
+const gs_family gs_family_qwen3moe = {"qwen3moe", qwen3};

@@ -1,0 +1,44 @@
+#include "model/family.h"
+
+#include "model/model.h"
+#include "model_table.h" /* written by tools/engine/model_table.py */
+
+#define DECLARE(name) extern const gs_family gs_family_##name;
+GS_EACH_FAMILY(DECLARE)
+
+#define ROW(name) &gs_family_##name,
+static const gs_family *const FAMILIES[] = {GS_EACH_FAMILY(ROW)};
+
+static const gs_family *find_family(gs_gguf *file) {
+    const gs_text architecture = gs_gguf_string(file, "general.architecture", NULL);
+    for (int i = 0; i < GS_COUNT(FAMILIES); i++)
+        if (gs_text_is(architecture, FAMILIES[i]->architecture)) return FAMILIES[i];
+    if (gs_text_is(architecture, "clip"))
+        gs_gguf_fail(file, "is a projector. Give the text model here, and this file with --mmproj.");
+    else
+        gs_gguf_fail(file, "the architecture \"%.*s\" is not supported. Use a model that `ggsmith convert` takes.",
+                     GS_SHOW(architecture));
+    return NULL;
+}
+
+bool gs_load_text_model(gs_model *model) {
+    gs_gguf *file = &model->file;
+    const gs_family *family = find_family(file);
+    if (!family) return false;
+    gs_settings settings = {file, family->architecture};
+    model->trained_context = gs_count(&settings, "context_length", GS_MAX_CONTEXT, GS_REQUIRED);
+    model->longest_context = GS_MAX_CONTEXT;
+    model->width = gs_count(&settings, "embedding_length", GS_MAX_WIDTH, GS_REQUIRED);
+    model->plan.layer_count = gs_count(&settings, "block_count", GS_MAX_LAYERS, GS_REQUIRED);
+    gs_weights weights = gs_weights_of(file);
+    if (file->failed || !gs_vocab_load(&model->vocab, file)) return false;
+
+    gs_builder b = gs_start_plan(&model->plan, &settings, &weights);
+    b.model = model;
+    b.width = model->width;
+    b.layer_prefix = "blk.";
+    const gs_value logits = family->logits(&b);
+    gs_drop_unwanted_rows(&b);
+    gs_finish_plan(&b, logits, "logits");
+    return gs_all_weights_taken(&weights);
+}

@@ -1,0 +1,14 @@
+/* A family of text models. The build lists each `const gs_family gs_family_NAME =` that it finds in families/. */
+#pragma once
+
+#include <math.h>
+
+#include "model/layers/layers.h"
+
+typedef struct {
+    const char *architecture; /* in general.architecture */
+    gs_value (*logits)(gs_builder *b);
+} gs_family;
+
+/* Reads the vocabulary and builds the plan of a text model, from its open file. */
+bool gs_load_text_model(struct gs_model *model);

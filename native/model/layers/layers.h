@@ -1,0 +1,88 @@
+/* The layers that families and towers are made of. A name is a tensor's, without its layer's prefix and its ending.
+ * Sizes come from the file's keys. Biases, a fused Q, K and V, and experts need no option: the file shows them. */
+#pragma once
+
+#include "model/builder.h"
+
+/* basic.c */
+
+gs_value gs_rms_norm(gs_builder *b, gs_value x, const char *name);
+gs_value gs_layer_norm(gs_builder *b, gs_value x, const char *name);
+float gs_norm_epsilon(gs_builder *b, bool centers);
+
+/* A matrix with its bias, which may be absent. */
+typedef struct {
+    gs_weight matrix, bias;
+} gs_linear_weights;
+
+gs_linear_weights gs_take_linear(gs_builder *b, const char *name, int rows, int columns);
+
+/* Up to GS_MAX_MATRICES products of one input, side by side. */
+gs_value gs_products(gs_builder *b, gs_value x, const gs_linear_weights *parts, int count, gs_product_args args);
+gs_value gs_linear(gs_builder *b, gs_value x, const char *name, int rows, gs_activation activation);
+gs_value gs_gated(gs_builder *b, gs_value x, gs_linear_weights gate, gs_linear_weights up, gs_activation activation);
+
+/* The table's row for each token. */
+gs_value gs_table_rows(gs_builder *b, gs_weight table);
+
+/* rope.c: each gives the angles for gs_attention. */
+
+/* With the file's base and scaling. It also sets the model's short_context. */
+gs_value gs_rope_angles(gs_builder *b);
+gs_value gs_unscaled_rope_angles(gs_builder *b, float base);
+
+/* M-RoPE: the pairs are shared out among time, row and column. It also sets the model's has_sections. */
+gs_value gs_sectioned_rope_angles(gs_builder *b);
+
+/* In a tower: half of the pairs turn with a patch's row, and the others with its column. */
+gs_value gs_patch_rope_angles(gs_builder *b);
+
+/* attention.c */
+
+typedef struct {
+    int heads, kv_heads, key_size, value_size;
+} gs_heads;
+
+/* Of the layer that is being built, or else of the first. */
+gs_heads gs_read_heads(gs_builder *b);
+
+/* The layer's window, or 0. Unless the file has a pattern, each `default_period`th layer has none; with 0, all do. */
+int gs_window(gs_builder *b, int default_period);
+
+/* With a window, it is a ring. */
+const gs_state *gs_new_cache(gs_builder *b, gs_heads heads, int window);
+
+typedef struct {
+    gs_value angles; /* absent for no RoPE */
+    bool neox_rope;
+    bool qk_norm;
+    int window;
+    float score_scale; /* unless the file has one; 0 is 1 / sqrt(key_size) */
+    gs_mask mask;
+    const gs_state *cache; /* to write to, in place of one of the layer's own */
+    const char *output;    /* NULL is attn_output */
+} gs_attention_options;
+
+/* From the Q, K and V product to the output product. */
+gs_value gs_attention(gs_builder *b, gs_value x, gs_attention_options options);
+
+/* feed_forward.c */
+
+typedef enum { GS_GATE_APART, GS_GATE_ABOVE_UP, GS_NO_GATE } gs_gate;
+
+/* A dense one, or a mixture of experts. */
+gs_value gs_feed_forward(gs_builder *b, gs_value x, gs_activation activation, gs_gate gate);
+
+/* text.c */
+
+/* A picture's tokens take the place of the table's rows, so `table_scale` leaves them as they are. */
+gs_value gs_token_embedding(gs_builder *b, float table_scale);
+
+/* The context can then be no longer than the table. */
+gs_value gs_position_embedding(gs_builder *b);
+
+/* Adds attention and then a SwiGLU feed-forward part to `x`, each after an RMS norm. */
+void gs_llama_layer(gs_builder *b, gs_value x, gs_attention_options attention);
+
+/* From the output matrix, or else from the embedding, with the file's soft cap. */
+gs_value gs_logits(gs_builder *b, gs_value x);

@@ -1,0 +1,116 @@
+/* RoPE's frequencies, with their scaling, as angle steps. */
+#include <math.h>
+
+#include "model/layers/layers.h"
+#include "model/model.h"
+
+/* The weights of an angle step, with a value for each pair. */
+typedef struct {
+    int pairs;
+    float *frequencies, *long_frequencies, *axes;
+    float magnitude;
+} rotation;
+
+/* Every pair starts on the first axis. Its arrays may be used only if the file has not failed. */
+static rotation new_rotation(gs_builder *b, int pairs) {
+    float *frequencies = gs_gguf_alloc(b->file, pairs, sizeof(float));
+    return (rotation){pairs, frequencies, frequencies, gs_gguf_alloc(b->file, pairs, sizeof(float)), 1};
+}
+
+static gs_value angles_of(gs_builder *b, rotation r) {
+    gs_step step = {GS_OP_ANGLES, .args.angles = {r.magnitude}};
+    step.weights[GS_FREQUENCIES] = gs_computed_vector(r.frequencies, r.pairs);
+    step.weights[GS_LONG_FREQUENCIES] = gs_computed_vector(r.long_frequencies, r.pairs);
+    step.weights[GS_AXES] = gs_computed_vector(r.axes, r.pairs);
+    return gs_emit(b, step, 2 * r.pairs);
+}
+
+static int read_pairs(gs_builder *b) {
+    const int key_size = gs_read_heads(b).key_size;
+    const int rotated = gs_count(b->settings, "rope.dimension_count", key_size, key_size);
+    if (rotated % 2) gs_gguf_fail(b->file, "%d rotated dimensions cannot be run." GS_REMEDY_DAMAGED, rotated);
+    return rotated / 2;
+}
+
+/* Pair i turns at base^(-i / pairs), slowed by `stretch` and by its divisor. */
+static void fill_frequencies(float *frequencies, int pairs, double base, double stretch, gs_weight divisors) {
+    for (int i = 0; i < pairs; i++)
+        frequencies[i] = pow(base, -(double)i / pairs) / stretch / (divisors.rows ? gs_floats_of(&divisors)[i] : 1);
+}
+
+gs_value gs_unscaled_rope_angles(gs_builder *b, float base) {
+    const rotation r = new_rotation(b, read_pairs(b));
+    if (!b->file->failed) fill_frequencies(r.frequencies, r.pairs, base, 1, (gs_weight){0});
+    return angles_of(b, r);
+}
+
+/* YaRN undoes the stretch for pairs that turn 32 times in the original context, and in part down to one turn. */
+static void unstretch_fast_pairs(float *frequencies, int pairs, double base, double stretch, int original) {
+    const double one_turn = pairs * log(original / (2 * M_PI)) / log(base);
+    const double first = fmax(floor(one_turn - pairs * log(32) / log(base)), 0);
+    const double last = fmin(ceil(one_turn), 2 * pairs - 1);
+    for (int i = 0; i < pairs; i++) {
+        const double stretched = fmin(fmax((i - first) / fmax(last - first, 0.001), 0), 1);
+        frequencies[i] *= stretched + (1 - stretched) * stretch;
+    }
+}
+
+static rotation scaled_rotation(gs_builder *b) {
+    gs_settings *s = b->settings;
+    rotation r = new_rotation(b, read_pairs(b));
+    const gs_text type = gs_gguf_string(b->file, gs_key(s, "rope.scaling.type"), "linear");
+    const bool is_yarn = gs_text_is(type, "yarn"), is_none = gs_text_is(type, "none");
+    if (!is_yarn && !is_none && !gs_text_is(type, "linear") && !gs_text_is(type, "longrope"))
+        gs_gguf_fail(b->file, "%.*s RoPE scaling is not supported. Use linear, Llama 3, YaRN, LongRoPE or none.",
+                     GS_SHOW(type));
+    const float base = gs_gguf_real(b->file, gs_key(s, "rope.freq_base"), FLT_MIN, FLT_MAX, 10000);
+    const float stretch = is_none ? 1 : gs_positive(s, "rope.scaling.factor", gs_positive(s, "rope.scale_linear", 1));
+    const int original = gs_count(s, "rope.scaling.original_context_length", GS_MAX_CONTEXT, b->model->trained_context);
+    r.magnitude = gs_positive(s, "rope.scaling.attn_factor", 1);
+    if (gs_find_weight(b->weights, "rope_factors_long")) {
+        b->model->short_context = original;
+        const gs_weight when_short = gs_take_vector(b->weights, "rope_factors_short", r.pairs);
+        const gs_weight when_long = gs_take_vector(b->weights, "rope_factors_long", r.pairs);
+        r.long_frequencies = gs_gguf_alloc(b->file, r.pairs, sizeof(float));
+        if (b->file->failed) return r;
+        fill_frequencies(r.frequencies, r.pairs, base, stretch, when_short);
+        fill_frequencies(r.long_frequencies, r.pairs, base, stretch, when_long);
+        return r;
+    }
+    gs_weight divisors = {0};
+    if (gs_find_weight(b->weights, "rope_freqs")) divisors = gs_take_vector(b->weights, "rope_freqs", r.pairs);
+    if (b->file->failed) return r;
+    fill_frequencies(r.frequencies, r.pairs, base, stretch, divisors);
+    if (is_yarn) {
+        unstretch_fast_pairs(r.frequencies, r.pairs, base, stretch, original);
+        r.magnitude *= 1 + 0.1f * logf(GS_MAX(stretch, 1));
+    }
+    return r;
+}
+
+gs_value gs_rope_angles(gs_builder *b) { return angles_of(b, scaled_rotation(b)); }
+
+gs_value gs_sectioned_rope_angles(gs_builder *b) {
+    const rotation r = scaled_rotation(b);
+    const char *key = gs_key(b->settings, "rope.dimension_sections");
+    const gs_entry *sections = gs_gguf_array(b->file, key, false, true);
+    if (b->file->failed) return (gs_value){0};
+    int pair = 0;
+    for (size_t axis = 0; axis < GS_MIN(sections->count, GS_POSITION_AXES); axis++)
+        for (int i = 0; i < gs_entry_number(sections, axis) && pair < r.pairs; i++) r.axes[pair++] = (float)axis;
+    if (pair < r.pairs) gs_gguf_fail(b->file, "%s covers %d of %d pairs." GS_REMEDY_DAMAGED, key, pair, r.pairs);
+    b->model->has_sections = true;
+    return angles_of(b, r);
+}
+
+gs_value gs_patch_rope_angles(gs_builder *b) {
+    const int key_size = gs_read_heads(b).key_size, half = key_size / 4;
+    if (key_size % 4) gs_gguf_fail(b->file, "heads of %d dimensions cannot be rotated." GS_REMEDY_DAMAGED, key_size);
+    const rotation r = new_rotation(b, 2 * half);
+    if (b->file->failed) return (gs_value){0};
+    for (int i = 0; i < r.pairs; i++) {
+        r.frequencies[i] = pow(10000, -(double)(i % half) / half);
+        r.axes[i] = i < half ? 1 : 2;
+    }
+    return angles_of(b, r);
+}

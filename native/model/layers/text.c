@@ -1,0 +1,30 @@
+/* The two ends of a text model, and the layer that most families have between them. */
+#include "model/layers/layers.h"
+#include "model/model.h"
+
+gs_value gs_token_embedding(gs_builder *b, float table_scale) {
+    const gs_weight table = gs_take_matrix(b->weights, "token_embd", b->model->vocab.size, b->width);
+    const gs_step step = {GS_OP_GATHER, .weights = {table}, .args.gather.table_scale = table_scale,
+                          .takes_embeddings = true};
+    return gs_emit(b, step, b->width);
+}
+
+gs_value gs_position_embedding(gs_builder *b) {
+    b->model->longest_context = b->model->trained_context;
+    const gs_weight table = gs_take_matrix(b->weights, "position_embd", b->model->trained_context, b->width);
+    const gs_step step = {GS_OP_GATHER, .weights = {table}, .args.gather = {.by_position = true, .table_scale = 1}};
+    return gs_emit(b, step, b->width);
+}
+
+void gs_llama_layer(gs_builder *b, gs_value x, gs_attention_options attention) {
+    attention.window = gs_window(b, 0);
+    gs_add(b, x, gs_attention(b, gs_rms_norm(b, x, "attn_norm"), attention));
+    gs_add(b, x, gs_feed_forward(b, gs_rms_norm(b, x, "ffn_norm"), GS_SILU, GS_GATE_APART));
+}
+
+gs_value gs_logits(gs_builder *b, gs_value x) {
+    const char *name = gs_find_weight(b->weights, "output") ? "output" : "token_embd";
+    const gs_linear_weights weights = gs_take_linear(b, name, b->model->vocab.size, x.width);
+    const float cap = gs_positive(b->settings, "final_logit_softcapping", 0);
+    return gs_products(b, x, &weights, 1, (gs_product_args){cap ? GS_SOFT_CAP : GS_IDENTITY, cap});
+}

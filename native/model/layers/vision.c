@@ -1,0 +1,74 @@
+#include "model/layers/vision.h"
+
+enum { LONGEST_DIMENSION = 1 << 16 };
+
+int gs_weight_length(gs_builder *b, const char *name, int dimension) {
+    const gs_tensor *tensor = gs_find_weight(b->weights, name);
+    return tensor ? (int)GS_MIN(GS_MAX(tensor->shape[dimension], 1), LONGEST_DIMENSION) : 1;
+}
+
+gs_value gs_sized_linear(gs_builder *b, gs_value x, const char *name, gs_activation activation) {
+    return gs_linear(b, x, name, gs_weight_length(b, name, 1), activation);
+}
+
+void gs_add_learned_positions(gs_builder *b, gs_projector *projector, gs_value x, int side) {
+    projector->table_side = side;
+    const int rows = side * side + (projector->class_token ? 1 : 0);
+    gs_add(b, x, gs_table_rows(b, gs_take_matrix(b->weights, "v.position_embd", rows, b->width)));
+}
+
+static gs_activation read_activation(gs_gguf *file) {
+    if (gs_gguf_integer(file, "clip.use_gelu", 0, 1, false))
+        return gs_gguf_integer(file, "clip.ggsmith.exact_gelu", 0, 1, false) ? GS_EXACT_GELU : GS_GELU;
+    return gs_gguf_integer(file, "clip.use_silu", 0, 1, false) ? GS_SILU : GS_QUICK_GELU;
+}
+
+static gs_value feed_forward(gs_builder *b, gs_value x) {
+    /* Old files have the two names swapped, which llama.cpp also tells by the shape. */
+    const bool is_swapped = gs_weight_length(b, "ffn_down", 0) == b->width;
+    const char *up = is_swapped ? "ffn_down" : "ffn_up", *down = is_swapped ? "ffn_up" : "ffn_down";
+    const int width = gs_weight_length(b, up, 1);
+    const gs_activation activation = read_activation(b->file);
+    gs_value hidden;
+    if (gs_find_weight(b->weights, "ffn_gate")) {
+        const gs_linear_weights gate = gs_take_linear(b, "ffn_gate", width, x.width);
+        hidden = gs_gated(b, x, gate, gs_take_linear(b, up, width, x.width), activation);
+    } else {
+        hidden = gs_linear(b, x, up, width, activation);
+    }
+    return gs_linear(b, hidden, down, b->width, GS_IDENTITY);
+}
+
+/* Text models may size their heads freely, but a tower's share out its width. */
+static gs_heads read_even_heads(gs_builder *b) {
+    const int heads = gs_count(b->settings, "attention.head_count", GS_MAX_HEADS, GS_REQUIRED);
+    if (b->width % heads)
+        gs_gguf_fail(b->file, "a width of %d over %d heads cannot be run." GS_REMEDY_DAMAGED, b->width, heads);
+    return gs_read_heads(b);
+}
+
+void gs_vision_encoder(gs_builder *b, gs_value x, gs_encoder_options options) {
+    gs_value (*const norm)(gs_builder *, gs_value, const char *) = options.norms_by_rms ? gs_rms_norm : gs_layer_norm;
+    /* No layer needs another's keys, so all write to one cache. */
+    gs_attention_options attention = {.angles = options.angles,
+                                      .neox_rope = true,
+                                      .cache = gs_new_cache(b, read_even_heads(b), 0),
+                                      .output = "attn_out"};
+    if (gs_find_weight(b->weights, "v.pre_ln")) gs_assign(b, x, norm(b, x, "v.pre_ln"));
+    while (gs_next_layer(b)) {
+        if (b->layer >= options.layers) {
+            gs_skip_weights(b->weights, b->weights->prefix);
+            continue;
+        }
+        const bool has_window = options.window_period && (b->layer + 1) % options.window_period;
+        attention.mask = has_window ? GS_MASK_IMAGE_WINDOW : GS_MASK_WHOLE_IMAGE;
+        gs_add(b, x, gs_attention(b, norm(b, x, "ln1"), attention));
+        gs_add(b, x, feed_forward(b, norm(b, x, "ln2")));
+    }
+    if (gs_find_weight(b->weights, "v.post_ln")) gs_assign(b, x, norm(b, x, "v.post_ln"));
+}
+
+gs_value gs_mlp_head(gs_builder *b, gs_projector *projector, gs_value features) {
+    (void)projector;
+    return gs_sized_linear(b, gs_sized_linear(b, features, "mm.0", GS_EXACT_GELU), "mm.2", GS_IDENTITY);
+}

@@ -1,0 +1,27 @@
+/* The layers that vision towers share. */
+#pragma once
+
+#include "model/layers/layers.h"
+#include "model/projector.h"
+
+/* Converters disagree on the keys for a projector's widths, so here the tensor decides its rows. */
+gs_value gs_sized_linear(gs_builder *b, gs_value x, const char *name, gs_activation activation);
+
+/* One of a matrix's dimensions: 0 is the columns, and 1 the rows. */
+int gs_weight_length(gs_builder *b, const char *name, int dimension);
+
+/* Adds a table's rows for `side` patches along a view, after the class token's if the projector has one. */
+void gs_add_learned_positions(gs_builder *b, gs_projector *projector, gs_value x, int side);
+
+typedef struct {
+    gs_value angles; /* absent for no RoPE */
+    bool norms_by_rms;
+    int layers;        /* that are used, from the first. The file may hold more */
+    int window_period; /* each such layer sees the whole image, and the others a window. 0 is no windows */
+} gs_encoder_options;
+
+/* The layers of a vision transformer, in place, with the norms before and after them that the file has. */
+void gs_vision_encoder(gs_builder *b, gs_value x, gs_encoder_options options);
+
+/* Two products with an exact GELU between them. */
+gs_value gs_mlp_head(gs_builder *b, gs_projector *projector, gs_value features);

@@ -1,0 +1,31 @@
+/* The tokens of one pass over a plan. */
+#pragma once
+
+#include "base/numbers.h"
+#include "plan/ops.h"
+
+enum { GS_MAX_BATCH = 512, GS_POSITION_AXES = 3 };
+
+typedef struct {
+    int32_t token, sequence;
+    int32_t index; /* order in the sequence: the place in the cache, and the causal mask */
+    int32_t position[GS_POSITION_AXES];
+    bool is_long;                       /* its sequence has outgrown LongRoPE's short frequencies */
+    const float *embedding;             /* of a picture's token, in place of the table's row */
+    gs_range groups[GS_MASK_COUNT - 1]; /* what a patch sees, for each mask past the causal one */
+} gs_row;
+
+/* The rows of one sequence have consecutive indices, but other sequences' rows may lie between them. */
+typedef struct {
+    int count, selected_count;
+    gs_row rows[GS_MAX_BATCH];
+    int selected[GS_MAX_BATCH]; /* ascending */
+} gs_batch;
+
+/* The cached tokens that a row's attention covers. Neither end falls from one row of a sequence to the next. A window
+ * of 0 is none. */
+GS_ANYWHERE gs_range gs_visible_to(const gs_row *row, gs_mask mask, int window) {
+    if (mask != GS_MASK_CAUSAL) return row->groups[mask - 1];
+    const int32_t end = row->index + 1;
+    return (gs_range){window && window < end ? end - window : 0, end};
+}

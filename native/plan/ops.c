@@ -1,0 +1,68 @@
+#include "plan/ops.h"
+
+#define NAME_OF(NAME) #NAME,
+static const char *const ACTIVATIONS[] = {GS_EACH_ACTIVATION(NAME_OF)};
+static const char *const MASKS[] = {GS_EACH_MASK(NAME_OF)};
+
+#define FLAG(op, field) {#field, GS_ARG_FLAG, offsetof(gs_args, op.field)}
+#define INTEGER(op, field) {#field, GS_ARG_INTEGER, offsetof(gs_args, op.field)}
+#define REAL(op, field) {#field, GS_ARG_REAL, offsetof(gs_args, op.field)}
+#define CHOICE(op, field, names) {#field, GS_ARG_CHOICE, offsetof(gs_args, op.field), names}
+
+#define PRODUCT_ARGS {CHOICE(product, activation, ACTIVATIONS), REAL(product, cap), FLAG(product, is_batch_invariant)}
+
+static const gs_op_description OF_GATHER = {
+    .can_accumulate = true,
+    .weights = {"table"},
+    .args = {FLAG(gather, by_position), REAL(gather, table_scale)},
+};
+
+static const gs_op_description OF_ANGLES = {
+    .weights = {"frequencies", "long_frequencies", "axes"},
+    .args = {REAL(angles, magnitude)},
+};
+
+static const gs_op_description OF_NORM = {
+    .can_accumulate = true,
+    .weights = {"gain", "shift"},
+    .args = {REAL(norm, epsilon), FLAG(norm, centers)},
+};
+
+static const gs_op_description OF_MATMUL = {
+    .can_accumulate = true,
+    .weights = {"first", "second", "third", "first_bias", "second_bias", "third_bias"},
+    .args = PRODUCT_ARGS,
+};
+
+static const gs_op_description OF_GATED = {
+    .can_accumulate = true,
+    .weights = {"gate", "up", [GS_BIASES] = "gate_bias", "up_bias"},
+    .args = PRODUCT_ARGS,
+};
+
+static const gs_op_description OF_EXPERTS = {
+    .can_accumulate = true,
+    .weights = {"gate", "up", "down"},
+    .args = PRODUCT_ARGS,
+};
+
+static const gs_op_description OF_ROPE = {
+    .weights = {"q_gain", "k_gain"},
+    .args = {INTEGER(rope, heads), INTEGER(rope, head_size), REAL(rope, epsilon), FLAG(rope, neox_rope)},
+};
+
+static const gs_op_description OF_ATTENTION = {
+    .args = {INTEGER(attention, heads), REAL(attention, score_scale), CHOICE(attention, mask, MASKS)},
+};
+
+static const gs_op_description OF_SELECT = {0}, OF_ROUTE = {0};
+
+#define ROW(NAME, name) {#name, &OF_##NAME},
+static const struct {
+    const char *name;
+    const gs_op_description *description;
+} OPS[] = {GS_EACH_OP(ROW)};
+
+const char *gs_op_name(gs_op op) { return OPS[op].name; }
+
+const gs_op_description *gs_describe_op(gs_op op) { return OPS[op].description; }

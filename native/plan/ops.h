@@ -1,0 +1,121 @@
+/* The kinds of step: what each computes, the slots of its weights, and its arguments. reference.c is the exact
+ * meaning. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* The one list of ops. The enum, the descriptions and every back end's table come from it. */
+#define GS_EACH_OP(X)                                                                                                  \
+    X(GATHER, gather)                                                                                                  \
+    X(ANGLES, angles)                                                                                                  \
+    X(NORM, norm)                                                                                                      \
+    X(MATMUL, matmul)                                                                                                  \
+    X(GATED, gated)                                                                                                    \
+    X(ROPE, rope)                                                                                                      \
+    X(ATTENTION, attention)                                                                                            \
+    X(SELECT, select)                                                                                                  \
+    X(ROUTE, route)                                                                                                    \
+    X(EXPERTS, experts)
+
+#define GS_OP_CONSTANT(NAME, name) GS_OP_##NAME,
+typedef enum { GS_EACH_OP(GS_OP_CONSTANT) GS_OP_COUNT } gs_op;
+
+enum { GS_MAX_INPUTS = 4, GS_MAX_WEIGHTS = 8 };
+
+/* gather: out = table_scale * the table's row that the token, or its position, names. */
+enum { GS_TABLE };
+
+typedef struct {
+    bool by_position;
+    float table_scale;
+} gs_gather_args;
+
+/* angles: out = magnitude * the cosine and the sine of each RoPE pair's angle, interleaved. The weights have a value
+ * for each pair: its radians per position, the same in a long sequence, and the part of the position that turns it. */
+enum { GS_FREQUENCIES, GS_LONG_FREQUENCIES, GS_AXES };
+
+typedef struct {
+    float magnitude;
+} gs_angles_args;
+
+/* norm: out = in / rms(in) * gain + shift. The shift may be absent, and `in` may be `out`. */
+enum { GS_GAIN, GS_SHIFT };
+
+typedef struct {
+    float epsilon;
+    bool centers; /* takes off the mean first, as LayerNorm does */
+} gs_norm_args;
+
+/* matmul:  out = activation(matrix * in + bias) for up to three matrices, side by side.
+ * gated:   out = activation(gate * in + bias) * (up * in + bias).
+ * experts: out = the sum, over the routes in in[1], of share * down * the gated product. Its weights are stacks.
+ * The bias of the matrix in slot i is in slot GS_BIASES + i, and may be absent. */
+enum { GS_GATE, GS_UP, GS_DOWN, GS_BIASES, GS_MAX_MATRICES = GS_BIASES };
+
+/* GELU is the tanh form. The soft cap is cap * tanh(x / cap). */
+#define GS_EACH_ACTIVATION(X) X(IDENTITY) X(SILU) X(GELU) X(EXACT_GELU) X(QUICK_GELU) X(SOFT_CAP)
+#define GS_ACTIVATION_CONSTANT(NAME) GS_##NAME,
+typedef enum { GS_EACH_ACTIVATION(GS_ACTIVATION_CONSTANT) } gs_activation;
+
+typedef struct {
+    gs_activation activation;
+    float cap;
+    bool is_batch_invariant; /* F32 weights must give a token the same bits in any batch, as a router's must */
+} gs_product_args;
+
+/* rope: in[0] is also `out`, and holds the heads of Q and then those of K. Each is normed, if it has a gain, and turned
+ * by the angles in in[2], if there are any. K, and V from in[1], then go to the cache. A layer that reads another's
+ * cache has only Q here, and no state. */
+enum { GS_Q_GAIN, GS_K_GAIN };
+
+typedef struct {
+    int heads, head_size; /* of Q */
+    float epsilon;
+    bool neox_rope; /* pair i is values i and i + pairs of a head, and not 2i and 2i + 1 */
+} gs_rope_args;
+
+/* attention: out = the attention of each head of Q, in `in`, over the cached tokens that the mask allows. */
+#define GS_EACH_MASK(X) X(CAUSAL) X(WHOLE_IMAGE) X(IMAGE_WINDOW)
+#define GS_MASK_CONSTANT(NAME) GS_MASK_##NAME,
+typedef enum { GS_EACH_MASK(GS_MASK_CONSTANT) GS_MASK_COUNT } gs_mask;
+
+typedef struct {
+    int heads;
+    float score_scale;
+    gs_mask mask;
+} gs_attention_args;
+
+/* select: `in` is also `out`. The rows whose logits are wanted move to its top.
+ * route:  out = the experts with the highest scores in `in`, best first, and then the softmax of those scores. */
+
+typedef union {
+    gs_gather_args gather;
+    gs_angles_args angles;
+    gs_norm_args norm;
+    gs_product_args product;
+    gs_rope_args rope;
+    gs_attention_args attention;
+} gs_args;
+
+/* An op as data, for code that serves all of them. */
+
+typedef enum { GS_ARG_FLAG, GS_ARG_INTEGER, GS_ARG_REAL, GS_ARG_CHOICE } gs_arg_type;
+
+typedef struct {
+    const char *name;
+    gs_arg_type type;
+    size_t offset;              /* in gs_args */
+    const char *const *choices; /* the names of an enum's values */
+} gs_arg;
+
+enum { GS_MAX_ARGS = 8 };
+
+typedef struct {
+    bool can_accumulate; /* its kernels honour a step's `scale` and `accumulates` */
+    const char *weights[GS_MAX_WEIGHTS];
+    gs_arg args[GS_MAX_ARGS]; /* up to the first without a name */
+} gs_op_description;
+
+const char *gs_op_name(gs_op op);
+const gs_op_description *gs_describe_op(gs_op op);

@@ -1,0 +1,46 @@
+/* What the matmul and gated steps do, and what an expert does twice. Back ends have one implementation for all. */
+#pragma once
+
+#include "format/matrix.h"
+#include "plan/plan.h"
+
+typedef struct {
+    gs_matrix parts[GS_MAX_MATRICES];
+    int part_count;
+    bool is_gated; /* the first part's activation multiplies the second. Otherwise the parts lie side by side */
+    gs_product_args args;
+    float scale;
+    bool accumulates;
+} gs_product;
+
+/* The parts that have columns of their own in the output. */
+GS_ANYWHERE int gs_output_parts(const gs_product *p) { return p->is_gated ? 1 : p->part_count; }
+
+static inline gs_matrix gs_matrix_of(const gs_step *step, int slot, int expert) {
+    const gs_weight *weight = &step->weights[slot];
+    return (gs_matrix){weight->type, weight->rows, weight->columns,
+                       gs_weight_row(weight, (size_t)expert * weight->rows),
+                       gs_floats_of(&step->weights[GS_BIASES + slot])};
+}
+
+static inline gs_product gs_step_product(const gs_step *step, bool is_gated) {
+    gs_product p = {
+        .is_gated = is_gated, .args = step->args.product, .scale = step->scale, .accumulates = step->accumulates};
+    while (p.part_count < GS_MAX_MATRICES && step->weights[p.part_count].rows) {
+        p.parts[p.part_count] = gs_matrix_of(step, p.part_count, 0);
+        p.part_count++;
+    }
+    return p;
+}
+
+static inline gs_product gs_expert_up(const gs_step *step, int expert) {
+    return (gs_product){.parts = {gs_matrix_of(step, GS_GATE, expert), gs_matrix_of(step, GS_UP, expert)},
+                        .part_count = 2,
+                        .is_gated = true,
+                        .args = step->args.product,
+                        .scale = 1};
+}
+
+static inline gs_product gs_expert_down(const gs_step *step, int expert) {
+    return (gs_product){.parts = {gs_matrix_of(step, GS_DOWN, expert)}, .part_count = 1, .scale = step->scale};
+}

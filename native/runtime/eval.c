@@ -1,0 +1,165 @@
+/* Appends inputs to a context's sequences, a batch at a time. Where the states have forgotten tokens that a sequence
+ * still has, those run again first. */
+#include "runtime/eval.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+
+static bool check_sequence(const gs_context *context, int32_t sequence) {
+    return gs_check_range("the sequence", sequence, 0, context->options.sequences - 1);
+}
+
+/* Also counts the inputs of each sequence. */
+static bool check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits,
+                         size_t *added) {
+    for (const gs_input *input = inputs; input < inputs + count; input++) {
+        if (!gs_check_token(context->model, input->token) || !check_sequence(context, input->sequence)) return false;
+        if (input->wants_logits && !logits) return gs_fail("an input wants logits, but there is no buffer for them.");
+        added[input->sequence]++;
+    }
+    for (int i = 0; i < context->options.sequences; i++) {
+        const size_t length = context->sequences[i].length + added[i];
+        if (length > (size_t)context->options.length)
+            return gs_fail(
+                "the prompt has %zu tokens, but the context holds %d. Shorten it, or set a larger context (-c).",
+                length, context->options.length);
+    }
+    return true;
+}
+
+bool gs_check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits) {
+    return check_inputs(context, inputs, count, logits, (size_t[GS_MAX_SEQUENCES]){0});
+}
+
+bool gs_are_finite(const float *values, size_t count) {
+    int unbounded = 0;
+    for (size_t i = 0; i < count; i++) unbounded |= !(fabsf(values[i]) <= FLT_MAX);
+    return !unbounded;
+}
+
+static void cut(gs_context *context, int32_t sequence, int32_t length) {
+    gs_sequence *own = &context->sequences[sequence];
+    while (own->length > length) free(own->history[--own->length].embedding);
+    gs_states_truncate(&context->runner.states, sequence, length);
+}
+
+bool gs_truncate(gs_context *context, int32_t sequence, int32_t length) {
+    if (!check_sequence(context, sequence) ||
+        !gs_check_range("the length to keep", length, 0, context->sequences[sequence].length))
+        return false;
+    cut(context, sequence, length);
+    return true;
+}
+
+/* With M-RoPE, a picture's tokens share a position and add their row and column to it. */
+static bool remember(gs_context *context, const gs_input *input, gs_image_token image) {
+    gs_sequence *own = &context->sequences[input->sequence];
+    const int32_t start = own->length ? own->history[own->length - 1].next_position : 0;
+    gs_past_token past = {input->token, {start, start, start}, start + 1};
+    if (image.embedding && context->model->has_sections)
+        past = (gs_past_token){input->token, {start, start + image.row, start + image.column}, start + image.advance};
+    if (image.embedding && context->runner.states.may_replay) {
+        const size_t bytes = context->model->width * sizeof(float);
+        past.embedding = malloc(bytes);
+        if (!past.embedding) return gs_fail("out of memory. Give fewer pictures.");
+        memcpy(past.embedding, image.embedding, bytes);
+    }
+    own->history[own->length++] = past;
+    return true;
+}
+
+static gs_row row_of(const gs_context *context, int32_t sequence, int32_t index) {
+    const gs_sequence *own = &context->sequences[sequence];
+    const gs_past_token *past = &own->history[index];
+    gs_row row = {past->token, sequence, index, .is_long = own->is_long, .embedding = past->embedding};
+    memcpy(row.position, past->position, sizeof row.position);
+    return row;
+}
+
+static bool run_batch(gs_context *context, float *logits) {
+    gs_runner *runner = &context->runner;
+    if (!gs_states_begin_batch(&runner->states, &context->batch) || !gs_runner_run(runner, &context->batch, 1, logits))
+        return false;
+    gs_states_end_batch(&runner->states, &context->batch);
+    return true;
+}
+
+/* As in transformers, a sequence's length decides the frequencies of all its tokens. So one that crosses the line, in
+ * either direction, is computed again. */
+static void choose_frequencies(gs_context *context, int32_t sequence, size_t added) {
+    gs_sequence *own = &context->sequences[sequence];
+    const int32_t short_context = context->model->short_context;
+    const bool is_long = short_context && own->length + added > (size_t)short_context;
+    if (is_long != own->is_long) gs_states_truncate(&context->runner.states, sequence, 0);
+    own->is_long = is_long;
+}
+
+static bool catch_up(gs_context *context, int32_t sequence) {
+    const int32_t length = context->sequences[sequence].length;
+    int32_t index = gs_states_resume(&context->runner.states, sequence, length);
+    if (index < 0) return false;
+    gs_batch *batch = &context->batch;
+    while (index < length) {
+        batch->count = GS_MIN(length - index, GS_MAX_BATCH);
+        batch->selected_count = 0;
+        for (int i = 0; i < batch->count; i++) batch->rows[i] = row_of(context, sequence, index++);
+        if (!run_batch(context, NULL)) return false;
+    }
+    return true;
+}
+
+static bool fill_batch(gs_context *context, const gs_input *inputs, const gs_image_token *image_tokens, int count) {
+    gs_batch *batch = &context->batch;
+    batch->count = count;
+    batch->selected_count = 0;
+    for (int i = 0; i < count; i++) {
+        const gs_image_token image = image_tokens ? image_tokens[i] : (gs_image_token){0};
+        const int32_t sequence = inputs[i].sequence, index = context->sequences[sequence].length;
+        if (!remember(context, &inputs[i], image)) return false;
+        batch->rows[i] = row_of(context, sequence, index);
+        batch->rows[i].embedding = image.embedding;
+        if (inputs[i].wants_logits) batch->selected[batch->selected_count++] = i;
+    }
+    return true;
+}
+
+static bool append(gs_context *context, const gs_input *inputs, const gs_image_token *image_tokens, size_t count,
+                   float *logits) {
+    for (size_t done = 0; done < count; done += GS_MAX_BATCH) {
+        const int rows = (int)GS_MIN(count - done, GS_MAX_BATCH);
+        if (!fill_batch(context, inputs + done, image_tokens ? image_tokens + done : NULL, rows) ||
+            !run_batch(context, logits))
+            return false;
+        const size_t written = (size_t)context->batch.selected_count * context->model->vocab.size;
+        if (!gs_are_finite(logits, written))
+            return gs_fail("%s: the logits are not finite, so its weights are damaged." GS_REMEDY_DAMAGED,
+                           context->model->file.path);
+        if (written) logits += written;
+    }
+    return true;
+}
+
+bool gs_eval_with_images(gs_context *context, const gs_input *inputs, const gs_image_token *image_tokens, size_t count,
+                         float *logits) {
+    if (!count) return true;
+    size_t added[GS_MAX_SEQUENCES] = {0};
+    if (!check_inputs(context, inputs, count, logits, added)) return false;
+    int32_t lengths[GS_MAX_SEQUENCES];
+    for (int32_t i = 0; i < context->options.sequences; i++) {
+        lengths[i] = context->sequences[i].length;
+        if (!added[i]) continue;
+        choose_frequencies(context, i, added[i]);
+        if (!catch_up(context, i)) return false;
+    }
+    if (append(context, inputs, image_tokens, count, logits)) return true;
+    for (int32_t i = 0; i < context->options.sequences; i++)
+        if (added[i]) cut(context, i, lengths[i]);
+    return false;
+}
+
+bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, float *logits) {
+    return gs_eval_with_images(context, inputs, NULL, count, logits);
+}

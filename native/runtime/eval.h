@@ -1,0 +1,20 @@
+/* What prompts with pictures need of gs_eval. */
+#pragma once
+
+#include "runtime/context.h"
+
+/* Beside an input. Without an embedding, the input is text. */
+typedef struct {
+    const float *embedding;
+    int32_t row, column; /* in its picture */
+    int32_t advance;     /* how far the position moves after it: a picture's longer side, at its last token */
+} gs_image_token;
+
+/* As gs_eval. `image_tokens` may be NULL. */
+bool gs_eval_with_images(gs_context *context, const gs_input *inputs, const gs_image_token *image_tokens, size_t count,
+                         float *logits);
+
+/* The checks that gs_eval starts with. */
+bool gs_check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits);
+
+bool gs_are_finite(const float *values, size_t count);

@@ -1,0 +1,241 @@
+#include "runtime/state.h"
+
+#include "runtime/variants.h"
+
+/* A sequence's snapshots, from the one that is replaced least often. They are taken only while a prompt is read, and
+ * after a replay, so generating copies nothing. */
+enum {
+    AT_BRANCH,      /* where the last replay from the start ended: often the end of a system prompt */
+    AT_PROMPT,      /* where the latest prompt began, for an edit of the last message */
+    AT_LATER_BATCH, /* before that prompt's latest batch, for a template that rewrites the end of a turn */
+    SNAPSHOTS,
+};
+
+/* The states that keep the same tokens on the same side. A page of the pool has a page of each, so that a sequence's
+ * memory fills from its start, and huge pages take it only as it grows. Its snapshots follow its pages. Each is a
+ * small ring itself. */
+typedef struct gs_pool {
+    gs_state_kind kind;
+    int window;
+    bool on_device;
+    gs_pages pages;
+    int snapshot_pages;
+} pool;
+
+/* The lengths from which some copy of the states can go on, both included. It is empty if they are out of order. */
+typedef struct {
+    int32_t earliest, latest;
+} reach;
+
+static const reach NOWHERE = {0, -1};
+
+typedef struct gs_progress {
+    reach live, snapshots[SNAPSHOTS];
+    int32_t replay_end; /* of the replay that is going on, if the sequence has not reached it */
+    bool is_replay_whole, is_in_prompt;
+    int rows; /* in the batch that is being begun */
+} progress;
+
+static bool is_empty(reach r) { return r.earliest > r.latest; }
+
+static int pages_for(int64_t tokens) { return (int)GS_CEIL_DIV(tokens, GS_PAGE_TOKENS); }
+
+/* A ring has room for a batch beside the window of its first token, which need not start on a page. One that would
+ * save no memory is a full cache. */
+static pool pool_for(const gs_state *state, int length) {
+    if (state->kind == GS_RECURRENT) return (pool){GS_RECURRENT, .pages.count = 1, .snapshot_pages = 1};
+    if (state->kind == GS_RING_CACHE) {
+        const int window_pages = pages_for(state->window - 1) + 1, ring_pages = window_pages + pages_for(GS_MAX_BATCH);
+        if (ring_pages + SNAPSHOTS * window_pages < pages_for(length))
+            return (pool){GS_RING_CACHE, state->window, .pages.count = ring_pages, .snapshot_pages = window_pages};
+    }
+    return (pool){GS_FULL_CACHE, .pages.count = pages_for(length)};
+}
+
+static pool *find_or_add_pool(gs_states *states, pool wanted) {
+    for (pool *p = states->pools; p < states->pools + states->pool_count; p++)
+        if (p->kind == wanted.kind && p->window == wanted.window && p->on_device == wanted.on_device) return p;
+    states->may_replay |= wanted.kind != GS_FULL_CACHE;
+    states->pools[states->pool_count] = wanted;
+    return &states->pools[states->pool_count++];
+}
+
+static size_t page_bytes(const gs_state *state, gs_cache_types types, const gs_device *device) {
+    if (state->kind == GS_RECURRENT) return state->floats * sizeof(float);
+    if (device) return state->kv_heads * gs_device_head_page_bytes(state, types);
+    return state->kv_heads * gs_chosen_kernels()->head_page_bytes(state, types);
+}
+
+/* Where a state lies in each page of its pool. */
+typedef struct {
+    const pool *pool;
+    size_t offset;
+} member;
+
+static member join_pool(gs_states *states, const gs_state *state, gs_extent extent, const gs_device *device) {
+    pool wanted = pool_for(state, extent.length);
+    wanted.on_device = device != NULL;
+    pool *p = find_or_add_pool(states, wanted);
+    const member joined = {p, p->pages.page_stride};
+    p->pages.page_stride += page_bytes(state, extent.cache_types, device);
+    return joined;
+}
+
+/* Attention reads one head's part of page after page. Were the stride a multiple of a large power of two, those would
+ * all fall in the same few sets of the CPU's L2 cache. */
+static size_t spread_over_cache_sets(size_t stride) {
+    enum { SMALL_PAGE = 4096, WAY_BYTES = 65536 };
+    return stride < WAY_BYTES ? stride : (GS_CEIL_DIV(stride, SMALL_PAGE) | 1) * SMALL_PAGE;
+}
+
+static bool allocate_pool(gs_states *states, pool *p, int sequences, gs_device_arena *device) {
+    if (!p->on_device) p->pages.page_stride = spread_over_cache_sets(p->pages.page_stride);
+    p->pages.sequence_stride = (p->pages.count + SNAPSHOTS * p->snapshot_pages) * p->pages.page_stride;
+    if (p->on_device) p->pages.first = gs_device_alloc(device, (uint64_t)sequences * p->pages.sequence_stride);
+    else p->pages.first = gs_arena_alloc(&states->arena, sequences, p->pages.sequence_stride);
+    return p->on_device || p->pages.first;
+}
+
+bool gs_states_open(gs_states *states, const gs_plan *plan, gs_extent extent, const gs_placed *placed,
+                    gs_device_arena *device) {
+    states->device = device;
+    states->pages = GS_NEW(&states->arena, gs_pages, plan->state_count);
+    states->pools = GS_NEW(&states->arena, pool, plan->state_count);
+    states->sequences = GS_NEW(&states->arena, progress, extent.sequences);
+    member *members = GS_NEW(&states->arena, member, plan->state_count);
+    if (!states->pages || !states->pools || !states->sequences || !members || !gs_chosen_kernels()) return false;
+    for (int i = 0; i < plan->step_count; i++) {
+        const gs_state *state = plan->steps[i].state;
+        if (!state || members[state->number].pool) continue;
+        members[state->number] =
+            join_pool(states, state, extent, placed && placed->on_device[i] ? placed->device : NULL);
+    }
+    for (int i = 0; i < states->pool_count; i++)
+        if (!allocate_pool(states, &states->pools[i], extent.sequences, device)) return false;
+    for (int i = 0; i < plan->state_count; i++) {
+        if (!members[i].pool || !members[i].pool->pages.first) continue;
+        states->pages[i] = members[i].pool->pages;
+        states->pages[i].first += members[i].offset;
+    }
+    return true;
+}
+
+void gs_states_close(gs_states *states) {
+    gs_arena_free(&states->arena);
+    *states = (gs_states){0};
+}
+
+/* The shortest length from which `pages` pages of the pool can go on, once they have been written up to `end`. */
+static int32_t earliest_in(const pool *p, int pages, int32_t end) {
+    if (p->kind == GS_RECURRENT) return end;
+    const int first_page = pages_for(end) - pages;
+    return p->kind == GS_RING_CACHE && first_page > 0 ? first_page * GS_PAGE_TOKENS + p->window - 1 : 0;
+}
+
+typedef enum { SAVE, RESTORE } direction;
+
+/* Copies the last pages before `end`, in every pool that forgets. */
+static bool copy_snapshot(const gs_states *states, int sequence, int snapshot, int32_t end, direction way) {
+    for (const pool *p = states->pools; p < states->pools + states->pool_count; p++) {
+        gs_pages saved = p->pages;
+        saved.first += (p->pages.count + snapshot * p->snapshot_pages) * saved.page_stride;
+        saved.count = p->snapshot_pages;
+        for (int page = GS_MAX(pages_for(end) - saved.count, 0); page < pages_for(end); page++) {
+            uint8_t *live = gs_page_of(&p->pages, sequence, page * GS_PAGE_TOKENS);
+            uint8_t *copy = gs_page_of(&saved, sequence, page * GS_PAGE_TOKENS);
+            uint8_t *to = way == SAVE ? copy : live, *from = way == SAVE ? live : copy;
+            if (!p->on_device) memcpy(to, from, saved.page_stride);
+            else if (!gs_device_copy(states->device, to, from, saved.page_stride)) return false;
+        }
+    }
+    return true;
+}
+
+static bool save(gs_states *states, int sequence, int snapshot) {
+    progress *own = &states->sequences[sequence];
+    reach saved = own->live;
+    for (const pool *p = states->pools; p < states->pools + states->pool_count; p++)
+        saved.earliest = GS_MAX(saved.earliest, earliest_in(p, p->snapshot_pages, saved.latest));
+    own->snapshots[snapshot] = NOWHERE;
+    if (!copy_snapshot(states, sequence, snapshot, saved.latest, SAVE)) return false;
+    own->snapshots[snapshot] = saved;
+    return true;
+}
+
+void gs_states_truncate(gs_states *states, int sequence, int32_t length) {
+    progress *own = &states->sequences[sequence];
+    own->live.latest = GS_MIN(own->live.latest, length);
+    for (int i = 0; i < SNAPSHOTS; i++) own->snapshots[i].latest = GS_MIN(own->snapshots[i].latest, length);
+    own->replay_end = 0;
+    own->is_in_prompt = false;
+}
+
+int32_t gs_states_resume(gs_states *states, int sequence, int32_t length) {
+    progress *own = &states->sequences[sequence];
+    if (is_empty(own->live)) own->live = (reach){0, 0};
+    if (own->live.latest == length) return length;
+    int best = 0;
+    for (int i = 1; i < SNAPSHOTS; i++) {
+        const reach each = own->snapshots[i], chosen = own->snapshots[best];
+        if (!is_empty(each) && (is_empty(chosen) || each.latest > chosen.latest)) best = i;
+    }
+    const reach saved = own->snapshots[best];
+    if (!is_empty(saved) && saved.latest > own->live.latest) {
+        own->live = NOWHERE;
+        if (!copy_snapshot(states, sequence, best, saved.latest, RESTORE)) return -1;
+        own->live = saved;
+    }
+    own->replay_end = length;
+    own->is_replay_whole = own->live.latest == 0;
+    return own->live.latest;
+}
+
+/* Whether a replay of under a page would do, from the start or from a snapshot that lasts at least as long. */
+static bool is_covered(const progress *own, int snapshot) {
+    const int32_t near = own->live.latest - GS_PAGE_TOKENS;
+    for (int i = 0; i <= snapshot; i++)
+        if (!is_empty(own->snapshots[i]) && own->snapshots[i].latest > near &&
+            own->snapshots[i].latest <= own->live.latest)
+            return true;
+    return near < 0;
+}
+
+/* SNAPSHOTS if none is due before the sequence's next rows. */
+static int due_snapshot(const progress *own) {
+    if (own->live.latest < own->replay_end) return SNAPSHOTS;
+    if (own->live.latest == own->replay_end && own->is_replay_whole) return AT_BRANCH;
+    if (own->rows == 1) return SNAPSHOTS;
+    return own->is_in_prompt ? AT_LATER_BATCH : AT_PROMPT;
+}
+
+static bool begin_rows(gs_states *states, int sequence) {
+    progress *own = &states->sequences[sequence];
+    const int snapshot = due_snapshot(own);
+    if (snapshot < SNAPSHOTS && !is_covered(own, snapshot) && !save(states, sequence, snapshot)) return false;
+    own->is_in_prompt = own->live.latest >= own->replay_end && own->rows > 1;
+    /* What the rows overwrite is lost, also if the batch fails. */
+    for (const pool *p = states->pools; p < states->pools + states->pool_count; p++)
+        own->live.earliest = GS_MAX(own->live.earliest, earliest_in(p, p->pages.count, own->live.latest + own->rows));
+    return true;
+}
+
+bool gs_states_begin_batch(gs_states *states, const gs_batch *batch) {
+    if (!states->may_replay) return true;
+    const gs_row *const end = batch->rows + batch->count;
+    for (const gs_row *row = batch->rows; row < end; row++) states->sequences[row->sequence].rows++;
+    bool done = true;
+    for (const gs_row *row = batch->rows; row < end; row++) {
+        progress *own = &states->sequences[row->sequence];
+        if (own->rows) done = done && begin_rows(states, row->sequence);
+        own->rows = 0;
+    }
+    return done;
+}
+
+void gs_states_end_batch(gs_states *states, const gs_batch *batch) {
+    for (const gs_row *row = batch->rows; row < batch->rows + batch->count; row++)
+        states->sequences[row->sequence].live.latest = row->index + 1;
+    /* A prompt ends with the token whose logits are wanted. */
+    for (int i = 0; i < batch->selected_count; i++)
+        states->sequences[batch->rows[batch->selected[i]].sequence].is_in_prompt = false;
+}
