@@ -50,6 +50,10 @@ EVERY_FEATURE = {
     },
     "phi3": {"original_max_position_embeddings": 64} | rope(longrope(6), partial_rotary_factor=0.75),
     "gpt2": {"n_inner": 96, "layer_norm_epsilon": 0.01},
+    "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.3}
+    | {"logits_scaling": 2.0, "attention_bias": True, "mlp_bias": True}
+    | _TIED_WITH_OWN_HEADS
+    | rope(LLAMA3),
 }
 _SPACES = {"mistral": "first", "mixtral": "normalizer", "gemma3_text": "gemma", "phi3": "normalizer"}
 

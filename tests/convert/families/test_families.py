@@ -164,6 +164,7 @@ def test_experts_saved_fused_give_the_same_file(family, tmp_path, model_type):
         ("gemma3_text", {"layer_types": ["full_attention"] + ["sliding_attention"] * 6}, "layer_types"),
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("granite", {"residual_multiplier": 0}, "residual_multiplier"),  # which llama.cpp would take for 1
     ],
     ids=str,
 )
