@@ -54,6 +54,7 @@ EVERY_FEATURE = {
     | {"logits_scaling": 2.0, "attention_bias": True, "mlp_bias": True}
     | _TIED_WITH_OWN_HEADS
     | rope(LLAMA3),
+    "smollm3": _TIED_WITH_OWN_HEADS | {"num_hidden_layers": 5} | rope(YARN),
 }
 _SPACES = {"mistral": "first", "mixtral": "normalizer", "gemma3_text": "gemma", "phi3": "normalizer"}
 

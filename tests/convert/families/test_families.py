@@ -165,6 +165,11 @@ def test_experts_saved_fused_give_the_same_file(family, tmp_path, model_type):
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("granite", {"residual_multiplier": 0}, "residual_multiplier"),  # which llama.cpp would take for 1
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 0, 1]}, "no_rope_layers"),
+        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}, "no_rope_layer_interval"),
+        ("smollm3", {"layer_types": ["sliding_attention"] * 5, "sliding_window": 16}, "layer_types"),
+        ("smollm3", {"mlp_bias": True}, "mlp_bias"),
+        ("smollm3", rope(LLAMA3), "rope_type"),
     ],
     ids=str,
 )
