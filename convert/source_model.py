@@ -11,7 +11,7 @@ from .checkpoint.hub import open_named, open_source
 from .checkpoint.lora import Adapter
 from .checkpoint.source import Folder, Overlay, read_json
 from .checkpoint.tensor import Weights
-from .families.common.decoder import Decoder
+from .decoder import Decoder
 from .tokens.vocabulary import Vocabulary
 from .towers import VISION_TYPES
 from .towers.common.family import IN_PROJECTOR, RENAMES

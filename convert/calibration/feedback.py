@@ -9,7 +9,7 @@ from ..._binding.arrays import round_onto
 from ..checkpoint.tensor import Array
 from ..quantize.encoding import quantized
 from ..quantize.importance import relative
-from .network import Values
+from .ops import Values
 
 # Correlations that are measured on few tokens, or on another kind of text, hold only in part. So each input's own
 # square is raised by these shares: one for any text, and one for each column per token.

@@ -6,7 +6,7 @@ from typing import Any
 from ..._errors import Error
 from ..checkpoint.config import Config, optional_config
 from ..checkpoint.source import Folder, expecting_layout
-from ..families.common.decoder import Decoder
+from ..decoder import Decoder
 from ..gguf.writer import Metadata
 from .listing import check_ids, describe_tokens
 from .sentencepiece_model import read_sentencepiece

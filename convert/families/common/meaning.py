@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .decoder import Decoder
+from .family import Family
 from .sizes import Sizes
 from .windows import PATTERN_KEY, WINDOW_KEY, all_but_every
 
@@ -50,15 +50,16 @@ def _settle_window(keys: dict[str, Any], sizes: Sizes) -> None:
         keys[PATTERN_KEY] = all_but_every(pattern, sizes.layers)
 
 
-def meaning_of(metadata: Mapping[str, Any], decoder: Decoder) -> dict[str, Any]:
-    """The model's keys without the architecture in front, with the absent ones filled in, and in one spelling."""
-    prefix = f"{decoder.family.architecture}."
-    keys = _assumed_everywhere(decoder.sizes) | decoder.family.assumed(decoder.sizes)
+def meaning_of(metadata: Mapping[str, Any], family: Family, sizes: Sizes, ours: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's keys without the architecture in front, with the absent ones filled in, and in one spelling.
+    `ours` is the metadata that we write for the same model."""
+    prefix = f"{family.architecture}."
+    keys = _assumed_everywhere(sizes) | family.assumed(sizes)
     given = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     for key, value in given.items():
         is_switch = isinstance(keys.get(key), bool)
         if value or is_switch:  # a number that is 0 counts as absent
             keys[key] = value
-    _settle_rope_scaling(keys, decoder.metadata.get(f"{prefix}rope.scaling.type") in ("yarn", "longrope"))
-    _settle_window(keys, decoder.sizes)
+    _settle_rope_scaling(keys, ours.get(f"{prefix}rope.scaling.type") in ("yarn", "longrope"))
+    _settle_window(keys, sizes)
     return keys

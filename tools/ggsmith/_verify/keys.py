@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from .._convert.families.common.decoder import Decoder
-from .._convert.families.common.meaning import meaning_of
+from .._convert.decoder import Decoder
 from .._convert.families.common.windows import PATTERN_KEY, WINDOW_KEY
 from .._convert.source_model import Checkpoint
 from .findings import Findings
@@ -27,7 +26,7 @@ def _shown(value: Any) -> str:
 
 def check_keys(metadata: Mapping[str, Any], decoder: Decoder, findings: Findings) -> None:
     name = decoder.family.architecture
-    got, want = meaning_of(metadata, decoder), meaning_of(decoder.metadata, decoder)
+    got, want = decoder.meaning_of(metadata), decoder.meaning_of(decoder.metadata)
     if want[WINDOW_KEY] and not got[WINDOW_KEY] and not decoder.family.llama_cpp_has_window:
         findings.notes.append(f"the file has no sliding window, so it is right only up to {want[WINDOW_KEY]} tokens")
         del want[WINDOW_KEY], want[PATTERN_KEY], got[WINDOW_KEY], got[PATTERN_KEY]

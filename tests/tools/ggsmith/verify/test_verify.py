@@ -9,7 +9,7 @@ import safetensors.torch
 from gguf import GGMLQuantizationType as Type
 
 import ggsmith
-from ggsmith._convert.families.common import decoder
+from ggsmith._convert import decoder
 from ggsmith._convert.families.llama import LLAMA
 from tests.support.checkpoints import END, TEMPLATE, TURN, edit_json, save_checkpoint, train_sentencepiece
 from tests.support.commands import GGSMITH, assert_refused, run

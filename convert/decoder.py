@@ -3,17 +3,19 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
-from ...._errors import Error
-from ...checkpoint.config import Config, explained
-from ...checkpoint.rearrange import split_rows
-from ...checkpoint.source import REMEDY_DAMAGED
-from ...checkpoint.tensor import FLOATS, Stored, Tensor, Weights
-from ...gguf.writer import Metadata
-from .. import FAMILIES, MODEL_TYPES
-from .family import Family
-from .sizes import MAX_EXPERTS, Sizes
-from .weight import Source, Weight, module, within
+from .._errors import Error
+from .checkpoint.config import Config, explained
+from .checkpoint.rearrange import split_rows
+from .checkpoint.source import REMEDY_DAMAGED
+from .checkpoint.tensor import FLOATS, Stored, Tensor, Weights
+from .gguf.writer import Metadata
+from .families import FAMILIES, MODEL_TYPES
+from .families.common.family import Family
+from .families.common.meaning import meaning_of
+from .families.common.sizes import MAX_EXPERTS, Sizes
+from .families.common.weight import Source, Weight, module, within
 
 OUTPUT = "lm_head"
 _FIXED_EVERYWHERE: dict[str, tuple[object, ...]] = {"is_causal": (True,), "per_layer_config": ({}, [])}
@@ -94,6 +96,10 @@ class Decoder:
             if self.config.get(name) not in (None, *allowed):
                 remedy = f"Use a model where it is {allowed[0]}." if allowed else "Use a model without it."
                 raise self.config.refusal(name, f"GGUF's {self.family.architecture} cannot express that. {remedy}")
+
+    def meaning_of(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
+        """Of the keys of any converter's file of this model."""
+        return meaning_of(metadata, self.family, self.sizes, self.metadata)
 
     def usual_name(self, name: str) -> str:
         for pattern, replacement in self._renames:
