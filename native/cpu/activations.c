@@ -1,3 +1,4 @@
+/* Rounds a product's input to int8, with the sums that take the weights' zeros and bases into account. */
 #include "cpu/product.h"
 
 static float quantize_run(const float *values, int8_t *codes) {
@@ -7,7 +8,8 @@ static float quantize_run(const float *values, int8_t *codes) {
         largest = larger(largest, magnitude(load(values + i)));
         poison = multiply_add(load(values + i), splat(0), poison);
     }
-    float limit = largest_lane(largest), inverse = limit > 1e-30f ? 127 / limit : 0;
+    const float limit = largest_lane(largest);
+    const float inverse = limit > 1e-30f ? 127 / limit : 0;
     for (int at = 0; at < RUN; at += VECTOR_BYTES) {
         vint rounded[4];
         GS_UNROLL
@@ -25,30 +27,31 @@ GS_INLINE void times_constant(const int8_t *codes, int code, partial halves[2]) 
     sum_halves(pieces, false, halves);
 }
 
-static void add_run_sums(gs_type type, activations *a) {
+GS_INLINE void add_run_sums(const decoder *d, activations *a) {
     for (int first = 0; first < SPAN_RUNS; first += LANES) {
         partial halves[2];
-        if (gs_layout_of(type).has_mins) {
+        if (d->has_bases) {
             times_constant(a->codes + first * RUN, 1, halves);
-            if (groups_per_run(type) == 1) halves[0] = add_partials(halves[0], halves[1], false);
+            if (d->groups == 1) halves[0] = add_partials(halves[0], halves[1], false);
             for (int h = 0; h < 2; h++)
                 store(a->total[h] + first, to_float(finish_partial(halves[h], false)) * load(a->scale + first));
         }
-        if (kernel_zero(type)) {
-            times_constant(a->codes + first * RUN, kernel_zero(type), halves);
-            if (groups_per_run(type) == 1) halves[0] = add_partials(halves[0], halves[1], false);
+        if (d->zero) {
+            times_constant(a->codes + first * RUN, d->zero, halves);
+            if (d->groups == 1) halves[0] = add_partials(halves[0], halves[1], false);
             for (int h = 0; h < 2; h++) store_bits(a->start[h] + first, negate_partial(halves[h], false));
         }
     }
 }
 
 void gs_quantize_token(gs_type type, int columns, const operand *x, int token, activations *all) {
+    const decoder weights = *decoder_of(type); /* a copy, which no store below can touch */
     for (int at = 0; at < columns; at += SPAN) {
         activations *a = all + (size_t)(at / SPAN) * padded_tokens(x->tokens) + token;
         int runs = token < x->tokens ? GS_MIN(SPAN, columns - at) / RUN : 0;
         if (runs < SPAN_RUNS) memset(a, 0, sizeof *a);
         for (int run = 0; run < runs; run++)
             a->scale[run] = quantize_run(x->values + token * x->stride + at + run * RUN, a->codes + run * RUN);
-        add_run_sums(type, a);
+        add_run_sums(&weights, a);
     }
 }

@@ -21,7 +21,7 @@ typedef struct {
     int8_t codes[SPAN];
     float scale[SPAN_RUNS];
     float total[2][SPAN_RUNS];   /* the sum of each group's values, which a weight's base multiplies */
-    int32_t start[2][SPAN_RUNS]; /* partials that take kernel_zero off each group's sum */
+    int32_t start[2][SPAN_RUNS]; /* partials that take the decoder's zero off each group's sum */
 } activations;
 
 typedef struct {
@@ -34,8 +34,8 @@ typedef struct {
 GS_INLINE int padded_tokens(int tokens) { return tokens > 1 ? GS_ROUND_UP(tokens, TILE_TOKENS) : tokens; }
 
 /* The order in which a span's runs are decoded. */
-GS_INLINE int run_in_turn(gs_type type, int turn) {
-    return groups_per_run(type) == 2 ? run_of(type, turn / 2, turn % 2) : turn;
+GS_INLINE int run_in_turn(const decoder *d, int turn) {
+    return d->pairs_skip_a_run ? run_of(d, turn / 2, turn % 2) : turn;
 }
 
 #define gs_quantize_token PER_VARIANT(gs_quantize_token)
@@ -43,7 +43,7 @@ GS_INLINE int run_in_turn(gs_type type, int turn) {
 #define gs_multiply_lanes PER_VARIANT(gs_multiply_lanes)
 #define gs_multiply_panel PER_VARIANT(gs_multiply_panel)
 
-/* Quantizes one token of the operand into `all`, for weights of this type. A padding token becomes zeros. */
+/* Quantizes one token of the operand into `all`, for weights of this quantized type. A padding token becomes zeros. */
 void gs_quantize_token(gs_type type, int columns, const operand *x, int token, activations *all);
 
 /* sums[token][i] = row `first` + i times the token, for i below `count`. The rest of sums[padded_tokens] is scratch. */

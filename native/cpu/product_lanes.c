@@ -4,96 +4,150 @@
 
 enum { SCOUT_BYTES = 16384 }; /* one line is fetched this much further on, so that its page is known in time */
 
-/* For each token t and each side of a pair. `own` is the run's number in its block, and `run` that in the span. */
-#define EACH_DOT(...)                                                                                                  \
-    GS_UNROLL                                                                                                          \
-    for (int i = 0; i < runs_per_pair(type) * tokens; i++) {                                                           \
-        const int side = i / tokens, t = i % tokens, own = run_of(type, pair, side), run = first_run + own;            \
-        (void)t, (void)run;                                                                                            \
-        __VA_ARGS__;                                                                                                   \
-    }
+/* The tokens' activations for the span that a block lies in. */
+typedef struct {
+    const activations *of_token;
+    int tokens;
+    int first_run; /* the block's, in the span */
+} block_input;
 
-/* The dot products of a pair go forward together, so that none waits on its own last step. */
-GS_INLINE void add_pair(gs_type type, lane_blocks b, const block_heads *heads, int pair, const activations *a,
-                        int first_run, int tokens, wide_float *sums) {
-    const int quads = QUADS / groups_per_run(type);
-    wide_int dots[2 * FEW_TOKENS];
-    wide_float scaled[2 * FEW_TOKENS];
-    packed_quads packed;
+/* For each side of a pair and each token. They go forward together, so that none waits on its own last step. */
+typedef wide_int pair_dots[2][FEW_TOKENS];
+typedef wide_float pair_sums[2][FEW_TOKENS];
+
+GS_INLINE void start_dots(const decoder *d, block_input x, int pair, int group, pair_dots dots) {
     GS_UNROLL
-    for (int q = 0; q < QUADS; q++) {
-        if (q % 4 == 0) load_half(type, b, heads->high, pair, q / 4, &packed);
-        if (q % quads == 0) {
-            EACH_DOT(dots[i] = wide_splat(kernel_zero(type) ? a[t].start[q / quads][run] : 0))
-        }
-        EACH_DOT(const wide_bits four = (wide_bits)wide_splat(load_word(a[t].codes + run * RUN + 4 * q));
-                 dots[i] = wide_add_dot4(dots[i], decode_quad(type, &packed, side, q), four, has_bytes(type));
-                 WIDE_PIN(dots[i]))
-        if ((q + 1) % quads) continue;
-        EACH_DOT(const wide_float dot = wide_finish(dots[i], has_bytes(type)),
-                 scale = heads->runs[own].scale[q / quads];
-                 scaled[i] = q < quads ? dot * scale : wide_multiply_add(dot, scale, scaled[i]))
+    for (int side = 0; side < sides_per_pair(d); side++) {
+        const int run = x.first_run + run_of(d, pair, side);
+        GS_UNROLL
+        for (int t = 0; t < x.tokens; t++) dots[side][t] = wide_splat(d->zero ? x.of_token[t].start[group][run] : 0);
     }
-    EACH_DOT(sums[t] = wide_multiply_add(scaled[i], a[t].scale[run] - (wide_float){0}, sums[t]))
 }
 
-GS_INLINE void add_bases(gs_type type, const run_scales *scales, int runs, const activations *a, int tokens,
-                         wide_float *sums) {
+GS_INLINE void add_dots(const decoder *d, block_input x, half_pair at, const packed_quads *packed, pair_dots dots) {
+    GS_UNROLL
+    for (int quad = 0; quad < HALF_QUADS; quad++) {
+        GS_UNROLL
+        for (int side = 0; side < sides_per_pair(d); side++) {
+            const wide_bits codes = decode_quad(d, packed, (quad_place){side, at.half, quad});
+            const int run = x.first_run + run_of(d, at.pair, side);
+            GS_UNROLL
+            for (int t = 0; t < x.tokens; t++) {
+                const int32_t four = load_word(x.of_token[t].codes + run * RUN + 4 * (at.half * HALF_QUADS + quad));
+                wide_int dot = wide_add_dot4(dots[side][t], codes, (wide_bits)wide_splat(four), d->whole_bytes);
+                WIDE_PIN(dot);
+                dots[side][t] = dot;
+            }
+        }
+    }
+}
+
+GS_INLINE void scale_dots(const decoder *d, int tokens, half_pair at, int group, pair_dots dots, pair_sums scaled) {
+    GS_UNROLL
+    for (int side = 0; side < sides_per_pair(d); side++) {
+        const wide_float scale = at.header->runs[run_of(d, at.pair, side)].scale[group];
+        GS_UNROLL
+        for (int t = 0; t < tokens; t++) {
+            const wide_float dot = wide_finish(dots[side][t], d->whole_bytes);
+            scaled[side][t] = group == 0 ? dot * scale : wide_multiply_add(dot, scale, scaled[side][t]);
+        }
+    }
+}
+
+GS_INLINE void add_pair(const decoder *d, lane_blocks blocks, const block_header *header, int pair, block_input x,
+                        wide_float *sums) {
+    const bool half_is_group = d->groups == 2;
+    packed_quads packed;
+    pair_dots dots;
+    pair_sums scaled;
+    GS_UNROLL
+    for (int half = 0; half < 2; half++) {
+        const half_pair at = {blocks, header, pair, half};
+        const int group = half_is_group ? half : 0;
+        load_packed(d, at, &packed);
+        if (half_is_group || half == 0) start_dots(d, x, pair, group, dots);
+        add_dots(d, x, at, &packed, dots);
+        if (half_is_group || half == 1) scale_dots(d, x.tokens, at, group, dots, scaled);
+    }
+    GS_UNROLL
+    for (int side = 0; side < sides_per_pair(d); side++) {
+        const int run = x.first_run + run_of(d, pair, side);
+        GS_UNROLL
+        for (int t = 0; t < x.tokens; t++)
+            sums[t] = wide_multiply_add(scaled[side][t], wide_broadcast(x.of_token[t].scale[run]), sums[t]);
+    }
+}
+
+GS_INLINE void add_bases(const decoder *d, const run_scales *scales, int runs, block_input x, wide_float *sums) {
     for (int run = 0; run < runs; run++) {
         GS_UNROLL
-        for (int i = 0; i < groups_per_run(type) * tokens; i++) {
-            const int g = i / tokens, t = i % tokens;
-            sums[t] = wide_multiply_add(scales[run].base[g], a[t].total[g][run] - (wide_float){0}, sums[t]);
+        for (int g = 0; g < d->groups; g++) {
+            GS_UNROLL
+            for (int t = 0; t < x.tokens; t++)
+                sums[t] = wide_multiply_add(scales[run].base[g], wide_broadcast(x.of_token[t].total[g][run]), sums[t]);
         }
     }
 }
 
 /* Memory likes one stream better than a stream for each lane, so the next rows are fetched front to back meanwhile. */
-GS_INLINE void multiply_lanes(gs_type type, int tokens, const gs_matrix *matrix, int first, int count,
+GS_INLINE void multiply_lanes(const decoder *d, int tokens, const gs_matrix *matrix, int first, int count,
                               const activations *a, wide_float *sums) {
-    const size_t row_bytes = gs_bytes_of(type, matrix->columns), block_bytes = gs_layout_of(type).bytes;
-    const unsigned runs = (unsigned)matrix->columns / RUN, each = runs_per_block(type);
+    const size_t row_bytes = gs_bytes_of(d->type, matrix->columns);
+    const unsigned runs = (unsigned)matrix->columns / RUN;
+    const bool is_small = d->runs < SPAN_RUNS;
     const uint8_t *block = matrix->data + first * row_bytes;
-    const int pair_bytes = WIDE_LANES * block_bytes / pairs_per_block(type);
+    const int pair_bytes = WIDE_LANES * d->block_bytes / pairs_per_block(d);
     uintptr_t ahead = (uintptr_t)block + WIDE_LANES * row_bytes;
     uint8_t padded[WIDE_LANES * LARGEST_SPAN_BYTES];
     run_scales small_blocks[SPAN_RUNS]; /* their bases wait for the end of the span */
-    for (unsigned run = 0; run < runs; run += each, block += block_bytes) {
-        const lane_blocks b = blocks_at(block, row_bytes, count, block_bytes, padded);
-        const activations *span = a + run / SPAN_RUNS * tokens;
-        const unsigned in_span = each > 1 ? 0 : run % SPAN_RUNS;
-        block_heads heads;
-        decode_heads(type, b, &heads);
+    for (unsigned run = 0; run < runs; run += d->runs) {
+        const lane_blocks blocks = blocks_at(block, row_bytes, count, d->block_bytes, padded);
+        const block_input x = {a + run / SPAN_RUNS * tokens, tokens, is_small ? run % SPAN_RUNS : 0};
+        block_header header;
+        read_header(d, blocks, &header);
         GS_LOOP
-        for (int pair = 0; pair < pairs_per_block(type); pair++, ahead += pair_bytes) {
+        for (int pair = 0; pair < pairs_per_block(d); pair++) {
             GS_UNROLL
             for (int i = 0; i < pair_bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(ahead + i), 0, 2);
             __builtin_prefetch((const void *)(ahead + SCOUT_BYTES), 0, 2);
-            add_pair(type, b, &heads, pair, span, in_span, tokens, sums);
+            add_pair(d, blocks, &header, pair, x, sums);
+            ahead += pair_bytes;
         }
-        if (!gs_layout_of(type).has_mins) continue;
-        if (each == 1) *small_blocks[in_span].base = *heads.runs->base;
-        if (in_span + each == SPAN_RUNS || run + each == runs)
-            add_bases(type, each == 1 ? small_blocks : heads.runs, in_span + each, span, tokens, sums);
+        if (d->has_bases) {
+            const int runs_so_far = x.first_run + d->runs;
+            if (is_small) {
+                for (int g = 0; g < d->groups; g++) small_blocks[x.first_run].base[g] = header.runs[0].base[g];
+            }
+            if (runs_so_far == SPAN_RUNS || run + d->runs == runs)
+                add_bases(d, is_small ? small_blocks : header.runs, runs_so_far, x, sums);
+        }
+        block += d->block_bytes;
     }
 }
 
-GS_INLINE void multiply(gs_type type, int tokens, const gs_matrix *matrix, int first, int count, const operand *x,
+GS_INLINE void multiply(const decoder *d, int tokens, const gs_matrix *matrix, int first, int count, const operand *x,
                         float (*out)[PANEL_ROWS]) {
     for (int row = 0; row < count; row += WIDE_LANES) {
         wide_float sums[FEW_TOKENS] = {0};
-        multiply_lanes(type, tokens, matrix, first + row, count - row, x->quantized, sums);
+        multiply_lanes(d, tokens, matrix, first + row, count - row, x->quantized, sums);
         for (int t = 0; t < tokens; t++) wide_store(out[t] + row, (wide_bits)sums[t]);
     }
 }
 
-#define CALL(type)                                                                                                     \
-    x->tokens == 1 ? multiply(type, 1, matrix, first, count, x, sums)                                                  \
-                   : multiply(type, FEW_TOKENS, matrix, first, count, x, sums)
+/* Each copy is a function of its own, since the compiler's time grows faster than a function's length. */
+#define DEFINE_PRODUCT(name, T, tokens)                                                                                \
+    static void name(const gs_matrix *matrix, int first, int count, const operand *x, float (*sums)[PANEL_ROWS]) {     \
+        multiply(&T##_DECODER, tokens, matrix, first, count, x, sums);                                                 \
+    }
+#define DEFINE_PRODUCTS(T) DEFINE_PRODUCT(times_one_##T, T, 1) DEFINE_PRODUCT(times_few_##T, T, FEW_TOKENS)
+GS_EACH_QUANTIZED_TYPE(DEFINE_PRODUCTS)
+
+#define ROW(T) [T] = {times_one_##T, times_few_##T},
+static const struct {
+    product *one_token, *few_tokens;
+} PRODUCTS[] = {GS_EACH_QUANTIZED_TYPE(ROW)};
 
 void gs_multiply_lanes(const gs_matrix *matrix, int first, int count, const operand *x, float (*sums)[PANEL_ROWS]) {
-    switch (matrix->type) {
-        GS_EACH_QUANTIZED_TYPE(SPECIALIZE)
-    default: break;
-    }
+    product *const chosen = x->tokens == 1 ? PRODUCTS[matrix->type].one_token : PRODUCTS[matrix->type].few_tokens;
+    chosen(matrix, first, count, x, sums);
 }

@@ -5,7 +5,13 @@
 #include "cpu/dense.h"
 #include "cpu/product.h"
 
-enum { FLOAT_SPAN = 64 };
+GS_INLINE void prefetch_next_span(const uint8_t *span, int span_bytes) {
+    GS_LOOP
+    for (int at = 0; at < span_bytes; at += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)span + span_bytes + at), 0, 2);
+}
+
+/* Unpacking quantized weights */
 
 /* One run of TILE_ROWS rows. */
 typedef struct {
@@ -13,129 +19,198 @@ typedef struct {
     float scale[2][TILE_ROWS], base[2][TILE_ROWS];
 } tile_run;
 
-/* Rows past `count` repeat the last one, and their sums are never used. */
-GS_INLINE void find_rows(const gs_matrix *matrix, int first, int count, int from, size_t offset,
-                         const uint8_t *rows[LANES]) {
-    for (int i = 0; i < LANES; i++)
-        rows[i] = matrix->data + (first + GS_MIN(from + i, count - 1)) * gs_row_bytes(matrix) + offset;
-}
-
-GS_INLINE void prefetch_next_span(const uint8_t *span, int span_bytes) {
-    GS_LOOP
-    for (int at = 0; at < span_bytes; at += CACHE_LINE)
-        __builtin_prefetch((const void *)((uintptr_t)span + span_bytes + at), 0, 2);
-}
-
-GS_INLINE void unpack_block(gs_type type, lane_blocks b, tile_run *to, int row) {
-    block_heads heads;
-    wide_bits quads[4];
-    packed_quads packed;
-    decode_heads(type, b, &heads);
+GS_INLINE void unpack_block(const decoder *d, lane_blocks blocks, tile_run *to, int row) {
+    block_header header;
+    read_header(d, blocks, &header);
     GS_UNROLL
-    for (int run = 0; run < runs_per_block(type); run++) {
-        for (int g = 0; g < groups_per_run(type); g++) {
-            wide_store(to[run].scale[g] + row, (wide_bits)heads.runs[run].scale[g]);
-            if (gs_layout_of(type).has_mins) wide_store(to[run].base[g] + row, (wide_bits)heads.runs[run].base[g]);
+    for (int run = 0; run < d->runs; run++) {
+        for (int g = 0; g < d->groups; g++) {
+            wide_store(to[run].scale[g] + row, (wide_bits)header.runs[run].scale[g]);
+            if (d->has_bases) wide_store(to[run].base[g] + row, (wide_bits)header.runs[run].base[g]);
         }
     }
     GS_LOOP
-    for (int pair = 0; pair < pairs_per_block(type); pair++) {
+    for (int pair = 0; pair < pairs_per_block(d); pair++) {
+        packed_quads packed;
         GS_UNROLL
-        for (int i = 0; i < 2 * runs_per_pair(type); i++) {
-            const int half = i / runs_per_pair(type), side = i % runs_per_pair(type);
-            if (!side) load_half(type, b, heads.high, pair, half, &packed);
-            for (int q = 0; q < 4; q++) quads[q] = decode_quad(type, &packed, side, 4 * half + q);
-            arrange_quads(quads);
-            for (int q = 0; q < 4; q++) wide_store(to[run_of(type, pair, side)].codes[4 * half + q] + row, quads[q]);
+        for (int half = 0; half < 2; half++) {
+            load_packed(d, (half_pair){blocks, &header, pair, half}, &packed);
+            GS_UNROLL
+            for (int side = 0; side < sides_per_pair(d); side++) {
+                tile_quad *codes = to[run_of(d, pair, side)].codes + half * HALF_QUADS;
+                wide_bits quads[HALF_QUADS];
+                for (int q = 0; q < HALF_QUADS; q++) quads[q] = decode_quad(d, &packed, (quad_place){side, half, q});
+                arrange_quads(quads);
+                for (int q = 0; q < HALF_QUADS; q++) wide_store(codes[q] + row, quads[q]);
+            }
         }
     }
 }
 
-#define CALL(type)                                                                                                     \
-    for (int run = 0; run < runs; run += runs_per_block(type), b.first += gs_layout_of(type).bytes)                    \
-    unpack_block(type, b, to + run, row)
+/* Unpacks `runs` runs of WIDE_LANES rows, which start at `row` of their tile. */
+typedef void span_unpacker(lane_blocks blocks, int runs, tile_run *to, int row);
 
-static __attribute__((noinline)) void unpack_span(gs_type type, lane_blocks b, int runs, tile_run *to, int row) {
-    switch (type) {
-        GS_EACH_QUANTIZED_TYPE(SPECIALIZE)
-    default: break;
+GS_INLINE void unpack_span(const decoder *d, lane_blocks blocks, int runs, tile_run *to, int row) {
+    for (int run = 0; run < runs; run += d->runs) {
+        unpack_block(d, blocks, to + run, row);
+        blocks.first += d->block_bytes;
     }
 }
 
-#undef CALL
+/* Multiplying what was unpacked. Loops over a tile take each token t and each vector v of rows. */
 
-/* Runs its statement for each token t and each vector v of a tile. */
-#define EACH_IN_TILE(...)                                                                                              \
-    GS_UNROLL                                                                                                          \
-    for (int i = 0; i < TILE_TOKENS * TILE_VECTORS; i++) {                                                             \
-        const int t = i / TILE_VECTORS, v = i % TILE_VECTORS;                                                          \
-        __VA_ARGS__;                                                                                                   \
-    }
-
+enum { TILE_SUMS = TILE_TOKENS * TILE_VECTORS };
 typedef tile_float tile_sums[TILE_TOKENS][TILE_VECTORS];
 
+/* Adds one group's dots, times the weights' scales, to `scaled`. The first group sets it. */
+GS_INLINE void add_group(const decoder *d, const tile_run *w, const activations *a, int run, int group,
+                         tile_sums scaled) {
+    const int quads = QUADS / d->groups;
+    const int8_t *tokens[TILE_TOKENS];
+    tile_partial dots[TILE_TOKENS][TILE_VECTORS];
+    GS_UNROLL
+    for (int i = 0; i < TILE_SUMS; i++) {
+        const int t = i / TILE_VECTORS, v = i % TILE_VECTORS;
+        tokens[t] = a[t].codes + run * RUN + group * quads * 4;
+        dots[t][v] = tile_splat_partial(d->zero ? a[t].start[group][run] : 0);
+    }
+    tile_add_dots(dots, w->codes + group * quads, quads, tokens, d->whole_bytes);
+    GS_UNROLL
+    for (int i = 0; i < TILE_SUMS; i++) {
+        const int t = i / TILE_VECTORS, v = i % TILE_VECTORS;
+        const tile_float dot = tile_finish(dots[t][v], d->whole_bytes);
+        const tile_float scale = tile_load(w->scale[group] + v * TILE_LANES);
+        scaled[t][v] = group == 0 ? dot * scale : tile_multiply_add(dot, scale, scaled[t][v]);
+    }
+}
+
 /* Adds one run: in integers first, and then by the scales of both sides. */
-GS_INLINE void add_run(gs_type type, const tile_run *w, const activations *a, int run, tile_sums sums) {
-    const int quads = QUADS / groups_per_run(type);
+GS_INLINE void add_run(const decoder *d, const tile_run *w, const activations *a, int run, tile_sums sums) {
     tile_sums scaled;
     GS_UNROLL
-    for (int group = 0; group < groups_per_run(type); group++) {
-        const int8_t *tokens[TILE_TOKENS];
-        tile_partial dots[TILE_TOKENS][TILE_VECTORS];
-        EACH_IN_TILE(tokens[t] = a[t].codes + run * RUN + group * quads * 4;
-                     dots[t][v] = tile_splat_partial(kernel_zero(type) ? a[t].start[group][run] : 0))
-        tile_add_dots(dots, w->codes + group * quads, quads, tokens, has_bytes(type));
-        EACH_IN_TILE(const tile_float dot = tile_finish(dots[t][v], has_bytes(type)),
-                     scale = tile_load(w->scale[group] + v * TILE_LANES);
-                     scaled[t][v] = group ? tile_multiply_add(dot, scale, scaled[t][v]) : dot * scale)
+    for (int group = 0; group < d->groups; group++) add_group(d, w, a, run, group, scaled);
+    GS_UNROLL
+    for (int i = 0; i < TILE_SUMS; i++) {
+        const int t = i / TILE_VECTORS, v = i % TILE_VECTORS;
+        sums[t][v] = tile_multiply_add(scaled[t][v], tile_splat(a[t].scale[run]), sums[t][v]);
     }
-    EACH_IN_TILE(sums[t][v] = tile_multiply_add(scaled[t][v], tile_splat(a[t].scale[run]), sums[t][v]))
 }
 
-GS_INLINE void add_tile(gs_type type, bool has_mins, const tile_run *w, int runs, const activations *a, float *out) {
+/* A group's values have one base, so the bases are a small product of their own, with the groups' totals. */
+GS_INLINE void add_bases(const decoder *d, const tile_run *w, int runs, const activations *a, tile_sums sums) {
+    for (int at = 0; at < runs * d->groups; at++) {
+        const int run = at / d->groups, group = at % d->groups;
+        GS_UNROLL
+        for (int i = 0; i < TILE_SUMS; i++) {
+            const int t = i / TILE_VECTORS, v = i % TILE_VECTORS;
+            const tile_float base = tile_load(w[run].base[group] + v * TILE_LANES);
+            sums[t][v] = tile_multiply_add(base, tile_splat(a[t].total[group][run]), sums[t][v]);
+        }
+    }
+}
+
+GS_INLINE void add_tile(const decoder *d, const tile_run *w, int runs, const activations *a, float *out) {
     tile_sums sums;
-    EACH_IN_TILE(sums[t][v] = tile_load(out + t * PANEL_ROWS + v * TILE_LANES))
-    for (int turn = 0; turn < runs; turn++)
-        add_run(type, w + run_in_turn(type, turn), a, run_in_turn(type, turn), sums);
-    /* A group's values have one base, so the bases are a small product of their own, with the groups' totals. */
-    for (int at = 0; has_mins && at < runs * groups_per_run(type); at++) {
-        const int run = at / groups_per_run(type), g = at % groups_per_run(type);
-        EACH_IN_TILE(sums[t][v] = tile_multiply_add(tile_load(w[run].base[g] + v * TILE_LANES),
-                                                    tile_splat(a[t].total[g][run]), sums[t][v]))
+    GS_UNROLL
+    for (int i = 0; i < TILE_SUMS; i++) {
+        const int t = i / TILE_VECTORS, v = i % TILE_VECTORS;
+        sums[t][v] = tile_load(out + t * PANEL_ROWS + v * TILE_LANES);
     }
-    EACH_IN_TILE(tile_store(out + t * PANEL_ROWS + v * TILE_LANES, sums[t][v]))
+    for (int turn = 0; turn < runs; turn++) {
+        const int run = run_in_turn(d, turn);
+        add_run(d, w + run, a, run, sums);
+    }
+    if (d->has_bases) add_bases(d, w, runs, a, sums);
+    GS_UNROLL
+    for (int i = 0; i < TILE_SUMS; i++) {
+        const int t = i / TILE_VECTORS, v = i % TILE_VECTORS;
+        tile_store(out + t * PANEL_ROWS + v * TILE_LANES, sums[t][v]);
+    }
 }
 
-GS_INLINE void add_tiles(gs_type type, bool has_mins, tile_run (*panel)[SPAN_RUNS], int tiles, int runs,
-                         const activations *a, int tokens, float (*sums)[PANEL_ROWS]) {
+/* Adds the first `runs` runs of `tiles` tiles, times each token, to its sums. */
+typedef void span_multiplier(tile_run (*panel)[SPAN_RUNS], int tiles, int runs, const activations *a, int tokens,
+                             float (*sums)[PANEL_ROWS]);
+
+GS_INLINE void multiply_span(const decoder *d, tile_run (*panel)[SPAN_RUNS], int tiles, int runs, const activations *a,
+                             int tokens, float (*sums)[PANEL_ROWS]) {
     for (int t = 0; t < tokens; t += TILE_TOKENS)
-        for (int tile = 0; tile < tiles; tile++)
-            add_tile(type, has_mins, panel[tile], runs, a + t, sums[t] + tile * TILE_ROWS);
+        for (int tile = 0; tile < tiles; tile++) add_tile(d, panel[tile], runs, a + t, sums[t] + tile * TILE_ROWS);
 }
 
-static __attribute__((noinline)) void quantized_panel(gs_type type, const gs_matrix *matrix, int first, int count,
-                                                      const operand *x, float (*sums)[PANEL_ROWS]) {
+/* All that multiply_span asks of a decoder. */
+GS_INLINE bool unpack_alike(const decoder *a, const decoder *b) {
+    return a->groups == b->groups && a->whole_bytes == b->whole_bytes && (a->zero != 0) == (b->zero != 0) &&
+           a->has_bases == b->has_bases && a->pairs_skip_a_run == b->pairs_skip_a_run;
+}
+
+/* Each type's copy of the two */
+
+#define DEFINE_KERNELS(T)                                                                                              \
+    static void unpack_span_##T(lane_blocks blocks, int runs, tile_run *to, int row) {                                 \
+        unpack_span(&T##_DECODER, blocks, runs, to, row);                                                              \
+    }                                                                                                                  \
+    static void multiply_span_##T(tile_run(*panel)[SPAN_RUNS], int tiles, int runs, const activations *a, int tokens,  \
+                                  float (*sums)[PANEL_ROWS]) {                                                         \
+        multiply_span(&T##_DECODER, panel, tiles, runs, a, tokens, sums);                                              \
+    }
+GS_EACH_QUANTIZED_TYPE(DEFINE_KERNELS)
+
+typedef struct {
+    span_unpacker *unpack;
+    span_multiplier *multiply;
+} span_kernels;
+
+/* Types that unpack alike share the first one's copy. The decoder is a constant, so the others' are never compiled. */
+GS_INLINE span_multiplier *shared_multiplier(const decoder *d) {
+#define TRY(T)                                                                                                         \
+    if (unpack_alike(d, &T##_DECODER)) return multiply_span_##T;
+    GS_EACH_QUANTIZED_TYPE(TRY)
+#undef TRY
+    __builtin_unreachable();
+}
+
+static span_kernels kernels_of(gs_type type) {
+    switch (type) {
+#define CASE(T)                                                                                                        \
+    case T: return (span_kernels){unpack_span_##T, shared_multiplier(&T##_DECODER)};
+        GS_EACH_QUANTIZED_TYPE(CASE)
+#undef CASE
+    default: __builtin_unreachable();
+    }
+}
+
+static __attribute__((noinline)) void quantized_panel(const gs_matrix *matrix, int first, int count, const operand *x,
+                                                      float (*sums)[PANEL_ROWS]) {
     alignas(CACHE_LINE) tile_run panel[PANEL_ROWS / TILE_ROWS][SPAN_RUNS];
+    const span_kernels kernels = kernels_of(matrix->type);
     const int tokens = padded_tokens(x->tokens), tiles = GS_CEIL_DIV(count, TILE_ROWS);
-    const size_t stride = gs_row_bytes(matrix), span_bytes = gs_bytes_of(type, SPAN);
+    const size_t stride = gs_row_bytes(matrix), span_bytes = gs_bytes_of(matrix->type, SPAN);
     const activations *a = x->quantized;
-    for (int at = 0; at < matrix->columns; at += SPAN, a += tokens) {
+    for (int at = 0; at < matrix->columns; at += SPAN) {
         const int runs = GS_MIN(SPAN, matrix->columns - at) / RUN;
         for (int row = 0; row < tiles * TILE_ROWS; row += WIDE_LANES) {
             uint8_t padded[WIDE_LANES * LARGEST_SPAN_BYTES];
             const uint8_t *span = matrix->data + (first + GS_MIN(row, count - 1)) * stride + at / SPAN * span_bytes;
             for (int i = 0; i < WIDE_LANES; i++)
                 prefetch_next_span((const uint8_t *)((uintptr_t)span + i * stride), span_bytes);
-            unpack_span(type, blocks_at(span, stride, count - row, runs * span_bytes / SPAN_RUNS, padded), runs,
-                        panel[row / TILE_ROWS], row % TILE_ROWS);
+            const lane_blocks blocks = blocks_at(span, stride, count - row, runs * span_bytes / SPAN_RUNS, padded);
+            kernels.unpack(blocks, runs, panel[row / TILE_ROWS], row % TILE_ROWS);
         }
-        /* Once unpacked, the types differ in little, so five stand for them all. */
-        if (has_bytes(type)) add_tiles(GS_Q8_0, false, panel, tiles, runs, a, tokens, sums);
-        else if (type == GS_Q2_K) add_tiles(GS_Q2_K, true, panel, tiles, runs, a, tokens, sums);
-        else if (groups_per_run(type) == 2) add_tiles(GS_Q6_K, false, panel, tiles, runs, a, tokens, sums);
-        else if (!kernel_zero(type)) add_tiles(GS_Q4_K, true, panel, tiles, runs, a, tokens, sums);
-        else add_tiles(GS_Q5_K, gs_layout_of(type).has_mins, panel, tiles, runs, a, tokens, sums);
+        kernels.multiply(panel, tiles, runs, a, tokens, sums);
+        a += tokens;
     }
+}
+
+/* Float weights */
+
+enum { FLOAT_SPAN = 64 };
+
+/* Rows past `count` repeat the last one, and their sums are never used. */
+GS_INLINE void find_rows(const gs_matrix *matrix, int first, int count, int from, size_t offset,
+                         const uint8_t *rows[LANES]) {
+    for (int i = 0; i < LANES; i++)
+        rows[i] = matrix->data + (first + GS_MIN(from + i, count - 1)) * gs_row_bytes(matrix) + offset;
 }
 
 GS_INLINE void float_panel(gs_type type, const gs_matrix *matrix, int first, int count, const operand *x,
@@ -160,12 +235,12 @@ GS_INLINE void float_panel(gs_type type, const gs_matrix *matrix, int first, int
     }
 }
 
-#define CALL(type) float_panel(type, matrix, first, count, x, sums)
-
 void gs_multiply_panel(const gs_matrix *matrix, int first, int count, const operand *x, float (*sums)[PANEL_ROWS]) {
     memset(sums, 0, padded_tokens(x->tokens) * sizeof *sums);
     switch (matrix->type) {
-        GS_EACH_FLOAT_TYPE(SPECIALIZE)
-    default: quantized_panel(matrix->type, matrix, first, count, x, sums);
+    case GS_F32: float_panel(GS_F32, matrix, first, count, x, sums); break;
+    case GS_F16: float_panel(GS_F16, matrix, first, count, x, sums); break;
+    case GS_BF16: float_panel(GS_BF16, matrix, first, count, x, sums); break;
+    default: quantized_panel(matrix, first, count, x, sums);
     }
 }

@@ -35,11 +35,11 @@ GS_INLINE void multiply(gs_type type, const gs_matrix *matrix, int first, int co
     }
 }
 
-#define CALL(type) multiply(type, matrix, first, count, x, sums)
-
 void gs_multiply_rows(const gs_matrix *matrix, int first, int count, const operand *x, float (*sums)[PANEL_ROWS]) {
     switch (matrix->type) {
-        GS_EACH_FLOAT_TYPE(SPECIALIZE)
+    case GS_F32: multiply(GS_F32, matrix, first, count, x, sums); break;
+    case GS_F16: multiply(GS_F16, matrix, first, count, x, sums); break;
+    case GS_BF16: multiply(GS_BF16, matrix, first, count, x, sums); break;
     default: break;
     }
 }

@@ -41,8 +41,11 @@ GS_INLINE vfloat round_to_half(vfloat v) {
  * count for more. The constant keeps that mild: with less of it, the plain squared error passes llama-quantize's. */
 GS_INLINE void describe_group(group *g, gs_layout layout, const vfloat *x, const vfloat *importance) {
     g->has_table = layout.has_table;
-    g->x = x, g->count = layout.group, g->has_min = layout.has_mins;
-    g->lowest = -layout.zero, g->highest = (1 << layout.bits) - 1 - layout.zero;
+    g->has_min = layout.has_mins;
+    g->x = x;
+    g->count = layout.group;
+    g->lowest = -layout.zero;
+    g->highest = (1 << layout.bits) - 1 - layout.zero;
     vfloat mean = splat(0);
     for (int i = 0; i < g->count; i++) mean += magnitude(x[i]) * (1.f / (float)layout.group);
     const vfloat inverse_mean = pick(mean > FLT_MIN, 1 / mean, splat(0));
@@ -50,8 +53,10 @@ GS_INLINE void describe_group(group *g, gs_layout layout, const vfloat *x, const
     for (int i = 0; i < g->count; i++) {
         const vfloat size = x[i] * inverse_mean, square = size * size;
         const vfloat own = (g->has_table ? 3.f : 8.f) + square + square * square * 0.1f;
-        g->sum_w += g->w[i] = importance ? own * importance[i] : own;
-        g->sum_wx += g->wx[i] = g->w[i] * x[i];
+        g->w[i] = importance ? own * importance[i] : own;
+        g->wx[i] = g->w[i] * x[i];
+        g->sum_w += g->w[i];
+        g->sum_wx += g->wx[i];
     }
 }
 
@@ -74,9 +79,12 @@ GS_INLINE vfloat nearest_code(const group *g, int i, vfloat inverse_scale, vfloa
 GS_INLINE moments round_onto(const group *g, grid on) {
     const vfloat inverse_scale = ratio(splat(1), on.scale);
     moments m = {0};
-    _Pragma("GCC unroll 4") for (int i = 0; i < g->count; i++) {
-        vfloat code = nearest_code(g, i, inverse_scale, on.min, true), weighted = g->w[i] * code;
-        m.c += weighted, m.cc += weighted * code, m.cx += g->wx[i] * code;
+#pragma GCC unroll 4
+    for (int i = 0; i < g->count; i++) {
+        const vfloat code = nearest_code(g, i, inverse_scale, on.min, true), weighted = g->w[i] * code;
+        m.c += weighted;
+        m.cc += weighted * code;
+        m.cx += g->wx[i] * code;
     }
     return m;
 }
@@ -92,8 +100,8 @@ GS_INLINE grid best_grid(const group *g, moments m) {
     grid through_zero = {ratio(m.cx, m.cc), splat(0)};
     if (!g->has_min) return through_zero;
     vfloat determinant = g->sum_w * m.cc - m.c * m.c;
-    vfloat scale = (g->sum_w * m.cx - g->sum_wx * m.c) / determinant,
-           min = (m.c * m.cx - m.cc * g->sum_wx) / determinant;
+    vfloat scale = (g->sum_w * m.cx - g->sum_wx * m.c) / determinant;
+    vfloat min = (m.c * m.cx - m.cc * g->sum_wx) / determinant;
     vint usable = (determinant > 0) & (min > 0) & (scale >= 0);
     return (grid){pick(usable, scale, through_zero.scale), pick(usable, min, through_zero.min)};
 }
@@ -112,7 +120,10 @@ enum { STRETCHES = 8, REFITS = 2 };
  */
 GS_INLINE grid search_grid(const group *g) {
     vfloat low = splat(0), high = splat(0);
-    for (int i = 0; i < g->count; i++) low = smaller(low, g->x[i]), high = larger(high, g->x[i]);
+    for (int i = 0; i < g->count; i++) {
+        low = smaller(low, g->x[i]);
+        high = larger(high, g->x[i]);
+    }
     const vfloat range = g->has_min ? high - low : -farther_from_zero(low, high), min = g->has_min ? -low : splat(0);
     const int stretched = 2 * STRETCHES + 1, refits = g->has_table || g->highest - g->lowest < 8 ? REFITS : 0;
     grid best = {splat(0), splat(0)};
@@ -168,8 +179,9 @@ GS_INLINE void search_block(gs_layout layout, const vfloat *x, const vfloat *imp
     e->unit = (grid){round_to_half(largest.scale / top), round_to_half(largest.min / top)};
     for (int i = 0; i < groups; i++) {
         describe_group(&g, layout, x + i * layout.group, importance ? importance + i * layout.group : NULL);
-        const grid times = e->multiples[i] =
+        const grid times =
             groups == 1 ? (grid){splat(1), splat(1)} : search_multiples(&g, layout.farthest_scale, wanted[i], e->unit);
+        e->multiples[i] = times;
         const vfloat inverse_scale = ratio(splat(1), times.scale * e->unit.scale), min = times.min * e->unit.min;
         for (int k = 0; k < layout.group; k++)
             e->codes[i * layout.group + k] = nearest_int(nearest_code(&g, k, inverse_scale, min, false)) + layout.zero;
@@ -232,37 +244,49 @@ static void into_lanes(const float *values, size_t first, size_t period, int siz
     }
 }
 
+/* The same layout with its kind as constants, so that the search is compiled once for each kind. */
+GS_INLINE gs_layout of_kind(gs_layout layout, bool has_table, bool has_mins) {
+    layout.has_table = has_table;
+    layout.has_mins = has_mins;
+    return layout;
+}
+
 /* Each encoder takes up to LANES blocks, and returns whether the type could hold them. */
 
 static bool encode_blocks(gs_type type, const float *values, int count, gs_importance importance, size_t at,
                           uint8_t *target) {
-    gs_layout layout = gs_layout_of(type);
+    const gs_layout layout = gs_layout_of(type);
     const int blocks = count / layout.values;
     vfloat x[SPAN], weights[SPAN];
     into_lanes(values, 0, count, layout.values, blocks, x);
     if (importance.values) into_lanes(importance.values, at, importance.count, layout.values, blocks, weights);
     const vfloat *w = importance.values ? weights : NULL;
     encoded e;
-    /* The search is compiled once for each of these three kinds. */
     if (type == GS_Q8_0) round_q8_0(x, w, &e);
-    else if (layout.has_table) layout.has_mins = false, search_block(layout, x, w, &e);
-    else if (layout.has_mins) search_block(layout, x, w, &e);
-    else search_block(layout, x, w, &e);
+    else if (layout.has_table) search_block(of_kind(layout, true, false), x, w, &e);
+    else if (layout.has_mins) search_block(of_kind(layout, false, true), x, w, &e);
+    else search_block(of_kind(layout, false, false), x, w, &e);
     return pack_lanes(type, &e, blocks, target);
 }
 
-GS_INLINE bool encode_floats(gs_type type, const float *values, int count, uint8_t *target) {
-    uint16_t shorts[LANES * SPAN], infinite = 0;
-    const uint16_t exponent = type == GS_F16 ? 0x7c00 : 0x7f80;
-    for (int i = 0; type == GS_F16 && i < count; i += LANES) store_halves(shorts + i, load(values + i));
-    for (int i = 0; type == GS_BF16 && i < count; i++) /* to nearest, ties to even */
-        shorts[i] = (gs_float_bits(values[i]) + 0x7fff + (gs_float_bits(values[i]) >> 16 & 1)) >> 16;
-    for (int i = 0; type != GS_F32 && i < count; i++) infinite |= (shorts[i] & exponent) == exponent;
-    memcpy(target, type == GS_F32 ? (const void *)values : shorts, gs_bytes_of(type, count));
-    return !infinite;
+GS_INLINE uint16_t round_to_bf16(float value) { /* to nearest, ties to even */
+    const uint32_t bits = gs_float_bits(value);
+    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-#define CALL(type) fits = encode_floats(type, values, taken, to)
+/* For F16 and BF16. */
+GS_INLINE bool encode_shorts(gs_type type, const float *values, int count, uint8_t *target) {
+    uint16_t shorts[LANES * SPAN], infinite = 0;
+    if (type == GS_F16) {
+        for (int i = 0; i < count; i += LANES) store_halves(shorts + i, load(values + i));
+    } else {
+        for (int i = 0; i < count; i++) shorts[i] = round_to_bf16(values[i]);
+    }
+    const uint16_t exponent = type == GS_F16 ? 0x7c00 : 0x7f80;
+    for (int i = 0; i < count; i++) infinite |= (shorts[i] & exponent) == exponent;
+    memcpy(target, shorts, gs_bytes_of(type, count));
+    return !infinite;
+}
 
 gs_encoding gs_encode(gs_type source_type, const void *source, size_t count, gs_type target_type, void *target,
                       gs_importance importance) {
@@ -277,9 +301,11 @@ gs_encoding gs_encode(gs_type source_type, const void *source, size_t count, gs_
         }
         if (sum_of_lanes(poison) != 0) return GS_NOT_FINITE;
         uint8_t *to = (uint8_t *)target + gs_bytes_of(target_type, at);
-        bool fits = false;
+        bool fits = true;
         switch (target_type) {
-            GS_EACH_FLOAT_TYPE(SPECIALIZE)
+        case GS_F32: memcpy(to, values, gs_bytes_of(GS_F32, taken)); break;
+        case GS_F16: fits = encode_shorts(GS_F16, values, taken, to); break;
+        case GS_BF16: fits = encode_shorts(GS_BF16, values, taken, to); break;
         default: fits = encode_blocks(target_type, values, taken, importance, at, to);
         }
         if (!fits) return GS_TOO_LARGE;

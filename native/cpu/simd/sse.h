@@ -74,7 +74,8 @@ GS_INLINE vint multiply_pairs(vint codes, vint activations, bool bytes) {
 #endif
 
 GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool bytes) {
-    const vint pairs = multiply_pairs(codes, activations, bytes);
+    vint pairs = multiply_pairs(codes, activations, bytes);
+    PIN(pairs); /* which spares gcc some copies between registers */
     return add_partials(sum, bytes ? add_pairs(pairs) : pairs, bytes);
 }
 

@@ -19,6 +19,7 @@ typedef wide_bits any_wide_bits __attribute__((may_alias, aligned(1)));
 GS_INLINE wide_bits wide_load(const void *from) { return *(const any_wide_bits *)from; }
 GS_INLINE void wide_store(void *to, wide_bits v) { *(any_wide_bits *)to = v; }
 GS_INLINE wide_int wide_splat(int32_t lane) { return lane + (wide_int){0}; }
+GS_INLINE wide_float wide_broadcast(float lane) { return lane - (wide_float){0}; }
 GS_INLINE wide_float wide_to_float(wide_int v) { return __builtin_convertvector(v, wide_float); }
 
 /* The tests' emulation has no register to pin 64 bytes in. */
@@ -62,11 +63,14 @@ GS_INLINE wide_int wide_add_dot4(wide_int sum, wide_bits codes, wide_bits activa
 
 /* Lane i of words[j] becomes word j of the 16 bytes at `from` + i * stride. */
 GS_INLINE void load_words(const uint8_t *from, size_t stride, wide_bits words[4]) {
-    wide_bits v[4];
-    GS_UNROLL
-    for (int i = 0; i < 4; i++) v[i] = wide_load_quarters(from + i * stride, 4 * stride);
-    const wide_bits a = MIX(v[0], v[1], 0, 4, 1, 5), b = MIX(v[0], v[1], 2, 6, 3, 7);
-    const wide_bits c = MIX(v[2], v[3], 0, 4, 1, 5), d = MIX(v[2], v[3], 2, 6, 3, 7);
-    words[0] = MIX(a, c, 0, 1, 4, 5), words[1] = MIX(a, c, 2, 3, 6, 7);
-    words[2] = MIX(b, d, 0, 1, 4, 5), words[3] = MIX(b, d, 2, 3, 6, 7);
+    const wide_bits v0 = wide_load_quarters(from, 4 * stride);
+    const wide_bits v1 = wide_load_quarters(from + stride, 4 * stride);
+    const wide_bits v2 = wide_load_quarters(from + 2 * stride, 4 * stride);
+    const wide_bits v3 = wide_load_quarters(from + 3 * stride, 4 * stride);
+    const wide_bits a = MIX(v0, v1, 0, 4, 1, 5), b = MIX(v0, v1, 2, 6, 3, 7);
+    const wide_bits c = MIX(v2, v3, 0, 4, 1, 5), d = MIX(v2, v3, 2, 6, 3, 7);
+    words[0] = MIX(a, c, 0, 1, 4, 5);
+    words[1] = MIX(a, c, 2, 3, 6, 7);
+    words[2] = MIX(b, d, 0, 1, 4, 5);
+    words[3] = MIX(b, d, 2, 3, 6, 7);
 }
