@@ -9,47 +9,77 @@ enum { VECTORS = 2 };
 #endif
 enum { ROWS = 6, FEWER_ROWS = 4, LONE_VECTORS = GS_MIN(8, 64 / TILE_LANES), LINE_FLOATS = 16 };
 
-/* For each row r and each vector v of a tile. */
-#define EACH_SUM(...)                                                                                                  \
-    GS_UNROLL                                                                                                          \
-    for (int r = 0; r < rows; r++) {                                                                                   \
-        GS_UNROLL                                                                                                      \
-        for (int v = 0; v < vectors; v++) __VA_ARGS__;                                                                 \
-    }
-
 GS_INLINE tile_float load_b(gs_type type, const dense_product *p, size_t at) {
     return type == GS_F16 ? tile_load_halves((const gs_half *)p->b + at) : tile_load((const float *)p->b + at);
 }
 
-GS_INLINE void add_tile(gs_type b_type, const dense_product *p, int row, int rows, int column, int vectors) {
-    float *c = p->c + row * p->c_stride + column;
-    const float *a = p->a + row * p->a_stride;
-    tile_float sums[ROWS * VECTORS], b[LONE_VECTORS];
-    EACH_SUM(sums[r * vectors + v] = tile_load(c + r * p->c_stride + v * TILE_LANES))
-    for (int k = 0; k < p->depth;) {
-        /* The next tile's rows of `a` may lie pages apart, where the CPU's own prefetcher does not follow. */
-        for (int r = ROWS; rows == ROWS && r < 2 * ROWS; r++)
-            __builtin_prefetch((const void *)((uintptr_t)(a + k) + r * p->a_stride * sizeof *a), 0, 2);
-        for (const int end = rows == ROWS ? GS_MIN(k + LINE_FLOATS, p->depth) : p->depth; k < end; k++) {
-            GS_UNROLL
-            for (int v = 0; v < vectors; v++) b[v] = load_b(b_type, p, k * p->b_stride + column + v * TILE_LANES);
-            EACH_SUM(sums[r * vectors + v] =
-                         tile_multiply_add(tile_splat(a[r * p->a_stride + k]), b[v], sums[r * vectors + v]))
-        }
+/* The part of c that is summed in registers. Row r's vector v is sums[r * vectors + v]. */
+typedef struct {
+    int row, rows, column, vectors;
+} tile;
+
+GS_INLINE float *place_in_c(const dense_product *p, tile t, int r, int v) {
+    return p->c + t.row * p->c_stride + t.column + r * p->c_stride + v * TILE_LANES;
+}
+
+/* Adds column k of a times row k of b. */
+GS_INLINE void add_outer_product(gs_type b_type, const dense_product *p, tile t, int k, tile_float *sums) {
+    const float *a = p->a + t.row * p->a_stride;
+    tile_float b[LONE_VECTORS];
+    GS_UNROLL
+    for (int v = 0; v < t.vectors; v++) b[v] = load_b(b_type, p, k * p->b_stride + t.column + v * TILE_LANES);
+    GS_UNROLL
+    for (int r = 0; r < t.rows; r++) {
+        const tile_float factor = tile_splat(a[r * p->a_stride + k]);
+        GS_UNROLL
+        for (int v = 0; v < t.vectors; v++)
+            sums[r * t.vectors + v] = tile_multiply_add(factor, b[v], sums[r * t.vectors + v]);
     }
-    EACH_SUM(tile_store(c + r * p->c_stride + v * TILE_LANES, sums[r * vectors + v]))
+}
+
+/* The next tile's rows of a may lie pages apart, where the CPU's own prefetcher does not follow. */
+GS_INLINE void prefetch_next_rows(const dense_product *p, tile t, int k) {
+    const uintptr_t own = (uintptr_t)(p->a + t.row * p->a_stride + k);
+    for (int r = ROWS; r < 2 * ROWS; r++)
+        __builtin_prefetch((const void *)(own + r * p->a_stride * sizeof *p->a), 0, 2);
+}
+
+GS_INLINE void add_tile(gs_type b_type, const dense_product *p, tile t) {
+    tile_float sums[ROWS * VECTORS];
+    GS_UNROLL
+    for (int r = 0; r < t.rows; r++) {
+        GS_UNROLL
+        for (int v = 0; v < t.vectors; v++) sums[r * t.vectors + v] = tile_load(place_in_c(p, t, r, v));
+    }
+    int k = 0;
+    while (k < p->depth) {
+        int end = p->depth;
+        if (t.rows == ROWS) { /* the smaller tiles come last */
+            prefetch_next_rows(p, t, k);
+            end = GS_MIN(k + LINE_FLOATS, p->depth);
+        }
+        for (; k < end; k++) add_outer_product(b_type, p, t, k, sums);
+    }
+    GS_UNROLL
+    for (int r = 0; r < t.rows; r++) {
+        GS_UNROLL
+        for (int v = 0; v < t.vectors; v++) tile_store(place_in_c(p, t, r, v), sums[r * t.vectors + v]);
+    }
 }
 
 GS_INLINE void add_rows(gs_type b_type, const dense_product *p, int row, int rows, int columns, int vectors) {
     int column = 0;
     for (; column + vectors * TILE_LANES <= columns; column += vectors * TILE_LANES)
-        add_tile(b_type, p, row, rows, column, vectors);
-    for (; vectors > 2 && column < columns; column += DENSE_COLUMNS) add_tile(b_type, p, row, rows, column, 2);
+        add_tile(b_type, p, (tile){row, rows, column, vectors});
+    if (vectors > 2) {
+        for (; column < columns; column += DENSE_COLUMNS) add_tile(b_type, p, (tile){row, rows, column, 2});
+    }
 }
 
 GS_INLINE void multiply(gs_type b_type, const dense_product p, int rows, int columns) {
     int row = 0;
-    for (; row + ROWS <= rows && rows - row != 2 * FEWER_ROWS; row += ROWS) {
+    for (; row + ROWS <= rows; row += ROWS) {
+        if (rows - row == 2 * FEWER_ROWS) break; /* two smaller tiles beat a full one and two lone rows */
         add_rows(b_type, &p, row, ROWS, columns, VECTORS);
     }
     for (; row + FEWER_ROWS <= rows; row += FEWER_ROWS) add_rows(b_type, &p, row, FEWER_ROWS, columns, 2);
