@@ -19,28 +19,35 @@ typedef struct {
 
 /* A comma in braces belongs to a pattern's {1,2}. */
 static char *find_comma(char *text) {
-    while (*(text += strcspn(text, ",{")) == '{') {
-        const size_t bound = strspn(++text, "0123456789,");
+    text += strcspn(text, ",{");
+    while (*text == '{') {
+        text++;
+        const size_t bound = strspn(text, "0123456789,");
         if (text[bound] == '}') text += bound;
+        text += strcspn(text, ",{");
     }
     return *text ? text : NULL;
 }
 
 static list split_list(const char *name, const char *text) {
     list items = {0};
-    for (char *rest = strcpy(allocate(strlen(text), 1), text); rest; items.count++) {
+    char *rest = strcpy(allocate(strlen(text), 1), text);
+    while (true) {
         if (items.count == MAX_ITEMS) die("%s has more than %d values. Give fewer.", name, MAX_ITEMS);
-        items.texts[items.count] = rest;
-        if ((rest = find_comma(rest))) *rest++ = 0;
+        items.texts[items.count++] = rest;
+        char *comma = find_comma(rest);
+        if (!comma) return items;
+        *comma = 0;
+        rest = comma + 1;
     }
-    return items;
 }
 
 static list number_list(const char *name, const char *text) {
     list items = split_list(name, text);
-    for (int i = 0; i < items.count; i++)
-        if ((items.numbers[i] = parse_integer(name, items.texts[i], 0, MAX_TOKENS)) > items.largest)
-            items.largest = items.numbers[i];
+    for (int i = 0; i < items.count; i++) {
+        items.numbers[i] = parse_integer(name, items.texts[i], 0, MAX_TOKENS);
+        if (items.numbers[i] > items.largest) items.largest = items.numbers[i];
+    }
     free(items.texts[0]);
     return items;
 }
@@ -71,15 +78,19 @@ static void feed(const test *t, int32_t count, float *logits) {
     free(inputs);
 }
 
+/* Returns the seconds that the prompt and `generated` tokens take, from the test's depth. */
+static double time_once(const test *t, int32_t generated, float *logits) {
+    for (int32_t i = 0; i < t->options.sequences; i++) require(gs_truncate(t->context, i, t->depth));
+    const double start = now();
+    feed(t, t->prompt, logits);
+    for (int32_t i = 0; i < generated; i++) feed(t, 1, logits);
+    return now() - start;
+}
+
 static void run_test(test *t) {
     float *logits = allocate(t->options.sequences * gs_model_property(t->model, GS_VOCAB_SIZE), sizeof *logits);
-    for (int repetition = -1; repetition < t->repetitions; repetition++) { /* the first one warms up */
-        for (int32_t i = 0; i < t->options.sequences; i++) require(gs_truncate(t->context, i, t->depth));
-        const double start = now();
-        feed(t, t->prompt, logits);
-        for (int32_t i = 0; i < t->generated && (repetition >= 0 || !i); i++) feed(t, 1, logits);
-        if (repetition >= 0) t->seconds[repetition] = now() - start;
-    }
+    time_once(t, t->generated ? 1 : 0, logits); /* warms up */
+    for (int i = 0; i < t->repetitions; i++) t->seconds[i] = time_once(t, t->generated, logits);
     free(logits);
 }
 
@@ -136,7 +147,8 @@ static void print_json(const test *t, const char *before, const char *after) {
 }
 
 static void print_cell(const char *text) {
-    for (putchar(' '); *text; text++) printf(*text == '|' ? "\\%c" : "%c", *text);
+    putchar(' ');
+    for (; *text; text++) printf(*text == '|' ? "\\%c" : "%c", *text);
     printf(" |");
 }
 
@@ -145,11 +157,14 @@ static void print_table_row(const test *t, bool is_first, bool shows_placement, 
         printf("| model | size | variant | threads |%s%s test | t/s |\n| --- | ---: | --- | ---: |%s%s ---: | ---: |\n",
                shows_placement ? " device | ngl | ot |" : "", shows_cache ? " type_k | type_v |" : "",
                shows_placement ? " --- | ---: | --- |" : "", shows_cache ? " --- | --- |" : "");
-    putchar('|'), print_cell(t->path);
+    putchar('|');
+    print_cell(t->path);
     printf(" %.0f MB | %s | %d |", gs_model_property(t->model, GS_WEIGHT_BYTES) / 1e6, gs_variant(),
            t->options.threads);
-    if (shows_placement)
-        printf(" %s | %d |", gs_context_device(t->context), t->where.gpu_layers), print_cell(overrides_of(t));
+    if (shows_placement) {
+        printf(" %s | %d |", gs_context_device(t->context), t->where.gpu_layers);
+        print_cell(overrides_of(t));
+    }
     if (shows_cache) printf(" %s | %s |", t->options.key_type, t->options.value_type);
     printf(" %s%d", t->prompt ? "pp" : "tg", t->prompt + t->generated);
     if (t->options.sequences > 1) printf(" x%d", t->options.sequences);
@@ -284,7 +299,9 @@ static gs_model *open_checked(const settings *s, const char *path) {
     require(model);
     test t = {.model = model};
     const bool has_several = s->models.count > 1 || choose_placement(s, 1, &t);
-    for (int p = 0; has_several && s->shows_placement && choose_placement(s, p, &t); p++) gs_placement_free(place(&t));
+    if (has_several && s->shows_placement) {
+        for (int p = 0; choose_placement(s, p, &t); p++) gs_placement_free(place(&t));
+    }
     for (int c = 0; choose_context(s, c, &t); c++) {
         t.options.length = t.options.threads = 1;
         gs_context_free(create_context(model, &t.options));

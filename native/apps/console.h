@@ -19,7 +19,8 @@ static void use_utf8(int *argc, char ***argv) {
     *argv = allocate(*argc, sizeof **argv);
     for (int i = 0; i < *argc; i++) {
         const int bytes = WideCharToMultiByte(CP_UTF8, 0, wide[i], -1, NULL, 0, NULL, NULL);
-        WideCharToMultiByte(CP_UTF8, 0, wide[i], -1, (*argv)[i] = allocate(bytes, 1), bytes, NULL, NULL);
+        (*argv)[i] = allocate(bytes, 1);
+        WideCharToMultiByte(CP_UTF8, 0, wide[i], -1, (*argv)[i], bytes, NULL, NULL);
     }
     LocalFree(wide);
     _setmode(_fileno(stdout), _O_BINARY);
@@ -27,5 +28,8 @@ static void use_utf8(int *argc, char ***argv) {
     if (SetConsoleOutputCP(CP_UTF8)) atexit(restore_console);
 }
 #else
-static void use_utf8(int *argc, char ***argv) { (void)argc, (void)argv; }
+static void use_utf8(int *argc, char ***argv) {
+    (void)argc;
+    (void)argv;
+}
 #endif

@@ -27,8 +27,10 @@ gs_context *create_context(const gs_model *model, const gs_context_options *opti
     static bool has_warned;
     gs_context *context = gs_context_create(model, options);
     require(context);
-    if (gs_context_warning(context) && !has_warned)
-        has_warned = fprintf(stderr, "warning: %s\n", gs_context_warning(context));
+    if (gs_context_warning(context) && !has_warned) {
+        fprintf(stderr, "warning: %s\n", gs_context_warning(context));
+        has_warned = true;
+    }
     return context;
 }
 
@@ -64,11 +66,13 @@ void parse_options(int argc, char **argv, const char *usage, const option *optio
     for (int i = 1; i < argc; i++) {
         bool wants_help = !strcmp(argv[i], "-h") || !strcmp(argv[i], "--help");
         if (wants_help || !strcmp(argv[i], "--version")) {
-            wants_help ? print_help(usage, options) : (void)printf("ggsmith %s\n", gs_version());
+            if (wants_help) print_help(usage, options);
+            else printf("ggsmith %s\n", gs_version());
             exit(EXIT_SUCCESS);
         }
         const option *o = find_option(options, argv[i]);
-        const char *equals = strchr(argv[i], '='), *value = equals ? equals + 1 : argv[++i];
+        const char *equals = strchr(argv[i], '=');
+        const char *value = equals ? equals + 1 : argv[++i];
         if (!value) die("%s needs a value. See --help.", o->long_name);
         if (o->is_list && (given >> (o - options) & 1)) {
             size_t size = strlen(*o->value) + strlen(value) + 2;
@@ -91,9 +95,9 @@ int64_t parse_integer(const char *name, const char *text, int64_t lowest, int64_
 }
 
 int32_t parse_gpu_layers(const char *text) {
-    return !strcmp(text, "all")    ? INT32_MAX
-           : !strcmp(text, "auto") ? -1
-                                   : (int32_t)parse_integer("-ngl", text, -1, INT32_MAX);
+    if (!strcmp(text, "all")) return INT32_MAX;
+    if (!strcmp(text, "auto")) return -1;
+    return (int32_t)parse_integer("-ngl", text, -1, INT32_MAX);
 }
 
 float parse_real(const char *name, const char *text) {

@@ -66,18 +66,19 @@ static void feed(gs_context *context, const int32_t *tokens, int64_t count, floa
 }
 
 static void generate(const gs_model *model, gs_context *context, const settings *s) {
-    const int32_t vocab_size = gs_model_property(model, GS_VOCAB_SIZE), room = gs_context_length(context);
+    const int32_t vocab_size = gs_model_property(model, GS_VOCAB_SIZE), context_length = gs_context_length(context);
     const size_t capacity = 4 * strlen(s->prompt) + 2;
-    int32_t *tokens = allocate(capacity + room, sizeof *tokens);
+    int32_t *tokens = allocate(capacity + context_length, sizeof *tokens);
     float *logits = allocate(vocab_size, sizeof *logits);
-    int64_t fed = 0, count = gs_tokenize(model, s->prompt, strlen(s->prompt), GS_ADD_SPECIAL | GS_PARSE_SPECIAL, tokens,
-                                         capacity);
+    int64_t count =
+        gs_tokenize(model, s->prompt, strlen(s->prompt), GS_ADD_SPECIAL | GS_PARSE_SPECIAL, tokens, capacity);
     require(count >= 0);
     if (!count) die("the prompt has no tokens. Give some text with -p.");
-    for (int32_t made = 0; made != s->limit; made++) {
-        if (made && count > room) {
+    int64_t fed = 0;
+    for (int32_t generated = 0; generated != s->limit; generated++) {
+        if (generated && count > context_length) {
             fprintf(stderr, "\nwarning: stopped because the context of %d tokens is full. Set a larger one with -c.\n",
-                    room);
+                    context_length);
             break;
         }
         feed(context, tokens + fed, count - fed, logits);
@@ -102,7 +103,8 @@ int main(int argc, char **argv) {
     gs_model *model = gs_model_open(s.model);
     require(model);
     gs_placement *placement = gs_place(model, NULL, &s.placement);
-    require((s.context.placement = placement));
+    require(placement);
+    s.context.placement = placement;
     gs_context *context = create_context(model, &s.context);
     generate(model, context, &s);
     gs_context_free(context);

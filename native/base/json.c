@@ -15,11 +15,13 @@ static void append(gs_json *json, const char *bytes, size_t length) {
     if (json->length + length >= json->capacity) {
         json->capacity = 2 * (json->length + length + 1);
         char *grown = realloc(json->bytes, json->capacity);
-        if ((json->failed = !grown)) return;
+        json->failed = !grown;
+        if (json->failed) return;
         json->bytes = grown;
     }
     memcpy(json->bytes + json->length, bytes, length);
-    json->bytes[json->length += length] = 0;
+    json->length += length;
+    json->bytes[json->length] = 0;
 }
 
 void gs_json_printf(gs_json *json, const char *format, ...) {

@@ -11,17 +11,17 @@
 #include "base/system.h"
 #include "ggsmith.h"
 
-/* A waiting thread spins for a few microseconds, then offers its core for a while, then sleeps. The middle stage keeps
- * more threads than cores from collapsing, and spans the pause between two generated tokens. But a busy program beside
- * ours keeps an offered core for a whole time slice, so once that happens the stage is left out for some time. */
-enum { SPINS = 200, OFFERING_MICROSECONDS = 1000, WARY_MICROSECONDS = 50000 };
+/* A waiting thread spins for a few microseconds, then yields its core for a while, then sleeps. Yielding keeps more
+ * threads than cores from collapsing, and spans the pause between two generated tokens. But another busy program keeps
+ * a yielded core for a whole time slice, so once that happens the team stops yielding for some time. */
+enum { SPINS = 200, YIELDING_MICROSECONDS = 1000, NO_YIELDING_MICROSECONDS = 50000 };
 
 struct gs_team {
     alignas(64) atomic_int arrived;
     alignas(64) atomic_uint barriers_passed;
     alignas(64) atomic_int count, sleepers;
-    atomic_llong wary_until;
-    bool is_crowded; /* with more threads than cores, it is our own that keep an offered one */
+    atomic_llong no_yielding_until;
+    bool is_oversubscribed; /* has more threads than cores, so a long yield is no sign of another program */
     pthread_mutex_t lock;
     pthread_cond_t wake;
     gs_job *job; /* NULL tells the threads to end */
@@ -45,17 +45,32 @@ static long long microseconds(void) {
     return time.tv_sec * 1000000LL + time.tv_nsec / 1000;
 }
 
-static void await_release(gs_team *team, unsigned passed) {
-    for (int i = 0; i < SPINS; i++, relax())
-        if (team->barriers_passed != passed) return;
-    for (long long now = microseconds(), end = now + OFFERING_MICROSECONDS * (team->is_crowded ? team->count : 1);
-         now < end && now > team->wary_until;) {
-        const long long offered = now;
+/* Both return whether the team got past the barrier in time. */
+
+static bool spin_for_release(gs_team *team, unsigned passed) {
+    for (int i = 0; i < SPINS; i++) {
+        if (team->barriers_passed != passed) return true;
+        relax();
+    }
+    return false;
+}
+
+static bool yield_for_release(gs_team *team, unsigned passed) {
+    long long now = microseconds();
+    const long long end = now + YIELDING_MICROSECONDS * (team->is_oversubscribed ? team->count : 1);
+    while (now < end && now > team->no_yielding_until) {
+        const long long yielded_at = now;
         sched_yield();
         now = microseconds();
-        if (now - offered > OFFERING_MICROSECONDS && !team->is_crowded) team->wary_until = now + WARY_MICROSECONDS;
-        if (team->barriers_passed != passed) return;
+        if (now - yielded_at > YIELDING_MICROSECONDS && !team->is_oversubscribed)
+            team->no_yielding_until = now + NO_YIELDING_MICROSECONDS;
+        if (team->barriers_passed != passed) return true;
     }
+    return false;
+}
+
+static void await_release(gs_team *team, unsigned passed) {
+    if (spin_for_release(team, passed) || yield_for_release(team, passed)) return;
     pthread_mutex_lock(&team->lock);
     team->sleepers++;
     while (team->barriers_passed == passed) pthread_cond_wait(&team->wake, &team->lock);
@@ -84,11 +99,12 @@ static void barrier(gs_worker *worker) {
 
 static void *serve(void *argument) {
     gs_worker *worker = argument;
-    for (barrier(worker); worker->team->job; barrier(worker)) {
+    while (true) {
+        barrier(worker); /* waits for a job */
+        if (!worker->team->job) return NULL;
         worker->team->job(worker, worker->team->argument);
         barrier(worker);
     }
-    return NULL;
 }
 
 void gs_team_run(gs_team *team, gs_job *job, void *argument) {
@@ -109,7 +125,7 @@ gs_team *gs_team_create(int count) {
         return NULL;
     }
     *team = (gs_team){.count = count,
-                      .is_crowded = count > gs_default_threads(),
+                      .is_oversubscribed = count > gs_default_threads(),
                       .workers = workers,
                       .threads = threads,
                       .arena = arena};

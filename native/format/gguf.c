@@ -94,7 +94,10 @@ static bool take_entry(parser *p, gs_entry *entry) {
     entry->count = entry->is_array ? take_unsigned(p, 8) : 1;
     entry->items = p->file->mapping.bytes + p->at;
     if (type != GS_VALUE_STRING) return take(p, entry->count, VALUE_BYTES[type]);
-    for (size_t i = 0; i < entry->count && has_room(p, entry->count - i, VALUE_BYTES[type]); i++) take_string(p);
+    for (size_t left = entry->count; left > 0; left--) {
+        if (!has_room(p, left, VALUE_BYTES[type])) return false;
+        take_string(p);
+    }
     return !p->file->failed;
 }
 
@@ -114,7 +117,8 @@ static bool take_tensor(parser *p, gs_tensor *tensor) {
             return bad_tensor(p->file, tensor, "is empty, or past the limit of 2^48 values");
         tensor->values *= tensor->shape[i];
     }
-    uint32_t type = tensor->type = take_unsigned(p, 4);
+    const uint32_t type = take_unsigned(p, 4);
+    tensor->type = type;
     if (type >= GS_COUNT(TENSOR_TYPES) || !TENSOR_TYPES[type].name)
         return gs_gguf_fail(p->file, "tensor %.*s has the unknown type %" PRIu32 "." GS_REMEDY_DAMAGED,
                             GS_SHOW(tensor->name), type);
@@ -199,8 +203,11 @@ bool gs_gguf_open(gs_gguf *file, const char *path) {
     if (!take_counts(&p)) return false;
     file->entries = gs_gguf_alloc(file, file->entry_count, sizeof(gs_entry));
     file->tensors = gs_gguf_alloc(file, file->tensor_count, sizeof(gs_tensor));
-    for (size_t i = 0; i < file->entry_count && !file->failed; i++) take_entry(&p, &file->entries[i]);
-    for (size_t i = 0; i < file->tensor_count && !file->failed; i++) take_tensor(&p, &file->tensors[i]);
+    if (file->failed) return false;
+    for (size_t i = 0; i < file->entry_count; i++)
+        if (!take_entry(&p, &file->entries[i])) return false;
+    for (size_t i = 0; i < file->tensor_count; i++)
+        if (!take_tensor(&p, &file->tensors[i])) return false;
     file->entries_by_name = index_by_name(file, file->entries, file->entry_count, sizeof(gs_entry));
     file->tensors_by_name = index_by_name(file, file->tensors, file->tensor_count, sizeof(gs_tensor));
     return !file->failed && place_tensors(file, p.at);
@@ -223,14 +230,15 @@ static int part_ending(char ending[ENDING_BYTES], int number, int count) {
 
 static bool open_part(gs_gguf *file, const char *path, int number, int count, int32_t tensors) {
     gs_gguf *part = &file->parts[file->part_count++];
-    if (!gs_gguf_open(part, path))
-        return part->path
-                   ? false
-                   : gs_gguf_fail(file, "its part %s cannot be opened. Put all %d parts in one folder.", path, count);
-    return (gs_gguf_integer(part, "split.no", 0, GS_MAX_PARTS, 0) == number &&
-            gs_gguf_integer(part, "split.count", 0, GS_MAX_PARTS, 0) == count &&
-            gs_gguf_integer(part, "split.tensors.count", 0, MAX_TENSORS, 0) == tensors) ||
-           gs_gguf_fail(part, "is not part %d of %s." GS_REMEDY_DAMAGED, number + 1, file->path);
+    if (!gs_gguf_open(part, path)) {
+        if (part->path) return false; /* it is there but damaged, and has said how */
+        return gs_gguf_fail(file, "its part %s cannot be opened. Put all %d parts in one folder.", path, count);
+    }
+    const bool belongs = gs_gguf_integer(part, "split.no", 0, GS_MAX_PARTS, 0) == number &&
+                         gs_gguf_integer(part, "split.count", 0, GS_MAX_PARTS, 0) == count &&
+                         gs_gguf_integer(part, "split.tensors.count", 0, MAX_TENSORS, 0) == tensors;
+    if (!belongs) return gs_gguf_fail(part, "is not part %d of %s." GS_REMEDY_DAMAGED, number + 1, file->path);
+    return true;
 }
 
 bool gs_gguf_join_parts(gs_gguf *file) {
@@ -243,19 +251,23 @@ bool gs_gguf_join_parts(gs_gguf *file) {
         return gs_gguf_fail(file, "is a part of a split model. Give the first, under a name that ends in %s.", ending);
     char *path = gs_gguf_alloc(file, stem + ENDING_BYTES, 1);
     gs_tensor *all = gs_gguf_alloc(file, tensors, sizeof *all);
-    if (!(file->parts = gs_gguf_alloc(file, count - 1, sizeof *file->parts))) return false;
+    file->parts = gs_gguf_alloc(file, count - 1, sizeof *file->parts);
+    if (file->failed) return false;
     memcpy(path, file->path, stem);
     size_t found = 0;
     for (int number = 0; number < count; number++) {
         part_ending(path + stem, number, count);
         if (number && !open_part(file, path, number, count, tensors)) return false;
         const gs_gguf *part = number ? &file->parts[number - 1] : file;
-        for (size_t i = 0; i < part->tensor_count; i++, found++)
+        for (size_t i = 0; i < part->tensor_count; i++) {
             if (found < (size_t)tensors) all[found] = part->tensors[i];
+            found++;
+        }
     }
     if (found != (size_t)tensors)
         return gs_gguf_fail(file, "its parts have %zu of %d tensors." GS_REMEDY_DAMAGED, found, tensors);
-    file->tensors = all, file->tensor_count = found;
+    file->tensors = all;
+    file->tensor_count = found;
     file->tensors_by_name = index_by_name(file, all, found, sizeof *all);
     return !file->failed;
 }

@@ -3,12 +3,13 @@
 #include "pictures/arrange.h"
 
 #include <math.h>
+#include <stdarg.h>
 #include <stdio.h>
 
 #include "base/error.h"
 #include "base/numbers.h"
 
-enum { LONGEST_TILED_EDGE = 4096, WIDEST_WHOLE = 200 };
+enum { LONGEST_TILED_EDGE = 4096, MAX_ASPECT_RATIO = 200, HUGE_SIDE = 1 << 30 };
 
 typedef const gs_processor_settings settings;
 
@@ -16,7 +17,7 @@ static double area(gs_size size) { return (double)size.width * size.height; }
 
 /* What is too large for an int is also past the limits. */
 static gs_size size_of(double width, double height) {
-    return (gs_size){(int)fmin(fmax(width, 1), 1 << 30), (int)fmin(fmax(height, 1), 1 << 30)};
+    return (gs_size){(int)fmin(fmax(width, 1), HUGE_SIDE), (int)fmin(fmax(height, 1), HUGE_SIDE)};
 }
 
 static gs_framing stretched(gs_size size) { return (gs_framing){.resized = size, .canvas = size}; }
@@ -24,15 +25,16 @@ static gs_framing stretched(gs_size size) { return (gs_framing){.resized = size,
 /* An odd pixel is cropped or padded at the right and the bottom. */
 static gs_framing centered(gs_size resized, gs_size canvas) {
     return (gs_framing){resized, canvas, .left = (canvas.width - resized.width) / 2,
-                        (canvas.height - resized.height) / 2};
+                        .top = (canvas.height - resized.height) / 2};
 }
 
 static void as_one_square(settings *s, gs_size size, gs_arrangement *a) {
     if (s->pads) {
         const int side = GS_MAX(size.width, size.height);
-        *a->first = centered(size, (gs_size){side, side});
-        for (int c = 0; c < 3; c++) a->first->fill[c] = (uint8_t)fmin(fmax(s->mean[c] * 255.0, 0), 255);
-        size = a->first[a->first_count++].canvas;
+        gs_framing padded = centered(size, (gs_size){side, side});
+        for (int c = 0; c < 3; c++) padded.fill[c] = (uint8_t)fmin(fmax(s->mean[c] * 255.0, 0), 255);
+        a->first[a->first_count++] = padded;
+        size = padded.canvas;
     }
     const double edge = s->shortest_edge, shorter = GS_MIN(size.width, size.height);
     if (edge)
@@ -45,7 +47,10 @@ static gs_size best_grid(settings *s, gs_size size) {
     for (const gs_size *grid = s->grids; grid < s->grids + s->grid_count; grid++) {
         const double scale = fmin((double)grid->width / size.width, (double)grid->height / size.height);
         const double used = fmin(floor(size.width * scale) * floor(size.height * scale), area(size));
-        if (used > most_used || (used == most_used && area(*grid) < area(best))) best = *grid, most_used = used;
+        if (used > most_used || (used == most_used && area(*grid) < area(best))) {
+            best = *grid;
+            most_used = used;
+        }
     }
     return best;
 }
@@ -59,7 +64,8 @@ static gs_size fitted(gs_size size, gs_size grid) {
 static void in_best_grid(settings *s, gs_size size, gs_arrangement *a) {
     const gs_size grid = best_grid(s, size);
     a->tiled = centered(fitted(size, grid), grid);
-    a->columns = grid.width / s->side, a->rows = grid.height / s->side;
+    a->columns = grid.width / s->side;
+    a->rows = grid.height / s->side;
     if (!s->ends_rows) return;
     const gs_size all = gs_joined_grid(s, a);
     if ((int64_t)size.width * all.height > (int64_t)all.width * size.height)
@@ -72,10 +78,12 @@ static void as_one_whole(settings *s, gs_size size, gs_arrangement *a) {
     double columns = rint(width / unit), rows = rint(height / unit);
     if (columns * rows * unit * unit > s->most_pixels) {
         const double shrink = sqrt(area(size) / s->most_pixels);
-        columns = fmax(floor(width / shrink / unit), 1), rows = fmax(floor(height / shrink / unit), 1);
+        columns = fmax(floor(width / shrink / unit), 1);
+        rows = fmax(floor(height / shrink / unit), 1);
     } else if (columns * rows * unit * unit < s->fewest_pixels) {
         const double growth = sqrt(s->fewest_pixels / area(size));
-        columns = ceil(width * growth / unit), rows = ceil(height * growth / unit);
+        columns = ceil(width * growth / unit);
+        rows = ceil(height * growth / unit);
     }
     a->overview = stretched(size_of(columns * unit, rows * unit));
 }
@@ -94,9 +102,12 @@ static void in_tiles(settings *s, gs_size size, gs_arrangement *a) {
     if (s->most_tiles == 1) return;
     size = with_longer_side(size, GS_ROUND_UP(GS_MAX(size.width, size.height), s->side), s->side);
     size = (gs_size){GS_ROUND_UP(size.width, s->side), GS_ROUND_UP(size.height, s->side)};
-    a->first[a->first_count++] = a->tiled = stretched(size);
-    if (size.width > s->side || size.height > s->side)
-        a->columns = size.width / s->side, a->rows = size.height / s->side;
+    a->tiled = stretched(size);
+    a->first[a->first_count++] = a->tiled;
+    if (size.width > s->side || size.height > s->side) {
+        a->columns = size.width / s->side;
+        a->rows = size.height / s->side;
+    }
 }
 
 static double nearest_multiple(double length, int unit) { return fmax(rint(length / unit), 1) * unit; }
@@ -116,7 +127,11 @@ static void in_slices(settings *s, gs_size size, gs_arrangement *a) {
         for (int columns = 1; columns <= count; columns++) {
             const int rows = count / columns;
             const double misfit = fabs(log((double)size.width / size.height) - log((double)columns / rows));
-            if (columns * rows == count && misfit < least) least = misfit, a->columns = columns, a->rows = rows;
+            if (columns * rows == count && misfit < least) {
+                least = misfit;
+                a->columns = columns;
+                a->rows = rows;
+            }
         }
     const gs_size slice = as_slice(s, nearest_multiple(size.width, a->columns) / a->columns,
                                    nearest_multiple(size.height, a->rows) / a->rows);
@@ -124,18 +139,22 @@ static void in_slices(settings *s, gs_size size, gs_arrangement *a) {
 }
 
 bool gs_arrange(settings *s, gs_size size, gs_arrangement *a) {
-    static void (*const SCHEMES[])(settings *, gs_size, gs_arrangement *) = {as_one_square, in_best_grid, as_one_whole,
-                                                                             in_tiles, in_slices};
     const int longer = GS_MAX(size.width, size.height), shorter = GS_MIN(size.width, size.height);
     if (shorter < 1 || area(size) > GS_MAX_PIXELS)
         return gs_fail("a picture of %d x %d pixels is past the limit of 1 to %d. Resize it.", size.width, size.height,
                        GS_MAX_PIXELS);
     *a = (gs_arrangement){.overview = stretched((gs_size){s->side, s->side})};
-    SCHEMES[s->scheme](s, size, a);
+    switch (s->scheme) {
+    case GS_ONE_SQUARE: as_one_square(s, size, a); break;
+    case GS_BEST_GRID: in_best_grid(s, size, a); break;
+    case GS_ONE_WHOLE: as_one_whole(s, size, a); break;
+    case GS_TILES: in_tiles(s, size, a); break;
+    case GS_SLICES: in_slices(s, size, a); break;
+    }
     const double largest = fmax(area(a->first->canvas), fmax(area(a->overview.canvas), area(a->tiled.canvas)));
-    if (largest > GS_MAX_PIXELS || GS_MAX(a->overview.resized.width, a->overview.resized.height) == 1 << 30 ||
+    if (largest > GS_MAX_PIXELS || GS_MAX(a->overview.resized.width, a->overview.resized.height) == HUGE_SIDE ||
         (double)a->columns * a->rows > GS_MAX_TILES ||
-        (s->scheme == GS_ONE_WHOLE && longer > (double)WIDEST_WHOLE * shorter))
+        (s->scheme == GS_ONE_WHOLE && longer > (double)MAX_ASPECT_RATIO * shorter))
         return gs_fail("a picture of %d x %d pixels is too long or too large for this model. Crop it.", size.width,
                        size.height);
     return true;
@@ -156,23 +175,34 @@ int gs_token_count(settings *s, const gs_arrangement *a) {
     return overview.width * overview.height + (joined.width + s->ends_rows) * joined.height;
 }
 
+typedef struct {
+    char *bytes; /* [GS_MARKUP_BYTES], which is enough for the most tiles */
+    int length;
+} markup_writer;
+
+__attribute__((format(printf, 2, 3))) static void append(markup_writer *out, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    out->length += vsnprintf(out->bytes + out->length, GS_MARKUP_BYTES - out->length, format, arguments);
+    va_end(arguments);
+}
+
 int gs_write_markup(settings *s, const gs_arrangement *a, size_t number, char markup[GS_MARKUP_BYTES]) {
-    char *end = markup;
-#define WRITE(...) (end += snprintf(end, GS_MARKUP_BYTES - (end - markup), __VA_ARGS__))
+    markup_writer out = {markup, 0};
     if (s->scheme == GS_TILES) {
         for (int row = 1; row <= a->rows; row++) {
             for (int column = 1; column <= a->columns; column++)
-                WRITE("<fake_token_around_image><row_%d_col_%d>" GS_RUN, row, column);
-            WRITE(row < a->rows ? "\n" : "\n\n");
+                append(&out, "<fake_token_around_image><row_%d_col_%d>" GS_RUN, row, column);
+            append(&out, "%s", row < a->rows ? "\n" : "\n\n");
         }
-        WRITE("<fake_token_around_image><global-img>" GS_RUN "<fake_token_around_image>");
+        append(&out, "<fake_token_around_image><global-img>" GS_RUN "<fake_token_around_image>");
     } else if (s->scheme == GS_SLICES) {
-        if (s->numbers_images) WRITE("<image_id>%d</image_id>", (int)number);
-        WRITE("<image>" GS_RUN "</image>");
+        if (s->numbers_images) append(&out, "<image_id>%d</image_id>", (int)number);
+        append(&out, "<image>" GS_RUN "</image>");
         for (int i = 0; i < gs_tile_count(a); i++)
-            WRITE("%s<slice>" GS_RUN "</slice>", i && i % a->columns == 0 ? "\n" : "");
+            append(&out, "%s<slice>" GS_RUN "</slice>", i && i % a->columns == 0 ? "\n" : "");
     } else {
-        WRITE(s->scheme == GS_ONE_WHOLE ? "<|vision_start|>" GS_RUN "<|vision_end|>" : GS_RUN);
+        append(&out, "%s", s->scheme == GS_ONE_WHOLE ? "<|vision_start|>" GS_RUN "<|vision_end|>" : GS_RUN);
         return 1;
     }
     return 1 + gs_tile_count(a);

@@ -10,11 +10,11 @@ enum { WEIGHT_BITS = 22 };
 
 static double sinc(double x) { return x ? sin(M_PI * x) / (M_PI * x) : 1; }
 
-static double reach_of(gs_filter filter) { return filter == GS_LANCZOS ? 3 : filter == GS_BICUBIC ? 2 : 1; }
+static double support_of(gs_filter filter) { return filter == GS_LANCZOS ? 3 : filter == GS_BICUBIC ? 2 : 1; }
 
 static double weight_at(gs_filter filter, double distance) {
     const double x = fabs(distance);
-    if (x >= reach_of(filter)) return 0;
+    if (x >= support_of(filter)) return 0;
     if (filter == GS_LANCZOS) return sinc(x) * sinc(x / 3);
     if (filter == GS_BILINEAR) return 1 - x;
     return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : -0.5 * (((x - 5) * x + 8) * x - 4);
@@ -29,16 +29,19 @@ typedef struct {
 } taps;
 
 static bool find_taps(taps *t, int from, int to, int offset, int canvas, gs_filter filter, gs_arena *arena) {
-    const double step = (double)from / to, stretch = fmax(step, 1), reach = reach_of(filter) * stretch;
-    *t = (taps){.start = GS_MAX(offset, 0), .span = GS_MIN(2 * (int)ceil(reach) + 1, from)};
+    const double step = (double)from / to, stretch = fmax(step, 1), support = support_of(filter) * stretch;
+    *t = (taps){.start = GS_MAX(offset, 0), .span = GS_MIN(2 * (int)ceil(support) + 1, from)};
     t->shown = GS_MIN(offset + to, canvas) - t->start;
-    if (!(t->first = GS_NEW(arena, int, t->shown)) || !(t->count = GS_NEW(arena, int, t->shown)) ||
-        !(t->weights = GS_NEW(arena, int32_t, (size_t)t->shown * t->span)))
-        return false;
+    t->first = GS_NEW(arena, int, t->shown);
+    t->count = GS_NEW(arena, int, t->shown);
+    t->weights = GS_NEW(arena, int32_t, (size_t)t->shown * t->span);
+    if (!t->first || !t->count || !t->weights) return false;
     for (int i = 0; i < t->shown; i++) {
         const double center = (t->start - offset + i + 0.5) * step;
-        const int first = t->first[i] = GS_MAX((int)(center - reach + 0.5), 0);
-        const int count = t->count[i] = GS_MIN((int)(center + reach + 0.5), from) - first;
+        const int first = GS_MAX((int)(center - support + 0.5), 0);
+        const int count = GS_MIN((int)(center + support + 0.5), from) - first;
+        t->first[i] = first;
+        t->count[i] = count;
         double total = 0;
         for (int k = 0; k < count; k++) total += weight_at(filter, (first + k - center + 0.5) / stretch);
         for (int k = 0; k < count; k++)
@@ -60,8 +63,10 @@ static void run_pass(const taps *t, int origin, int lines, const uint8_t *in, st
             const int line = by_line ? outer : inner, i = by_line ? inner : outer;
             const uint8_t *pixel = in + line * from.across + (t->first[i] - origin) * from.along;
             int32_t sums[3] = {0};
-            for (int k = 0; k < t->count[i]; k++, pixel += from.along)
+            for (int k = 0; k < t->count[i]; k++) {
                 for (int c = 0; c < 3; c++) sums[c] += pixel[c] * t->weights[(size_t)i * t->span + k];
+                pixel += from.along;
+            }
             for (int c = 0; c < 3; c++) {
                 const int32_t value = (sums[c] + (1 << (WEIGHT_BITS - 1))) >> WEIGHT_BITS;
                 out[line * to.across + i * to.along + c] = (uint8_t)GS_MIN(GS_MAX(value, 0), 255);
@@ -69,18 +74,18 @@ static void run_pass(const taps *t, int origin, int lines, const uint8_t *in, st
         }
 }
 
-static strides turned(strides s) { return (strides){s.across, s.along}; }
+static strides transposed(strides s) { return (strides){s.across, s.along}; }
 
 /* The strides are those of the first pass, which computes only the lines that the second one reads. */
 static bool run_passes(const taps *first, const taps *second, const uint8_t *in, strides from, uint8_t *out, strides to,
                        gs_arena *arena) {
-    const int origin = *second->first,
-              lines = second->first[second->shown - 1] + second->count[second->shown - 1] - origin;
+    const int origin = second->first[0];
+    const int lines = second->first[second->shown - 1] + second->count[second->shown - 1] - origin;
     const strides between = {3, 3 * (size_t)first->shown};
     uint8_t *halfway = gs_arena_alloc(arena, lines, between.across);
     if (!halfway) return false;
     run_pass(first, 0, lines, in + origin * from.across, from, halfway, between);
-    run_pass(second, origin, first->shown, halfway, turned(between), out, turned(to));
+    run_pass(second, origin, first->shown, halfway, transposed(between), out, transposed(to));
     return true;
 }
 
@@ -102,6 +107,6 @@ bool gs_frame_bitmap(const gs_bitmap *source, const gs_framing *framing, gs_filt
     uint8_t *corner = pixels + y.start * to.across + x.start * to.along;
     /* The order shows in the rounding. Pillow 13 goes down the columns first if the height shrinks far more. */
     if (in.height - resized.height > GS_MAX(2 * ((int64_t)in.width - resized.width), 0))
-        return run_passes(&y, &x, in.rgb, turned(from), corner, turned(to), arena);
+        return run_passes(&y, &x, in.rgb, transposed(from), corner, transposed(to), arena);
     return run_passes(&x, &y, in.rgb, from, corner, to, arena);
 }

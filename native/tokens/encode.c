@@ -36,17 +36,20 @@ static void encode_words(encoder *e, gs_text text, bool is_first) {
     const bool wants_prefix = vocab->prefix == GS_PREFIX_UNSPACED || (vocab->prefix == GS_PREFIX_FIRST && is_first);
     const bool is_spaced = *text.bytes == ' ' || gs_has_at(text, 0, GS_SPACE_MARK);
     text = rewrite(text, wants_prefix && !is_spaced, vocab->is_metaspace, true, e->marked);
-    gs_split(vocab->splitter ? vocab->splitter->patterns : &(gs_pattern){NULL}, text, gs_merge_word, &e->merger);
+    static const gs_pattern NO_PATTERNS[] = {NULL}; /* SentencePiece's word is the whole text */
+    gs_split(vocab->splitter ? vocab->splitter->patterns : NO_PATTERNS, text, gs_merge_word, &e->merger);
 }
 
 /* The longest added token at `at`. Moves *end past it. */
 static int32_t match_added(const encoder *e, const gs_added_tokens *added, gs_text text, size_t at, size_t *end) {
     if (!added->has_first_byte[(uint8_t)text.bytes[at]]) return GS_NO_TOKEN;
     const bool with_control = e->parses_control && !(at && text.bytes[at - 1] == GS_ESCAPE);
-    for (*end = GS_MIN(text.length, at + GS_LONGEST_ADDED_TOKEN); *end > at; --*end) {
-        const int32_t id =
-            added->has_length[*end - at] ? gs_find_token(&added->names, gs_slice(text, at, *end)) : GS_NO_TOKEN;
-        if (id != GS_NO_TOKEN && (with_control || !e->vocab->tokens[id].is_control)) return id;
+    for (size_t length = GS_MIN(text.length - at, GS_LONGEST_ADDED_TOKEN); length > 0; length--) {
+        if (!added->has_length[length]) continue;
+        const int32_t id = gs_find_token(&added->names, gs_slice(text, at, at + length));
+        if (id == GS_NO_TOKEN || (e->vocab->tokens[id].is_control && !with_control)) continue;
+        *end = at + length;
+        return id;
     }
     return GS_NO_TOKEN;
 }
@@ -56,6 +59,12 @@ static gs_text without_last_spaces(gs_text text) {
     for (size_t at = 0; at < text.length;)
         if (!(gs_next_class(text, &at) & GS_SPACE)) length = at;
     return gs_slice(text, 0, length);
+}
+
+static size_t past_spaces(gs_text text, size_t at) {
+    size_t next = at;
+    while (gs_next_class(text, &next) & GS_SPACE) at = next;
+    return at;
 }
 
 static void cut_at_added(encoder *e, const gs_added_tokens *added, gs_text text, bool is_first, text_stage next) {
@@ -71,8 +80,8 @@ static void cut_at_added(encoder *e, const gs_added_tokens *added, gs_text text,
             token->strips_left ? without_last_spaces(gs_slice(text, plain, at)) : gs_slice(text, plain, at);
         if (before.length) next(e, before, is_first && !plain);
         gs_emit(&e->merger, id);
-        for (size_t peek = end; token->strips_right && (gs_next_class(text, &peek) & GS_SPACE);) end = peek;
-        plain = at = end;
+        at = token->strips_right ? past_spaces(text, end) : end;
+        plain = at;
     }
     if (plain < text.length) next(e, gs_slice(text, plain, text.length), is_first && !plain);
 }
@@ -94,15 +103,21 @@ static bool is_acceptable(gs_text text, bool with_escapes) {
     return true;
 }
 
+static bool allocate_stages(encoder *e, size_t length, gs_arena *arena) {
+    const size_t room = 3 * (length + 1);
+    e->nfc_work = GS_NEW(arena, uint64_t, e->vocab->uses_nfc ? 2 * length : 0);
+    e->composed = GS_NEW(arena, char, room);
+    e->normalized = GS_NEW(arena, char, room);
+    e->marked = GS_NEW(arena, char, room);
+    return e->nfc_work && e->composed && e->normalized && e->marked;
+}
+
 int64_t gs_vocab_encode(const gs_vocab *vocab, gs_text text, uint32_t flags, int32_t *ids, size_t capacity) {
     if (!is_acceptable(text, flags & GS_PARSE_ESCAPES)) return -1;
-    const size_t room = 3 * (text.length + 1);
     gs_arena arena = {0};
     encoder e = {{.vocab = vocab, .ids = ids, .capacity = capacity}, vocab, .parses_control = flags & GS_PARSE_SPECIAL};
     gs_merger *m = &e.merger;
-    bool done = (e.nfc_work = GS_NEW(&arena, uint64_t, vocab->uses_nfc * 2 * text.length)) &&
-                (e.composed = GS_NEW(&arena, char, room)) && (e.normalized = GS_NEW(&arena, char, room)) &&
-                (e.marked = GS_NEW(&arena, char, room));
+    bool done = allocate_stages(&e, text.length, &arena);
     const bool is_first = !(flags & GS_FOLLOWS_TOKENS), is_last = !(flags & GS_PRECEDES_TOKENS);
     if ((flags & GS_ADD_SPECIAL) && is_first && vocab->adds_bos) gs_emit(m, vocab->bos);
     if (done) cut_at_added(&e, &vocab->raw, text, is_first, normalize);

@@ -8,8 +8,7 @@ typedef struct gs_symbol {
 
 /* Maps floats to integers in the opposite order. It never gives 0. */
 static uint32_t rank_of_score(float score) {
-    uint32_t bits;
-    memcpy(&bits, &score, sizeof bits);
+    const uint32_t bits = gs_float_bits(score);
     return bits >> 31 ? bits : 0x80000000u - bits;
 }
 
@@ -27,17 +26,24 @@ static void offer_merge(gs_merger *m, int32_t left) {
     const uint64_t key = (uint64_t)merge_at(m, left).rank << 32 | (uint32_t)left;
     if (!(key >> 32)) return;
     size_t at = m->heap_size++;
-    for (; at && m->heap[(at - 1) / 2] > key; at = (at - 1) / 2) m->heap[at] = m->heap[(at - 1) / 2];
+    while (at > 0) {
+        const size_t parent = (at - 1) / 2;
+        if (m->heap[parent] <= key) break;
+        m->heap[at] = m->heap[parent];
+        at = parent;
+    }
     m->heap[at] = key;
 }
 
 static uint64_t take_best_merge(gs_merger *m) {
     uint64_t best = m->heap[0], last = m->heap[--m->heap_size];
     size_t at = 0;
-    for (size_t child; (child = 2 * at + 1) < m->heap_size; at = child) {
-        child += child + 1 < m->heap_size && m->heap[child + 1] < m->heap[child];
+    while (2 * at + 1 < m->heap_size) {
+        const size_t left = 2 * at + 1, right = left + 1;
+        const size_t child = right < m->heap_size && m->heap[right] < m->heap[left] ? right : left;
         if (last <= m->heap[child]) break;
         m->heap[at] = m->heap[child];
+        at = child;
     }
     m->heap[at] = last;
     return best;
@@ -47,8 +53,9 @@ static bool make_room(gs_merger *m, size_t length) {
     if (length > m->room && !m->out_of_memory) {
         gs_arena_free(&m->arena);
         m->room = GS_MAX(length, 2 * m->room);
-        m->out_of_memory =
-            !(m->symbols = GS_NEW(&m->arena, symbol, m->room)) || !(m->heap = GS_NEW(&m->arena, uint64_t, 2 * m->room));
+        m->symbols = GS_NEW(&m->arena, symbol, m->room);
+        m->heap = GS_NEW(&m->arena, uint64_t, 2 * m->room);
+        m->out_of_memory = !m->symbols || !m->heap;
     }
     return !m->out_of_memory;
 }
@@ -74,11 +81,14 @@ static int32_t list_symbols(gs_merger *m) {
 }
 
 static void emit_symbol(gs_merger *m, const symbol *s) {
-    if (s->token != GS_NO_TOKEN) gs_emit(m, s->token);
-    for (int32_t at = s->start; s->token == GS_NO_TOKEN && at < s->end; at++) {
+    if (s->token != GS_NO_TOKEN) {
+        gs_emit(m, s->token);
+        return;
+    }
+    for (int32_t at = s->start; at < s->end; at++) {
         const int32_t byte = m->vocab->byte_tokens[(uint8_t)m->word.bytes[at]];
-        if (byte != GS_NO_TOKEN || m->vocab->unknown != GS_NO_TOKEN)
-            gs_emit(m, byte != GS_NO_TOKEN ? byte : m->vocab->unknown);
+        if (byte != GS_NO_TOKEN) gs_emit(m, byte);
+        else if (m->vocab->unknown != GS_NO_TOKEN) gs_emit(m, m->vocab->unknown);
     }
 }
 
@@ -93,6 +103,7 @@ void gs_merge_word(void *state, gs_text word) {
     }
     m->word = word;
     const int32_t count = make_room(m, word.length) ? list_symbols(m) : 0;
+    if (!count) return;
     for (int32_t i = 0; i < count; i++) offer_merge(m, i);
     while (m->heap_size) {
         const uint64_t key = take_best_merge(m);
@@ -106,5 +117,5 @@ void gs_merge_word(void *state, gs_text word) {
         offer_merge(m, left->previous);
         offer_merge(m, at);
     }
-    for (int32_t i = 0; count && i >= 0; i = m->symbols[i].next) emit_symbol(m, &m->symbols[i]);
+    for (int32_t i = 0; i >= 0; i = m->symbols[i].next) emit_symbol(m, &m->symbols[i]);
 }

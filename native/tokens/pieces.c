@@ -9,10 +9,14 @@ enum { MAX_MERGES = 1 << 22 };
 
 /* Byte-level BPE spells a byte as itself if it is visible in Latin-1, and the 68 others as U+0100 and on. */
 static int byte_spelled_by(int32_t character) {
-    if (character < 0x100)
-        return character > ' ' && (character < 0x7f || character > 0xa0) && character != 0xad ? character : -1;
-    int index = character - 0x100;
-    return index <= ' ' ? index : index < 67 ? index - 33 + 0x7f : index == 67 ? 0xad : -1;
+    if (character < 0x100) {
+        const bool is_visible = character > ' ' && (character < 0x7f || character > 0xa0) && character != 0xad;
+        return is_visible ? character : -1;
+    }
+    const int index = character - 0x100;
+    if (index < 33) return index;             /* 0 to the space */
+    if (index < 67) return index - 33 + 0x7f; /* 0x7f to 0xa0 */
+    return index == 67 ? 0xad : -1;
 }
 
 /* The key of a spelling among the pieces, which is never longer. Its bytes are NULL if it can have none. */
@@ -50,9 +54,9 @@ static void add_token(gs_vocab *vocab, int32_t id, gs_text spelling, double kind
     const gs_text key = key_of(vocab, spelling, buffer);
     token->is_added = kind == KIND_UNKNOWN || kind == KIND_CONTROL || kind == KIND_USER_DEFINED;
     token->is_control = kind == KIND_UNKNOWN || kind == KIND_CONTROL || kind == KIND_UNUSED;
-    token->bytes = token->is_added || !key.bytes ? spelling
-                   : vocab->splitter             ? key
-                                                 : with_plain_spaces(spelling, buffer);
+    if (token->is_added || !key.bytes) token->bytes = spelling;
+    else if (vocab->splitter) token->bytes = key;
+    else token->bytes = with_plain_spaces(spelling, buffer);
     if (key.length && kind != KIND_UNUSED && (!token->is_added || gs_find_token(&vocab->pieces, key) == GS_NO_TOKEN))
         gs_name_token(&vocab->pieces, key, id);
 }
@@ -72,19 +76,21 @@ static bool load_tokens(gs_vocab *vocab, gs_gguf *file) {
     vocab->pieces.mask = gs_table_mask(vocab->size);
     vocab->pieces.slots = gs_gguf_alloc(file, vocab->pieces.mask + 1, sizeof(gs_name));
     char *pool = gs_gguf_alloc(file, total_length(spellings), 1);
+    if (file->failed) return false;
     const uint8_t *cursor = spellings->items;
-    for (int32_t id = 0; id < vocab->size && !file->failed; id++) {
+    for (int32_t id = 0; id < vocab->size; id++) {
         const gs_text spelling = gs_next_string(&cursor);
         add_token(vocab, id, spelling, kinds ? gs_entry_number(kinds, id) : KIND_NORMAL, pool);
         pool += spelling.length;
     }
-    return !file->failed;
+    return true;
 }
 
 /* SentencePiece spells the bytes of a character that has no token as <0xE2>. */
 static void find_byte_tokens(gs_vocab *vocab, gs_gguf *file) {
     char *bytes = gs_gguf_alloc(file, 256, 1), spelling[8];
-    for (int i = 0; bytes && i < 256; i++) {
+    if (!bytes) return;
+    for (int i = 0; i < 256; i++) {
         const gs_text byte = {bytes + i, 1};
         bytes[i] = (char)i;
         snprintf(spelling, sizeof spelling, "<0x%02X>", i);
@@ -122,14 +128,15 @@ static bool load_merges(gs_vocab *vocab, gs_gguf *file) {
         return gs_gguf_fail(file, "has %zu merges; the limit is %d." GS_REMEDY_DAMAGED, merges->count, MAX_MERGES);
     vocab->merges.mask = gs_table_mask(merges->count);
     vocab->merges.slots = gs_gguf_alloc(file, vocab->merges.mask + 1, sizeof(gs_merge));
+    if (file->failed) return false;
     const uint8_t *cursor = merges->items;
-    for (size_t i = 0; i < merges->count && !file->failed; i++) {
+    for (size_t i = 0; i < merges->count; i++) {
         gs_text text = gs_next_string(&cursor);
         if (!add_merge(vocab, text, (uint32_t)i + 1))
-            gs_gguf_fail(file, "the merge \"%.*s\" does not join two tokens into a third." GS_REMEDY_DAMAGED,
-                         GS_SHOW(text));
+            return gs_gguf_fail(file, "the merge \"%.*s\" does not join two tokens into a third." GS_REMEDY_DAMAGED,
+                                GS_SHOW(text));
     }
-    return !file->failed;
+    return true;
 }
 
 static bool load_scores(gs_vocab *vocab, gs_gguf *file) {
@@ -142,6 +149,6 @@ static bool load_scores(gs_vocab *vocab, gs_gguf *file) {
 bool gs_load_pieces(gs_vocab *vocab, gs_gguf *file) {
     if (!load_tokens(vocab, file)) return false;
     find_byte_tokens(vocab, file);
-    return vocab->splitter || gs_gguf_entry(file, "tokenizer.ggml.merges") ? load_merges(vocab, file)
-                                                                           : load_scores(vocab, file);
+    const bool has_merges = vocab->splitter || gs_gguf_entry(file, "tokenizer.ggml.merges");
+    return has_merges ? load_merges(vocab, file) : load_scores(vocab, file);
 }

@@ -11,7 +11,11 @@ enum {
 };
 
 static size_t match_some(gs_text text, size_t at, int classes, int longest) {
-    for (size_t next = at; longest-- && (gs_next_class(text, &next) & classes);) at = next;
+    for (int count = 0; count < longest; count++) {
+        size_t next = at;
+        if (!(gs_next_class(text, &next) & classes)) break;
+        at = next;
+    }
     return at;
 }
 
@@ -28,16 +32,22 @@ static size_t match_prefixed_run(gs_text text, size_t at, size_t prefix_end, int
     return end > prefix_end ? end : match_run(text, at, classes);
 }
 
-/* 's|'t|'re|'ve|'m|'ll|'d. Without case, the long s (U+017F) also matches s. */
+/* As far as ASCII letters can tell. The long s (U+017F) folds to s. */
+static int32_t fold_case(int32_t character) {
+    if (character == 0x17f) return 's';
+    return character >= 'A' && character <= 'Z' ? character - 'A' + 'a' : character;
+}
+
+/* 's|'t|'re|'ve|'m|'ll|'d */
 static size_t match_contraction(gs_text text, size_t at, bool any_case) {
     static const char *const ENDINGS[] = {"s", "t", "re", "ve", "m", "ll", "d"};
-    for (int i = 0; at < text.length && text.bytes[at] == '\'' && i < GS_COUNT(ENDINGS); i++) {
+    if (at >= text.length || text.bytes[at] != '\'') return at;
+    for (int i = 0; i < GS_COUNT(ENDINGS); i++) {
         size_t end = at + 1;
         const char *wanted = ENDINGS[i];
         for (; *wanted && end < text.length; wanted++) {
-            int32_t found = gs_utf8_next(text, &end);
-            if (any_case) found = found == 0x17f ? 's' : found >= 'A' && found <= 'Z' ? found - 'A' + 'a' : found;
-            if (found != *wanted) break;
+            const int32_t found = gs_utf8_next(text, &end);
+            if ((any_case ? fold_case(found) : found) != *wanted) break;
         }
         if (!*wanted) return end;
     }
@@ -47,8 +57,11 @@ static size_t match_contraction(gs_text text, size_t at, bool any_case) {
 /* \s+(?!\S)|\s+, with \s*[\r\n]+ before them if `ends_at_newline`. */
 static size_t match_spaces(gs_text text, size_t at, bool ends_at_newline) {
     size_t end = at, last = at, after_newline = at, next = at;
-    for (int class; (class = gs_next_class(text, &next)) & GS_SPACE; last = end, end = next)
+    for (int class = gs_next_class(text, &next); class & GS_SPACE; class = gs_next_class(text, &next)) {
         if (class & GS_NEWLINE) after_newline = next;
+        last = end;
+        end = next;
+    }
     if (ends_at_newline && after_newline > at) return after_newline;
     return end < text.length && last > at ? last : end;
 }
@@ -62,11 +75,14 @@ static size_t match_symbols_or_spaces(gs_text text, size_t at, int symbols, cons
 /* contraction| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|spaces */
 static size_t gpt2(gs_text text, size_t at) {
     static const int RUNS[] = {GS_LETTER, GS_NUMBER, NON_WORD};
-    size_t end = match_contraction(text, at, false), after_space = at + (text.bytes[at] == ' '), peek = after_space;
+    const size_t contraction_end = match_contraction(text, at, false);
+    if (contraction_end > at) return contraction_end;
+    const size_t after_space = at + (text.bytes[at] == ' ');
+    size_t peek = after_space;
     const int class = gs_next_class(text, &peek);
-    for (int i = 0; end == at && i < GS_COUNT(RUNS); i++)
-        if (class & RUNS[i]) end = match_run(text, after_space, RUNS[i]);
-    return end > at ? end : match_spaces(text, at, false);
+    for (int i = 0; i < GS_COUNT(RUNS); i++)
+        if (class & RUNS[i]) return match_run(text, after_space, RUNS[i]);
+    return match_spaces(text, at, false);
 }
 
 /* (?i:contraction)|[^\r\n\p{L}\p{N}]?letters+|\p{N}{1,digits}|symbols or spaces */
@@ -84,9 +100,11 @@ static size_t qwen35(gs_text text, size_t at) { return match_like_llama3(text, a
 /* upper*lower+, where marks and caseless letters count as both. */
 static size_t match_ending_in_lower(gs_text text, size_t at) {
     size_t end = at, next = at;
-    int class;
-    while ((class = gs_next_class(text, &next)) & (GS_UPPER | GS_CASELESS | GS_MARK))
+    int class = gs_next_class(text, &next);
+    while (class & (GS_UPPER | GS_CASELESS | GS_MARK)) {
         if (!(class & GS_UPPER)) end = next;
+        class = gs_next_class(text, &next);
+    }
     return class & GS_LOWER ? match_run(text, next, GS_LOWER | GS_CASELESS | GS_MARK) : end;
 }
 
@@ -115,11 +133,13 @@ static size_t han_or_kana(gs_text text, size_t at) {
     return at;
 }
 
+static bool is_ascii_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); }
+
 /* [ASCII symbol][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+|symbols or spaces */
 static size_t deepseek3(gs_text text, size_t at) {
     size_t end = at + 1;
     if (match_some(text, at, GS_SYMBOL, 1) == end)
-        while (end < text.length && (text.bytes[end] | 0x20) >= 'a' && (text.bytes[end] | 0x20) <= 'z') end++;
+        while (end < text.length && is_ascii_letter(text.bytes[end])) end++;
     if (end > at + 1) return end;
     const size_t prefix_end = match_some(text, at, GS_MARK | GS_NUMBER | GS_BLANK | GS_OTHER, 1);
     end = match_prefixed_run(text, at, prefix_end, GS_LETTER | GS_MARK);

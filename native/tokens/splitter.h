@@ -1,4 +1,5 @@
-/* Cuts text into the words within which BPE merges: hand-written forms of the tokenizers' regular expressions. */
+/* The pre-tokenizers, or splitters. They cut text into the words within which BPE merges, and are plain functions that
+ * match as the regular expressions of `tokenizers` do. */
 #pragma once
 
 #include "base/text.h"

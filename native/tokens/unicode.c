@@ -7,8 +7,8 @@
 
 /* Tables of runs hold each run's first character << 11 | its value, in order. */
 static int value_in_runs(const uint32_t *runs, int count, uint32_t character) {
-    int low = 0;
-    for (int high = count; high - low > 1;) {
+    int low = 0, high = count;
+    while (high - low > 1) {
         const int middle = (low + high) / 2;
         if (runs[middle] >> 11 <= character) low = middle;
         else high = middle;
@@ -28,13 +28,14 @@ enum { SYLLABLE = 0xac00, LEAD = 0x1100, VOWEL = 0x1161, TAIL = 0x11a7, LEADS = 
 static bool is_syllable(uint32_t character) { return character - SYLLABLE < LEADS * VOWELS * TAILS; }
 
 static int compare_items(const void *a, const void *b) {
-    return (*(const uint64_t *)a > *(const uint64_t *)b) - (*(const uint64_t *)a < *(const uint64_t *)b);
+    const uint64_t first = *(const uint64_t *)a, second = *(const uint64_t *)b;
+    return (first > second) - (first < second);
 }
 
 /* Both tables hold three characters of 21 bits in an entry, and are sorted. Gives the first entry from `key` on. */
 static uint64_t entry_from(const uint64_t *table, int count, uint64_t key) {
-    int low = 0;
-    for (int high = count - 1; low < high;) {
+    int low = 0, high = count - 1;
+    while (low < high) {
         const int middle = (low + high) / 2;
         if (table[middle] < key) low = middle + 1;
         else high = middle;
@@ -54,6 +55,19 @@ static size_t decompose(uint32_t character, uint64_t *items, size_t count) {
     return count + 1;
 }
 
+static int combining_class(uint64_t item) { return (int)(item >> 56); }
+
+/* Sorts each run of characters between starters by their classes. */
+static void order_marks(uint64_t *items, size_t count) {
+    size_t first = 0;
+    while (first < count) {
+        size_t end = first;
+        while (end < count && combining_class(items[end]) != 0) end++;
+        if (end - first > 1) qsort(items + first, end - first, sizeof *items, compare_items);
+        first = end + 1;
+    }
+}
+
 /* 0 when the two do not compose. */
 static uint32_t composite_of(uint32_t first, uint32_t second) {
     if (first - LEAD < LEADS && second - VOWEL < VOWELS)
@@ -69,10 +83,14 @@ static uint32_t composite_of(uint32_t first, uint32_t second) {
 static size_t compose(uint64_t *items, size_t count) {
     uint64_t *starter = NULL, *end = items;
     for (size_t i = 0; i < count; i++) {
-        const bool reaches = starter && (starter == end - 1 || end[-1] >> 56 < items[i] >> 56);
+        const bool reaches = starter && (starter == end - 1 || combining_class(end[-1]) < combining_class(items[i]));
         const uint32_t composite = reaches ? composite_of(*starter & CHARACTER, items[i] & CHARACTER) : 0;
-        if (composite) *starter = composite;
-        else if (!((*end++ = items[i]) >> 56)) starter = end - 1;
+        if (composite) {
+            *starter = composite;
+            continue;
+        }
+        if (combining_class(items[i]) == 0) starter = end;
+        *end++ = items[i];
     }
     return end - items;
 }
@@ -88,10 +106,7 @@ static char *put_utf8(char *out, uint32_t character) {
 gs_text gs_to_nfc(gs_text text, uint64_t *work, char *out) {
     size_t count = 0;
     for (size_t at = 0; at < text.length;) count = decompose(gs_utf8_next(text, &at) & CHARACTER, work, count);
-    for (size_t first = 0, end; first < count; first = end + 1) {
-        for (end = first; end < count && work[end] >> 56;) end++;
-        if (end - first > 1) qsort(work + first, end - first, sizeof *work, compare_items);
-    }
+    order_marks(work, count);
     count = compose(work, count);
     char *end = out;
     for (size_t i = 0; i < count; i++) {

@@ -1,24 +1,29 @@
 /* Keys under tokenizer.ggsmith hold what `tokenizers` does and llama.cpp has no key for. docs/models.md lists them. */
 #include "tokens/pieces.h"
 
+static gs_prefix prefix_of(gs_gguf *file, gs_text metaspace) {
+    if (!gs_gguf_integer(file, "tokenizer.ggml.add_space_prefix", 0, 1, true)) return GS_PREFIX_NEVER;
+    if (gs_text_is(metaspace, "first")) return GS_PREFIX_FIRST;
+    if (gs_text_is(metaspace, "always")) return GS_PREFIX_UNSPACED;
+    return GS_PREFIX_EACH;
+}
+
 static bool load_kind(gs_vocab *vocab, gs_gguf *file) {
     vocab->uses_nfc = gs_gguf_integer(file, "tokenizer.ggsmith.nfc", 0, 1, false);
     const gs_text model = gs_gguf_string(file, "tokenizer.ggml.model", NULL);
     if (gs_text_is(model, "llama")) {
         const gs_text metaspace = gs_gguf_string(file, "tokenizer.ggsmith.metaspace", "");
         vocab->is_metaspace = metaspace.length;
-        vocab->prefix = !gs_gguf_integer(file, "tokenizer.ggml.add_space_prefix", 0, 1, true) ? GS_PREFIX_NEVER
-                        : gs_text_is(metaspace, "first")                                      ? GS_PREFIX_FIRST
-                        : gs_text_is(metaspace, "always")                                     ? GS_PREFIX_UNSPACED
-                                                                                              : GS_PREFIX_EACH;
+        vocab->prefix = prefix_of(file, metaspace);
         return !file->failed;
     }
     if (!gs_text_is(model, "gpt2"))
         return gs_gguf_fail(file, "the tokenizer \"%.*s\" is not supported. Use a model with BPE (gpt2 or llama).",
                             GS_SHOW(model));
     const gs_text splitter = gs_gguf_string(file, "tokenizer.ggml.pre", NULL);
-    return (vocab->splitter = gs_find_splitter(splitter)) ||
-           gs_gguf_fail(file, "the pre-tokenizer \"%.*s\" is not supported. Convert the model with `ggsmith convert`.",
+    vocab->splitter = gs_find_splitter(splitter);
+    if (vocab->splitter) return true;
+    return gs_gguf_fail(file, "the pre-tokenizer \"%.*s\" is not supported. Convert the model with `ggsmith convert`.",
                         GS_SHOW(splitter));
 }
 
@@ -31,17 +36,18 @@ static int32_t listed_id(const gs_vocab *vocab, gs_gguf *file, const gs_entry *l
     return 0;
 }
 
-static void open_added(gs_added_tokens *added, gs_gguf *file, size_t count) {
+static void create_added_table(gs_added_tokens *added, gs_gguf *file, size_t count) {
     added->names.mask = gs_table_mask(count);
     added->names.slots = gs_gguf_alloc(file, added->names.mask + 1, sizeof(gs_name));
 }
 
-static void add_added(gs_added_tokens *added, gs_gguf *file, gs_text text, int32_t id) {
+static void insert_added(gs_added_tokens *added, gs_gguf *file, gs_text text, int32_t id) {
     if (text.length > GS_LONGEST_ADDED_TOKEN)
         gs_gguf_fail(file, "added token %d has %zu bytes; the limit is %d." GS_REMEDY_DAMAGED, id, text.length,
                      GS_LONGEST_ADDED_TOKEN);
     if (file->failed || !text.length) return;
-    added->has_first_byte[(uint8_t)*text.bytes] = added->has_length[text.length] = true;
+    added->has_first_byte[(uint8_t)*text.bytes] = true;
+    added->has_length[text.length] = true;
     gs_name_token(&added->names, text, id);
 }
 
@@ -53,17 +59,19 @@ static bool load_added_tokens(gs_vocab *vocab, gs_gguf *file) {
                             count_of(texts));
     size_t count = 0;
     for (int32_t id = 0; id < vocab->size; id++) count += vocab->tokens[id].is_added;
-    open_added(&vocab->raw, file, count);
-    open_added(&vocab->normalized, file, count_of(ids));
+    create_added_table(&vocab->raw, file, count);
+    create_added_table(&vocab->normalized, file, count_of(ids));
     bool *is_normalized = gs_gguf_alloc(file, vocab->size, sizeof(bool));
+    if (file->failed) return false;
     const uint8_t *cursor = texts ? texts->items : NULL;
-    for (size_t i = 0; i < count_of(ids) && !file->failed; i++) {
+    for (size_t i = 0; i < count_of(ids); i++) {
         const int32_t id = listed_id(vocab, file, ids, i);
         is_normalized[id] = true;
-        add_added(&vocab->normalized, file, gs_next_string(&cursor), id);
+        insert_added(&vocab->normalized, file, gs_next_string(&cursor), id);
     }
-    for (int32_t id = 0; id < vocab->size && !file->failed; id++)
-        if (vocab->tokens[id].is_added && !is_normalized[id]) add_added(&vocab->raw, file, vocab->tokens[id].bytes, id);
+    for (int32_t id = 0; id < vocab->size; id++)
+        if (vocab->tokens[id].is_added && !is_normalized[id])
+            insert_added(&vocab->raw, file, vocab->tokens[id].bytes, id);
     return !file->failed;
 }
 
@@ -102,11 +110,11 @@ static void load_end_tokens(gs_vocab *vocab, gs_gguf *file) {
     mark_end(vocab, token_id(vocab, file, "tokenizer.ggml.eom_token_id"));
     const gs_entry *all = gs_gguf_array(file, "tokenizer.ggml.eos_token_ids", false, false);
     for (size_t i = 0; i < count_of(all); i++) mark_end(vocab, gs_entry_number(all, i));
+    if (all) return;
     /* Files without the full list rely on llama.cpp knowing these by name. */
     static const char *const USUAL[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>",   "<|eot_id|>",
                                         "<|eom_id|>",    "<|end|>",         "<end_of_turn>"};
-    for (int i = 0; !all && i < GS_COUNT(USUAL); i++)
-        mark_end(vocab, gs_find_token(&vocab->raw.names, gs_text_of(USUAL[i])));
+    for (int i = 0; i < GS_COUNT(USUAL); i++) mark_end(vocab, gs_find_token(&vocab->raw.names, gs_text_of(USUAL[i])));
 }
 
 bool gs_vocab_load(gs_vocab *vocab, gs_gguf *file) {

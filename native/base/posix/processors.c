@@ -19,8 +19,9 @@ static numbers read_numbers(const char *folder, const char *name) {
     numbers found = {-1, -1};
     snprintf(path, sizeof path, "%s/%s", folder, name);
     FILE *file = fopen(path, "re");
-    if (file && fscanf(file, "%lld %lld", &found.first, &found.second) < 1) found.first = -1;
-    if (file) fclose(file);
+    if (!file) return found;
+    if (fscanf(file, "%lld %lld", &found.first, &found.second) < 1) found.first = -1;
+    fclose(file);
     return found;
 }
 
@@ -43,7 +44,7 @@ static int within_quotas(int count, const char *root, const char *controllers, c
     char folder[GS_PATH_BYTES];
     const int top = snprintf(folder, sizeof folder, "%.1000s/sys/fs/cgroup%s", root, *controllers ? "/cpu" : "");
     snprintf(folder + top, sizeof folder - top, "%.2000s/", group);
-    for (char *slash; (slash = strrchr(folder + top, '/'));) {
+    for (char *slash = strrchr(folder + top, '/'); slash; slash = strrchr(folder + top, '/')) {
         *slash = 0;
         numbers quota = read_numbers(folder, *controllers ? "cpu.cfs_quota_us" : "cpu.max");
         if (*controllers) quota.second = read_numbers(folder, "cpu.cfs_period_us").first;
@@ -58,19 +59,25 @@ int gs_usable_cores(const char *root) {
     char line[GS_PATH_BYTES], listed[GS_PATH_BYTES + 2];
     snprintf(line, sizeof line, "%s/proc/self/cgroup", root);
     FILE *file = fopen(line, "re");
-    while (file && fgets(line, sizeof line, file)) {
+    if (!file) return count;
+    while (fgets(line, sizeof line, file)) {
         char *rest = line;
-        const char *controllers = (strsep(&rest, ":"), strsep(&rest, ":")), *group = strsep(&rest, "\n");
+        strsep(&rest, ":"); /* the number */
+        const char *controllers = strsep(&rest, ":");
+        const char *group = strsep(&rest, "\n");
         if (!group) continue;
         snprintf(listed, sizeof listed, ",%s,", controllers);
         if (!*controllers || strstr(listed, ",cpu,")) count = within_quotas(count, root, controllers, group);
     }
-    if (file) fclose(file);
+    fclose(file);
     return count;
 }
 
 #else
 
-int gs_usable_cores(const char *root) { return (void)root, (int)sysconf(_SC_NPROCESSORS_ONLN); }
+int gs_usable_cores(const char *root) {
+    (void)root;
+    return (int)sysconf(_SC_NPROCESSORS_ONLN);
+}
 
 #endif

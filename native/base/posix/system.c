@@ -39,8 +39,8 @@ void gs_unmap_file(gs_mapping *mapping) {
 }
 
 void gs_prefer_huge_pages(void *memory, size_t bytes) {
-    const uintptr_t huge = 2 << 20, first = GS_ROUND_UP((uintptr_t)memory, huge),
-                    end = ((uintptr_t)memory + bytes) / huge * huge;
+    const uintptr_t huge = 2 << 20;
+    const uintptr_t first = GS_ROUND_UP((uintptr_t)memory, huge), end = ((uintptr_t)memory + bytes) / huge * huge;
     if (first >= end) return;
 #ifdef MADV_HUGEPAGE
     madvise((void *)first, end - first, MADV_HUGEPAGE);

@@ -35,6 +35,7 @@ void gs_unmap_file(gs_mapping *mapping) {
 
 /* The mask is empty when the process spans several groups of processors. */
 int gs_usable_cores(const char *root) {
+    (void)root;
     SYSTEM_LOGICAL_PROCESSOR_INFORMATION parts[512];
     DWORD bytes = sizeof parts;
     DWORD_PTR allowed, all;
@@ -43,10 +44,13 @@ int gs_usable_cores(const char *root) {
     if (!GetLogicalProcessorInformation(parts, &bytes)) return (int)GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
     for (size_t i = 0; i < bytes / sizeof *parts; i++)
         count += parts[i].Relationship == RelationProcessorCore && parts[i].ProcessorMask & allowed;
-    return (void)root, count;
+    return count;
 }
 
-void gs_prefer_huge_pages(void *memory, size_t bytes) { (void)memory, (void)bytes; }
+void gs_prefer_huge_pages(void *memory, size_t bytes) {
+    (void)memory;
+    (void)bytes;
+}
 
 /* Only -ot uses patterns, and no GPU back end is built for Windows. */
 gs_regex *gs_regex_create(const char *expression, char *cause, size_t capacity) {
@@ -55,5 +59,10 @@ gs_regex *gs_regex_create(const char *expression, char *cause, size_t capacity) 
     return NULL;
 }
 
-bool gs_regex_occurs(const gs_regex *pattern, const char *text) { return (void)pattern, (void)text, false; }
+bool gs_regex_occurs(const gs_regex *pattern, const char *text) {
+    (void)pattern;
+    (void)text;
+    return false;
+}
+
 void gs_regex_free(gs_regex *pattern) { (void)pattern; }
