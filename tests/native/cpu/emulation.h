@@ -4,14 +4,27 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
+/* SIMDe's dot products are long loops, and the kernels have thousands. Inlined, they take minutes to compile. */
+#define OUT_OF_LINE static __attribute__((noinline, const, unused))
+
+OUT_OF_LINE __m256i emulated_dot_256(__m256i sum, __m256i a, __m256i b) { return simde_mm256_dpbusd_epi32(sum, a, b); }
+
+OUT_OF_LINE simde__m512i emulated_dot_512(simde__m512i sum, simde__m512i a, simde__m512i b) {
+    return simde_mm512_dpbusd_epi32(sum, a, b);
+}
+
 #ifdef EMULATE_AVXVNNI
 #define __AVXVNNI__ 1
 #undef _mm256_dpbusd_avx_epi32
-#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpbusd_avx_epi32 emulated_dot_256
 #endif
 
 #ifdef EMULATE_AVX512VNNI
 #define __AVX512VNNI__ 1
+#undef _mm256_dpbusd_epi32
+#define _mm256_dpbusd_epi32 emulated_dot_256
+#undef _mm512_dpbusd_epi32
+#define _mm512_dpbusd_epi32 emulated_dot_512
 #endif
 
 #ifdef EMULATE_AVX512BW
