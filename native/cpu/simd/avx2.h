@@ -1,7 +1,7 @@
 /* The primitives of simd.h with AVX2, FMA and F16C, and with either form of VNNI if present. */
 #pragma once
 
-#include "cpu/simd/avx_intrinsics.h"
+#include <immintrin.h>
 
 /* Intrinsics of one and two integer operands, on our vector type. */
 #define AVX1(name, a) (vint) _mm256_##name((__m256i)(a))
@@ -14,8 +14,7 @@ GS_INLINE vfloat larger(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
 GS_INLINE vfloat smaller(vfloat a, vfloat b) { return _mm256_min_ps(a, b); }
 
 GS_INLINE float sum_of_lanes(vfloat v) {
-    __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
-    __m128 two = four + _mm_movehl_ps(four, four);
+    __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1), two = four + _mm_movehl_ps(four, four);
     return two[0] + two[1];
 }
 
@@ -81,11 +80,9 @@ GS_INLINE vint add_pairs(vint v) { return AVX2(madd_epi16, v, _mm256_set1_epi16(
 
 GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool bytes) {
 #if HAS_VNNI && defined(__AVXVNNI__)
-    (void)bytes;
-    return (vint)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)codes, (__m256i)activations);
+    return (void)bytes, (vint)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)codes, (__m256i)activations);
 #elif HAS_VNNI
-    (void)bytes;
-    return (vint)_mm256_dpbusd_epi32((__m256i)sum, (__m256i)codes, (__m256i)activations);
+    return (void)bytes, (vint)_mm256_dpbusd_epi32((__m256i)sum, (__m256i)codes, (__m256i)activations);
 #else
     /* maddubs takes one side unsigned, and saturates. Neither 2 * 63 * 127 nor 2 * 128 * 127 reaches 32768. */
     if (!bytes) return add_partials(sum, AVX2(maddubs_epi16, codes, activations), false);

@@ -8,10 +8,7 @@ GS_INLINE float largest_lane(vfloat v) {
     return GS_MAX(v[0], v[1]);
 }
 
-GS_INLINE vint load_quarters(const uint8_t *from, size_t stride) {
-    (void)stride;
-    return load_bits(from);
-}
+GS_INLINE vint load_quarters(const uint8_t *from, size_t stride) { return (void)stride, load_bits(from); }
 
 GS_INLINE void transpose(vint v[LANES]) {
     vint a = SHUFFLE(v[0], v[1], 0, 4, 1, 5), b = SHUFFLE(v[0], v[1], 2, 6, 3, 7);

@@ -37,12 +37,5 @@ GS_INLINE partial add_dot4(partial sum, vint codes, vint activations, bool bytes
 #endif
 }
 
-GS_INLINE vint finish_partial(partial sum, bool bytes) {
-    (void)bytes;
-    return sum;
-}
-
-GS_INLINE partial add_neighbours(partial a, partial b, bool bytes) {
-    (void)bytes;
-    return vpaddq_s32(a, b);
-}
+GS_INLINE vint finish_partial(partial sum, bool bytes) { return (void)bytes, sum; }
+GS_INLINE partial add_neighbours(partial a, partial b, bool bytes) { return (void)bytes, vpaddq_s32(a, b); }

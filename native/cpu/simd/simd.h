@@ -57,11 +57,8 @@ GS_INLINE vfloat load(const float *from) { return *(const any_vfloat *)from; }
 GS_INLINE void store(float *to, vfloat v) { *(any_vfloat *)to = v; }
 GS_INLINE vint load_bits(const void *from) { return *(const any_vint *)from; }
 GS_INLINE void store_bits(void *to, vint v) { *(any_vint *)to = v; }
-
-/* Each lane gets the value. Taking off zero, unlike adding it, keeps -0 and so costs no instruction. */
 GS_INLINE vfloat splat(float value) { return value - (vfloat){0}; }
-GS_INLINE vint splat_word(int32_t value) { return value + (vint){0}; }
-GS_INLINE vint splat_byte(uint8_t value) { return splat_word((int32_t)(value * 0x01010101u)); }
+GS_INLINE vint splat_byte(uint8_t value) { return (vint)(value * 0x01010101u + (vuint){0}); }
 
 GS_INLINE int32_t load_word(const void *from) {
     int32_t word;
@@ -112,12 +109,10 @@ GS_INLINE void transpose(vint v[LANES]); /* lane j of v[i] trades places with la
 typedef vint partial;
 
 #if defined(__aarch64__) || HAS_VNNI
-#define HAS_PAIRED_SUMS false
+GS_INLINE bool is_paired(bool bytes) { return (void)bytes, false; }
 #else
-#define HAS_PAIRED_SUMS true
+GS_INLINE bool is_paired(bool bytes) { return !bytes; }
 #endif
-
-GS_INLINE bool is_paired(bool bytes) { return HAS_PAIRED_SUMS && !bytes; }
 
 GS_INLINE partial add_partials(partial a, partial b, bool bytes) {
     return is_paired(bytes) ? (vint)((vushort)a + (vushort)b) : a + b;

@@ -9,8 +9,7 @@ GS_INLINE void arrange_quads(wide_bits quads[4]) {
     GS_UNROLL
     for (int i = 0; i < LANES; i += 2) {
         const wide_bits first = quads[i], second = quads[i + 1];
-        quads[i] = vzip1q_u32(first, second);
-        quads[i + 1] = vzip2q_u32(first, second);
+        quads[i] = vzip1q_u32(first, second), quads[i + 1] = vzip2q_u32(first, second);
     }
 }
 

@@ -1,7 +1,7 @@
 /* The tile primitives with AVX alone: 32-byte floats, fed by two 16-byte integer vectors. */
 #pragma once
 
-#include "cpu/simd/avx_intrinsics.h"
+#include <immintrin.h>
 
 typedef struct {
     partial sides[2];
@@ -13,7 +13,7 @@ GS_INLINE tile_float tile_load_halves(const gs_half *from) {
     return _mm256_setr_m128(load_halves(from), load_halves(from + LANES));
 }
 
-GS_INLINE tile_partial tile_splat_partial(int32_t lane) { return (tile_partial){{splat_word(lane), splat_word(lane)}}; }
+GS_INLINE tile_partial tile_splat_partial(int32_t lane) { return (tile_partial){{lane + (vint){0}, lane + (vint){0}}}; }
 
 GS_INLINE tile_float tile_finish(tile_partial sum, bool bytes) {
     return _mm256_cvtepi32_ps(
@@ -21,8 +21,8 @@ GS_INLINE tile_float tile_finish(tile_partial sum, bool bytes) {
 }
 
 GS_INLINE tile_partial tile_add_dot4(tile_partial sum, const int32_t *codes, int32_t activations, bool bytes) {
-    partial low = add_dot4(sum.sides[0], load_bits(codes), splat_word(activations), bytes);
-    partial high = add_dot4(sum.sides[1], load_bits(codes + LANES), splat_word(activations), bytes);
+    partial low = add_dot4(sum.sides[0], load_bits(codes), activations + (vint){0}, bytes);
+    partial high = add_dot4(sum.sides[1], load_bits(codes + LANES), activations + (vint){0}, bytes);
     PIN(low);
     PIN(high);
     return (tile_partial){{low, high}};
