@@ -10,12 +10,12 @@ from .checkpoint.config import Config, explained
 from .checkpoint.rearrange import split_rows
 from .checkpoint.source import REMEDY_DAMAGED
 from .checkpoint.tensor import FLOATS, Stored, Tensor, Weights
-from .gguf.writer import Metadata
 from .families import FAMILIES, MODEL_TYPES
 from .families.common.family import Family
 from .families.common.meaning import meaning_of
 from .families.common.sizes import MAX_EXPERTS, Sizes
 from .families.common.weight import Source, Weight, module, within
+from .gguf.writer import Metadata
 
 OUTPUT = "lm_head"
 _FIXED_EVERYWHERE: dict[str, tuple[object, ...]] = {"is_causal": (True,), "per_layer_config": ({}, [])}

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from gguf import TokenType
 
+from ..._binding.header import HEADER
 from ..._errors import Error
 from ..checkpoint.source import REMEDY_DAMAGED
 from ..gguf.writer import Metadata
 from .tokenizer import SPACE_MARK, Added, Tokenizer
 
-LONGEST_ADDED_TOKEN = 255  # the engine's limit, in bytes
+LONGEST_ADDED_TOKEN = HEADER.constant("GS_MAX_ADDED_TOKEN_BYTES")
 
 # In a model whose name has "phi3" in it, llama.cpp lets all added tokens but these take the spaces after them.
 _UNSTRIPPED_IN_PHI3 = {"<unk>", "<s>", "<|endoftext|>"}

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._binding.header import HEADER
 from ..checkpoint.config import Config
 from ..checkpoint.tensor import computed
 from ..families.common.weight import module, parameter
@@ -13,7 +14,7 @@ from .common.projector import Projector
 from .common.tower import CLIP_DEFAULTS, SIGLIP_DEFAULTS, Tower, add_encoder, describe_tower, read_tower
 from .llava_original import CLIP_LARGE, TEXT_TYPES, is_original, translate
 
-MOST_GRIDS = 64
+MOST_GRIDS = HEADER.constant("GS_MAX_GRIDS")
 _TOWERS = {"clip_vision_model": CLIP_DEFAULTS, "siglip_vision_model": SIGLIP_DEFAULTS}
 _USUAL_GRIDS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
 # LLaVA's configs leave out what is equal to the text model's defaults.

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..._binding.header import HEADER
 from ..checkpoint.config import Config
 from ..checkpoint.rearrange import transposed
 from ..checkpoint.tensor import computed
@@ -13,7 +14,9 @@ from .common.projector import Projector
 from .common.tower import SIGLIP_DEFAULTS, add_encoder, describe_tower, part_of_qkv, read_tower
 
 TABLE_SIDE, HEAD_SIZE, EPSILON = 70, 128, 1e-6  # llama.cpp has no keys for these
-VERSION_IN_GGUF, USUAL_QUERIES, MOST_QUERIES, MOST_SLICES = 3, 64, 512, 64
+VERSION_IN_GGUF, USUAL_QUERIES = 3, 64
+MOST_QUERIES = HEADER.constant("GS_MAX_QUERIES")
+MOST_SLICES = HEADER.constant("GS_MAX_SLICES")
 _USUAL_TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
 _USUAL_TOWER |= {"image_size": 980, "patch_size": 14}
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 from ..checkpoint.config import Config
 from ..checkpoint.rearrange import Order, reshaped, take_rows
 from ..checkpoint.tensor import Tensor
+from ..families.common.sizes import MAX_WIDTH
 from ..families.common.weight import Change, Weight, module, parameter, within
 from .common.family import VisionFamily, inner_config, without
 from .common.processor import CLIP_COLOURS, MAX_PIXELS, describe_colours, saved_processor, with_defaults
 from .common.projector import Projector
-from .common.tower import MAX_WIDTH, Tower, describe_tower, part_of_qkv, read_tower
+from .common.tower import Tower, describe_tower, part_of_qkv, read_tower
 
 WINDOW, MERGE, FRAMES = 112, 2, 2  # llama.cpp has no keys for these
 _FIXED = {"spatial_merge_size": MERGE, "temporal_patch_size": FRAMES, "window_size": WINDOW, "in_channels": 3}

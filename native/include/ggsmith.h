@@ -30,12 +30,17 @@ enum {
     GS_MAX_PARTS = 4096,      /* files of a split model */
     GS_MAX_VOCAB = 1 << 22,
     GS_MAX_MERGE_BYTES = 4096, /* of one merge of a BPE tokenizer */
+    GS_MAX_ADDED_TOKEN_BYTES = 255,
     GS_MAX_LAYERS = 1024,
     GS_MAX_WIDTH = 1 << 18, /* of an embedding, and of a feed-forward part */
     GS_MAX_HEADS = 1024,
     GS_MAX_HEAD_SIZE = 512, /* of a head's values. Its keys may be twice as long */
     GS_MAX_EXPERTS = 1024,
     GS_MAX_VIEW_SIDE = 4096, /* pixels along the square that a vision tower sees */
+    GS_MAX_PATCH_SIDE = 64,
+    GS_MAX_GRIDS = 64,    /* that LLaVA 1.6 chooses from */
+    GS_MAX_SLICES = 64,   /* of a picture in MiniCPM-V */
+    GS_MAX_QUERIES = 512, /* of a resampler */
 };
 
 /* The library and this machine */

@@ -8,8 +8,6 @@
 #include "base/error.h"
 #include "model_table.h" /* written by tools/engine/model_table.py */
 
-enum { LARGEST_PATCH = 64, LARGEST_WIDTH = 1 << 16 };
-
 #define DECLARE(name) extern const gs_tower gs_tower_##name;
 GS_EACH_TOWER(DECLARE)
 
@@ -40,7 +38,7 @@ static void read_colours(gs_gguf *file, const char *key, float lowest, float col
 static void read_processor(gs_projector *projector, gs_settings *s) {
     gs_gguf *file = s->file;
     gs_processor_settings *p = &projector->processor;
-    p->patch = gs_count(s, "patch_size", LARGEST_PATCH, GS_REQUIRED);
+    p->patch = gs_count(s, "patch_size", GS_MAX_PATCH_SIDE, GS_REQUIRED);
     p->side = gs_gguf_integer(file, gs_key(s, "image_size"), p->patch, GS_MAX_VIEW_SIDE, GS_REQUIRED);
     p->merge = 1;
     p->filter = GS_BICUBIC;
@@ -61,7 +59,7 @@ static gs_builder start_plan(const gs_projector *projector, gs_plan *plan, gs_se
 static void build_plans(gs_projector *projector, gs_settings *s, gs_weights *weights) {
     const int patch = projector->processor.patch, merge = projector->processor.merge;
     projector->tower.layer_count = gs_count(s, "block_count", GS_MAX_LAYERS, GS_REQUIRED);
-    projector->width = gs_count(s, "embedding_length", LARGEST_WIDTH, GS_REQUIRED);
+    projector->width = gs_count(s, "embedding_length", GS_MAX_WIDTH, GS_REQUIRED);
 
     gs_builder tower = start_plan(projector, &projector->tower, s, weights);
     const gs_value patches = gs_input_value(&tower, GS_PATCHES, 3 * patch * patch);

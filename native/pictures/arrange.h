@@ -3,7 +3,7 @@
 
 #include "pictures/bitmap.h"
 
-enum { GS_MAX_GRIDS = 64, GS_MAX_TILES = 1024, GS_MARKUP_BYTES = 64 * (GS_MAX_TILES + 2) };
+enum { GS_MAX_TILES = 1024, GS_MARKUP_BYTES = 64 * (GS_MAX_TILES + 2) };
 
 typedef enum {
     GS_ONE_SQUARE, /* LLaVA 1.5 */

@@ -44,7 +44,7 @@ static void encode_words(encoder *e, gs_text text, bool is_first) {
 static int32_t match_added(const encoder *e, const gs_added_tokens *added, gs_text text, size_t at, size_t *end) {
     if (!added->has_first_byte[(uint8_t)text.bytes[at]]) return GS_NO_TOKEN;
     const bool with_control = e->parses_control && !(at && text.bytes[at - 1] == GS_ESCAPE);
-    for (size_t length = GS_MIN(text.length - at, GS_LONGEST_ADDED_TOKEN); length > 0; length--) {
+    for (size_t length = GS_MIN(text.length - at, GS_MAX_ADDED_TOKEN_BYTES); length > 0; length--) {
         if (!added->has_length[length]) continue;
         const int32_t id = gs_find_token(&added->names, gs_slice(text, at, at + length));
         if (id == GS_NO_TOKEN || (e->vocab->tokens[id].is_control && !with_control)) continue;

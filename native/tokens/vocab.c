@@ -42,9 +42,9 @@ static void create_added_table(gs_added_tokens *added, gs_gguf *file, size_t cou
 }
 
 static void insert_added(gs_added_tokens *added, gs_gguf *file, gs_text text, int32_t id) {
-    if (text.length > GS_LONGEST_ADDED_TOKEN)
+    if (text.length > GS_MAX_ADDED_TOKEN_BYTES)
         gs_gguf_fail(file, "added token %d has %zu bytes; the limit is %d." GS_REMEDY_DAMAGED, id, text.length,
-                     GS_LONGEST_ADDED_TOKEN);
+                     GS_MAX_ADDED_TOKEN_BYTES);
     if (file->failed || !text.length) return;
     added->has_first_byte[(uint8_t)*text.bytes] = true;
     added->has_length[text.length] = true;

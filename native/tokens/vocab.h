@@ -6,8 +6,6 @@
 #include "tokens/splitter.h"
 #include "tokens/tables.h"
 
-enum { GS_LONGEST_ADDED_TOKEN = 255 };
-
 #define GS_SPACE_MARK "\xe2\x96\x81" /* U+2581, SentencePiece's spelling of a space */
 
 typedef struct {
@@ -20,7 +18,7 @@ typedef struct {
 
 typedef struct {
     gs_names names;
-    bool has_first_byte[256], has_length[GS_LONGEST_ADDED_TOKEN + 1];
+    bool has_first_byte[256], has_length[GS_MAX_ADDED_TOKEN_BYTES + 1];
 } gs_added_tokens;
 
 /* Where SentencePiece puts a space before text. The last two are those of the Metaspace step, which adds none before a

@@ -4,16 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ...._binding.header import HEADER
 from ...checkpoint.config import Config
 from ...checkpoint.rearrange import split_rows
 from ...families.common.parts import SWIGLU, TANH_GELUS
-from ...families.common.sizes import MAX_HEAD_SIZE
+from ...families.common.sizes import MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, MAX_WIDTH
 from ...families.common.weight import Change, Weight, module, parameter, within
 from ...gguf.writer import Metadata
 from .processor import MAX_SIDE
 from .projector import Projector
 
-MAX_LAYERS, MAX_HEADS, MAX_WIDTH, MAX_PATCH = 256, 256, 1 << 16, 64  # the engine's limits
+MAX_PATCH = HEADER.constant("GS_MAX_PATCH_SIDE")
 
 SIGLIP = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
 SIGLIP_DEFAULTS: dict[str, Any] = SIGLIP | {

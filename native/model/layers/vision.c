@@ -1,10 +1,8 @@
 #include "model/layers/vision.h"
 
-enum { LONGEST_DIMENSION = 1 << 16 };
-
 int gs_weight_length(gs_builder *b, const char *name, int dimension) {
     const gs_tensor *tensor = gs_find_weight(b->weights, name);
-    return tensor ? (int)GS_MIN(GS_MAX(tensor->shape[dimension], 1), LONGEST_DIMENSION) : 1;
+    return tensor ? (int)GS_MIN(GS_MAX(tensor->shape[dimension], 1), GS_MAX_WIDTH) : 1;
 }
 
 gs_value gs_sized_linear(gs_builder *b, gs_value x, const char *name, gs_activation activation) {

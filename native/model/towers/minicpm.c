@@ -3,13 +3,14 @@
 
 #include "model/layers/vision.h"
 
-enum { VERSION_2_6 = 3, MOST_SLICES = 64, RESAMPLER_HEAD_SIZE = 128 };
+enum { VERSION_2_6 = 3, RESAMPLER_HEAD_SIZE = 128 };
+_Static_assert((int)GS_MAX_QUERIES <= (int)GS_MAX_BATCH, "the queries are the selected rows of one batch");
 
 static void read_processor(gs_settings *s, gs_processor_settings *p) {
     gs_gguf_integer(s->file, "clip.minicpmv_version", VERSION_2_6, VERSION_2_6, GS_REQUIRED);
     p->scheme = GS_SLICES;
-    p->queries = gs_gguf_integer(s->file, "clip.minicpmv_query_num", 1, GS_MAX_BATCH, 64);
-    p->most_tiles = gs_gguf_integer(s->file, "clip.ggsmith.most_slices", 1, MOST_SLICES, 9);
+    p->queries = gs_gguf_integer(s->file, "clip.minicpmv_query_num", 1, GS_MAX_QUERIES, 64);
+    p->most_tiles = gs_gguf_integer(s->file, "clip.ggsmith.most_slices", 1, GS_MAX_SLICES, 9);
     p->numbers_images = gs_gguf_integer(s->file, "clip.ggsmith.numbers_images", 0, 1, true);
 }
 

@@ -7,10 +7,9 @@ import numpy as np
 import safetensors.torch
 
 import ggsmith
-from ggsmith._convert import families
+from ggsmith._convert import decoder, families
 from ggsmith._convert.checkpoint.rearrange import join_rows
 from ggsmith._convert.discovery import defined_in
-from ggsmith._convert import decoder
 from ggsmith._convert.families.common.family import Family
 from ggsmith._convert.families.common.parts import attention, experts, feed_forward, head_norms, norms
 from ggsmith._convert.families.common.weight import Weight
