@@ -34,6 +34,7 @@ def _by_case(after_word: str, digits: str) -> str:
 SPLITTERS = {
     "gpt-2": ((_GPT2,), False),
     "smollm": ((_EACH_DIGIT, _GPT2), False),
+    "refact": ((_EACH_DIGIT, _GPT2), False),
     "llama-bpe": ((_LLAMA3,), True),
     "glm4": ((_LLAMA3,), True),
     "dbrx": ((_LLAMA3,), False),

@@ -149,6 +149,7 @@ static size_t deepseek3(gs_text text, size_t at) {
 static const gs_splitter SPLITTERS[] = {
     {"gpt-2", .patterns = {gpt2}},
     {"smollm", .patterns = {one_digit, gpt2}},
+    {"refact", .patterns = {one_digit, gpt2}},
     {"llama-bpe", .patterns = {llama3}, .whole_words = true, .adds_bos = true},
     {"glm4", .patterns = {llama3}, .whole_words = true},
     {"dbrx", .patterns = {llama3}},

@@ -19,7 +19,7 @@ from tests.support.checkpoints import (
     train_sentencepiece,
     train_tokenizer,
 )
-from tests.support.files import metadata_of
+from tests.support.files import metadata_of, rewrite
 from tests.support.judges import source_ids, stock_ids
 from tools.engine import unicode_tables
 
@@ -120,6 +120,15 @@ def test_each_splitter_equals_tokenizers(tmp_path, name):
     assert metadata_of(file)["tokenizer.ggml.pre"] == name
     assert_same_on_random_texts(file, judge)
     assert stock_ids(file, PROSE) == judge.encode(PROSE).ids
+
+
+def test_refact_as_in_other_converters_files_of_granite_splits_as_in_stock_llama_cpp(tmp_path):
+    judge = crossing_tokenizer()
+    judge.pre_tokenizer = GPT2
+    file = converted(tmp_path, judge)
+    renamed = rewrite(file, tmp_path / "refact.gguf", {"tokenizer.ggml.pre": "refact"})
+    text = f"{PROSE} 12345 67"
+    assert ggsmith.Model(renamed).tokenize(text) == stock_ids(renamed, text) != stock_ids(file, text)
 
 
 def test_nfc_equals_tokenizers(tmp_path):
