@@ -43,6 +43,15 @@ def test_two_pictures_in_one_prompt(vision_model, kind, tmp_path):
         assert_sees_as_source(model, made.source, f"Two: {MARKER}{MARKER}", pictures, exact)
 
 
+def test_granites_embedding_multiplier_scales_a_pictures_tokens_too(tmp_path):
+    text_config = {"model_type": "granite", "embedding_multiplier": 3.0}
+    folder = save_vision(tmp_path / "model", "llava-siglip", text_config=text_config)
+    text, pictures = f"Her log: {MARKER} reads", [picture(97, 51)]
+    with in_f32(folder, tmp_path) as model:
+        logits = model.eval(model.prompt(text, pictures))
+    assert logit_error(logits, Source(folder).answer(text, pictures)[2]) < F32_VISION_BOUND
+
+
 def stock_error(log_probabilities, logits):
     return logit_error(log_probabilities - log_probabilities.mean() + logits.mean(), logits)
 
