@@ -15,7 +15,7 @@ TARGETS = {
     "audit": "checks the instructions, glibc version, run paths, needed libraries and exports of every binary",
     "release": "an audited archive, a wheel for Linux, and checksums; built with zig unless CC is given",
     "gguf": "a verified GGUF file of model= in each of types=, in build/gguf",
-    "test": "the linters and every test, through tests/run",
+    "test": "the linters and the usual tests, through tests/run",
     "test-programs": "the engine, and the C programs that the tests drive",
     "kernel-test": "the engine, and check-steps beside its library, to try the kernels on another machine",
     "ceilings": "the benchmark's probe of this CPU's limits",

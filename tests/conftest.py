@@ -24,7 +24,10 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--wine", action="store_true", help="also link the Windows release, and run it under Wine")
+    parser.addoption(
+        "--all", action="store_true", help="also the slow tests: other platforms, and real weights at length"
+    )
+    parser.addoption("--wine", action="store_true", help="as --all, and run the Windows release under Wine")
     parser.addoption("--device", default="SYCL0", help="the device of tests/native/gpu, such as CUDA0")
 
 
@@ -33,16 +36,31 @@ def pytest_sessionstart(session):
         built("test-programs", "--cache-force")
 
 
+def _group_of(item):
+    """A group runs on one worker, so its fixtures are made once, and no two workers write to the build folder."""
+    if "builds" in item.fixturenames or item.path.name == "test_build.py":
+        return "builds"
+    return "serve" if item.path.parent.name == "serve" else f"{item.path.parent.name}-{item.path.stem}"
+
+
+def _deselect(config, items, marker):
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+    items[:] = [item for item in items if not item.get_closest_marker(marker)]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Tests that write to the checkout's build folder share one worker. Those that wait for a slow build go last."""
+    """Those that wait for a slow build go last."""
+    for item in items:
+        if "builds" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
     if not config.getoption("wine"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("wine")])
-        items[:] = [item for item in items if not item.get_closest_marker("wine")]
+        _deselect(config, items, "wine")
+    if not config.getoption("all") and not config.getoption("wine"):
+        _deselect(config, items, "slow")
     items.sort(key=lambda item: "builds" in item.fixturenames)
     for item in items:
-        if "builds" in item.fixturenames or item.path.name == "test_build.py":
-            item.add_marker(pytest.mark.xdist_group("builds"))
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
 
 
 @pytest.fixture(scope="session")

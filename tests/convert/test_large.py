@@ -42,6 +42,7 @@ def test_a_missing_or_wrong_part_is_named(tiny, tmp_path, open_it):
         open_it(first)
 
 
+@pytest.mark.slow
 def test_a_cluster_writes_the_same_bytes_when_a_worker_is_killed(wide, wide_as, tmp_path, monkeypatch):
     settings = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": str(tmp_path)}
     with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **settings) as cluster:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import ggsmith
-from tests.support.commands import GGSMITH, assert_refused, output_of, run
+from tests.support.commands import GGSMITH, assert_refused, output_of, restore_ctrl_c, run
 from tests.support.files import metadata_of, types_of
 
 
@@ -57,8 +57,7 @@ def test_a_failed_write_keeps_the_old_output(tiny, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_no_output(smol, tmp_path, number):
     command = [*GGSMITH, "convert", smol, "-o", tmp_path / "out.gguf", "-t", "1"]
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 - a background job inherits it ignored
-    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=restore) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=restore_ctrl_c) as process:
         while process.poll() is None and not any(path.stat().st_size for path in tmp_path.iterdir()):
             time.sleep(0.005)
         process.send_signal(number)

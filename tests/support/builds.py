@@ -1,4 +1,4 @@
-"""The slow builds. Each is made once, on demand; in a run of the whole suite the first demand starts them all."""
+"""The slow builds. Each is made once, on demand; in a run of all their tests the first demand starts them all."""
 
 import functools
 import shutil
@@ -14,6 +14,7 @@ _DEVICES = {"gpu": "SYCL0", "cuda": "CUDA0"}
 _OPTIONS = {
     **{name: ["test-programs"] for name in _DEVICES},
     "sanitized": ["test-programs", "sanitize=address,undefined", f"variants={','.join(SANITIZED)}"],
+    "thread-sanitized": ["test-programs", "sanitize=thread", "variants=x64"],
     "linux-aarch64": ["release", "kernel-test", "target=linux-aarch64"],
     "linux-x86_64": ["release", "kernel-test"],
     "simde": ["kernel-test", "simde=1", "CFLAGS=-O1", f"variants={','.join(THROUGH_SIMDE)}"],

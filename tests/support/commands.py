@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,11 @@ def run(*command, env=None, **options):
     words = [word if isinstance(word, bytes) else str(word) for word in command]
     options = {"capture_output": True, "encoding": "utf-8", "errors": "replace", "timeout": 600} | options
     return subprocess.run(words, env=os.environ | {name: str(value) for name, value in (env or {}).items()}, **options)
+
+
+def restore_ctrl_c():
+    """A `preexec_fn`. When the tests run as a background job, their children inherit SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def output_of(*command, **options):

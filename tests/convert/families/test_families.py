@@ -49,6 +49,7 @@ def test_token_by_token_matches_transformers(family, tmp_path, model_type):
         assert logit_error(np.vstack([model.eval([id_]) for id_ in ids]), want) < bound
 
 
+@pytest.mark.slow
 def test_real_gpt2_matches_transformers(gpt2, tmp_path):
     assert_both_engines_match(gpt2, converted(gpt2, tmp_path, "f16"), PROSE)
 

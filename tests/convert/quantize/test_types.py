@@ -17,6 +17,7 @@ from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import GGSMITH, output_of, run
 from tests.support.files import metadata_of, types_of, weights_of
 from tests.support.judges import stock_quantized, stock_tool
+from tests.support.marks import slow
 
 QUANTIZING = [name for name, mix in MIXES.items() if mix.usual in QUANTIZED]
 
@@ -31,7 +32,9 @@ def assert_no_worse_than_llama_quantize(f16, ours, type_name, tmp_path):
         assert np.linalg.norm(own[name] - want) <= np.linalg.norm(theirs[name] - want), name
 
 
-@pytest.mark.parametrize(("model", "type_name"), [("smol_as", "q4_k_m"), *(("wide_as", name) for name in QUANTIZING)])
+@pytest.mark.parametrize(
+    ("model", "type_name"), [slow("smol_as", "q4_k_m"), *(("wide_as", name) for name in QUANTIZING)]
+)
 def test_weights_have_no_more_error_than_llama_quantize_gives(request, model, type_name, tmp_path):
     converted = request.getfixturevalue(model)
     assert_no_worse_than_llama_quantize(converted("f16"), converted(type_name), type_name, tmp_path)
@@ -41,7 +44,7 @@ def test_weights_have_no_more_error_than_llama_quantize_gives(request, model, ty
     "config",
     [
         {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 11},
-        {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 80, "tie_word_embeddings": True},
+        slow({"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 80, "tie_word_embeddings": True}),
         {"hidden_size": 96, "intermediate_size": 40, "num_hidden_layers": 80},
         {"hidden_size": 256, "intermediate_size": 256, "model_type": "mixtral"},
         {
@@ -80,12 +83,14 @@ def test_float_types_round_as_torch_does(tmp_path, type_name, dtype, variant):
     assert types_of(tmp_path / "out.gguf")["output_norm.weight"] == "F32"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("type_name", ["q4_k_m", "q4_0", "q8_0"])
 def test_every_variant_writes_the_same_bytes(wide, wide_as, tmp_path, type_name, variant):
     output_of(*GGSMITH, "convert", wide, "-o", tmp_path / "out.gguf", "--type", type_name, env=variant)
     assert (tmp_path / "out.gguf").read_bytes() == wide_as(type_name).read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 7])
 def test_every_thread_count_writes_the_same_bytes(smol, smol_as, tmp_path, threads):
     assert ggsmith.convert(smol, tmp_path, threads=threads).read_bytes() == smol_as("q4_k_m").read_bytes()

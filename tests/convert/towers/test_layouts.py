@@ -12,6 +12,7 @@ import ggsmith
 from tests.support.checkpoints import VOCAB, edit_json, edit_weights
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
 from tests.support.files import metadata_of
+from tests.support.marks import slow
 from tests.support.vision import MARKER, assert_sees_as_source, picture
 
 
@@ -122,7 +123,7 @@ def test_a_given_tower_overrides_the_named_one(vision_model, tmp_path):
     assert_sees_as_source(model, made.source, MARKER, [picture(150, 61)])
 
 
-@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("inside", [slow(False), True])
 def test_surgery_writes_its_files_and_leaves_the_checkpoint(vision_model, inside, tmp_path):
     folder, tower = as_original(vision_model("llava-1.6-clip"), tmp_path, inside, **ANYRES)
     before, stored = contents(folder), safetensors.torch.load_file(folder / "model.safetensors")

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
 from tests.support.judges import source_ids
+from tests.support.marks import slow
 
 
 @pytest.fixture(params=["native", "python"])
@@ -14,16 +15,25 @@ def program(request, build):
     return [build / "bin/ggsmith-run"] if request.param == "native" else [*GGSMITH, "run"]
 
 
+@pytest.fixture(scope="module")
+def smol_in_transformers(smol):
+    return transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+
+
 @pytest.mark.parametrize(
     "prompt",
-    ["- eggs\n- flour\n-", "<|im_start|>user\nWhat is 2 + 2?<|im_end|>\n<|im_start|>assistant\n", "你好，世界。你好，"],
+    [
+        slow("- eggs\n- flour\n-"),
+        "<|im_start|>user\nWhat is 2 + 2?<|im_end|>\n<|im_start|>assistant\n",
+        slow("你好，世界。你好，"),
+    ],
 )
-def test_greedy_text_equals_transformers(program, smol, smol_as, prompt):
+def test_greedy_text_equals_transformers_in_both_programs(build, smol, smol_as, smol_in_transformers, prompt):
     ids = source_ids(smol, prompt)
-    model = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
-    generated = model.generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False)[0, len(ids) :].tolist()
-    want = Tokenizer.from_file(str(smol / "tokenizer.json")).decode(generated)
-    assert output_of(*program, "-m", smol_as("f16"), "-p", prompt, "-n", 20, "--temp", 0) == f"{want}\n"
+    generated = smol_in_transformers.generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False)
+    want = Tokenizer.from_file(str(smol / "tokenizer.json")).decode(generated[0, len(ids) :].tolist())
+    for program in ([build / "bin/ggsmith-run"], [*GGSMITH, "run"]):
+        assert output_of(*program, "-m", smol_as("f16"), "-p", prompt, "-n", 20, "--temp", 0) == f"{want}\n"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Every variant against the plain reference: on this CPU, under qemu, or through SIMDe."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,16 +10,21 @@ from tests.support.commands import built, emulator, find_folder, output_of
 from tests.support.variants import ARM, SANITIZED, THROUGH_SIMDE
 
 
+@functools.cache
+def verdict_of(tree, name):
+    return output_of(tree / "lib/check-steps", env={"GGSMITH_VARIANT": name})
+
+
 @pytest.fixture(scope="session")
 def passing(build):
     """What check-steps prints after the variant's name. Its digest says that the quantizers write x64's bytes."""
-    verdict = output_of(build / "lib/check-steps", env={"GGSMITH_VARIANT": "x64"}).removeprefix("x64")
+    verdict = verdict_of(build, "x64").removeprefix("x64")
     assert verdict.startswith(": 800 checks, 0 failed, quantizers ")
     return verdict
 
 
 def assert_passes(tree, name, passing):
-    assert output_of(tree / "lib/check-steps", env={"GGSMITH_VARIANT": name}) == name + passing
+    assert verdict_of(tree, name) == name + passing
 
 
 def test_on_hardware(build, variant, passing):
@@ -52,6 +58,7 @@ def test_through_simde(builds, name, passing, smol_as):
     assert output_of(simde_build / "bin/ggsmith-run", *flags, env={"GGSMITH_VARIANT": name}) == " Paris\n"
 
 
+@pytest.mark.slow
 def test_fast_math_keeps_the_quantizers_bytes_and_the_hosts_subnormals(passing, tmp_path, monkeypatch):
     monkeypatch.setenv("CHECK_STEPS_FAST_MATH", "1")  # the compiler may reorder each kernel's sums in its own way
     built("kernel-test", "variants=haswell", f"build_dir={tmp_path}", "fast=1", "CFLAGS=-Ofast")

@@ -1,5 +1,6 @@
 """Token ids, judged by `tokenizers` and by stock llama.cpp."""
 
+import functools
 import random
 import shutil
 import unicodedata
@@ -21,6 +22,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.files import metadata_of, rewrite
 from tests.support.judges import source_ids, stock_ids
+from tests.support.marks import slow
 from tools.engine import unicode_tables
 
 FRAGMENTS = [
@@ -31,6 +33,7 @@ FRAGMENTS = [
 ]
 
 
+@functools.cache
 def random_texts(seed, count):
     generator = random.Random(seed)
 
@@ -58,7 +61,7 @@ def test_stock_llama_cpp_gets_the_same_ids_from_our_file(smol, smol_as, text):
     assert stock_ids(smol_as("f16"), text) == source_ids(smol, text)
 
 
-@pytest.mark.parametrize("unit", ["a", " ", "\n ", "the", "7"])
+@pytest.mark.parametrize("unit", [slow("a"), " ", slow("\n "), "the", slow("7")])
 def test_a_megabyte_of_one_word_equals_tokenizers(smol, smol_as, unit):
     text = unit * (1_000_000 // len(unit))
     assert ggsmith.Model(smol_as("f16")).tokenize(text) == source_ids(smol, text)
@@ -105,10 +108,15 @@ def assert_same_on_random_texts(file, judge, decodes=True):
             assert model.detokenize(ids) == judge.decode(ids, skip_special_tokens=False), text
 
 
+@functools.cache
+def _crossing_json():
+    unsplit = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return train_tokenizer(TRAINING, 4000, unsplit).to_str()
+
+
 def crossing_tokenizer():
     """Trained on unsplit text, its merges cross every kind of boundary, so a misplaced cut changes the ids."""
-    unsplit = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return train_tokenizer(TRAINING, 4000, unsplit)
+    return Tokenizer.from_str(_crossing_json())
 
 
 @pytest.mark.parametrize("name", SPLITTERS)
@@ -175,7 +183,7 @@ def test_tokenizer_model_alone_equals_sentencepiece(tmp_path, pieces):
     assert stock_ids(file, PROSE) == judge.encode(PROSE, add_bos=True)
 
 
-@pytest.mark.parametrize("unit", ["the", " ", "\u0301\u0323"])
+@pytest.mark.parametrize("unit", [slow("the"), slow(" "), "\u0301\u0323"])
 def test_a_megabyte_of_one_word_in_other_tokenizers(tmp_path, pieces, unit):
     """Quadratic time would outlast any run of the tests."""
     by_case = crossing_tokenizer()
@@ -206,5 +214,6 @@ def test_control_tokens_stay_text_unless_asked_for(smol, smol_as):
     assert ggsmith.Model(smol_as("f16")).tokenize("a<|im_end|>", parse_special=False) == judge.encode("a<|im_end|>").ids
 
 
+@pytest.mark.slow
 def test_character_classes_are_those_of_tokenizers():
     assert unicode_tables.TABLE.read_text() == unicode_tables.render()

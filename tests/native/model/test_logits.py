@@ -10,6 +10,7 @@ import ggsmith
 from tests.support.checkpoints import PROSE
 from tests.support.commands import output_of
 from tests.support.judges import logit_error, source_ids, source_logits, stock_last_logits, stock_quantized
+from tests.support.marks import slow
 
 TEXT = f"Question: what does this log say?\n{PROSE}Answer: it describes"
 
@@ -37,6 +38,7 @@ def test_token_by_token_matches_transformers(smol_as, truth):
     assert logit_error(np.concatenate([model.eval([id_]) for id_ in ids]), want) < 0.01
 
 
+@pytest.mark.slow
 def test_each_variant_matches_transformers(smol_as, truth, variant, tmp_path):
     ids, want = truth
     program = (
@@ -65,6 +67,7 @@ def test_logits_do_not_depend_on_the_thread_count(smol_as, truth):
         assert all(np.array_equal(first, other) for other in others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("type_name", ["Q4_K_M", "Q4_0", "Q8_0", "Q5_K_M", "Q4_1"])
 def test_llama_quantizes_files_give_stock_llama_cpps_answers(smol_as, tmp_path, type_name):
     """Both engines round activations to 8 bits, in different ways, which moves a distribution by about 0.003 nats."""
@@ -77,7 +80,7 @@ def test_llama_quantizes_files_give_stock_llama_cpps_answers(smol_as, tmp_path, 
     assert divergence([model.eval([id_]) for id_ in ids[-20:]][-1][0], want) < 0.01
 
 
-@pytest.mark.parametrize("type_name", ["q4_k_m", "q4_0", "q8_0"])
+@pytest.mark.parametrize("type_name", ["q4_k_m", slow("q4_0"), slow("q8_0")])
 def test_stock_llama_cpp_gives_our_answers_on_our_quantized_files(smol_as, type_name):
     ids, want = stock_last_logits(smol_as(type_name), TEXT)
     assert divergence(ggsmith.Model(smol_as(type_name)).eval(ids)[-1], want) < 0.01

@@ -49,7 +49,13 @@ def expected_distribution(s):
 )
 def test_frequencies_match_transformers(settings):
     draws, want = 20_000, expected_distribution(Sampling(**settings))
-    counts = np.bincount([sample(seed=seed, **settings) for seed in range(draws)], minlength=len(LOGITS))
+    options = native_options(Sampling(**settings)).struct
+    arguments = LOGITS.ctypes, len(LOGITS), HISTORY.ctypes, len(HISTORY)
+    drawn = []
+    for seed in range(draws):
+        options.seed = seed
+        drawn.append(library().gs_sample(options, *arguments))
+    counts = np.bincount(drawn, minlength=len(LOGITS))
     assert np.all(np.abs(counts - draws * want) <= 4.5 * np.sqrt(draws * want * (1 - want)) + (want > 0))
 
 

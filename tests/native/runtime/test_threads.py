@@ -1,8 +1,9 @@
 import os
+import re
 
 import pytest
 
-from tests.support.commands import output_of
+from tests.support.commands import find_tool, output_of
 
 CPUS = sorted(os.sched_getaffinity(0))
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -39,3 +40,11 @@ def test_the_default_follows_physical_cores_and_cgroup_quotas(build, tmp_path, f
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert int(output_of(build / "lib/count-cores", tmp_path)) == expected
+
+
+@pytest.mark.parametrize("program", ["lib/check-steps", "tests/check-api"])
+def test_no_threads_race(builds, vision_model, program):
+    """ThreadSanitizer fails the program at its end. It cannot start under some kernels' address randomization."""
+    files = [vision_model("qwen2-vl").text, vision_model("qwen2-vl").mmproj] if program == "tests/check-api" else []
+    command = [find_tool("setarch"), "--addr-no-randomize", builds.folder("thread-sanitized") / program, *files]
+    assert re.search(r" 0 failed|^ok$", output_of(*command, env={"GGSMITH_VARIANT": ""}))

@@ -31,6 +31,7 @@ def test_info_agrees_with_the_kernel(forced):
     assert info["variant"] == ON_HARDWARE[-1].name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cpu", "expected"),
     [
@@ -50,6 +51,7 @@ def test_each_cpu_gets_the_best_variant_that_it_runs(build, wide_as, cpu, expect
     assert chosen(bench(build, wide_as("q4_k_m"), *emulator(cpu))) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cpu", "forced", "feature"),
     [("Nehalem", "haswell", "avx"), ("Haswell", "alderlake", "avxvnni"), ("Haswell", "zen4", "avx512f")],

@@ -32,6 +32,7 @@ def figures_of(module, *flags):
     return {cells[1].strip(): float(cells[2]) for cells in rows[1:]}
 
 
+@pytest.mark.slow
 def test_conversion_is_compared_with_both_of_the_peers_steps(wide):
     converter = shlex.join([*GGSMITH, "convert"])
     figures = figures_of(
@@ -47,6 +48,7 @@ def test_the_server_is_timed_with_one_client_and_with_four(tiny_as):
     assert min(figures.values()) > 0
 
 
+@pytest.mark.slow
 def test_the_engines_shares_follow_from_its_rates_and_the_ceilings(build, tiny_as):
     flags = [tiny_as("f16"), "--peer-bench", stock_tool("llama-bench"), "--prompt", 16, "--generate", 2, "--threads", 1]
     figures = figures_of("engine", *flags, "--peer-run", build / "bin/ggsmith-run")
@@ -67,6 +69,7 @@ def test_both_engines_diverge_alike_from_the_source(wide, wide_as, tmp_path, cap
     assert 1e-3 < ours < 0.1 and ratio == pytest.approx(1, abs=0.02)
 
 
+@pytest.mark.slow
 def test_llama_perplexity_confirms_the_gain_of_calibration(wide, texts, tmp_path, capsys):
     flags = [
         "--peer",
@@ -91,6 +94,7 @@ def test_each_variant_that_runs_here_is_compared_with_the_baseline(tiny_as):
     assert len(labels) == 2 * len(ON_HARDWARE)
 
 
+@pytest.mark.slow
 def test_the_large_checkpoint_has_ten_times_the_weights():
     flags = ["--width", 64, "--layers", 2, "--rounds", 1]
     report = output_of(sys.executable, "-m", "tools.bench.scaling", *flags, cwd=CHECKOUT)

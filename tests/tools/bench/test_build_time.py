@@ -6,6 +6,7 @@ import pytest
 from tests.support.commands import CHECKOUT, output_of
 
 
+@pytest.mark.slow
 def test_it_counts_the_cpu_time_of_both_builds_with_their_children():
     spinner = shlex.join([sys.executable, "-c", "import time\nwhile time.process_time() < 0.5: pass"])
     flags = ["--rounds", 1, "--peer-build", shlex.join(["sh", "-c", f"{spinner}; true"]), "variants=x64", "debug=1"]

@@ -48,6 +48,7 @@ def test_the_audit_names_the_architectures(builds):
     assert ggsmith.audit(cuda.with_name("libggsmith.so"), "x64")["gpu_code"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "machine_code"),
     [("", [75, 80, 86, 89, 90, 100, 110, 120]), ("cuda_arch=sm_90;8.6, 86", [86, 90])],
@@ -58,6 +59,7 @@ def test_cuda_arch_is_a_list_whose_last_also_gets_ptx(option, machine_code, tmp_
     assert codes == [*(f"sm_{arch}" for arch in machine_code), f"compute_{machine_code[-1]}"]
 
 
+@pytest.mark.slow
 def test_an_unknown_cuda_arch_stops_the_build(tmp_path):
     assert_refused(scons(f"build_dir={tmp_path}", *gpu_options("CUDA0"), "cuda_arch=86,61"), "'61'", "75,80")
 

@@ -56,6 +56,7 @@ def test_compile_commands_can_be_replayed(build, tmp_path):
     assert (tmp_path / "again.o").read_bytes() == (CHECKOUT / entry["output"]).read_bytes()
 
 
+@pytest.mark.slow
 def test_ccache_gets_the_compiles(tmp_path):
     env = {"CCACHE_DIR": tmp_path / "ccache"}
     for _ in range(2):
@@ -65,6 +66,7 @@ def test_ccache_gets_the_compiles(tmp_path):
     assert "direct_cache_hit\t1" in output_of(find_tool("ccache"), "--print-stats", env=env)
 
 
+@pytest.mark.slow
 def test_gcc_gives_the_same_bytes_in_another_folder_even_with_debugging_information(tmp_path):
     folders = [copy_checkout(tmp_path / name) for name in ("one", "the $other one")]
     for folder in folders:
@@ -73,6 +75,7 @@ def test_gcc_gives_the_same_bytes_in_another_folder_even_with_debugging_informat
     assert len(first) == 5 and first == second
 
 
+@pytest.mark.slow
 def test_static_programs_need_nothing_else_and_hold_every_variant(build, wide_as, tmp_path):
     assert "The audit passed" in built(f"build_dir={tmp_path}/out", "static=1", "audit")
     program = shutil.move(tmp_path / "out/bin/ggsmith-bench", tmp_path)
@@ -104,12 +107,14 @@ def test_an_install_under_destdir_serves_the_manuals_example(build, smol_as, tmp
     assert output_of(tmp_path / "example", smol_as("f16")) == " Paris\n"
 
 
+@pytest.mark.slow
 def test_the_header_serves_cxx(build, tmp_path):
     built("header-cxx", f"build_dir={tmp_path}")
     output_of(find_tool("c++"), tmp_path / "tests/consumer-cxx.o", build / "lib/libggsmith.a", "-o", tmp_path / "user")
     assert output_of(tmp_path / "user") == ""
 
 
+@pytest.mark.slow
 def test_clang_builds_without_a_warning(tmp_path):
     built(f"CC={find_tool('clang')}", "variants=haswell", "CFLAGS=-O1", f"build_dir={tmp_path}", "kernel-test")
     assert ", 0 failed" in output_of(tmp_path / "lib/check-steps", env={"GGSMITH_VARIANT": ""})
@@ -134,6 +139,7 @@ class TestPatches:
         plain = run(*command, env={"GGSMITH_VARIANT": ""})
         assert (plain.stdout, plain.stderr) == (profiled.stdout, "")
 
+    @pytest.mark.slow
     def test_a_users_own_manifest_builds_a_pinned_checkout(self, build, tmp_path):
         repository = Repository(copy_checkout(tmp_path / "upstream"))
         pin = repository.commit({})

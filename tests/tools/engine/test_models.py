@@ -9,6 +9,7 @@ from tests.support.commands import SHARED_OPTIONS, assert_refused, built, scons
 from tests.support.files import metadata_of
 
 
+@pytest.mark.slow
 def test_files_are_made_verified_and_again_only_when_an_input_changes(tiny, tiny_as, tmp_path):
     model, out = shutil.copytree(tiny, tmp_path / "my $model"), tmp_path / "out"
 

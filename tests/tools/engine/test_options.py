@@ -6,7 +6,7 @@ from dataclasses import fields
 
 import pytest
 
-from tests.support.commands import assert_refused, find_tool, scons
+from tests.support.commands import assert_refused, scons
 from tools.engine.options import Options
 
 
@@ -58,7 +58,7 @@ ICX = {"__clang__": 1, "__clang_major__": 21, "__INTEL_LLVM_COMPILER": 20250302}
         ("NVCC=no-such-nvcc header-cuda", ["no-such-nvcc", "CUDA toolkit"]),
         ("SYCLCXX=no-such-icpx header-sycl", ["no-such-icpx", "DPC++"]),
         ("NVCC=no-such-nvcc cuda=1", ["no-such-nvcc", "CUDA toolkit"]),
-        ("NVCC=true cuda=1", ["does not work as a CUDA compiler"]),
+        ("NVCC=true CXX=cc cuda=1", ["does not work as a CUDA compiler"]),
         ("SYCLCXX=no-such-icpx sycl=1", ["no-such-icpx", "DPC++"]),
         ("cuda=1 static=1", ["static"]),
         ("sycl=1 target=macos-arm64", ["Linux"]),
@@ -84,6 +84,7 @@ def test_help_explains_everything_even_with_no_compiler():
 def test_each_language_gets_only_its_own_flags(commands, pretender):
     names = ("CPPFLAGS", "CFLAGS", "CXXFLAGS", "NVCCFLAGS", "SYCLFLAGS", "LDFLAGS")
     tools = [f"NVCC={pretender('nvcc')}", f"SYCLCXX={pretender('icpx', **ICX)}"]
+    tools += [f"CXX={pretender('g++', __GNUC__=12)}"]
     targets = ["engine", "header-cxx", "header-cuda", "header-sycl"]
     planned = commands(*tools, *targets, env={name: f"-DFROM_{name}" for name in names})
     for output, expected in {
@@ -102,7 +103,11 @@ def test_each_language_gets_only_its_own_flags(commands, pretender):
 def test_host_flags_reach_nvcc_through_its_host_compiler(commands, pretender):
     own = "-arch=sm_80 -fmad=false -maxrregcount=64 -Wno-deprecated-gpu-targets -Werror reorder"
     given = f"NVCCFLAGS={own} -march=haswell -Wundef -Wp,-DA -Xcompiler -fno-plt -Werror"
-    line = " ".join(commands(f"NVCC={pretender('nvcc')}", given, "header-cuda")["consumer-cuda.o"])
+    line = " ".join(
+        commands(f"NVCC={pretender('nvcc')}", f"CXX={pretender('g++', __GNUC__=12)}", given, "header-cuda")[
+            "consumer-cuda.o"
+        ]
+    )
     routed = ["-march=haswell", "-Wundef", "-Wp\\,-DA", "-fno-plt", "-Werror"]
     assert " ".join([own, *(f"-Xcompiler {flag}" for flag in routed)]) in line
     assert all(f"-Xcompiler {flag} " in line for flag in ("-Wall", "-fPIC", "-march=x86-64"))
@@ -160,5 +165,6 @@ def test_flags_stay_text(commands):
     assert "-Wl,-rpath,$ORIGIN/x" in planned["libggsmith.so"]
 
 
-def test_the_command_line_wins_over_the_environment(commands):
-    assert commands(f"CC={find_tool('clang')}", env={"CC": "no-such-cc"})["libggsmith.so"][0].endswith("clang")
+def test_the_command_line_wins_over_the_environment(commands, pretender):
+    clang = pretender("clang", __clang__=1, __clang_major__=14)
+    assert commands(f"CC={clang}", "AR=ar", env={"CC": "no-such-cc"})["libggsmith.so"][0] == str(clang)

@@ -37,6 +37,7 @@ def assert_installs_and_runs(requirement, sources, tiny, tiny_as, borrows_depend
     assert "pp512" in output_of(installed, "bench", "-m", "tiny.gguf", cwd=home)
 
 
+@pytest.mark.slow
 def test_a_wheel_from_pip_holds_only_our_package(sources, tmp_path):
     output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, sources)
     (wheel,) = tmp_path.glob("ggsmith-*-py3-none-linux_x86_64.whl")
@@ -53,6 +54,7 @@ def test_the_released_wheel(builds, sources, tiny, tiny_as):
     assert info["variants"] == ggsmith.info()["variants"]
 
 
+@pytest.mark.slow
 def test_local_git_url(sources, tiny, tiny_as):
     for command in (["init"], ["add", "."], ["commit", "-m", "Sources"]):
         output_of("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *command, cwd=sources)

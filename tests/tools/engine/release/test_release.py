@@ -107,6 +107,7 @@ def test_the_checksums_cover_every_target(dist):
     assert verified == [f"{path.name}: OK" for path in sorted(dist.glob("ggsmith-*"))] and len(verified) >= 4
 
 
+@pytest.mark.slow
 def test_windows_compiles_without_a_warning(tmp_path):
     objects = [
         "lib/libggsmith.a",
@@ -152,6 +153,7 @@ def test_macos_is_labelled_as_compiled_only(release):
     assert ggsmith.audit(tree / "lib/libggsmith-i8mm.dylib", "dotprod")["faults"]
 
 
+@pytest.mark.slow
 def test_a_release_with_a_fault_of_each_kind_is_refused(build, tmp_path):
     repository = Repository(copy_checkout(tmp_path / "sources"))
     faulty = '__attribute__((visibility("default"))) void planted(void) { __asm__("pdep %eax, %ebx, %ecx"); }\n'

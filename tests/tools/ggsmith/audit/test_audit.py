@@ -9,6 +9,7 @@ import pytest
 import ggsmith
 from ggsmith._toolchain import cpus
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
+from tests.support.marks import slow
 from tests.support.variants import ARM, X86
 
 ZIG = (sys.executable, "-m", "ziglang", "cc")
@@ -124,10 +125,12 @@ def test_data_and_instructions_that_any_cpu_runs_are_no_fault(compile_c):
     ("flags", "rule", "fault"),
     [
         ([], ["--glibc", "2.17"], "needs glibc 2.25"),
-        (["-Wl,-rpath,$ORIGIN:/home/me/lib"], ["--relocatable"], "run path '/home/me/lib'"),
-        (["-Wl,--disable-new-dtags,-rpath,lib"], ["--relocatable"], "run path 'lib'"),
-        (["-Wl,--no-as-needed", "-lgomp"], ["--libraries", "libc.so.*,libm.so.*"], "needs the library libgomp.so.1"),
-        ([], ["--exports", "api_*"], "exports leaked"),
+        slow(["-Wl,-rpath,$ORIGIN:/home/me/lib"], ["--relocatable"], "run path '/home/me/lib'"),
+        slow(["-Wl,--disable-new-dtags,-rpath,lib"], ["--relocatable"], "run path 'lib'"),
+        slow(
+            ["-Wl,--no-as-needed", "-lgomp"], ["--libraries", "libc.so.*,libm.so.*"], "needs the library libgomp.so.1"
+        ),
+        slow([], ["--exports", "api_*"], "exports leaked"),
     ],
 )
 def test_each_linking_fault_is_reported_and_fails_under_its_rule(compile_c, flags, rule, fault):
@@ -156,6 +159,7 @@ def test_every_name_in_the_table_is_one_that_the_decoder_gives():
     )
 
 
+@pytest.mark.slow
 def test_bad_input_is_refused(compile_c, tmp_path):
     file = compile_c(planted("nop"), "-shared", "-g")
     (tmp_path / "short").write_bytes(file.read_bytes()[:5000])

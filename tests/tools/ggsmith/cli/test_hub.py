@@ -12,6 +12,7 @@ from tests.support.vision import picture
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_converted_once_and_answers(smol_as, tmp_path):
     command = [*GGSMITH, "run", "-hf", SMOL, "--chat", "-p", "What is the capital of France?", "--temp", 0]
     empty_caches = {"GGSMITH_CACHE": tmp_path, "HF_HUB_CACHE": tmp_path / "hub"}

@@ -8,7 +8,7 @@ import signal
 import subprocess
 
 import ggsmith
-from tests.support.commands import GGSMITH, assert_refused, output_of, run
+from tests.support.commands import GGSMITH, assert_refused, output_of, restore_ctrl_c, run
 from tests.support.vision import picture
 
 GREEDY = ggsmith.Sampling(temperature=0)
@@ -54,7 +54,8 @@ def test_a_chat_takes_pictures(vision_model, tmp_path):
 def test_in_a_terminal_errors_and_ctrl_c_do_not_end_the_chat(tiny_as):
     keyboard, terminal = pty.openpty()
     command = [*GGSMITH, "run", "-m", tiny_as("f16"), "-c", "500000", "--grammar", "start: /[ab]{400000}/"]
-    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    streams = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **streams, preexec_fn=restore_ctrl_c) as process:
         os.write(keyboard, b"/image missing.png\nHello\n/exit\n")
         assert re.fullmatch(b"[ab]{5}", process.stdout.read(5))
         process.send_signal(signal.SIGINT)

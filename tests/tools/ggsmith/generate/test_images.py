@@ -123,6 +123,7 @@ def test_another_models_projector_is_refused(vision_model, tiny_as, tmp_path):
             ggsmith.Model(text, mmproj=mmproj)
 
 
+@pytest.mark.slow
 def test_smolvlm_gets_its_processors_tiles_and_markers(smolvlm, tmp_path):
     model = ggsmith.Model(ggsmith.convert(smolvlm, tmp_path / "m.gguf", type="f16"), mmproj=tmp_path / "mmproj-m.gguf")
     processor, photo = transformers.AutoProcessor.from_pretrained(smolvlm), Image.open(PHOTOS / "chelsea.png")
@@ -134,6 +135,7 @@ def test_smolvlm_gets_its_processors_tiles_and_markers(smolvlm, tmp_path):
     assert ids.count(processor.image_token_id) == 13 * 64
 
 
+@pytest.mark.slow
 def test_smolvlm_passes_verify_and_describes_photographs(smolvlm, tmp_path):
     """Without tiles, each of which takes seconds."""
     folder = shutil.copytree(smolvlm, tmp_path / "model")

@@ -80,6 +80,7 @@ def test_a_signal_ends_running_replies_with_an_error(narrow):
         assert whole.getresponse().status == 503
 
 
+@pytest.mark.slow
 def test_under_load_each_gets_its_own_answer_and_memory_stays_flat(wide_as):
     schema = {"type": "json_object", "schema": {"type": "array", "items": {"type": "boolean"}}}
 

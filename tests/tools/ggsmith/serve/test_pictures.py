@@ -18,6 +18,7 @@ def scores(server, *messages):
     return [entry.logprob for entry in reply.choices[0].logprobs.content], reply.usage
 
 
+@pytest.mark.slow
 def test_smolvlm_sees_pictures_in_any_turn(smolvlm, tmp_path):
     """Without tiles, each of which takes seconds."""
     folder = shutil.copytree(smolvlm, tmp_path / "model")

@@ -28,6 +28,7 @@ def test_a_sound_file_passes(family, tmp_path, model_type, type_name):
     assert (report["logits"]["kl_divergence"] < 1e-3) == (type_name == "f16")
 
 
+@pytest.mark.slow
 def test_the_command_passes_a_real_model(smol, smol_as):
     result = run(*GGSMITH, "verify", smol, smol_as("q4_k_m"))
     assert (result.returncode, result.stderr) == (0, "")
