@@ -6,16 +6,13 @@
 
 namespace gpu {
 
-#define GS_START_OP(NAME, name)                                                                                        \
-    case GS_OP_##NAME: start_##name(launch, step); break;
+#define GS_STARTER(NAME, name) start_##name,
 
 /* Returns the scratch memory that the step takes. */
 inline size_t start(gs_queue *queue, const gs_step &step, const gs_device_frame &frame) {
+    static constexpr void (*STARTERS[])(Launcher &, const gs_step &) = {GS_EACH_OP(GS_STARTER)};
     Launcher launch = {queue, frame};
-    switch (step.op) {
-        GS_EACH_OP(GS_START_OP)
-    case GS_OP_COUNT: break;
-    }
+    STARTERS[step.op](launch, step);
     return launch.taken;
 }
 
