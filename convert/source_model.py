@@ -1,11 +1,12 @@
 """A whole source model: its config, tokenizer and weights, with an adapter merged in if it is one."""
 
+import logging
 import os
 from functools import cached_property
 from pathlib import Path
 
 from .._errors import Error
-from .checkpoint import files, quantized
+from .checkpoint import extras, files, quantized
 from .checkpoint.config import Config, optional_config
 from .checkpoint.hub import open_named, open_source
 from .checkpoint.lora import Adapter
@@ -46,6 +47,7 @@ class Checkpoint:
             )
         path = self.base.require("config.json", "Give a whole checkpoint, as save_pretrained writes it.")
         self.config = Config(path, read_json(path))
+        extras.refuse_rotated_weights(self.base, self.config)
         quantized.check_method(self.config)
         self.vision = VISION_TYPES.get(str(self.config.get("model_type")))
         self._tower = tower
@@ -56,6 +58,20 @@ class Checkpoint:
         text_config, renames = (self.vision.text_config(self.config), RENAMES) if self.vision else (self.config, {})
         self.decoder = Decoder(text_config, self.adapter.vocab_size if self.adapter else None, renames, VISION_TYPES)
         self.vocabulary = Vocabulary(self._files, [source, self.base], self.decoder, sees_images=bool(self.vision))
+        if not self.vision:
+            extras.warn_of_own_code(self.config)
+        self._check_assumptions()
+
+    def _check_assumptions(self) -> None:
+        """Without the hub's list of files, one that is not in the cache may still exist."""
+        for source in dict.fromkeys((self.source, self.base)):
+            if "chat_template.jinja" in source.assumed_absent and not self.vocabulary.templates:
+                raise source.uncertainty("chat_template.jinja")
+            if names := sorted(source.assumed_absent - {*files.MODEL_FILES, *files.ADAPTER_FILES}):
+                logging.getLogger("ggsmith").warning(
+                    f"{source.location}: the hub could not say whether these files exist, and they are not in the "
+                    f"cache, so they are left out: {', '.join(names)}."
+                )
 
     @property
     def projector(self) -> Projector:
@@ -79,7 +95,7 @@ class Checkpoint:
     @property
     def is_plain(self) -> bool:
         """Whether its weights are used as they are stored."""
-        return not (self.adapter or self.config.get("quantization_config"))
+        return not (self.adapter or quantized.quantization_of(self.config).fields)
 
     @cached_property
     def weights(self) -> Weights:

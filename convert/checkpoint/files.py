@@ -1,21 +1,23 @@
 """Which files hold a checkpoint's weights: those that transformers would take, and no others."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from ..._errors import Error
 from .pickles import read_pickle
 from .safetensors import read_safetensors
-from .source import REMEDY_DAMAGED, Folder, expecting_layout, read_json, refuse_lfs_pointer
+from .source import REMEDY_MISWRITTEN, Folder, expecting_layout, read_json, refuse_lfs_pointer, refuse_web_page
 from .tensor import Weights
 
 MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_OTHER_FORMATS = (".safetensors", ".gguf", ".pth", ".h5", ".msgpack", ".onnx", ".npz")
 
 
 def _inside(source: Folder, name: str, named_by: Path) -> Path:
     if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-        raise Error(f"{named_by} names {name}, which is outside the checkpoint. {REMEDY_DAMAGED}")
+        raise Error(f"{named_by} names {name}, which is outside the checkpoint. Move that file in, and name it there.")
     return source.require(name, f"{named_by.name} lists it. Download that file.")
 
 
@@ -26,18 +28,30 @@ def _read_files(source: Folder, first: Path) -> Weights:
             paths = [_inside(source, name, first) for name in sorted(set(read_json(first)["weight_map"].values()))]
     for path in paths:
         refuse_lfs_pointer(path)
+        refuse_web_page(path)
         for tensor in read_safetensors(path) if path.suffix == ".safetensors" else read_pickle(path):
             if earlier := weights.get(tensor.name):
-                raise Error(f"{tensor.name} is in both {earlier.path} and {path}. {REMEDY_DAMAGED}")
+                raise Error(f"{tensor.name} is in both {earlier.path} and {path}. {REMEDY_MISWRITTEN}")
             weights[tensor.name] = tensor
     return weights
 
 
-def read_first(source: Folder, names: Iterable[str]) -> Weights:
+def _remedy_for_no_weights(source: Folder) -> str:
+    names = [PurePosixPath(name).name for name in source.names_in("")]
+    if any(re.fullmatch(r"(pytorch_)?model-\d+-of-\d+\.(safetensors|bin)", name) for name in names):
+        return "Its shards need their index; put that file beside them."
+    if other := next((name for name in names if name.endswith(_OTHER_FORMATS)), None):
+        return f"{other} is not one that transformers reads. Use the model as save_pretrained writes it."
+    return "Put the weights beside the config."
+
+
+def read_first(source: Folder, names: Sequence[str]) -> Weights:
     for name in names:
         if path := source.find(name):
             return _read_files(source, path)
-    raise Error(f"{source.location} has no weights: none of {', '.join(names)}. {REMEDY_DAMAGED}")
+    if source.assumed_absent.intersection(names):
+        raise source.uncertainty("a file of weights")
+    raise Error(f"{source.location} has no weights: none of {', '.join(names)}. {_remedy_for_no_weights(source)}")
 
 
 def read_named(source: Folder, name: str, named_by: Path) -> Weights:

@@ -1,20 +1,57 @@
 """Checkpoints on the Hugging Face hub, and the choice between one of those and a folder."""
 
+import logging
 import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from ..._errors import Error
 from .config import Config
+from .hub_cache import CachedRepository
 from .source import Folder
 
 HUB_TIMEOUT_SECONDS = 30
+RETRY_DELAYS_SECONDS = (1, 2, 4)
+LONGEST_RETRY_AFTER_SECONDS = 60
+# Nearly every repository that could have one of these does, and the converted file would be wrong without it.
+_USUAL_FILES = (
+    *("config.json", "generation_config.json", "preprocessor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json"),
+)
+
+Answer = TypeVar("Answer")
+
+
+def _status_of(error: Exception) -> int | None:
+    """None if no answer came."""
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _is_busy(error: Exception) -> bool:
+    status = _status_of(error) or 0
+    return status in (408, 429) or status >= 500
+
+
+def _cause_and_remedy(error: Exception) -> tuple[str, str]:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set", "Run this once with the network, and without HF_HUB_OFFLINE."
+    if not _status_of(error) and isinstance(error.__cause__, Exception):  # a download wraps the hub's answer
+        error = error.__cause__
+    if _is_busy(error):
+        return f"the hub answers {_status_of(error)}", "Try again later."
+    if status := _status_of(error):
+        return f"the hub answers {status}", "Check the names; for a private model, run `hf auth login`."
+    return str(error).strip().partition("\n")[0].rstrip("."), "Check the names and the network."
 
 
 @contextmanager
-def _reaching_hub(repo: str, revision: str) -> Iterator[None]:
+def _reaching_hub(repo: str, failure: str) -> Iterator[None]:
     from huggingface_hub.errors import GatedRepoError
 
     try:
@@ -22,40 +59,90 @@ def _reaching_hub(repo: str, revision: str) -> Iterator[None]:
     except GatedRepoError:
         raise Error(f"{repo} is gated. Accept its terms on the hub, then run `hf auth login`.") from None
     except Exception as error:  # the client lets through the errors of whichever HTTP library it uses
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise Error(
-            f"{repo} is not a folder, and its revision {revision} could not be fetched from the hub ({cause}). "
-            "Check the names and the network; for a private model, run `hf auth login`."
-        ) from None
+        if isinstance(error, OSError) and error.errno:  # of the cache's disk
+            raise
+        cause, remedy = _cause_and_remedy(error)
+        raise Error(f"{failure} ({cause}). {remedy}") from None
+
+
+def _pause_before_retry(error: Exception, attempt: int) -> float | None:
+    """None if another try is of no use. A connection that fails gets one more at once, so the cache soon serves."""
+    if _status_of(error) is None:
+        return 0 if attempt == 0 else None
+    if not _is_busy(error) or attempt == len(RETRY_DELAYS_SECONDS):
+        return None
+    asked = error.response.headers.get("Retry-After", "")  # type: ignore[attr-defined]
+    return min(int(asked), LONGEST_RETRY_AFTER_SECONDS) if asked.isdecimal() else RETRY_DELAYS_SECONDS[attempt]
+
+
+def _with_retries(repo: str, request: Callable[[], Answer]) -> Answer:
+    attempt = 0
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            if (seconds := _pause_before_retry(error, attempt)) is None:
+                raise
+            if seconds:
+                logging.getLogger("ggsmith").warning(
+                    f"{repo}: the hub answers {_status_of(error)}. Trying again in {seconds:g} s."
+                )
+        time.sleep(seconds)
+        attempt += 1
 
 
 def _listing(repo: str, revision: str) -> tuple[str, list[str]]:
-    """The commit and its files. When the hub cannot be reached, the cached ones serve, as in transformers."""
-    from huggingface_hub import constants, model_info
+    """The commit and its files."""
+    from huggingface_hub import model_info
 
-    try:
-        found = model_info(repo, revision=None if revision == "main" else revision, timeout=HUB_TIMEOUT_SECONDS)
-        return str(found.sha), [file.rfilename for file in found.siblings or []]
-    except Exception:
-        cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
-        reference = cache / "refs" / revision
-        commit = reference.read_text("ascii").strip() if reference.is_file() else revision
-        if not (re.fullmatch("[0-9a-f]{40}", commit) and (snapshot := cache / "snapshots" / commit).is_dir()):
-            raise
-    return commit, sorted(p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file())
+    asked = None if revision == "main" else revision
+    found = _with_retries(repo, lambda: model_info(repo, revision=asked, timeout=HUB_TIMEOUT_SECONDS))
+    return str(found.sha), [file.rfilename for file in found.siblings or []]
 
 
 class HubModel(Folder):
-    """Downloads files as they are asked for, all from one commit."""
+    """Downloads files as they are asked for, all from one commit. When the hub fails, the cached commit serves."""
 
     def __init__(self, location: str, revision: str | None = None) -> None:
         super().__init__(location)
-        self._revision = revision or "main"
-        with _reaching_hub(location, self._revision):
-            self.commit, self.file_names = _listing(location, self._revision)
+        self._revision, self._cache = revision or "main", CachedRepository(location)
+        self.is_listed = True  # else `file_names` are only the cached ones
+        failure = f"{location} is not a folder, and its revision {self._revision} could not be fetched from the hub"
+        with _reaching_hub(location, failure):
+            try:
+                self.commit, self.file_names = _listing(location, self._revision)
+            except Exception as error:
+                if not (commit := self._cache.commit_of(self._revision)):
+                    raise
+                self._use_cached(commit, error)
+
+    def _use_cached(self, commit: str, error: Exception) -> None:
+        from huggingface_hub import constants
+
+        listed = self._cache.listing(commit)
+        self.commit, self.is_listed = commit, listed is not None
+        self.file_names = listed or self._cache.file_names(commit)
+        self._cause, self._remedy = _cause_and_remedy(error)
+        if not constants.HF_HUB_OFFLINE:
+            logging.getLogger("ggsmith").warning(
+                f"{self.location}: {self._cause}, so the cached commit {commit[:8]} is used."
+            )
 
     def has(self, name: str) -> bool:
-        return name in self.file_names
+        if name in self.file_names:
+            return True
+        if not self.is_listed and not self._cache.is_marked_absent(self.commit, name):
+            if name in _USUAL_FILES:
+                raise self.uncertainty(name)
+            self.assumed_absent.add(name)
+        return False
+
+    def uncertainty(self, what: str) -> Error:
+        return Error(
+            f"{self.location}: {what} is not in the cache, and the hub could not say whether it exists "
+            f"({self._cause}). {self._remedy} If the cached files are all, use the folder "
+            f"{self._cache.snapshot(self.commit)}."
+        )
 
     def names_in(self, folder: str) -> list[str]:
         return sorted(name for name in self.file_names if name.rpartition("/")[0] == folder)
@@ -65,12 +152,12 @@ class HubModel(Folder):
 
         if not self.has(name):
             return None
-        # The cache records the branch, which finds these files offline, only for a download that asks by branch.
-        revision = self.commit if self.files_used else self._revision
-        with _reaching_hub(self.location, self._revision):
-            path = Path(hf_hub_download(self.location, name, revision=revision))
-        self.commit = path.parents[name.count("/")].name  # snapshots/<commit>/<name>
-        return path
+        # By commit: asked by branch, the client answers a failed request with the file of an older commit.
+        with _reaching_hub(self.location, f"{self.location}: {name} is not in the cache, and could not be downloaded"):
+            path = _with_retries(self.location, lambda: hf_hub_download(self.location, name, revision=self.commit))
+        if self.is_listed and not self.files_used:
+            self._cache.record(self._revision, self.commit, self.file_names)
+        return Path(path)
 
 
 def is_hub_id(text: str) -> bool:

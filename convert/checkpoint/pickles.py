@@ -4,6 +4,7 @@ import io
 import pickle
 import struct
 import zipfile
+import zlib
 from collections import OrderedDict
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -39,7 +40,7 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, reference: Any) -> tuple[str, str]:
         _, dtype, key, _, _, *legacy_view = reference
         if any(legacy_view):
-            raise ValueError("it has a view of a storage")
+            raise _unsupported(self.path, "it has a view of a storage")
         self.item_bytes[key] = IN_TORCH[dtype].itemsize
         return key, dtype
 
@@ -63,19 +64,32 @@ class _Unpickler(pickle.Unpickler):
         )
 
 
+def _unsupported(path: Path, cause: str) -> Error:
+    return Error(f"{path} cannot be read in place, since {cause}. Load it with torch, and save it as safetensors.")
+
+
+def _small_member(file: IO[bytes], member: zipfile.ZipInfo, start: int) -> bytes:
+    """zipfile would insist on a checksum, which is 0 after torch.serialization.set_crc32_options(False)."""
+    file.seek(start)
+    content = file.read(min(member.file_size, LARGEST_TEXT_FILE))
+    if member.CRC not in (0, zlib.crc32(content)):
+        raise ValueError(f"{member.filename} does not match its checksum")
+    return content
+
+
 def _read_zip(file: IO[bytes], path: Path) -> tuple[Any, Spans]:
     with zipfile.ZipFile(file) as archive:
         members, spans = {member.filename.partition("/")[2]: member for member in archive.infolist()}, {}
-        if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
-            raise ValueError("it was compressed after it was saved")
-        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
-            raise ValueError("it is big-endian")
-        for name, member in members.items():
-            file.seek(member.header_offset + 26)  # the lengths of the two fields that follow a 30-byte local header
-            start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-            spans[name.removeprefix("data/")] = start, member.file_size
-        with archive.open(members["data.pkl"]) as description:
-            return _Unpickler(io.BytesIO(description.read(LARGEST_TEXT_FILE)), path).load(), spans
+    if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
+        raise _unsupported(path, "it was compressed after it was saved")
+    for name, member in members.items():
+        file.seek(member.header_offset + 26)  # the lengths of the two fields that follow a 30-byte local header
+        start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+        spans[name.removeprefix("data/")] = start, member.file_size
+    if "byteorder" in members and _small_member(file, members["byteorder"], spans["byteorder"][0]) != b"little":
+        raise _unsupported(path, "it is big-endian")
+    description = _small_member(file, members["data.pkl"], spans["data.pkl"][0])
+    return _Unpickler(io.BytesIO(description), path).load(), spans
 
 
 def _read_legacy(file: IO[bytes], path: Path) -> tuple[Any, Spans]:
@@ -84,7 +98,7 @@ def _read_legacy(file: IO[bytes], path: Path) -> tuple[Any, Spans]:
         raise ValueError("it does not start as such a file does")
     _version, system = _Unpickler(file, path).load(), _Unpickler(file, path).load()
     if not system["little_endian"]:
-        raise ValueError("it is big-endian")
+        raise _unsupported(path, "it is big-endian")
     unpickler, spans = _Unpickler(file, path), {}
     content = unpickler.load()
     for key in _Unpickler(file, path).load():
@@ -103,7 +117,7 @@ def _tensor(path: Path, name: str, view: _View, spans: Spans) -> Stored:
     steps = [(length, stride) for length, stride in zip(shape, strides, strict=True) if length > 1][::-1]
     is_packed = [stride for _, stride in steps] == np.cumprod([1, *(length for length, _ in steps)])[:-1].tolist()
     if not is_packed and len(shape) > 2:
-        raise ValueError(f"{name} is not contiguous")
+        raise _unsupported(path, f"{name} is not contiguous")
     own_strides = None if is_packed else (strides[0], strides[-1])
     return Stored(str(name), path, dtype, shape, start + offset * dtype.itemsize, own_strides)
 
@@ -114,7 +128,9 @@ def read_pickle(path: Path) -> list[Stored]:
         try:
             content, spans = read(file, path)
             if others := [name for name, value in content.items() if not isinstance(value, _View)]:
-                raise ValueError(f"{others[0]!r} is not a tensor")
+                raise Error(
+                    f"{path} is not a state dict: {others[0]!r} is not a tensor. Save model.state_dict() alone."
+                )
             return [_tensor(path, name, view, spans) for name, view in content.items()]
         except Error:
             raise

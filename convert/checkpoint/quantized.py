@@ -10,11 +10,12 @@ import numpy as np
 from ..._errors import Error
 from .config import Config
 from .dtypes import FP8
-from .source import REMEDY_DAMAGED, expecting_layout, whole_numbers
+from .source import expecting_layout, whole_numbers
 from .tensor import F32, Array, Stored, Tensor, Weights, groups_in, in_groups
 
 _REMEDY = "Use the original checkpoint, or one in FP8, GPTQ, AWQ (GEMM) or bitsandbytes' 4 bits."
-_ACTIVATION_SCALES = re.compile(r"\.(input_scale|input_scale_ub|activation_scale|output_scale|[qkv]_scale|kv_scale)$")
+_ACTIVATION_SCALES = re.compile(r"\.((input|output|activation|[qkv]|kv)_(scale|zero_point)|input_scale_ub)$")
+_FORMATS = ("gptq", "gptq_v2", "gemm", "float-quantized", "naive-quantized", "dense")
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight neighbouring rows, in their 32-bit word
 
 
@@ -29,12 +30,12 @@ class _Module:
 
     def take(self, part: str) -> Stored:
         if not isinstance(tensor := self._weights.pop(f"{self.name}.{part}", None), Stored):
-            raise Error(f"{self._packed.origin} is quantized, but {self.name}.{part} is missing. {REMEDY_DAMAGED}")
+            raise Error(f"{self._packed.origin} is quantized, but {self.name}.{part} is missing. {_REMEDY}")
         return tensor
 
     def require(self, fits: object) -> None:
         if not fits:
-            raise Error(f"{self._packed.origin} does not fit its scales or quantization_config. {REMEDY_DAMAGED}")
+            raise Error(f"{self._packed.origin} does not fit its scales or quantization_config. {_REMEDY}")
 
 
 def _unpack(words: Array, bits: int) -> Array:
@@ -147,6 +148,8 @@ def _scaled_floats(module: _Module, settings: Config) -> Tensor:
     values = module.take("weight")
     scales = module.take("weight_scale" if module.has("weight_scale") else "weight_scale_inv")
     module.require(len(values.shape) == 2 and len(scales.shape) <= 2 and scales.size and scales.dtype.kind not in "iub")
+    if module.has("weight_zero_point"):  # llm-compressor may save these though the scheme is symmetric
+        module.require(not module.take("weight_zero_point").floats().any())
     grid = (scales.rows, scales.row_size)
     evenly = [groups_in(length, count) for length, count in zip(values.shape, grid, strict=True)]
 
@@ -174,21 +177,36 @@ def _insist(settings: Config, name: str, *allowed: object) -> None:
         raise settings.refusal(name, _REMEDY)
 
 
+def quantization_of(config: Config) -> Config:
+    """Empty for plain weights. compression_config is llm-compressor's older name."""
+    inner = config.get("text_config")
+    holders = [config, *([config.section("text_config")] if isinstance(inner, dict) else [])]
+    sections = (holder.section(name) for holder in holders for name in ("quantization_config", "compression_config"))
+    return next((section for section in sections if section.fields), Config(config.path, {}))
+
+
 def check_method(config: Config) -> None:
     """Refuses the layouts that are not known, which must never be mistaken for those that are."""
-    settings = config.section("quantization_config")
+    settings = quantization_of(config)
     _insist(settings, "quant_method", "gptq", "awq", "bitsandbytes", "fp8", "fbgemm_fp8", "compressed-tensors")
-    for name in ("load_in_8bit", "is_marlin_format", "transform_config", "sparsity_config", "adapter"):
+    for name in ("load_in_8bit", "is_marlin_format", "rotation", "adapter"):
         _insist(settings, name)
-    for name in ("format", "checkpoint_format"):
-        _insist(settings, name, "gptq", "gptq_v2", "gemm", "float-quantized", "naive-quantized")
+    if settings.section("transform_config").fields not in ({}, {"config_groups": {}}):
+        raise settings.refusal("transform_config", _REMEDY)
+    if settings.section("sparsity_config").get("format", "dense") != "dense":  # which only counts the zeros
+        raise settings.refusal("sparsity_config", "Use a checkpoint where its format is dense.")
+    _insist(settings, "checkpoint_format", *_FORMATS)
+    _insist(settings, "format", *_FORMATS, "mixed-precision")  # in which each group has its own
+    groups = settings.section("config_groups")
+    for name in (name for name, group in groups.fields.items() if isinstance(group, dict)):
+        _insist(groups.section(name), "format", *_FORMATS)
     if str(settings.get("quant_method")).lower() == "awq":
         _insist(settings, "version", "gemm")
 
 
 def dequantize(weights: Weights, config: Config) -> Weights:
     """Each quantized layer's tensors become one `weight`."""
-    settings = config.section("quantization_config")
+    settings = quantization_of(config)
     if not settings.fields:
         return weights
     has_integers = str(settings.get("quant_method")).lower() in ("gptq", "awq")

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..._errors import Error
-from .source import REMEDY_DAMAGED
 
 SLAB_VALUES = 1 << 20  # a few megabytes for each thread, and a few milliseconds of work
 MAPPED_BYTES = 8 << 20  # mapped pages count as this process's memory
@@ -103,7 +102,9 @@ class Stored(Tensor):
                 count, self.row_size
             )
         except ValueError:
-            raise Error(f"{self.path} was cut short while it was being read. {REMEDY_DAMAGED}") from None
+            raise Error(
+                f"{self.path} was cut short while it was being read. Convert it when nothing writes to it."
+            ) from None
 
     def _gather(self, first: int, count: int, down: int, across: int) -> Array:
         width, values = self.dtype.itemsize, np.empty((count, self.row_size), self.dtype)

@@ -2,10 +2,12 @@
 
 import os
 import random
+import zipfile
 
 import pytest
 import safetensors.torch
 import torch
+import torch.utils.serialization
 
 import ggsmith
 from tests.support.checkpoints import edit_json
@@ -38,6 +40,26 @@ def test_a_bin_file_gives_the_same_bytes(checkpoint, tiny_as, is_zip, change):
         change(take_weights(checkpoint)), checkpoint / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip
     )
     assert converted(checkpoint) == tiny_as("f16").read_bytes()
+
+
+def test_a_bin_file_without_checksums_gives_the_same_bytes(checkpoint, tiny_as):
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        torch.save(take_weights(checkpoint), checkpoint / "pytorch_model.bin")
+    assert zipfile.ZipFile(checkpoint / "pytorch_model.bin").testzip()
+    assert converted(checkpoint) == tiny_as("f16").read_bytes()
+
+
+def test_a_checksum_that_was_saved_is_checked(checkpoint):
+    torch.save(take_weights(checkpoint), path := checkpoint / "pytorch_model.bin")
+    path.write_bytes(path.read_bytes().replace(b"up_proj", b"up_prok", 1))
+    with pytest.raises(ggsmith.Error, match=r"data\.pkl does not match its checksum"):
+        converted(checkpoint)
+
+
+def test_a_trainers_file_is_not_called_damaged(checkpoint):
+    torch.save({"model": take_weights(checkpoint), "step": 9}, checkpoint / "pytorch_model.bin")
+    with pytest.raises(ggsmith.Error, match=r"'model' is not a tensor\. Save model\.state_dict\(\) alone\.$"):
+        converted(checkpoint)
 
 
 def test_bin_shards_are_taken_by_their_index_alone(checkpoint, tiny_as):

@@ -117,6 +117,33 @@ def test_each_layout_gives_the_values_that_it_stands_for(tmp_path, monkeypatch, 
         np.testing.assert_allclose(ours[name], want, rtol=1e-6, err_msg=name)
 
 
+FP8_ROWS = LAYOUTS["fp8 rows"][0]
+MIXED = {"format": "mixed-precision", "config_groups": {"group_0": {"format": "float-quantized", "weights": {}}}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"quantization_config": FP8_ROWS | {"sparsity_config": {"format": "dense", "global_sparsity": 0.02}}},
+        {"quantization_config": FP8_ROWS | {"sparsity_config": {}, "transform_config": {"config_groups": {}}}},
+        {"quantization_config": FP8_ROWS | MIXED},
+        {"quantization_config": None, "compression_config": FP8_ROWS},
+    ],
+    ids=["sparsity", "no transforms", "formats by group", "older name"],
+)
+def test_settings_that_leave_the_stored_values_alone_change_nothing(tmp_path, fields):
+    folder, plain = quantized_and_plain(tmp_path, "fp8 rows")
+    edit_json(folder / "config.json", **fields)
+    ours, theirs = (ggsmith.convert(each, tmp_path, type="f32").read_bytes() for each in (folder, plain))
+    assert ours == theirs
+
+
+def test_a_pruned_checkpoint_that_is_stored_densely_is_plain(checkpoint, tiny_as, tmp_path):
+    settings = {"quant_method": "compressed-tensors", "format": "dense", "sparsity_config": {"format": "dense"}}
+    edit_json(checkpoint / "config.json", quantization_config=settings)
+    assert ggsmith.convert(checkpoint, tmp_path, type="f16", verify=True).read_bytes() == tiny_as("f16").read_bytes()
+
+
 def test_a_quantized_source_is_verified(tmp_path):
     folder = quantized_and_plain(tmp_path, "awq")[0]
     report = ggsmith.verify(folder, ggsmith.convert(folder, tmp_path, type="f16"))
@@ -142,6 +169,10 @@ def test_a_lost_part_is_refused_and_never_cast(tmp_path, layout, lost):
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format"),
         (BITSANDBYTES | {"load_in_8bit": True}, "load_in_8bit"),
         ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "format"),
+        (FP8_ROWS | MIXED | {"config_groups": {"group_0": {"format": "nvfp4-pack-quantized"}}}, "format"),
+        (FP8_ROWS | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
+        (FP8_ROWS | {"transform_config": {"config_groups": {"R1": {"type": "hadamard"}}}}, "transform_config"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation"),
     ],
 )
 def test_an_unknown_layout_is_refused_by_name(checkpoint, tmp_path, settings, named):

@@ -23,7 +23,7 @@ from .._errors import Error
 
 _REMEDY = "`ggsmith verify --no-logits` checks everything else."
 # They would make transformers fetch or run code, or quantize again.
-_LEFT_OUT = re.compile(r"auto_map|quantization_config|_?(attn|experts)_implementation.*")
+_LEFT_OUT = re.compile(r"auto_map|(quantization|compression)_config|_?(attn|experts)_implementation.*")
 
 
 def _config(fields: dict[str, Any]) -> Any:
