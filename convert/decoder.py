@@ -8,10 +8,10 @@ from typing import Any
 from .._errors import Error
 from .checkpoint.config import Config, explained
 from .checkpoint.rearrange import split_rows
-from .checkpoint.source import REMEDY_DAMAGED
+from .checkpoint.source import REMEDY_MISWRITTEN
 from .checkpoint.tensor import FLOATS, Stored, Tensor, Weights
 from .families import FAMILIES, MODEL_TYPES
-from .families.common.family import Family
+from .families.common.family import UNCAPPED_LOGITS, Family
 from .families.common.meaning import meaning_of
 from .families.common.sizes import MAX_EXPERTS, Sizes
 from .families.common.weight import Source, Weight, module, within
@@ -33,13 +33,13 @@ def _family_of(config: Config, other_types: Iterable[str]) -> tuple[Family, Conf
             outer = {
                 name: value for name, value in config.fields.items() if name.endswith(("_token_id", "_embeddings"))
             }
-            return family, Config(config.path, config.section("text_config").fields | outer)
+            return family, Config(config.path, config.section("text_config").fields | outer | UNCAPPED_LOGITS)
     raise config.refusal("model_type", f"Use a model of a supported type: {', '.join([*MODEL_TYPES, *other_types])}.")
 
 
 def _completed(config: Config, family: Family, vocab_size: int | None) -> Config:
     """With the family's defaults, and with each field under Llama's name too."""
-    fields = {**family.defaults, **config.fields}
+    fields = {**family.defaults, **{name: value for name, value in config.fields.items() if name not in family.unread}}
     aliases = {name: alias for name, alias in family.aliases.items() if alias in fields}
     fields |= {name: fields[alias] for name, alias in aliases.items()}
     if vocab_size:
@@ -56,7 +56,9 @@ def _with_experts_apart(weights: Weights) -> Iterator[tuple[str, Tensor]]:
             continue
         part_names = _FUSED_EXPERTS[last_name]
         if not 0 < tensor.shape[0] <= MAX_EXPERTS or tensor.shape[1] % len(part_names):
-            raise Error(f"{tensor.origin} has the shape {list(tensor.shape)}, which no experts have. {REMEDY_DAMAGED}")
+            raise Error(
+                f"{tensor.origin} has the shape {list(tensor.shape)}, which no experts have. {REMEDY_MISWRITTEN}"
+            )
         for expert, matrix in enumerate(split_rows(tensor, tensor.shape[0])):
             for part_name, part in zip(part_names, split_rows(matrix, len(part_names)), strict=True):
                 yield f"{owner}.{expert}.{part_name}.weight", part
@@ -120,7 +122,7 @@ class Decoder:
                 tensor = tensor.transposed()
             usual_name = self.usual_name(name)
             if usual_name in weights:
-                raise Error(f"{weights[usual_name].origin} is also stored as {name}. {REMEDY_DAMAGED}")
+                raise Error(f"{weights[usual_name].origin} is also stored as {name}. {REMEDY_MISWRITTEN}")
             weights[usual_name] = tensor
         return weights
 
@@ -138,7 +140,10 @@ class Decoder:
                     f"{packed.origin} is quantized, but {self.config.path} does not say how. "
                     "Add its quantization_config."
                 )
-            raise Error(f"{self.config.path} calls for the tensor {source.name}, which is missing. {REMEDY_DAMAGED}")
+            raise Error(
+                f"{self.config.path} calls for the tensor {source.name}, which is missing. "
+                "Use a whole language model, with the config that belongs to its weights."
+            )
         if tensor.dtype not in FLOATS:
             raise Error(
                 f"{tensor.origin} is {tensor.dtype}, and no quantization_config says how to read that. "

@@ -95,7 +95,6 @@ GEMMA3 = Family(
     },
     fixed={
         "hidden_activation": TANH_GELUS,
-        "attn_logit_softcapping": (),
         "attention_bias": (False,),
         "use_bidirectional_attention": (False,),
     },

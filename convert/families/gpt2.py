@@ -55,6 +55,7 @@ GPT2 = Family(
         "scale_attn_weights": (True,),
         "scale_attn_by_inverse_layer_idx": (False,),
     },
+    unread=("head_dim", "intermediate_size", "num_key_value_heads"),
     aliases={
         "hidden_size": "n_embd",
         "intermediate_size": "n_inner",

@@ -29,4 +29,5 @@ LLAMA = Family(
     describe=_describe,
     defaults={"vocab_size": 32000, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4},
     fixed=SWIGLU,
+    unread=("sliding_window",),
 )

@@ -16,6 +16,7 @@ MIXTRAL = replace(
     LLAMA,
     model_type="mixtral",
     has_experts=True,
+    unread=(),
     layer=_layer,
     defaults={
         **LLAMA.defaults,

@@ -28,8 +28,8 @@ def refusal(folder, type_name="f16"):
     [
         ({"model_type": "mamba"}, 'model_type is "mamba"'),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
-        ({"sliding_window": 16}, "sliding_window is 16"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear"}}, "partial_rotary_factor is 0.5"),
+        ({"hadamard_config": "signs.json"}, 'hadamard_config is "signs.json"'),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'type is "dynamic"'),
         ({"rope_parameters": {"rope_type": "longrope"}}, "long_factor is missing"),
         ({"rope_parameters": {"rope_type": "linear"}}, "factor is missing"),
@@ -75,6 +75,27 @@ def test_damaged_file_is_named(checkpoint, name, change, cause):
 def test_missing_file_is_named(checkpoint, name):
     (checkpoint / name).unlink()
     assert name in refusal(checkpoint)
+
+
+def test_rotated_weights_are_refused_by_their_files_name(checkpoint):
+    (checkpoint / "hadamard_packing.json").write_text('{"kind": "hadamard-weight-fold"}')
+    assert "has hadamard_packing.json" in refusal(checkpoint)
+
+
+@pytest.mark.parametrize(("code", "warns"), [("modeling_llama.LlamaForCausalLM", False), ("looped.Model", True)])
+def test_a_checkpoints_own_code_gets_a_warning(checkpoint, tmp_path, caplog, code, warns):
+    edit_json(checkpoint / "config.json", auto_map={"AutoModelForCausalLM": code})
+    ggsmith.convert(checkpoint, tmp_path)
+    assert (code in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [("model-00001-of-00001.safetensors", "need their index"), ("flax_model.msgpack", "flax_model.msgpack is not")],
+)
+def test_weights_under_another_name_are_pointed_out(checkpoint, name, remedy):
+    (checkpoint / "model.safetensors").rename(checkpoint / name)
+    assert remedy in refusal(checkpoint)
 
 
 def test_missing_or_escaping_shard_is_named(tmp_path):

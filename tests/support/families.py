@@ -1,5 +1,10 @@
 """A config for each family, with every feature on that it has."""
 
+import shutil
+
+import torch
+import transformers
+
 from .checkpoints import pieces_tokenizer, save_checkpoint
 
 LLAMA3 = {
@@ -62,3 +67,16 @@ _SPACES = {"mistral": "first", "mixtral": "normalizer", "gemma3_text": "gemma", 
 def save_family(folder, model_type, **changes):
     tokenizer = pieces_tokenizer(spaces=_SPACES[model_type]) if model_type in _SPACES else None
     return save_checkpoint(folder, tokenizer, model_type=model_type, **EVERY_FEATURE[model_type] | changes)
+
+
+def save_wrapped_gemma(folder, text_folder):
+    """Gemma 3 with a tower, around the given text model."""
+    inner = transformers.AutoModelForCausalLM.from_pretrained(shutil.copytree(text_folder, folder))
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=inner.config.to_dict(), vision_config=tower | {"image_size": 32}, mm_tokens_per_image=4
+    )
+    whole = transformers.Gemma3ForConditionalGeneration(config).to(torch.bfloat16)
+    whole.model.language_model.load_state_dict(inner.model.state_dict())
+    whole.save_pretrained(folder)
+    return folder

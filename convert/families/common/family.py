@@ -11,6 +11,9 @@ from .weight import Weight, module
 
 Description = tuple[Metadata, Weights]  # keys, without the architecture in front, and computed tensors
 
+# A model around a text model applies the output matrix itself, and leaves out this step.
+UNCAPPED_LOGITS = {"final_logit_softcapping": None}
+
 
 def _final_norm(sizes: Sizes) -> list[Weight]:
     return module("model.norm", "output_norm", (sizes.width,))
@@ -26,6 +29,7 @@ class Family:
     defaults: Mapping[str, Any]  # what transformers assumes for a field that config.json lacks
     fixed: Mapping[str, tuple[Any, ...]]  # fields that change the answer, and the only values that GGUF can express
     aliases: Mapping[str, str] = field(default_factory=dict)  # Llama's name of a field: this family's
+    unread: tuple[str, ...] = ()  # fields that the shared code reads, but not this family's forward pass
     has_experts: bool = False
 
     # The keys

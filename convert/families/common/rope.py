@@ -129,7 +129,9 @@ def describe_rope(
     settings = settings or rope_settings(sizes.config)
     share = settings.real("partial_rotary_factor", 1, highest=1)
     if share != 1 and not may_be_partial:
-        raise settings.refusal("partial_rotary_factor", "Use a model that rotates whole heads.")
+        if settings.get(kind_field(settings), "default") != "default":  # transformers fails on such a model
+            raise settings.refusal("partial_rotary_factor", "Use a model that rotates whole heads.")
+        share = 1  # plain RoPE in these families does not read it
     rotated = int(sizes.head * share)
     if rotated % 2 or not rotated:
         raise sizes.config.refusal("head_dim", f"{rotated} values of a head cannot be rotated; make it an even number.")

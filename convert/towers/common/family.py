@@ -8,6 +8,7 @@ from typing import Any
 
 from ...checkpoint.config import Config
 from ...checkpoint.tensor import Weights
+from ...families.common.family import UNCAPPED_LOGITS
 from ...gguf.writer import Metadata
 from .projector import Projector
 
@@ -54,4 +55,6 @@ def inner_config(config: Config, **defaults: object) -> Config:
     """The text model's section, with what the outer config says about tokens and ties."""
     outer = {name: config.get(name) for name in ("bos_token_id", "eos_token_id") if config.get(name) is not None}
     tied = {"tie_word_embeddings": True} if config.flag("tie_word_embeddings", False) else {}
-    return Config(config.path, defaults | config.section("text_config").fields | outer | tied)
+    unscaled = {} if config.get("model_type") == "llava_next" else {"logits_scaling": 1}  # it alone applies Granite's
+    inner = config.section("text_config").fields
+    return Config(config.path, defaults | inner | outer | tied | UNCAPPED_LOGITS | unscaled)

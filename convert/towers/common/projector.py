@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ...._errors import Error
 from ...checkpoint.config import Config
-from ...checkpoint.source import REMEDY_DAMAGED, Folder
+from ...checkpoint.source import Folder
 from ...checkpoint.tensor import FLOATS, Tensor, Weights
 from ...families.common.weight import Source, Weight
 from ...gguf.writer import Metadata
@@ -36,7 +36,7 @@ class Projector:
         if not (tensor := weights.get(f"model.{source.name}")):
             raise Error(
                 f"{self.config.path} calls for the tensor {source.name}, which is missing. "
-                f"{REMEDY_DAMAGED} --no-mmproj converts the text model alone."
+                "Use a checkpoint that has its tower; --no-mmproj converts the text model alone."
             )
         if tensor.dtype not in FLOATS or tensor.shape != source.shape:
             raise Error(

@@ -4,13 +4,12 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 import transformers
 
 import ggsmith
 from ggsmith._convert import families
 from tests.support.checkpoints import PROSE, edit_json, edit_weights, save_checkpoint
-from tests.support.families import EVERY_FEATURE, LLAMA3, YARN, rope, save_family
+from tests.support.families import EVERY_FEATURE, LLAMA3, YARN, rope, save_family, save_wrapped_gemma
 from tests.support.files import metadata_of
 from tests.support.judges import (
     F16_BOUND,
@@ -125,20 +124,9 @@ def test_the_config_layout_of_transformers_4_gives_the_same_file(family, tmp_pat
 
 
 def test_gemma_inside_a_vision_model_gives_its_text_model(family, tmp_path):
-    folder = shutil.copytree(family("gemma3_text"), tmp_path / "wrapped")
-    inner = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    tower = {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "image_size": 32,
-    }
-    config = transformers.Gemma3Config(text_config=inner.config.to_dict(), vision_config=tower, mm_tokens_per_image=4)
-    whole = transformers.Gemma3ForConditionalGeneration(config).to(torch.bfloat16)
-    whole.model.language_model.load_state_dict(inner.model.state_dict())
-    whole.save_pretrained(folder)
-    assert converted(folder, tmp_path).read_bytes() == converted(family("gemma3_text"), tmp_path).read_bytes()
+    """In transformers the whole model, unlike the text model alone, does not cap its logits."""
+    folder, ids = save_wrapped_gemma(tmp_path / "wrapped", family("gemma3_text")), random_ids(60)
+    assert logit_error(with_f32_cache(converted(folder, tmp_path)).eval(ids), source_logits(folder, ids)) < F32_BOUND
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe"])
@@ -154,13 +142,13 @@ def test_experts_saved_fused_give_the_same_file(family, tmp_path, model_type):
     ("model_type", "fields", "named"),
     [
         ("mistral", {"sliding_window": 16}, "sliding_window"),
+        ("mistral", {"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
         ("qwen2", {"head_dim": 32}, "head_dim"),
         ("qwen2", rope(LLAMA3), "rope_type"),
         ("qwen3", rope(YARN, beta_fast=2), "beta_fast"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"layer_types": ["full_attention"] + ["sliding_attention"] * 6}, "layer_types"),
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
@@ -169,6 +157,7 @@ def test_experts_saved_fused_give_the_same_file(family, tmp_path, model_type):
         ("smollm3", {"no_rope_layers": [1, 0, 1, 0, 1]}, "no_rope_layers"),
         ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}, "no_rope_layer_interval"),
         ("smollm3", {"layer_types": ["sliding_attention"] * 5, "sliding_window": 16}, "layer_types"),
+        ("smollm3", {"layer_types": None, "use_sliding_window": True, "sliding_window": 16}, "use_sliding_window"),
         ("smollm3", {"mlp_bias": True}, "mlp_bias"),
         ("smollm3", rope(LLAMA3), "rope_type"),
     ],
