@@ -1,10 +1,12 @@
-"""Holds a reply to a grammar or a JSON schema, with llguidance."""
+"""Holds a reply to a grammar. llguidance enforces Lark and JSON schemas, but not GBNF, since its lexer is greedy."""
 
+import contextlib
 import functools
 import json
+import re
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,9 +14,13 @@ from typing import Any
 import llguidance
 import numpy as np
 from llguidance import LLMatcher
+from numpy.typing import NDArray
 
 from .._binding.arrays import Floats
 from .._errors import Error, utf8
+from .gbnf import is_gbnf
+from .gbnf_masks import GbnfMatcher, TokenTrie
+from .schemas import rewritten
 from .vocabulary import Vocabulary
 
 LONGEST_GRAMMAR = 1 << 18  # in bytes
@@ -26,13 +32,32 @@ def _one_line(message: object) -> str:
     return " ".join(str(message).split())[:400].rstrip(".")
 
 
+def _cause_and_remedy(error: Exception) -> str:
+    """Some of llguidance's own messages name options that a user cannot set."""
+    cause = "it is nested too deeply" if isinstance(error, RecursionError) else _one_line(error)
+    if cause.startswith("oneOf constraints"):
+        return "a value could fit several branches of a oneOf. Use anyOf, or give each branch a const of its own."
+    if cause.startswith("Unimplemented keys: "):
+        keywords = re.findall(r'"(.*?)"', cause.partition("]")[0])
+        hint = "; in Pydantic, use a list in place of the set" if "uniqueItems" in keywords else ""
+        return f"{' and '.join(keywords)} cannot be enforced here. Leave that out{hint}."
+    return f"{cause}. Correct or simplify it."
+
+
 @functools.lru_cache(64)
-def _tried(kind: str, text: bytes) -> str:
-    if len(text) > LONGEST_GRAMMAR:
-        raise ValueError(f"it has {len(text):,} bytes, and the limit is {LONGEST_GRAMMAR:,}")
-    command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py")), kind]
+def _tried(kind: str, text: str) -> str:
+    """llguidance's form of a Lark grammar or of a schema."""
+    trial: dict[str, Any] = {"lark": text}
+    if kind == "schema":
+        schema = json.loads(text)
+        trial = {"schema": json.dumps(rewritten(schema), allow_nan=False)}
+        if '"oneOf"' in trial["schema"]:
+            trial["open_schema"] = json.dumps(rewritten(schema, closes=False))
+    command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
     try:
-        printed = subprocess.run(command, input=text, capture_output=True, timeout=COMPILE_SECONDS).stdout
+        printed = subprocess.run(
+            command, input=json.dumps(trial).encode(), capture_output=True, timeout=COMPILE_SECONDS
+        ).stdout
     except subprocess.TimeoutExpired:
         raise ValueError(f"it takes over {COMPILE_SECONDS} seconds") from None
     verdict = json.loads(printed) if printed else {"fault": "its rules go too deep"}
@@ -59,32 +84,65 @@ class _Tokenizer(SimpleNamespace):
         return [self._singles[byte] for byte in text]
 
 
-class Constraint:
-    """Where one reply stands in its grammar."""
+class _GuidedMatcher:
+    """Where one reply stands in a Lark grammar or a schema. A fault is a ValueError."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-
-    def fork(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy())
+    def __init__(self, tokenizer: llguidance.LLTokenizer, matcher: LLMatcher) -> None:
+        self._tokenizer, self._matcher = tokenizer, matcher
+        self._check()
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise Error(f"the grammar could not go on: {_one_line(self._matcher.get_error())}. Simplify it.")
+            raise ValueError(self._matcher.get_error())
 
-    def restrict(self, logits: Floats) -> None:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+    def fork(self) -> "_GuidedMatcher":
+        return _GuidedMatcher(self._tokenizer, self._matcher.deep_copy())
+
+    def allowed(self) -> NDArray[np.bool_]:
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8).astype(bool)
         self._check()
-        values = np.frombuffer(logits, np.float32)
-        values[allowed[: len(values)] == 0] = -np.inf
+        return allowed
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
 
-    @property
+    def start_with(self, text: bytes) -> bool:
+        return self._matcher.consume_tokens(self._tokenizer.greedy_tokenize(text.decode()))
+
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
+
+
+@contextlib.contextmanager
+def _going_on() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise Error(f"the grammar could not go on: {_one_line(error)}. Simplify it.") from None
+
+
+class Constraint:
+    """Where one reply stands in its grammar."""
+
+    def __init__(self, matcher: GbnfMatcher | _GuidedMatcher) -> None:
+        self._matcher = matcher
+
+    def fork(self) -> "Constraint":
+        return Constraint(self._matcher.fork())
+
+    def restrict(self, logits: Floats) -> None:
+        values = np.frombuffer(logits, np.float32)
+        with _going_on():
+            values[~self._matcher.allowed()[: len(values)]] = -np.inf
+
+    def accept(self, token: int) -> None:
+        with _going_on():
+            self._matcher.accept(token)
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_complete()
 
 
 class Grammars:
@@ -93,19 +151,34 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary) -> None:
         if not vocabulary.ends:
             raise Error("the model has no end token, so a grammar could never finish. Set one with `ggsmith edit`.")
-        wrapper = llguidance.TokenizerWrapper(_Tokenizer(vocabulary))
-        self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=sorted(vocabulary.ends))
+        self._vocabulary = vocabulary
+
+    @functools.cached_property
+    def _trie(self) -> TokenTrie:
+        return TokenTrie(self._vocabulary)
+
+    @functools.cached_property
+    def _tokenizer(self) -> llguidance.LLTokenizer:
+        wrapper = llguidance.TokenizerWrapper(_Tokenizer(self._vocabulary))
+        return llguidance.LLTokenizer(wrapper, eos_token=sorted(self._vocabulary.ends))
+
+    def _matcher(self, kind: str, text: str) -> GbnfMatcher | _GuidedMatcher:
+        if (size := len(utf8(text))) > LONGEST_GRAMMAR:
+            raise ValueError(f"it has {size:,} bytes, and the limit is {LONGEST_GRAMMAR:,}")
+        if kind == "grammar" and is_gbnf(text):
+            return GbnfMatcher(self._trie, text)
+        matcher = LLMatcher(self._tokenizer, _tried(kind, text), log_level=0, limits=_LIMITS)
+        return _GuidedMatcher(self._tokenizer, matcher)
 
     def compile(self, rules: str | Mapping[str, Any], written: str = "") -> Constraint:
         """The rules are GBNF or Lark, or a JSON schema. `written` is the start of the reply."""
-        what = "grammar" if isinstance(rules, str) else "schema"
+        kind = "grammar" if isinstance(rules, str) else "schema"
         try:
-            text = rules if isinstance(rules, str) else json.dumps(rules, allow_nan=False)
-            matcher = LLMatcher(self._tokenizer, _tried(what, utf8(text)), log_level=0, limits=_LIMITS)
-            if matcher.is_error():
-                raise ValueError(matcher.get_error())
+            matcher = self._matcher(kind, rules if isinstance(rules, str) else json.dumps(dict(rules)))
         except (ValueError, TypeError, RecursionError) as error:
-            raise Error(f"the {what} cannot be compiled: {_one_line(error)}. Correct or simplify it.") from None
-        if not matcher.consume_tokens(self._tokenizer.greedy_tokenize(written)):
-            raise Error(f"the assistant's last message does not start as the {what} demands. Change either one.")
+            raise Error(f"the {kind} cannot be compiled: {_cause_and_remedy(error)}") from None
+        with _going_on():
+            fits = matcher.start_with(utf8(written))
+        if not fits:
+            raise Error(f"the assistant's last message does not start as the {kind} demands. Change either one.")
         return Constraint(matcher)

@@ -16,14 +16,26 @@ from llguidance import LLMatcher
 _JSON_OPTIONS: Any = {"whitespace_pattern": r"[ \n]{1,20}", "lenient": False, "coerce_one_of": False}
 
 
-def _try(is_schema: bool, text: str) -> None:
+def _matcher(source: str) -> LLMatcher:
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    return LLMatcher(llguidance.LLTokenizer("byte"), source, log_level=0, limits=limits)
+
+
+def _source(trial: dict[str, str]) -> str:
+    if "lark" in trial:
+        return LLMatcher.grammar_from_lark(trial["lark"])
+    if "open_schema" in trial:
+        # The branches of a oneOf must exclude each other as they were given, not only once their objects are closed.
+        matcher = _matcher(LLMatcher.grammar_from_json_schema(trial["open_schema"], overrides=_JSON_OPTIONS))
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+    return LLMatcher.grammar_from_json_schema(trial["schema"], overrides=_JSON_OPTIONS)
+
+
+def _try(trial: dict[str, str]) -> None:
     try:
-        if is_schema:
-            source = LLMatcher.grammar_from_json_schema(text, overrides=_JSON_OPTIONS)
-        else:
-            source = llguidance.grammar_from("grammar", text)
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(llguidance.LLTokenizer("byte"), source, log_level=0, limits=limits)
+        source = _source(trial)
+        matcher = _matcher(source)
         if not matcher.is_error() and (not any(matcher.compute_bitmask()) or matcher.is_error()):
             raise ValueError("no text follows it")
         print(json.dumps({"source": source, "fault": matcher.get_error()}))
@@ -33,4 +45,4 @@ def _try(is_schema: bool, text: str) -> None:
 
 if __name__ == "__main__":
     threading.stack_size(1 << 20)
-    threading.Thread(target=_try, args=(sys.argv[1] == "schema", sys.stdin.buffer.read().decode())).start()
+    threading.Thread(target=_try, args=(json.load(sys.stdin),)).start()
