@@ -1,7 +1,7 @@
 """What a tokenizer does, whichever files it came from."""
 
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ class Added:
     normalized: str | None  # what is looked for, if that happens after normalizing
     lstrip: bool = False
     rstrip: bool = False
+    single_word: bool = False
+    is_piece: bool = True  # whether BPE itself knows it too
 
 
 @dataclass
@@ -50,12 +52,12 @@ class Tokenizer:
     def add(self, id_: int, token: dict[str, Any]) -> None:
         """The first description of an id decides how it is matched, and any may make it special."""
         text, special = token["content"], bool(token.get("special"))
+        is_piece = text in self.ids
         if self.ids.setdefault(text, id_) != id_:
             raise Error(f"{self.path}: the token {text!r} has the ids {self.ids[text]} and {id_}. {REMEDY_DAMAGED}")
         if known := self.added.get(id_):
-            self.added[id_] = Added(text, known.special or special, known.normalized, known.lstrip, known.rstrip)
+            self.added[id_] = replace(known, text=text, special=known.special or special)
             return
-        if token.get("single_word"):
-            raise Error(f"{self.path}: the added token {text!r} has single_word, which GGUF lacks. Set it to false.")
         normalized = self.normalize(text) if token.get("normalized", not special) else None
-        self.added[id_] = Added(text, special, normalized, bool(token.get("lstrip")), bool(token.get("rstrip")))
+        flags = {name: bool(token.get(name)) for name in ("lstrip", "rstrip", "single_word")}
+        self.added[id_] = Added(text, special, normalized, is_piece=is_piece, **flags)

@@ -41,24 +41,37 @@ static void encode_words(encoder *e, gs_text text, bool is_first) {
 }
 
 /* The longest added token at `at`. Moves *end past it. */
-static int32_t match_added(const encoder *e, const gs_added_tokens *added, gs_text text, size_t at, size_t *end) {
+static int32_t match_added(const gs_added_tokens *added, gs_text text, size_t at, size_t *end) {
     if (!added->has_first_byte[(uint8_t)text.bytes[at]]) return GS_NO_TOKEN;
-    const bool with_control = e->parses_control && !(at && text.bytes[at - 1] == GS_ESCAPE);
     for (size_t length = GS_MIN(text.length - at, GS_MAX_ADDED_TOKEN_BYTES); length > 0; length--) {
         if (!added->has_length[length]) continue;
         const int32_t id = gs_find_token(&added->names, gs_slice(text, at, at + length));
-        if (id == GS_NO_TOKEN || (e->vocab->tokens[id].is_control && !with_control)) continue;
+        if (id == GS_NO_TOKEN) continue;
         *end = at + length;
         return id;
     }
     return GS_NO_TOKEN;
 }
 
-static gs_text without_last_spaces(gs_text text) {
-    size_t length = 0;
-    for (size_t at = 0; at < text.length;)
-        if (!(gs_next_class(text, &at) & GS_SPACE)) length = at;
-    return gs_slice(text, 0, length);
+static bool follows_word(gs_text text, size_t at) {
+    if (!at) return false;
+    at--;
+    while (at && ((uint8_t)text.bytes[at] & 0xc0) == 0x80) at--;
+    return gs_next_class(text, &at) & GS_WORD;
+}
+
+/* A match that does not count stays text, and no shorter one is looked for inside it. */
+static bool counts(const encoder *e, const gs_token *token, gs_text text, size_t at, size_t end) {
+    if (token->is_control && (!e->parses_control || (at && text.bytes[at - 1] == GS_ESCAPE))) return false;
+    return !token->is_single_word || !(follows_word(text, at) || (gs_next_class(text, &end) & GS_WORD));
+}
+
+/* Where the spaces before `at` begin, but no earlier than `plain`. */
+static size_t before_spaces(gs_text text, size_t plain, size_t at) {
+    size_t start = plain;
+    for (size_t next = plain; next < at;)
+        if (!(gs_next_class(text, &next) & GS_SPACE)) start = next;
+    return start;
 }
 
 static size_t past_spaces(gs_text text, size_t at) {
@@ -67,21 +80,19 @@ static size_t past_spaces(gs_text text, size_t at) {
     return at;
 }
 
+/* The search goes on at the end of each match, so it also finds tokens among the spaces that one has taken. */
 static void cut_at_added(encoder *e, const gs_added_tokens *added, gs_text text, bool is_first, text_stage next) {
-    size_t plain = 0;
-    for (size_t at = 0, end = 0; at < text.length;) {
-        const int32_t id = match_added(e, added, text, at, &end);
-        if (id == GS_NO_TOKEN) {
-            at++;
-            continue;
-        }
+    size_t plain = 0, spaces_end = 0; /* no run of spaces is walked twice */
+    for (size_t at = 0, end; at < text.length; at = end) {
+        end = at + 1;
+        const int32_t id = match_added(added, text, at, &end);
+        if (id == GS_NO_TOKEN || !counts(e, &e->vocab->tokens[id], text, at, end)) continue;
         const gs_token *token = &e->vocab->tokens[id];
-        const gs_text before =
-            token->strips_left ? without_last_spaces(gs_slice(text, plain, at)) : gs_slice(text, plain, at);
-        if (before.length) next(e, before, is_first && !plain);
-        gs_emit(&e->merger, id);
-        at = token->strips_right ? past_spaces(text, end) : end;
-        plain = at;
+        const size_t start = token->strips_left ? before_spaces(text, plain, at) : at;
+        if (plain < start) next(e, gs_slice(text, plain, start), is_first && !plain);
+        if (token->strips_right) spaces_end = past_spaces(text, GS_MAX(end, spaces_end));
+        plain = token->strips_right ? spaces_end : end;
+        if (start < plain) gs_emit(&e->merger, id);
     }
     if (plain < text.length) next(e, gs_slice(text, plain, text.length), is_first && !plain);
 }
@@ -96,7 +107,8 @@ static void normalize(encoder *e, gs_text text, bool is_first) {
 
 static bool is_acceptable(gs_text text, bool with_escapes) {
     if (text.length > LONGEST_TEXT)
-        return gs_fail("the text has %zu bytes; the limit is %d. Pass it in parts.", text.length, LONGEST_TEXT);
+        return gs_fail("the text has %zu bytes; the limit is %d. Shorten it, or pass it in parts.", text.length,
+                       LONGEST_TEXT);
     for (size_t at = 0; at < text.length;)
         if (gs_utf8_next(text, &at) < 0 && !(with_escapes && text.bytes[at - 1] == GS_ESCAPE))
             return gs_fail("the text is not UTF-8 at byte %zu. Save it as UTF-8.", at - 1);

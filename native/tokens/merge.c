@@ -72,6 +72,7 @@ static int32_t list_symbols(gs_merger *m) {
         } else {
             gs_utf8_next(m->word, &end);
             token = gs_find_token(&vocab->pieces, gs_slice(m->word, start, end));
+            if (token != GS_NO_TOKEN && vocab->tokens[token].is_only_added) token = GS_NO_TOKEN;
         }
         m->symbols[count] = (symbol){token, (int32_t)start, (int32_t)end, count - 1, count + 1};
         count++;

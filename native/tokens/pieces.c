@@ -65,8 +65,9 @@ static bool load_tokens(gs_vocab *vocab, gs_gguf *file) {
     const gs_entry *spellings = gs_gguf_array(file, "tokenizer.ggml.tokens", true, true);
     const gs_entry *kinds = gs_gguf_array(file, "tokenizer.ggml.token_type", false, false);
     if (file->failed) return false;
-    if (!spellings->count || spellings->count > GS_MAX_VOCAB)
-        return gs_gguf_fail(file, "has %zu tokens; 1 to %d are allowed." GS_REMEDY_DAMAGED, spellings->count,
+    if (!spellings->count) return gs_gguf_fail(file, "has no tokens." GS_REMEDY_DAMAGED);
+    if (spellings->count > GS_MAX_VOCAB)
+        return gs_gguf_fail(file, "has %zu tokens; the limit is %d. Use a model with fewer.", spellings->count,
                             GS_MAX_VOCAB);
     if (kinds && kinds->count != spellings->count)
         return gs_gguf_fail(file, "has %zu tokens but %zu token types." GS_REMEDY_DAMAGED, spellings->count,
@@ -106,10 +107,10 @@ static int32_t find_spelled(const gs_vocab *vocab, gs_text spelling) {
     return key.bytes ? gs_find_token(&vocab->pieces, key) : GS_NO_TOKEN;
 }
 
-/* A merge is "left right". Its spellings hold no spaces. */
+/* A merge is "left right". Its spellings hold no spaces, and it has at most GS_MAX_MERGE_BYTES. */
 static bool add_merge(gs_vocab *vocab, gs_text text, uint32_t rank) {
     const char *space = memchr(text.bytes, ' ', text.length);
-    if (!space || text.length > GS_MAX_MERGE_BYTES) return false;
+    if (!space) return false;
     gs_text left = {text.bytes, space - text.bytes}, right = {space + 1, text.length - left.length - 1};
     char joined[GS_MAX_MERGE_BYTES];
     memcpy(joined, left.bytes, left.length);
@@ -125,13 +126,17 @@ static bool load_merges(gs_vocab *vocab, gs_gguf *file) {
     const gs_entry *merges = gs_gguf_array(file, "tokenizer.ggml.merges", true, true);
     if (!merges) return false;
     if (merges->count > MAX_MERGES)
-        return gs_gguf_fail(file, "has %zu merges; the limit is %d." GS_REMEDY_DAMAGED, merges->count, MAX_MERGES);
+        return gs_gguf_fail(file, "has %zu merges; the limit is %d. Use a model with fewer.", merges->count,
+                            MAX_MERGES);
     vocab->merges.mask = gs_table_mask(merges->count);
     vocab->merges.slots = gs_gguf_alloc(file, vocab->merges.mask + 1, sizeof(gs_merge));
     if (file->failed) return false;
     const uint8_t *cursor = merges->items;
     for (size_t i = 0; i < merges->count; i++) {
         gs_text text = gs_next_string(&cursor);
+        if (text.length > GS_MAX_MERGE_BYTES)
+            return gs_gguf_fail(file, "merge %zu has %zu bytes; the limit is %d. Use a model with shorter tokens.", i,
+                                text.length, GS_MAX_MERGE_BYTES);
         if (!add_merge(vocab, text, (uint32_t)i + 1))
             return gs_gguf_fail(file, "the merge \"%.*s\" does not join two tokens into a third." GS_REMEDY_DAMAGED,
                                 GS_SHOW(text));

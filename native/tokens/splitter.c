@@ -146,25 +146,33 @@ static size_t deepseek3(gs_text text, size_t at) {
     return end > at ? end : match_symbols_or_spaces(text, at, GS_SYMBOL, "\r\n");
 }
 
+#define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+/* Each name means what it does in llama.cpp. GLM-4 has whole words, as in its own tokenizer. */
 static const gs_splitter SPLITTERS[] = {
-    {"gpt-2", .patterns = {gpt2}},
-    {"smollm", .patterns = {one_digit, gpt2}},
-    {"refact", .patterns = {one_digit, gpt2}},
-    {"llama-bpe", .patterns = {llama3}, .whole_words = true, .adds_bos = true},
-    {"glm4", .patterns = {llama3}, .whole_words = true},
-    {"dbrx", .patterns = {llama3}},
-    {"smaug-bpe", .patterns = {llama3}},
-    {"qwen2", .patterns = {qwen2}},
-    {"deepseek-r1-qwen", .patterns = {qwen2}},
-    {"qwen35", .patterns = {qwen35}},
-    {"tekken", .patterns = {tekken}, .whole_words = true, .adds_bos = true},
-    {"gpt-4o", .patterns = {gpt4o}},
-    {"deepseek-v3", .patterns = {three_numbers, han_or_kana, deepseek3}},
+    {NAMES("gpt-2", "phi-2", "mpt", "olmo", "jais", "trillion", "granite-docling", "gigachat", "a.x-4.0", "mellum",
+           "exaone4", "modern-bert", "roberta-bpe", "jina-es", "jina-de", "jina-v1-en"),
+     .patterns = {gpt2}},
+    {NAMES("jina-v2-es", "jina-v2-de", "jina-v2-code"), .patterns = {gpt2}, .strips_mask = true},
+    {NAMES("smollm", "refact", "starcoder", "command-r", "codeshell", "exaone", "minerva-7b"),
+     .patterns = {one_digit, gpt2}},
+    {NAMES("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2", "jina-v5-nano"),
+     .patterns = {llama3}, .whole_words = true, .adds_bos = true},
+    {NAMES("glm4"), .patterns = {llama3}, .whole_words = true},
+    {NAMES("dbrx", "smaug-bpe", "chatglm-bpe"), .patterns = {llama3}},
+    {NAMES("qwen2", "deepseek-r1-qwen", "megrez", "stablelm2", "hunyuan", "solar-open", "grok-2", "kormo", "f2llmv2",
+           "bailingmoe", "bailingmoe2", "llada-moe"),
+     .patterns = {qwen2}},
+    {NAMES("qwen35"), .patterns = {qwen35}},
+    {NAMES("tekken"), .patterns = {tekken}, .whole_words = true, .adds_bos = true},
+    {NAMES("gpt-4o", "llama4", "kanana2", "minimax-m2"), .patterns = {gpt4o}},
+    {NAMES("deepseek-v3", "hunyuan-dense", "joyai-llm"), .patterns = {three_numbers, han_or_kana, deepseek3}},
 };
 
 const gs_splitter *gs_find_splitter(gs_text name) {
     for (int i = 0; i < GS_COUNT(SPLITTERS); i++)
-        if (gs_text_is(name, SPLITTERS[i].name)) return &SPLITTERS[i];
+        for (const char *const *known = SPLITTERS[i].names; *known; known++)
+            if (gs_text_is(name, *known)) return &SPLITTERS[i];
     return NULL;
 }
 

@@ -8,10 +8,11 @@
 typedef size_t (*gs_pattern)(gs_text text, size_t at);
 
 typedef struct {
-    const char *name;       /* as in tokenizer.ggml.pre */
+    const char *const *names; /* as in tokenizer.ggml.pre; NULL ends them */
     gs_pattern patterns[4]; /* each cuts the matches of the one before it, and the gaps between them; NULL ends them */
     bool whole_words;       /* a word that is itself a token skips merging */
     bool adds_bos;          /* when the file does not say */
+    bool strips_mask;       /* the token <mask> takes the spaces before it */
 } gs_splitter;
 
 /* NULL for an unknown name. */

@@ -3,7 +3,8 @@
 
 #include "base/text.h"
 
-/* A character has one of the first nine bits. GS_DIGIT is what the digit step isolates, by a newer Unicode. */
+/* A character has one of the first nine bits. By other versions of Unicode, GS_DIGIT is what the digit step isolates,
+ * and GS_WORD what may not touch an added token with single_word. */
 enum {
     GS_UPPER = 1 << 0, /* Lu, Lt */
     GS_LOWER = 1 << 1,
@@ -15,6 +16,7 @@ enum {
     GS_SYMBOL = 1 << 7, /* P, S */
     GS_OTHER = 1 << 8,
     GS_DIGIT = 1 << 9,
+    GS_WORD = 1 << 10,
     GS_LETTER = GS_UPPER | GS_LOWER | GS_CASELESS,
     GS_SPACE = GS_BLANK | GS_NEWLINE,
 };

@@ -1,4 +1,4 @@
-/* Keys under tokenizer.ggsmith hold what `tokenizers` does and llama.cpp has no key for. docs/models.md lists them. */
+/* Keys under tokenizer.ggsmith hold what `tokenizers` does and llama.cpp has no key for. See docs/tokenizers.md. */
 #include "tokens/pieces.h"
 
 static gs_prefix prefix_of(gs_gguf *file, gs_text metaspace) {
@@ -43,35 +43,52 @@ static void create_added_table(gs_added_tokens *added, gs_gguf *file, size_t cou
 
 static void insert_added(gs_added_tokens *added, gs_gguf *file, gs_text text, int32_t id) {
     if (text.length > GS_MAX_ADDED_TOKEN_BYTES)
-        gs_gguf_fail(file, "added token %d has %zu bytes; the limit is %d." GS_REMEDY_DAMAGED, id, text.length,
-                     GS_MAX_ADDED_TOKEN_BYTES);
+        gs_gguf_fail(file, "added token %d has %zu bytes; the limit is %d. Use a model with shorter added tokens.", id,
+                     text.length, GS_MAX_ADDED_TOKEN_BYTES);
     if (file->failed || !text.length) return;
     added->has_first_byte[(uint8_t)*text.bytes] = true;
     added->has_length[text.length] = true;
     gs_name_token(&added->names, text, id);
 }
 
+/* Tokens of any type, each with the text that is looked for. */
+typedef struct {
+    const gs_entry *ids, *texts;
+} listed_texts;
+
+static listed_texts find_listed_texts(gs_gguf *file, const char *ids_key, const char *texts_key) {
+    const listed_texts listed = {gs_gguf_array(file, ids_key, false, false),
+                                 gs_gguf_array(file, texts_key, true, false)};
+    if (count_of(listed.ids) != count_of(listed.texts))
+        gs_gguf_fail(file, "%s has %zu ids for %zu texts." GS_REMEDY_DAMAGED, ids_key, count_of(listed.ids),
+                     count_of(listed.texts));
+    return listed;
+}
+
+static void insert_listed(gs_vocab *vocab, gs_gguf *file, gs_added_tokens *added, listed_texts listed,
+                          bool *is_listed) {
+    const uint8_t *cursor = listed.texts ? listed.texts->items : NULL;
+    for (size_t i = 0; i < count_of(listed.ids); i++) {
+        const int32_t id = listed_id(vocab, file, listed.ids, i);
+        is_listed[id] = true;
+        insert_added(added, file, gs_next_string(&cursor), id);
+    }
+}
+
 static bool load_added_tokens(gs_vocab *vocab, gs_gguf *file) {
-    const gs_entry *ids = gs_gguf_array(file, "tokenizer.ggsmith.normalized_ids", false, false);
-    const gs_entry *texts = gs_gguf_array(file, "tokenizer.ggsmith.normalized_texts", true, false);
-    if (count_of(ids) != count_of(texts))
-        return gs_gguf_fail(file, "has %zu normalized ids but %zu texts." GS_REMEDY_DAMAGED, count_of(ids),
-                            count_of(texts));
-    size_t count = 0;
+    const listed_texts raw = find_listed_texts(file, "tokenizer.ggsmith.raw_ids", "tokenizer.ggsmith.raw_texts");
+    const listed_texts normalized =
+        find_listed_texts(file, "tokenizer.ggsmith.normalized_ids", "tokenizer.ggsmith.normalized_texts");
+    size_t count = count_of(raw.ids);
     for (int32_t id = 0; id < vocab->size; id++) count += vocab->tokens[id].is_added;
     create_added_table(&vocab->raw, file, count);
-    create_added_table(&vocab->normalized, file, count_of(ids));
-    bool *is_normalized = gs_gguf_alloc(file, vocab->size, sizeof(bool));
+    create_added_table(&vocab->normalized, file, count_of(normalized.ids));
+    bool *is_listed = gs_gguf_alloc(file, vocab->size, sizeof(bool));
     if (file->failed) return false;
-    const uint8_t *cursor = texts ? texts->items : NULL;
-    for (size_t i = 0; i < count_of(ids); i++) {
-        const int32_t id = listed_id(vocab, file, ids, i);
-        is_normalized[id] = true;
-        insert_added(&vocab->normalized, file, gs_next_string(&cursor), id);
-    }
+    insert_listed(vocab, file, &vocab->raw, raw, is_listed);
+    insert_listed(vocab, file, &vocab->normalized, normalized, is_listed);
     for (int32_t id = 0; id < vocab->size; id++)
-        if (vocab->tokens[id].is_added && !is_normalized[id])
-            insert_added(&vocab->raw, file, vocab->tokens[id].bytes, id);
+        if (vocab->tokens[id].is_added && !is_listed[id]) insert_added(&vocab->raw, file, vocab->tokens[id].bytes, id);
     return !file->failed;
 }
 
@@ -84,11 +101,20 @@ static bool is_named_phi3(gs_gguf *file) {
     return false;
 }
 
+static void load_restrictions(gs_vocab *vocab, gs_gguf *file) {
+    const gs_entry *words = gs_gguf_array(file, "tokenizer.ggsmith.single_word_ids", false, false);
+    const gs_entry *only = gs_gguf_array(file, "tokenizer.ggsmith.only_added_ids", false, false);
+    for (size_t i = 0; i < count_of(words); i++) vocab->tokens[listed_id(vocab, file, words, i)].is_single_word = true;
+    for (size_t i = 0; i < count_of(only); i++) vocab->tokens[listed_id(vocab, file, only, i)].is_only_added = true;
+}
+
 static void load_strips(gs_vocab *vocab, gs_gguf *file) {
     const gs_entry *left = gs_gguf_array(file, "tokenizer.ggsmith.lstrip_ids", false, false);
     const gs_entry *right = gs_gguf_array(file, "tokenizer.ggsmith.rstrip_ids", false, false);
     for (size_t i = 0; i < count_of(left); i++) vocab->tokens[listed_id(vocab, file, left, i)].strips_left = true;
     for (size_t i = 0; i < count_of(right); i++) vocab->tokens[listed_id(vocab, file, right, i)].strips_right = true;
+    const int32_t mask = gs_find_token(&vocab->raw.names, gs_text_of("<mask>"));
+    if (vocab->splitter && vocab->splitter->strips_mask && mask != GS_NO_TOKEN) vocab->tokens[mask].strips_left = true;
     if (right || vocab->splitter || !is_named_phi3(file)) return;
     /* Other converters' files rely on llama.cpp knowing Phi-3's tokens by the model's name. */
     for (gs_token *token = vocab->tokens; token < vocab->tokens + vocab->size; token++)
@@ -120,6 +146,7 @@ static void load_end_tokens(gs_vocab *vocab, gs_gguf *file) {
 bool gs_vocab_load(gs_vocab *vocab, gs_gguf *file) {
     if (!load_kind(vocab, file) || !gs_load_pieces(vocab, file) || !load_added_tokens(vocab, file)) return false;
     load_strips(vocab, file);
+    load_restrictions(vocab, file);
     vocab->bos = token_id(vocab, file, "tokenizer.ggml.bos_token_id");
     vocab->eos = token_id(vocab, file, "tokenizer.ggml.eos_token_id");
     vocab->unknown = vocab->splitter ? GS_NO_TOKEN : token_id(vocab, file, "tokenizer.ggml.unknown_token_id");

@@ -14,6 +14,8 @@ typedef struct {
     bool is_control; /* for an added token: matched only on request */
     bool is_end;
     bool strips_left, strips_right; /* takes the white space on that side with it */
+    bool is_single_word;            /* matched only where no letter, digit or underscore touches it */
+    bool is_only_added;             /* a character that merging spells in bytes, although it has this token */
 } gs_token;
 
 typedef struct {

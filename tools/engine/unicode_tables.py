@@ -10,13 +10,13 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tokenizers import Regex, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 TABLE = Path(__file__).parents[2] / "native/tokens/unicode_tables.inc"
 
 # In the order of their bits in unicode.h.
 CLASSES = (r"\p{Lu}\p{Lt}", r"\p{Ll}", r"\p{Lm}\p{Lo}", r"\p{M}", r"\p{N}", r"\s", r"\r\n", r"\p{P}\p{S}")
-OTHER, DIGIT = 1 << 8, 1 << 9
+OTHER, DIGIT, WORD = 1 << 8, 1 << 9, 1 << 10
 LOWEST_MARK, HIGHEST_MARK = "\u0334", "\u0345"  # by combining class
 
 
@@ -28,6 +28,18 @@ def _runs(values: dict[str, int]) -> Iterator[int]:
         previous = value
 
 
+def _word_characters(everything: str) -> set[str]:
+    """Those after which an added token with single_word is not found."""
+    tokenizer = Tokenizer(models.WordLevel({"unknown": 0}, "unknown"))
+    tokenizer.add_tokens([AddedToken("<word>", single_word=True, normalized=False)])
+    words = set(everything)
+    for start in range(0, len(everything), 64):
+        text = "".join(f"{character}<word> " for character in everything[start : start + 64])
+        found = tokenizer.encode(text)
+        words -= {text[at - 1] for id_, (at, _) in zip(found.ids, found.offsets, strict=True) if id_}
+    return words
+
+
 def _classes(everything: str) -> dict[str, int]:
     classes = dict.fromkeys(everything, OTHER)
     for bit, members in enumerate(CLASSES):
@@ -36,6 +48,8 @@ def _classes(everything: str) -> dict[str, int]:
     for piece, _ in pre_tokenizers.Digits(individual_digits=True).pre_tokenize_str("aa".join(everything)):
         if len(piece) == 1:
             classes[piece] |= DIGIT
+    for character in _word_characters(everything):
+        classes[character] |= WORD
     return classes
 
 

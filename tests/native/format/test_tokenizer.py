@@ -130,13 +130,54 @@ def test_each_splitter_equals_tokenizers(tmp_path, name):
     assert stock_ids(file, PROSE) == judge.encode(PROSE).ids
 
 
-def test_refact_as_in_other_converters_files_of_granite_splits_as_in_stock_llama_cpp(tmp_path):
+OTHER_NAMES = ["refact", "llama3", "llama-v3", "falcon3", "pixtral", "megrez", "phi-2", "llama4"]
+RARER_NAMES = """
+    mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4 modern-bert roberta-bpe jina-es jina-de
+    jina-v1-en jina-v2-es jina-v2-de jina-v2-code starcoder command-r codeshell exaone minerva-7b falcon-h1 midm-2.0
+    lfm2 jina-v5-nano smaug-bpe chatglm-bpe deepseek-r1-qwen stablelm2 hunyuan solar-open grok-2 kormo f2llmv2
+    bailingmoe bailingmoe2 llada-moe kanana2 minimax-m2 hunyuan-dense joyai-llm
+"""
+TELLING = f"{PROSE} 12345 67 zebra <mask> aZs'RE.\r\n/ 你あa " + "".join(
+    random.Random(6).choices(["the", " the", "ing", "12345", "'s", "'RE", *"0179.,-/$aZsS \n"], k=400)
+)
+
+
+@pytest.fixture(scope="module")
+def unnamed(tmp_path_factory):
+    """A file whose ids show the pattern, whether whole words skip merging, and whether a BOS is the default."""
     judge = crossing_tokenizer()
     judge.pre_tokenizer = GPT2
-    file = converted(tmp_path, judge)
-    renamed = rewrite(file, tmp_path / "refact.gguf", {"tokenizer.ggml.pre": "refact"})
-    text = f"{PROSE} 12345 67"
-    assert ggsmith.Model(renamed).tokenize(text) == stock_ids(renamed, text) != stock_ids(file, text)
+    judge.add_special_tokens(["<mask>"])
+    file = converted(folder := tmp_path_factory.mktemp("names"), judge)
+    tokens, kinds = (metadata_of(file)[f"tokenizer.ggml.{name}"] for name in ("tokens", "token_type"))
+    changes = {"tokens": [*tokens[:-1], "Ġzebra"], "token_type": [*kinds[:-1], 1], "add_bos_token": None}
+    return rewrite(file, folder / "unnamed.gguf", {f"tokenizer.ggml.{key}": each for key, each in changes.items()})
+
+
+@pytest.mark.parametrize("name", [*OTHER_NAMES, *map(slow, RARER_NAMES.split())])
+def test_other_names_of_the_splitters_mean_what_they_do_in_stock_llama_cpp(unnamed, tmp_path, name):
+    file = rewrite(unnamed, tmp_path / "named.gguf", {"tokenizer.ggml.pre": name})
+    assert ggsmith.Model(file).tokenize(TELLING) == stock_ids(file, TELLING)
+
+
+def test_the_text_for_other_names_tells_every_splitter_apart(unnamed, tmp_path):
+    names = [name for name in SPLITTERS if name != "qwen35"]  # which differs from qwen2 only in marks
+    files = (rewrite(unnamed, tmp_path / f"{name}.gguf", {"tokenizer.ggml.pre": name}) for name in [*names, "glm4"])
+    assert len({tuple(ggsmith.Model(file).tokenize(TELLING)) for file in files}) == len(names) + 1
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "fault"),
+    [
+        ("ggml.merges", ["a" * 5000 + " b"], "merge 0 has 5002 bytes; the limit is 4096"),
+        ("ggsmith.raw_texts", ["a" * 300], "added token 9 has 300 bytes; the limit is 255"),
+    ],
+    ids=["merge", "added token"],
+)
+def test_what_is_too_long_is_not_called_damaged(tiny_as, tmp_path, key, value, fault):
+    changes = {"tokenizer.ggsmith.raw_ids": [9], "tokenizer.ggsmith.raw_texts": ["a"], f"tokenizer.{key}": value}
+    with pytest.raises(ggsmith.Error, match=rf"{fault}\. Use a model with shorter [a-z ]+\.$"):
+        ggsmith.Model(rewrite(tiny_as("f16"), tmp_path / "long.gguf", changes))
 
 
 def test_nfc_equals_tokenizers(tmp_path):

@@ -23,7 +23,7 @@ class SourceTokenizer:
 
         added = [
             {"id": id_, "content": token.text, "special": token.special, "normalized": token.normalized is not None}
-            | {"lstrip": token.lstrip, "rstrip": token.rstrip, "single_word": False}
+            | {"lstrip": token.lstrip, "rstrip": token.rstrip, "single_word": token.single_word}
             for id_, token in sorted(tokenizer.added.items())
         ]
         # With every id in the model, the library keeps them, where it would number added tokens anew across a gap.
