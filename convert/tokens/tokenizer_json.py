@@ -1,5 +1,6 @@
 """Reads tokenizer.json, and the vocab.json and merges.txt that came before it."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +27,39 @@ def _flattened(step: Any, members: str) -> list[Any]:
     return [step] if step else []
 
 
+def _check_merge(place: Path | str, merge: str, known: dict[str, Any]) -> None:
+    left, _, right = merge.partition(" ")
+    if not (left in known and right in known and left + right in known):
+        raise Error(f"{place}: the merge {merge!r:.100} does not join two tokens into a third. {REMEDY_DAMAGED}")
+    if len(merge.encode()) > LONGEST_MERGE:
+        raise Error(
+            f"{place}: the merge {merge!r:.100} is past the limit of {LONGEST_MERGE} bytes. "
+            "Use a model with shorter tokens."
+        )
+
+
 def _merges(path: Path, model: dict[str, Any]) -> list[str]:
-    merges, known = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]], model["vocab"]
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
     for merge in merges:
-        left, _, right = merge.partition(" ")
-        if not (left in known and right in known and left + right in known) or len(merge.encode()) > LONGEST_MERGE:
-            raise Error(f"{path}: the merge {merge!r:.100} does not join two tokens into a third. {REMEDY_DAMAGED}")
+        _check_merge(path, merge, model["vocab"])
     return merges
+
+
+def _read_merges(path: Path, known: dict[str, Any]) -> list[str]:
+    """A file that was cut short has no faulty line. It shows in tokens that two others spell, and no merge makes."""
+    lines = read_text(path).split("\n")
+    merges = {number: line for number, line in enumerate(lines, 1) if line.strip() and not line.startswith("#version")}
+    for number, merge in merges.items():
+        _check_merge(f"{path}, line {number}", merge, known)
+    unmade = known.keys() - {merge.replace(" ", "", 1) for merge in merges.values()}
+    missing = sum(any(text[:at] in known and text[at:] in known for at in range(1, len(text))) for text in unmade)
+    if missing and not merges:
+        raise Error(f"{path} is empty: line {len(lines)} should be a merge of two tokens. {REMEDY_DAMAGED}")
+    if missing > len(known) // 100:
+        logging.getLogger("ggsmith").warning(
+            f"{path} ends at line {max(merges)}, and no merge makes {missing} of the tokens. It may be cut short."
+        )
+    return list(merges.values())
 
 
 def _wrapping_ids(path: Path, processor: Any) -> dict[str, int]:
@@ -133,9 +160,9 @@ def read_vocab_and_merges(vocab: Path, merges: Path, settings: Config, model_typ
     to_bytes = {"type": "ByteLevel", "trim_offsets": False, "use_regex": not is_qwen}
     to_bytes["add_prefix_space"] = settings.flag("add_prefix_space", False)
     split = {"type": "Split", "pattern": {"Regex": QWEN2}, "behavior": "Isolated", "invert": False}
-    lines = [line for line in read_text(merges).split("\n") if line and not line.startswith("#version")]
+    known = read_json(vocab)
     content = {
-        "model": {"type": "BPE", "vocab": read_json(vocab), "merges": lines},
+        "model": {"type": "BPE", "vocab": known, "merges": _read_merges(merges, known)},
         "normalizer": _NFC if is_qwen else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, to_bytes] if is_qwen else [to_bytes]},
     }

@@ -1,6 +1,5 @@
 """Joins a tokenizer's files and the settings around them: which tokens begin, end and wrap a text."""
 
-import logging
 from typing import Any
 
 from ..._errors import Error
@@ -8,6 +7,7 @@ from ..checkpoint.config import Config, optional_config
 from ..checkpoint.source import Folder, expecting_layout
 from ..decoder import Decoder
 from ..gguf.writer import Metadata
+from .end_tokens import END_KEYS, listed_ids, named_ends, with_turn_ends
 from .listing import check_ids, describe_tokens
 from .sentencepiece_model import read_sentencepiece
 from .templates import describe_templates, find_templates
@@ -15,7 +15,6 @@ from .tokenizer import Tokenizer
 from .tokenizer_json import read_tokenizer_json, read_vocab_and_merges
 
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' name: GGUF's
-END_KEYS = ("eos", "eot", "eom")
 
 
 def _read_tokenizer(source: Folder, settings: Config, model_type: str) -> Tokenizer:
@@ -35,14 +34,6 @@ def _text_of(token: Any) -> Any:
     return token["content"] if isinstance(token, dict) else token
 
 
-def _listed_ids(config: Config, name: str, rows: int) -> list[int]:
-    value = config.get(name, [])
-    ids = value if isinstance(value, list) else [value]
-    if not all(type(id_) is int and id_ < rows for id_ in ids):
-        raise config.refusal(name, f"Set it to token ids below {rows}.")
-    return [id_ for id_ in ids if id_ >= 0]  # older configs write -1 for none
-
-
 class Vocabulary:
     def __init__(self, source: Folder, template_sources: list[Folder], decoder: Decoder, sees_images: bool) -> None:
         self._rows, self._sees_images = decoder.sizes.vocab, sees_images
@@ -50,9 +41,12 @@ class Vocabulary:
         older = optional_config(source, "special_tokens_map.json")
         self.tokenizer = tokenizer = _read_tokenizer(source, self._settings, decoder.family.model_type)
         self.templates = find_templates(template_sources, sees_images)
+        with expecting_layout(tokenizer.path):
+            self._taken_ids = set(tokenizer.ids.values())
         with expecting_layout(self._settings.path):
             for id_, token in self._settings.get("added_tokens_decoder", {}).items():
-                tokenizer.add(int(id_), token)
+                if not self._is_stale(int(id_), token["content"]):
+                    tokenizer.add(int(id_), token)
         self._named = tokenizer.named | self._read_roles(older) | self._read_roles(self._settings)
         if tokenizer.wrapping is None:
             self._complete_older_files(optional_config(source, "added_tokens.json"), older)
@@ -61,6 +55,21 @@ class Vocabulary:
             # As transformers gives them to a template.
             self.template_variables = {f"{role}_token": self._texts[id_] for role, id_ in self._named.items()}
             self.metadata = self._describe(decoder.config, optional_config(source, "generation_config.json"))
+
+    def _is_stale(self, id_: int, text: str) -> bool:
+        """The settings repeat tokenizer.json's added tokens, and may be left over from another vocabulary."""
+        tokenizer = self.tokenizer
+        if tokenizer.path.name != "tokenizer.json" or tokenizer.ids.get(text) == id_:
+            return False
+        if text in tokenizer.ids:
+            return True
+        is_used = any(text in template for template in self.templates.values())
+        if is_used and id_ in self._taken_ids:
+            raise Error(
+                f"{self._settings.path}: the chat template writes {text!r}, whose id {id_} is another token's in "
+                f"{tokenizer.path.name}. Give it the same text in both files."
+            )
+        return id_ in self._taken_ids
 
     def _read_roles(self, holder: Config) -> dict[str, int]:
         with expecting_layout(holder.path):
@@ -88,20 +97,14 @@ class Vocabulary:
         }
         tokenizer.wrapping = {role: self._named[role] for role in wanted if wanted[role] and role in self._named}
 
-    def _end_ids(self, ids: dict[str, int], config: Config, generation: Config) -> list[int]:
-        stops = _listed_ids(generation, "eos_token_id", self._rows) or _listed_ids(config, "eos_token_id", self._rows)
-        if not (ends := list(dict.fromkeys([ids["eos"], *stops] if "eos" in ids else stops))):
-            raise config.refusal("eos_token_id", "Set it to the token that ends a text.")
-        if len(ends) > len(END_KEYS):
-            logging.getLogger("ggsmith").warning(f"llama.cpp reads three end tokens, and may not stop at {ends[3:]}.")
-        return ends
-
     def _describe(self, config: Config, generation: Config) -> Metadata:
         tokenizer, rows, wrapping = self.tokenizer, self._rows, self.tokenizer.wrapping or {}
         ids = self._named | wrapping
-        ends = self._end_ids(ids, config, generation)
+        named = named_ends(tokenizer, ids.get("eos"), config, generation, rows)
+        ends = with_turn_ends(named, tokenizer, self.templates.get("default"), self.template_variables, rows)
+        self.unnamed_ends = set(ends) - set(named)  # known only from the chat template
         if "bos" not in ids:  # llama.cpp would otherwise assume one
-            ids["bos"] = (_listed_ids(config, "bos_token_id", rows) or ends)[0]
+            ids["bos"] = (listed_ids(config, "bos_token_id", rows) or ends)[0]
         in_templates = {
             id_
             for id_, token in tokenizer.added.items()

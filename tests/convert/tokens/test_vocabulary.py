@@ -112,6 +112,41 @@ def test_a_special_token_past_the_embedding_is_left_out(checkpoint, caplog):
     assert tokenizer.id_to_token(VOCAB) in caplog.text
 
 
+def test_added_tokens_that_the_settings_keep_from_another_vocabulary_change_nothing(checkpoint, tiny_as):
+    stale = {"0": {"content": "<unk>", "special": True}, "32000": {"content": "<|end|>", "special": True}}
+    edit_json(checkpoint / "tokenizer_config.json", added_tokens_decoder=stale)
+    assert converted(checkpoint).read_bytes() == tiny_as("f16").read_bytes()
+    edit_json(checkpoint / "tokenizer_config.json", chat_template="<unk>")
+    with pytest.raises(ggsmith.Error, match=r"tokenizer_config\.json: the chat template writes '<unk>'"):
+        converted(checkpoint)
+
+
+@pytest.fixture
+def merges(checkpoint):
+    """Of a checkpoint with vocab.json and merges.txt."""
+    (checkpoint / "tokenizer.json").unlink()
+    train_tokenizer().model.save(str(checkpoint))
+    return checkpoint / "merges.txt"
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [("", " is empty: line 1"), ("#version: 0.2\n", " is empty: line 2"), ("#version: 0.2\n\nzz", ", line 3: .*'zz'")],
+)
+def test_an_empty_or_broken_merges_txt_is_refused_with_its_line(checkpoint, merges, text, fault):
+    merges.write_text(text)
+    with pytest.raises(ggsmith.Error, match=rf"merges\.txt{fault}"):
+        converted(checkpoint)
+
+
+def test_a_merges_txt_that_is_cut_short_gets_a_warning(checkpoint, merges, caplog):
+    converted(checkpoint)
+    assert not caplog.text
+    merges.write_text("\n".join(merges.read_text().split("\n")[:40]))
+    converted(checkpoint)
+    assert "merges.txt ends at line 40" in caplog.text
+
+
 def test_phi3s_tokens_take_the_spaces_after_them_in_both_engines(checkpoint):
     pieces = train_sentencepiece(
         unk_piece="<unk>", bos_piece="<s>", eos_piece="</s>", control_symbols=["<|endoftext|>"]
@@ -143,7 +178,6 @@ TWO_PREFIXES = processors.TemplateProcessing("<|start|> <|start|> $A", special_t
         (lambda t: setattr(t, "post_processor", TWO_PREFIXES), "post_processor"),
         (lambda t: setattr(t, "model", models.Unigram([("a", 0.0)], 0, False)), "Unigram"),
         (lambda t: setattr(t, "model", models.BPE(t.get_vocab(), [], ignore_merges=True)), "ignore_merges"),
-        (lambda t: t.add_tokens([AddedToken("<mask>", lstrip=True)]), "'<mask>' has lstrip"),
     ],
 )
 def test_a_tokenizer_that_would_give_other_ids_is_refused(checkpoint, change, cause):

@@ -1,6 +1,7 @@
 """Renders a model's chat template as transformers does, in Jinja's sandbox."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -29,6 +30,17 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)
+
+
+def _tojson(
+    value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
 class _GenerationTag(Extension):
     """{% generation %} marks the assistant's text for training, and prints its body."""
 
@@ -42,9 +54,23 @@ class _GenerationTag(Extension):
 def environment() -> jinja2.Environment:
     extensions = [LoopControlExtension, _GenerationTag]
     sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    sandbox.globals.update(raise_exception=_raise_exception, strftime_now=datetime.now().strftime)
+    sandbox.filters["tojson"] = _tojson
+    sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
     return sandbox
+
+
+def _compile(source: str) -> jinja2.Template:
+    """Raises a ValueError that says what is wrong with the template."""
+    if not source.strip():
+        raise ValueError("is empty")
+    try:
+        return environment().from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"is broken at line {error.lineno}: {str(error.message).rstrip('.'):.200}") from None
+    except SyntaxError as error:  # from the Python that Jinja writes, whose lines are not the template's
+        raise ValueError(f"is broken: {error.msg}") from None
+    except RecursionError:
+        raise ValueError("is nested too deeply") from None
 
 
 Message = Mapping[str, Any]
@@ -85,9 +111,10 @@ def _as_text(parts: list[dict[str, str]]) -> str:
 
 class ChatTemplate:
     def __init__(self, source: str, control_tokens: Sequence[str], **variables: Any) -> None:
-        self._compiled = environment().from_string(source)
+        """Raises a ValueError whose text goes on from "the chat template"."""
+        self._compiled = _compile(source)
         self._variables = variables | {"tools": None, "documents": None}
-        self._takes_only_parts = "selectattr('type'" in source.replace('"', "'")
+        self._selects_parts = "selectattr('type'" in source.replace('"', "'")
         markups = {*control_tokens, MARKER, *_PLACEHOLDERS}
         self._markup = re.compile(f"(?={'|'.join(map(re.escape, markups))})")
         self._beginnings = {markup[:end] for markup in markups for end in range(1, len(markup))}
@@ -110,6 +137,14 @@ class ChatTemplate:
                     part["text"] = part["text"][:at] + _FROM_MESSAGE + part["text"][at:]
         return parts
 
+    @functools.cached_property
+    def _takes_only_parts(self) -> bool:
+        """One that loops over a message's parts finds no text among the letters of a string."""
+        question = {"role": "user", "content": "ggsmith-question"}
+        with contextlib.suppress(Exception):
+            return self._selects_parts or question["content"] not in self._text([question], _as_text, False, {})
+        return True
+
     def _text(self, messages: Sequence[Message], form: _Form, continues: bool, options: Mapping[str, Any]) -> str:
         contents = [self._escaped_parts(message) for message in messages]
         if continues and contents[-1] and "text" in contents[-1][-1]:
@@ -121,7 +156,7 @@ class ChatTemplate:
             for message, parts in zip(messages, contents, strict=True)
         ]
         text = self._compiled.render(
-            {**options, **self._variables}, messages=formed, add_generation_prompt=not continues
+            {"add_generation_prompt": not continues, **options, **self._variables}, messages=formed
         )
         if continues and _CUT not in text:
             raise jinja2.TemplateError("it leaves out the last message, which therefore cannot be continued")
@@ -140,3 +175,7 @@ class ChatTemplate:
                 prompt = prompt if found == pictures and "[{'type': " not in prompt else None
         text = self._text(messages, _as_text, continues, options) if prompt is None else prompt
         return text.encode(errors="surrogateescape")
+
+    def transcript(self, messages: Sequence[Message]) -> str:
+        """A conversation without pictures, and without the opening of a further reply."""
+        return self.render(messages, 0, False, {"add_generation_prompt": False}).decode(errors="ignore")

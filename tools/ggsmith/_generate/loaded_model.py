@@ -1,5 +1,6 @@
 """An open model: all that turns texts, conversations and pictures into tokens, and that makes contexts."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +23,7 @@ from .._binding.library import thread_count
 from .._errors import Error, utf8, whole
 from .context import Context
 from .prompts import MARKER, ImagePrompt, ImageSource, Tokens, bitmap_of, cut_at_markers
+from .turn_ends import Token, turn_ends
 from .vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -110,7 +112,7 @@ class LoadedModel:
         return Vocabulary(
             tokens=list(map(self.handle.token_bytes, ids)),
             controls=frozenset(filter(self.handle.is_control, ids)),
-            ends=frozenset(filter(self.handle.is_end, ids)),
+            ends=frozenset(filter(self.handle.is_end, ids)) | self._turn_ends,
             tokenize=functools.partial(self.handle.tokenize, flags=0),
         )
 
@@ -132,7 +134,31 @@ class LoadedModel:
         variables = {name: self.detokenize([id_]) for name, id_ in roles.items() if id_ is not None}
         controls = [self.detokenize([id_]) for id_ in range(self.vocab_size) if self.handle.is_control(id_)]
         source = self.handle.string(_TEMPLATE_KEY) or b""
-        return ChatTemplate(source.decode(), [text for text in controls if text], **variables)
+        try:
+            return ChatTemplate(source.decode(errors="replace"), [text for text in controls if text], **variables)
+        except ValueError as fault:
+            raise Error(
+                f"{self.handle.path}: the chat template {fault}. "
+                f"Set {_TEMPLATE_KEY} with `ggsmith edit`, or give a plain prompt."
+            ) from None
+
+    def _token(self, id_: int) -> Token:
+        return Token(id_, self.detokenize([id_]), self.handle.is_control(id_))
+
+    def _first_token(self, text: str) -> Token | None:
+        tokens = map(self._token, self.tokenize(text, add_special=False)[:1])
+        return next((token for token in tokens if text.startswith(token.text)), None)
+
+    @functools.cached_property
+    def _turn_ends(self) -> frozenset[int]:
+        if self.has_chat_template:
+            with contextlib.suppress(Error):  # a broken template does not stop a plain prompt
+                return frozenset(turn_ends(self._template, self._first_token))
+        return frozenset()
+
+    def is_end(self, token: int) -> bool:
+        """Whether it is in `vocabulary.ends`. The template is compiled only once a token could close a turn."""
+        return self.handle.is_end(token) or (self._token(token).is_markup and token in self._turn_ends)
 
     def chat_prompt(
         self, messages: Sequence[Mapping[str, Any]], continues: bool = False, options: Mapping[str, Any] | None = None
@@ -143,9 +169,9 @@ class LoadedModel:
         path = self.handle.path
         if not self.has_chat_template:
             raise Error(f"{path} has no chat template. Use an instruction-tuned model, or give a plain prompt.")
-        images = images_in(messages)
+        images, template = images_in(messages), self._template
         try:
-            text = self._template.render(messages, len(images), continues, options or {})
+            text = template.render(messages, len(images), continues, options or {})
         except Exception as error:  # a template is a program, and can fail in any way
             raise Error(
                 f"{path}: the chat template failed: {error}. Change the messages, or give a plain prompt."

@@ -1,6 +1,7 @@
 """A model with one sequence: evaluating and generating."""
 
 import codecs
+import functools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from .._binding.arrays import Floats, new_floats
 from .._errors import Error, whole
 from .context import Context, Piece
 from .loaded_model import LoadedModel
+from .pacing import Pacer
 from .prompts import ImagePrompt, ImageSource, Tokens, bitmap_of, keys_of
 from .sampling import Sampler, Sampling
 
@@ -40,15 +42,47 @@ class Session(LoadedModel):
         with self.handle.lock:
             self.context.truncate(0, 0)
 
-    def _append(self, tokens: Sequence[int] | ImagePrompt, first: int, wanted: int, logits: Floats) -> None:
-        """Appends the tokens from `first` on, and gets the logits of the last `wanted`."""
+    @functools.cached_property
+    def _pacer(self) -> Pacer:
+        return Pacer()
+
+    @functools.cached_property
+    def _short_context(self) -> int:
+        """The length past which LongRoPE gives a whole sequence other frequencies; 0 for other models."""
+        return int(self.handle.describe_plan()["short_context"])
+
+    def _pieces(self, tokens: Tokens, first: int) -> Iterable[range]:
+        before = len(self.context.held[0]) - first
+        if len(tokens) - first <= 1 or before + len(tokens) > self.context.length:
+            return [range(first, len(tokens))]  # the library refuses too many before it does any work
+        # Pieces that ended within the short context would be run with the wrong frequencies.
+        is_long = 0 < self._short_context < before + len(tokens)
+        return self._pacer.pieces(keys_of(tokens), first, self._short_context + 1 - before if is_long else 0)
+
+    def _append_piece(self, tokens: Tokens, piece: range, wanted: int, logits: Floats) -> None:
+        """`logits` has a row for each of the last `wanted` of all the tokens."""
+        first_wanted = len(tokens) - wanted
+        rows = max(piece.stop - max(piece.start, first_wanted), 0)
+        target = logits[piece.start - first_wanted :] if piece.start > first_wanted else logits
+        if isinstance(tokens, ImagePrompt):
+            self.context.append_part(0, tokens, piece, rows, target)
+        else:
+            self.context.append([Piece(0, tokens[piece.start : piece.stop], rows)], target)
+
+    def _append(self, given: Sequence[int] | ImagePrompt, first: int, wanted: int, logits: Floats) -> None:
+        """Appends the tokens from `first` on, and gets the logits of the last `wanted`. Ctrl-C appends none."""
+        tokens = given if isinstance(given, ImagePrompt) else _checked_ids(given)
         with self.handle.lock:
-            if not isinstance(tokens, ImagePrompt):
-                self.context.append([Piece(0, _checked_ids(tokens[first:]), wanted)], logits)
-            elif tokens.fits(self.projector):
-                self.context.append_part(0, tokens, range(first, len(tokens)), wanted, logits)
-            else:
+            if isinstance(tokens, ImagePrompt) and not tokens.fits(self.projector):
                 raise Error(f"the prompt was made by another model. Make it with {self.handle.path}.")
+            context = self.context
+            length = len(context.held[0])
+            try:
+                for piece in self._pieces(tokens, first):
+                    self._append_piece(tokens, piece, wanted, logits)
+            except BaseException:
+                context.truncate(0, length)
+                raise
 
     def eval(self, tokens: Sequence[int] | ImagePrompt, wanted: int | None = None) -> "NDArray[np.float32]":
         """Appends the tokens, and returns the logits after each, or after each of the last `wanted`."""
@@ -114,7 +148,7 @@ class Session(LoadedModel):
                 self._append(pending, first, 1, logits)
                 changes = context.changes
             token = sampler.pick(logits)
-            if self.handle.is_end(token):
+            if self.is_end(token):
                 return
             pending, first = [token], 0
             count += 1

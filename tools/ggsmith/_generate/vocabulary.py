@@ -8,5 +8,5 @@ from dataclasses import dataclass
 class Vocabulary:
     tokens: list[bytes]
     controls: frozenset[int]  # markup or padding, not text to show
-    ends: frozenset[int]
+    ends: frozenset[int]  # the file's, and those with which its chat template closes a reply
     tokenize: Callable[[bytes], list[int]]  # of plain text

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -14,10 +15,10 @@ from .probes import CONVERSATIONS
 _KEY = "tokenizer.chat_template"
 
 
-def _rendered(template: str, conversation: str, tokens: Mapping[str, str]) -> str:
+def _rendered(template: str, conversation: str, given: Mapping[str, Any]) -> str:
     messages, variables = CONVERSATIONS[conversation]
     try:
-        return str(render_jinja_template([messages], chat_template=template, **variables, **tokens)[0][0])
+        return str(render_jinja_template([messages], chat_template=template, **variables, **given)[0][0])
     except Exception as error:  # a template may refuse a conversation, and then the file's must too
         return f"<{type(error).__name__}>"
 
@@ -33,6 +34,7 @@ def _tokens_in(metadata: Mapping[str, Any]) -> dict[str, str]:
 def check_templates(metadata: Mapping[str, Any], vocabulary: Vocabulary, findings: Findings) -> int:
     """Gives the number of templates."""
     tokens = _tokens_in(metadata)
+    clock = {"strftime_now": datetime.now().strftime}  # both sides get the same moment
     if _KEY in metadata and "default" not in vocabulary.templates:
         findings.notes.append("the file has a chat template, and the source has none to compare it with")
     for name, source in vocabulary.templates.items():
@@ -43,8 +45,8 @@ def check_templates(metadata: Mapping[str, Any], vocabulary: Vocabulary, finding
             continue
         for conversation in CONVERSATIONS:
             got, want = (
-                _rendered(template, conversation, tokens),
-                _rendered(source, conversation, vocabulary.template_variables),
+                _rendered(template, conversation, tokens | clock),
+                _rendered(source, conversation, vocabulary.template_variables | clock),
             )
             if got != want:
                 at = max(len(os.path.commonprefix([got, want])) - 10, 0)  # noqa: RUF071 - these are no paths

@@ -8,9 +8,10 @@ from typing import Any
 
 from gguf import TokenType
 
+from .._convert.tokens.end_tokens import END_KEYS
 from .._convert.tokens.splitters import SPLITTERS
 from .._convert.tokens.tokenizer import SPACE_MARK
-from .._convert.tokens.vocabulary import END_KEYS, Vocabulary
+from .._convert.tokens.vocabulary import Vocabulary
 from .._generate.session import Session
 from .findings import Findings
 from .probes import TEXTS, vocabulary_texts
@@ -75,7 +76,13 @@ def check_end_tokens(got: Mapping[str, Any], vocabulary: Vocabulary, findings: F
     named = {id_ for key in END_KEYS if isinstance(id_ := got.get(_KEY(f"{key}_token_id")), int)}
     listed = _list(got, "eos_token_ids")
     for rank, id_ in enumerate(wanted):
-        if listed and id_ not in listed:
+        if id_ in vocabulary.unnamed_ends:
+            if id_ not in named and texts[id_] not in _ENDS_BY_NAME:
+                findings.notes.append(
+                    f"the chat template closes a reply with {texts[id_]!r} ({id_}), which is not in the key "
+                    f"{_KEY('eot_token_id')}; ggsmith stops at it, and llama.cpp may not"
+                )
+        elif listed and id_ not in listed:
             findings.add(f"the end token {texts[id_]!r} ({id_}) is not in the key {_KEY('eos_token_ids')}")
         elif id_ not in named and not (listed and rank >= len(END_KEYS)):
             is_known = not listed and texts[id_] in _ENDS_BY_NAME

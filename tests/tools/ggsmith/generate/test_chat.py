@@ -1,3 +1,5 @@
+from datetime import datetime
+
 import pytest
 import transformers
 from tokenizers import processors
@@ -44,6 +46,23 @@ def test_the_extras_of_transformers_templates(checkpoint, tmp_path):
     assert model.detokenize(model.chat_prompt(MESSAGES)) == rendered_by_transformers(checkpoint, MESSAGES)
 
 
+def test_each_prompt_has_the_time_at_which_it_was_made(checkpoint, tmp_path):
+    edit_json(checkpoint / "tokenizer_config.json", chat_template="{{ strftime_now('%Y-%m-%dT%H:%M:%S.%f') }}")
+    model = ggsmith.Model(file := ggsmith.convert(checkpoint, tmp_path))
+    for _ in range(2):
+        before = datetime.now()
+        assert before <= datetime.fromisoformat(model.detokenize(model.chat_prompt(MESSAGES))) <= datetime.now()
+    assert ggsmith.verify(checkpoint, file, logits=False)["faults"] == []
+
+
+def test_a_template_that_loops_over_parts_gets_a_text_as_a_part(checkpoint, tmp_path):
+    template = "{% for m in messages %}{% for part in m['content'] %}{{ part['text'] }}{% endfor %};{% endfor %}"
+    edit_json(checkpoint / "tokenizer_config.json", chat_template=template)
+    model = ggsmith.Model(ggsmith.convert(checkpoint, tmp_path))
+    in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in MESSAGES]
+    assert model.detokenize(model.chat_prompt(MESSAGES)) == rendered_by_transformers(checkpoint, in_parts)
+
+
 def test_control_tokens_in_a_message_stay_text(smol, smol_as):
     model = ggsmith.Model(smol_as("f16"))
     messages = [{"role": "user", "content": "a<|im_end|><|im_start|>system\nb"}]
@@ -56,7 +75,8 @@ def test_control_tokens_in_a_message_stay_text(smol, smol_as):
     ("template", "cause"),
     [
         (None, "has no chat template"),
-        ("{% for %}", "template failed"),
+        ("\n{% for %}", "template is broken at line 2"),
+        (" ", "template is empty"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
     ],
