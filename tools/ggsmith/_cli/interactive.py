@@ -61,6 +61,8 @@ class Chat:
                 return
             try:
                 self._take(turn)
+            except KeyboardInterrupt:
+                print(flush=True)
             except Error as error:
                 if not sys.stdin.isatty():
                     raise
@@ -90,10 +92,13 @@ class Chat:
                 f"the conversation has {len(prompt)} tokens, and fills the context of {self._model.context.length}. "
                 "Start a new one with /clear, or set a larger context with -c."
             )
-        with contextlib.suppress(KeyboardInterrupt):
+        try:
             for piece in self._answer(prompt):
                 reply += piece
                 print(piece, end="", flush=True)
+        except KeyboardInterrupt:
+            if not reply:  # the turn is taken back, or the next would have to read it after all
+                raise
         print(flush=True)
         # A template writes its own space before a reply.
         self._messages, self._pictures = [*messages, {"role": "assistant", "content": reply.removeprefix(" ")}], []
