@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from .._errors import Error
+from .checkpoint.adapter import FUSED_EXPERTS, Adapter
 from .checkpoint.config import Config, explained
 from .checkpoint.rearrange import split_rows
 from .checkpoint.source import REMEDY_MISWRITTEN
@@ -13,14 +14,12 @@ from .checkpoint.tensor import FLOATS, Stored, Tensor, Weights
 from .families import FAMILIES, MODEL_TYPES
 from .families.common.family import UNCAPPED_LOGITS, Family
 from .families.common.meaning import meaning_of
-from .families.common.sizes import MAX_EXPERTS, Sizes
+from .families.common.sizes import MAX_EXPERTS, MAX_VOCAB, Sizes
 from .families.common.weight import Source, Weight, module, within
 from .gguf.writer import Metadata
 
 OUTPUT = "lm_head"
 _FIXED_EVERYWHERE: dict[str, tuple[object, ...]] = {"is_causal": (True,), "per_layer_config": ({}, [])}
-# transformers 5 may save a layer's experts as [expert, gate and up, width] and [expert, width, hidden].
-_FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def _family_of(config: Config, other_types: Iterable[str]) -> tuple[Family, Config]:
@@ -37,24 +36,25 @@ def _family_of(config: Config, other_types: Iterable[str]) -> tuple[Family, Conf
     raise config.refusal("model_type", f"Use a model of a supported type: {', '.join([*MODEL_TYPES, *other_types])}.")
 
 
-def _completed(config: Config, family: Family, vocab_size: int | None) -> Config:
+def _completed(config: Config, family: Family, adapter: Adapter | None) -> Config:
     """With the family's defaults, and with each field under Llama's name too."""
     fields = {**family.defaults, **{name: value for name, value in config.fields.items() if name not in family.unread}}
     aliases = {name: alias for name, alias in family.aliases.items() if alias in fields}
     fields |= {name: fields[alias] for name, alias in aliases.items()}
-    if vocab_size:
-        fields["vocab_size"] = vocab_size
+    if adapter:
+        rows = adapter.vocab_size or Config(config.path, fields).count("vocab_size", MAX_VOCAB)
+        fields["vocab_size"] = max(rows, adapter.least_vocab_size)
     return Config(config.path, fields, aliases)
 
 
 def _with_experts_apart(weights: Weights) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in weights.items():
         owner, _, last_name = name.rpartition(".")
-        is_fused = owner.endswith(".experts") and last_name in _FUSED_EXPERTS and len(tensor.shape) == 3
+        is_fused = owner.endswith(".experts") and last_name in FUSED_EXPERTS and len(tensor.shape) == 3
         if not is_fused:
             yield name, tensor
             continue
-        part_names = _FUSED_EXPERTS[last_name]
+        part_names = FUSED_EXPERTS[last_name]
         if not 0 < tensor.shape[0] <= MAX_EXPERTS or tensor.shape[1] % len(part_names):
             raise Error(
                 f"{tensor.origin} has the shape {list(tensor.shape)}, which no experts have. {REMEDY_MISWRITTEN}"
@@ -77,12 +77,12 @@ class Decoder:
     """Making one checks the whole config, so a model is refused before its weights are downloaded."""
 
     def __init__(
-        self, config: Config, vocab_size: int | None, renames: Mapping[str, str], other_types: Iterable[str]
+        self, config: Config, adapter: Adapter | None, renames: Mapping[str, str], other_types: Iterable[str]
     ) -> None:
         """`renames` are those of a model around this one. `other_types` only complete a message."""
         self.family, config = _family_of(config, other_types)
         self._renames = [*renames.items(), *self.family.renames.items()]
-        self.config = _completed(config, self.family, vocab_size)
+        self.config = _completed(config, self.family, adapter)
         self._refuse_inexpressible()
         self.sizes = Sizes.of(self.config, self.family.has_experts)
         keys, self._computed = self.family.describe(self.sizes)
@@ -108,6 +108,9 @@ class Decoder:
             name = re.sub(pattern, replacement, name)
         return name if name.startswith(("model.", "transformer.", f"{OUTPUT}.")) else f"model.{name}"
 
+    def ignores(self, name: str) -> bool:
+        return bool(re.search(self.family.ignored, name))
+
     def is_stored_transposed(self, name: str) -> bool:
         return bool(self.family.transposed and re.search(self.family.transposed, name))
 
@@ -115,7 +118,7 @@ class Decoder:
         """One name and one layout for each tensor, and none that transformers would ignore."""
         weights = Weights()
         for name, tensor in _with_experts_apart(stored):
-            if re.search(self.family.ignored, name):
+            if self.ignores(name):
                 continue
             # A dequantized tensor is no longer stored, and has the usual layout in every family.
             if isinstance(tensor, Stored) and self.is_stored_transposed(name):

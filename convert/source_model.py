@@ -2,14 +2,16 @@
 
 import logging
 import os
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
 from .._errors import Error
+from .adaptation import Adaptation
 from .checkpoint import extras, files, quantized
-from .checkpoint.config import Config, optional_config
+from .checkpoint.adapter import Adapter
+from .checkpoint.config import Config
 from .checkpoint.hub import open_named, open_source
-from .checkpoint.lora import Adapter
 from .checkpoint.source import Folder, Overlay, read_json
 from .checkpoint.tensor import Weights
 from .decoder import Decoder
@@ -37,7 +39,7 @@ class Checkpoint:
         self.source = self.base = source
         self.adapter = None
         if source.has("adapter_config.json"):
-            self.adapter = Adapter(source, optional_config(source, "adapter_config.json"))
+            self.adapter = Adapter(source)
             self.base = open_source(base) if base else _base_of(source, self.adapter.config)
         elif base:
             raise Error(f"{source.location} has no adapter_config.json, so it has no base. Leave out --base.")
@@ -56,7 +58,7 @@ class Checkpoint:
         if tower and not is_original(self.config):
             raise Error(f"{path} names no tower to replace. Leave out --vision-tower.")
         text_config, renames = (self.vision.text_config(self.config), RENAMES) if self.vision else (self.config, {})
-        self.decoder = Decoder(text_config, self.adapter.vocab_size if self.adapter else None, renames, VISION_TYPES)
+        self.decoder = Decoder(text_config, self.adapter, renames, VISION_TYPES)
         self.vocabulary = Vocabulary(self._files, [source, self.base], self.decoder, sees_images=bool(self.vision))
         if not self.vision:
             extras.warn_of_own_code(self.config)
@@ -106,17 +108,16 @@ class Checkpoint:
             if named
             else files.read_first(self.base, files.MODEL_FILES)
         )
-        decoder, adapter = self.decoder, self.adapter
-        weights = decoder.in_usual_form(quantized.dequantize(stored, self.config))
-        if adapter:
-            weights |= decoder.in_usual_form(adapter.wrapped)
-        decoder.tie(weights)
-        if adapter:  # PEFT trains the two sides of a tie apart, unless it is told otherwise
-            weights |= decoder.in_usual_form(adapter.retrained)
-            adapter.merge_into(weights, decoder.usual_name)
-            if decoder.is_tied and adapter.config.flag("ensure_weight_tying", False):
-                weights[decoder.output_name] = weights[decoder.embedding_name]
-        return weights
+        weights = self.decoder.in_usual_form(quantized.dequantize(stored, self.config))
+        self.decoder.tie(weights)
+        return self._adapted(weights, lambda name: not self._is_in_late_tower(name))
+
+    def _is_in_late_tower(self, name: str) -> bool:
+        """The tower of a LLaVA in the original layout is known only with its projector."""
+        return name.startswith("model.tower.") and is_original(self.config)
+
+    def _adapted(self, weights: Weights, covers: Callable[[str], bool]) -> Weights:
+        return Adaptation(self.adapter, self.decoder, covers).applied_to(weights) if self.adapter else weights
 
     @cached_property
     def tensors(self) -> Weights:
@@ -127,9 +128,8 @@ class Checkpoint:
 
     @cached_property
     def projector_weights(self) -> Weights:
-        return self.projector.complete(
-            {name: tensor for name, tensor in self.weights.items() if IN_PROJECTOR.match(name)}
-        )
+        own = {name: tensor for name, tensor in self.weights.items() if IN_PROJECTOR.match(name)}
+        return self._adapted(self.projector.complete(own), self._is_in_late_tower)
 
     @cached_property
     def projector_tensors(self) -> Weights:

@@ -9,11 +9,12 @@ import safetensors.torch
 import torch
 
 import ggsmith
+from tests.support.adapters import PEFT_WARNINGS, save_trained
 from tests.support.checkpoints import VOCAB, edit_json, edit_weights
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
 from tests.support.files import metadata_of
 from tests.support.marks import slow
-from tests.support.vision import MARKER, assert_sees_as_source, picture
+from tests.support.vision import MARKER, Source, assert_sees_as_source, picture
 
 
 def renamed(weights, changes):
@@ -111,6 +112,18 @@ def test_the_original_layout_answers_as_transformers(vision_model, kind, inside,
     text = ggsmith.convert(folder, tmp_path / "m.gguf", type="f16", verify=True)
     model = ggsmith.Model(text, mmproj=tmp_path / "mmproj-m.gguf")
     assert_sees_as_source(model, made.source, f"{MARKER} and {MARKER} the", [picture(150, 61), picture(97, 251)])
+
+
+@PEFT_WARNINGS
+def test_an_adapter_reaches_a_tower_from_elsewhere_and_brings_its_projector(vision_model, tmp_path):
+    """LLaVA's own training saves the projector in a file beside the adapter."""
+    folder, _ = as_original(made := vision_model("llava-clip"), tmp_path)
+    source, adapter = Source(made.folder), tmp_path / "adapter"
+    save_trained(source.model, adapter, target_modules=["q_proj"])
+    last = source.model.model.multi_modal_projector.linear_2.weight.mul_(2)
+    torch.save({"base_model.model.model.mm_projector.2.weight": last}, adapter / "non_lora_trainables.bin")
+    text = ggsmith.convert(adapter, tmp_path / "m.gguf", type="f16", base=folder)
+    assert_sees_as_source(ggsmith.Model(text, mmproj=tmp_path / "mmproj-m.gguf"), source, MARKER, [picture(150, 61)])
 
 
 def test_a_given_tower_overrides_the_named_one(vision_model, tmp_path):
