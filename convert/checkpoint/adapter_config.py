@@ -8,8 +8,8 @@ from .source import expecting_layout
 
 REMEDY_UNMERGEABLE = "Merge it with PEFT's merge_and_unload, and convert the result."
 # Kinds of LoRA that are no sum of the base and two matrices' product.
-_UNMERGEABLE = ("layer_replication", "use_qalora", "use_bdlora", "kasa_config")
-_CHOSEN_BY_TOKEN = ("alora_invocation_tokens", "arrow_config")  # so no one set of weights is right
+_UNMERGEABLE = ("use_bdlora", "kasa_config")
+_UNMERGEABLE_IN_PEFT_TOO = ("alora_invocation_tokens", "arrow_config", "layer_replication", "use_qalora")
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "lora_ga", "loftq")
 _FIRST_WITH_OUTPUTS_IN_B = (0, 19, 1)  # earlier versions of PEFT took an expert's inputs for its outputs
 
@@ -21,15 +21,16 @@ def _ends_with(name: str, end: str) -> bool:
 class AdapterConfig(Config):
     def check(self) -> None:
         if self.get("peft_type") not in ("LORA", "TRAINABLE_TOKENS"):
-            raise self.refusal("peft_type", REMEDY_UNMERGEABLE)
+            remedy = "Use a LORA adapter from PEFT, or merge this one with the tool that trained it and convert that."
+            raise self.refusal("peft_type", remedy)
         if self.get("task_type", "CAUSAL_LM") != "CAUSAL_LM":
             raise self.refusal("task_type", "Use an adapter for CAUSAL_LM.")
         for name in _UNMERGEABLE:
             if self.get(name):
                 raise self.refusal(name, REMEDY_UNMERGEABLE)
-        for name in _CHOSEN_BY_TOKEN:
+        for name in _UNMERGEABLE_IN_PEFT_TOO:
             if self.get(name):
-                raise self.refusal(name, "Its weights differ from token to token. Use a plain LoRA adapter.")
+                raise self.refusal(name, "That cannot be merged into the base. Use a plain LoRA adapter.")
         if str(self.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE):
             raise self.refusal("init_lora_weights", f"That changes the base too. {REMEDY_UNMERGEABLE}")
 

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 
-PEFT_WARNINGS = pytest.mark.filterwarnings("ignore::Warning:peft", "ignore::UserWarning")
+PEFT_WARNINGS = pytest.mark.filterwarnings("ignore::Warning:peft", "ignore::UserWarning", "ignore::FutureWarning")
 
 
 def save_trained(model, folder, config=None, saving=None, **options):

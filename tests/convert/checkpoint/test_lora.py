@@ -1,5 +1,6 @@
 """Adapters that PEFT makes and saves, judged by PEFT running them unmerged."""
 
+import json
 import shutil
 
 import peft
@@ -234,6 +235,21 @@ def test_a_config_for_something_else_is_refused_by_name(tiny, tmp_path, fields):
     edit_json(adapter / "adapter_config.json", **fields)
     with pytest.raises(ggsmith.Error, match=rf"adapter_config\.json: {next(iter(fields))} is"):
         converted(adapter)
+
+
+@pytest.mark.slow
+def test_any_value_in_any_field_is_refused_or_gives_a_file(family, tmp_path):
+    adapter, refused = tmp_path / "adapter", 0
+    save_adapter(family("qwen3_moe"), adapter, trainable_token_indices=[5])
+    original = json.loads((adapter / "adapter_config.json").read_text())
+    for name in original.keys() - {"base_model_name_or_path"}:  # which would be looked for on the hub
+        for value in (None, True, -1, 10**30, "(", [10**30], [[]], ["("], {"(": 1}, {"embed_tokens": [10**6]}):
+            (adapter / "adapter_config.json").write_text(json.dumps(original | {name: value}))
+            try:
+                converted(adapter, force=True)
+            except ggsmith.Error:
+                refused += 1
+    assert refused > 50
 
 
 def test_pissa_that_peft_saved_as_plain_lora_is_merged(tiny, tmp_path):
