@@ -47,8 +47,8 @@ def _merges(path: Path, model: dict[str, Any]) -> list[str]:
 
 def _read_merges(path: Path, known: dict[str, Any]) -> list[str]:
     """A file that was cut short has no faulty line. It shows in tokens that two others spell, and no merge makes."""
-    lines = read_text(path).split("\n")
-    merges = {number: line for number, line in enumerate(lines, 1) if line.strip() and not line.startswith("#version")}
+    lines = [line.strip() for line in read_text(path).split("\n")]
+    merges = {number: line for number, line in enumerate(lines, 1) if line and not line.startswith("#version")}
     for number, merge in merges.items():
         _check_merge(f"{path}, line {number}", merge, known)
     unmade = known.keys() - {merge.replace(" ", "", 1) for merge in merges.values()}

@@ -139,6 +139,12 @@ def test_an_empty_or_broken_merges_txt_is_refused_with_its_line(checkpoint, merg
         converted(checkpoint)
 
 
+def test_spaces_at_the_ends_of_merges_change_nothing(checkpoint, merges):
+    want = converted(checkpoint).read_bytes()
+    merges.write_text(merges.read_text().replace("\n", " \r\n"))
+    assert converted(checkpoint).read_bytes() == want
+
+
 def test_a_merges_txt_that_is_cut_short_gets_a_warning(checkpoint, merges, caplog):
     converted(checkpoint)
     assert not caplog.text
