@@ -4,8 +4,6 @@ import multiprocessing
 import os
 import sys
 
-import numpy as np
-
 import ggsmith
 from ggsmith._binding import library, locations
 from ggsmith._generate.context import Piece
@@ -30,7 +28,7 @@ def gpu_options(device="SYCL0"):
 
 
 def use_engine(tree):
-    """For a fresh process. One that has imported torch may have a C++ library that is too old for SYCL."""
+    """For a fresh process. One that has imported NumPy or torch may have a C++ library that is too old for SYCL."""
     locations.engine_folder = lambda: tree
     library.library()
 
@@ -45,6 +43,8 @@ def logits_of(file, ids, **placement):
 
 def logits_after_going_back(file, **placement):
     """To where only a snapshot has the window of a ring."""
+    import numpy as np  # not before use_engine
+
     with LoadedModel(file, context=2048, **placement) as model:
         context, logits = model.new_context(1), np.empty((1, model.vocab_size), np.float32)
         for count in (100, 700):

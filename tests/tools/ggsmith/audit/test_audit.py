@@ -148,7 +148,7 @@ def test_each_variants_products_use_instructions_that_the_one_below_lacks(releas
     report = ggsmith.audit(tree / f"lib/libggsmith-{variant.name}.so", variant.extends.library.name)
     hallmark = {"sse42": "SSSE3", "sandybridge": "AVX", "haswell": "AVX2", "skylakex": "AVX512BW"}
     wanted = hallmark.get(variant.name, variant.features[-1].decoder_name)
-    assert any(wanted in each["features"] and each["count"] > 100 for each in report["functions"])
+    assert sum(each["count"] for each in report["functions"] if wanted in each["features"]) > 300  # a tile has 64
 
 
 def test_every_name_in_the_table_is_one_that_the_decoder_gives():
