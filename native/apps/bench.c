@@ -295,8 +295,7 @@ static int run_model(settings *s, test *t, int done) {
 
 /* So that a bad model or setting stops the run before any output. A lone one does that by itself. */
 static gs_model *open_checked(const settings *s, const char *path) {
-    gs_model *model = gs_model_open(path);
-    require(model);
+    gs_model *model = open_model(path);
     test t = {.model = model};
     const bool has_several = s->models.count > 1 || choose_placement(s, 1, &t);
     if (has_several && s->shows_placement) {

@@ -23,6 +23,13 @@ void require(bool succeeded) {
     if (!succeeded) die("%s", gs_error());
 }
 
+gs_model *open_model(const char *path) {
+    gs_model *model = gs_model_open(path);
+    require(model);
+    if (gs_model_warning(model)) fprintf(stderr, "warning: %s\n", gs_model_warning(model));
+    return model;
+}
+
 gs_context *create_context(const gs_model *model, const gs_context_options *options) {
     static bool has_warned;
     gs_context *context = gs_context_create(model, options);

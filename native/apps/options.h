@@ -25,7 +25,8 @@ __attribute__((format(printf, 1, 2))) _Noreturn void die(const char *format, ...
 /* Exits with the library's message unless `succeeded`. */
 void require(bool succeeded);
 
-/* Also prints its warning. */
+/* These also print their warnings. */
+gs_model *open_model(const char *path);
 gs_context *create_context(const gs_model *model, const gs_context_options *options);
 
 /* Zeroed memory, or an exit. */

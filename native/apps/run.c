@@ -100,8 +100,7 @@ static void generate(const gs_model *model, gs_context *context, const settings 
 
 int main(int argc, char **argv) {
     settings s = read_settings(argc, argv);
-    gs_model *model = gs_model_open(s.model);
-    require(model);
+    gs_model *model = open_model(s.model);
     gs_placement *placement = gs_place(model, NULL, &s.placement);
     require(placement);
     s.context.placement = placement;

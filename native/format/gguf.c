@@ -1,6 +1,7 @@
 #include "format/gguf.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -22,15 +23,15 @@ static const struct {
     const char *name;
     int values, bytes;
 } TENSOR_TYPES[] = {
-    [0] = {"F32", 1, 4},         [1] = {"F16", 1, 2},         [2] = {"Q4_0", 32, 18},     [3] = {"Q4_1", 32, 20},
-    [6] = {"Q5_0", 32, 22},      [7] = {"Q5_1", 32, 24},      [8] = {"Q8_0", 32, 34},     [10] = {"Q2_K", 256, 84},
-    [11] = {"Q3_K", 256, 110},   [12] = {"Q4_K", 256, 144},   [13] = {"Q5_K", 256, 176},  [14] = {"Q6_K", 256, 210},
-    [15] = {"Q8_K", 256, 292},   [16] = {"IQ2_XXS", 256, 66}, [17] = {"IQ2_XS", 256, 74}, [18] = {"IQ3_XXS", 256, 98},
-    [19] = {"IQ1_S", 256, 50},   [20] = {"IQ4_NL", 32, 18},   [21] = {"IQ3_S", 256, 110}, [22] = {"IQ2_S", 256, 82},
-    [23] = {"IQ4_XS", 256, 136}, [24] = {"I8", 1, 1},         [25] = {"I16", 1, 2},       [26] = {"I32", 1, 4},
-    [27] = {"I64", 1, 8},        [28] = {"F64", 1, 8},        [29] = {"IQ1_M", 256, 56},  [30] = {"BF16", 1, 2},
-    [34] = {"TQ1_0", 256, 54},   [35] = {"TQ2_0", 256, 66},   [39] = {"MXFP4", 32, 17},   [40] = {"NVFP4", 64, 36},
-    [41] = {"Q1_0", 128, 18},
+    [0] = {"F32", 1, 4},         [1] = {"F16", 1, 2},         [2] = {"Q4_0", 32, 18},      [3] = {"Q4_1", 32, 20},
+    [6] = {"Q5_0", 32, 22},      [7] = {"Q5_1", 32, 24},      [8] = {"Q8_0", 32, 34},      [9] = {"Q8_1", 32, 36},
+    [10] = {"Q2_K", 256, 84},    [11] = {"Q3_K", 256, 110},   [12] = {"Q4_K", 256, 144},   [13] = {"Q5_K", 256, 176},
+    [14] = {"Q6_K", 256, 210},   [15] = {"Q8_K", 256, 292},   [16] = {"IQ2_XXS", 256, 66}, [17] = {"IQ2_XS", 256, 74},
+    [18] = {"IQ3_XXS", 256, 98}, [19] = {"IQ1_S", 256, 50},   [20] = {"IQ4_NL", 32, 18},   [21] = {"IQ3_S", 256, 110},
+    [22] = {"IQ2_S", 256, 82},   [23] = {"IQ4_XS", 256, 136}, [24] = {"I8", 1, 1},         [25] = {"I16", 1, 2},
+    [26] = {"I32", 1, 4},        [27] = {"I64", 1, 8},        [28] = {"F64", 1, 8},        [29] = {"IQ1_M", 256, 56},
+    [30] = {"BF16", 1, 2},       [34] = {"TQ1_0", 256, 54},   [35] = {"TQ2_0", 256, 66},   [39] = {"MXFP4", 32, 17},
+    [40] = {"NVFP4", 64, 36},    [41] = {"Q1_0", 128, 18},    [42] = {"Q2_0", 64, 18},     [43] = {"F8_E4M3", 1, 1},
 };
 
 bool gs_gguf_fail(gs_gguf *file, const char *format, ...) {
@@ -120,8 +121,11 @@ static bool take_tensor(parser *p, gs_tensor *tensor) {
     const uint32_t type = take_unsigned(p, 4);
     tensor->type = type;
     if (type >= GS_COUNT(TENSOR_TYPES) || !TENSOR_TYPES[type].name)
-        return gs_gguf_fail(p->file, "tensor %.*s has the unknown type %" PRIu32 "." GS_REMEDY_DAMAGED,
-                            GS_SHOW(tensor->name), type);
+        return gs_gguf_fail(
+            p->file,
+            "tensor %.*s has the unknown type %" PRIu32
+            ", which is newer than this ggsmith, or is a fork's own. Use a file of another type, such as Q4_K_M.",
+            GS_SHOW(tensor->name), type);
     if (tensor->shape[0] % TENSOR_TYPES[type].values)
         return bad_tensor(p->file, tensor, "has rows that are not whole blocks");
     tensor->type_name = TENSOR_TYPES[type].name;
@@ -182,10 +186,14 @@ static bool take_counts(parser *p) {
         return gs_gguf_fail(file, "not a GGUF file. `ggsmith convert` makes one from a checkpoint.");
     take(p, 4, 1);
     file->version = take_unsigned(p, 4);
-    if (file->version != 2 && file->version != 3)
-        return gs_gguf_fail(file,
-                            "GGUF version %" PRIu32 "; only little-endian versions 2 and 3 are read." GS_REMEDY_DAMAGED,
-                            file->version);
+    if (file->version && !(file->version & 0xFFFF))
+        return gs_gguf_fail(
+            file,
+            "is big-endian, and only little-endian files are read. Swap a copy's bytes with gguf-convert-endian.");
+    if (!p->file->failed && file->version != 2 && file->version != 3)
+        return gs_gguf_fail(file, "GGUF version %" PRIu32 "; only versions 2 and 3 are read. %s", file->version,
+                            file->version > 3 ? "Use a newer ggsmith."
+                                              : "Convert the checkpoint with `ggsmith convert`.");
     file->tensor_count = take_unsigned(p, 8);
     file->entry_count = take_unsigned(p, 8);
     if (file->tensor_count > MAX_TENSORS || file->entry_count > MAX_ENTRIES)
@@ -278,6 +286,12 @@ const gs_entry *gs_gguf_entry(const gs_gguf *file, const char *key) {
     return find_by_name(file->entries_by_name, file->entry_count, key);
 }
 
+const gs_entry *gs_gguf_read(gs_gguf *file, const char *key) {
+    const gs_entry *entry = gs_gguf_entry(file, key);
+    if (entry) file->entries[entry - file->entries].was_read = true;
+    return entry;
+}
+
 const gs_tensor *gs_gguf_tensor(const gs_gguf *file, const char *name) {
     return find_by_name(file->tensors_by_name, file->tensor_count, name);
 }
@@ -313,7 +327,7 @@ gs_text gs_next_string(const uint8_t **cursor) {
 }
 
 static const gs_entry *typed_entry(gs_gguf *file, const char *key, bool is_array, bool is_string, bool required) {
-    const gs_entry *entry = gs_gguf_entry(file, key);
+    const gs_entry *entry = gs_gguf_read(file, key);
     if (!entry && required) gs_gguf_fail(file, "the key %s is missing." GS_REMEDY_DAMAGED, key);
     if (!entry || (entry->is_array == is_array && (entry->type == GS_VALUE_STRING) == is_string)) return entry;
     gs_gguf_fail(file, "%s should be %s %s%s." GS_REMEDY_DAMAGED, key, is_array ? "an array of" : "a single",
@@ -326,8 +340,12 @@ static double number(gs_gguf *file, const char *key, double lowest, double highe
     if (!entry) return fallback == GS_REQUIRED ? lowest : fallback;
     double value = gs_entry_number(entry, 0);
     if (value >= lowest && value <= highest && (!whole || value == (int32_t)value)) return value;
-    gs_gguf_fail(file, "%s is %.10g; it must be a %snumber from %.10g to %.10g." GS_REMEDY_DAMAGED, key, value,
-                 whole ? "whole " : "", lowest, highest);
+    const bool is_past_a_limit = whole && value > highest && value == floor(value);
+    gs_gguf_fail(file, "%s is %.10g; it must be a %snumber from %.10g to %.10g.%s", key, value, whole ? "whole " : "",
+                 lowest, highest,
+                 is_past_a_limit
+                     ? " Correct it with `ggsmith edit --set`; if it is right, the model needs another engine."
+                     : GS_REMEDY_DAMAGED);
     return lowest;
 }
 

@@ -26,6 +26,7 @@ typedef struct {
     gs_text name;
     gs_value_type type; /* of the items, in an array */
     bool is_array;
+    bool was_read;        /* by gs_gguf_read, or as a checked value */
     size_t count;         /* 1 unless an array */
     const uint8_t *items; /* unaligned */
 } gs_entry;
@@ -73,6 +74,9 @@ void *gs_gguf_alloc(gs_gguf *file, size_t count, size_t item_bytes);
 /* NULL when absent. */
 const gs_entry *gs_gguf_entry(const gs_gguf *file, const char *key);
 const gs_tensor *gs_gguf_tensor(const gs_gguf *file, const char *name);
+
+/* As gs_gguf_entry, for a loader that follows the key. */
+const gs_entry *gs_gguf_read(gs_gguf *file, const char *key);
 
 /* Item `index` of an entry of numbers or booleans. */
 double gs_entry_number(const gs_entry *entry, size_t index);

@@ -64,9 +64,13 @@ GS_API void gs_free(char *description);
 
 typedef struct gs_model gs_model;
 
-/* Maps a GGUF file, or the parts of a split one from its first. The files must not change while the model is open. */
+/* Maps a GGUF file, or the parts of a split one from its first. The files must not change while the model is open.
+ * A file with only a vocabulary opens too, for its tokens. */
 GS_API gs_model *gs_model_open(const char *path);
 GS_API void gs_model_close(gs_model *model);
+
+/* Names the file's keys that this library does not know, or is NULL. It lives as long as the model. */
+GS_API const char *gs_model_warning(const gs_model *model);
 
 typedef enum {
     GS_VOCAB_SIZE = 0,
@@ -176,6 +180,7 @@ GS_API bool gs_truncate(gs_context *context, int32_t sequence, int32_t length);
 /* Maps a projector file, and refuses one that is not this model's. The model must outlive it. Threads may share it. */
 GS_API gs_projector *gs_projector_open(const gs_model *model, const char *path);
 GS_API void gs_projector_close(gs_projector *projector);
+GS_API const char *gs_projector_warning(const gs_projector *projector); /* as gs_model_warning */
 
 enum { GS_IMAGE_TOKEN = -1 };
 

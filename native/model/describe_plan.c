@@ -75,6 +75,7 @@ static void write_state(gs_json *json, const gs_state *state) {
 }
 
 char *gs_describe_plan(const gs_model *model) {
+    if (!gs_check_weights(model)) return NULL;
     const gs_plan *plan = &model->plan;
     gs_json json = {0};
     gs_json_printf(&json, "{\"short_context\":%d,\"states\":[", model->short_context);

@@ -1,6 +1,7 @@
 #include "model/family.h"
 
 #include "model/model.h"
+#include "model/unread_keys.h"
 #include "model_table.h" /* written by tools/engine/model_table.py */
 
 #define DECLARE(name) extern const gs_family gs_family_##name;
@@ -21,8 +22,23 @@ static const gs_family *find_family(gs_gguf *file) {
     return NULL;
 }
 
+/* Other things than models are kept in GGUF files too. */
+static bool check_kind_of_file(gs_gguf *file) {
+    const gs_text kind = gs_gguf_string(file, "general.type", "model");
+    if (gs_text_is(kind, "adapter"))
+        return gs_gguf_fail(file, "is an adapter, not a model. Merge it into its base: `ggsmith convert` takes the "
+                                  "adapter's folder, as PEFT saved it.");
+    if (gs_text_is(kind, "imatrix"))
+        return gs_gguf_fail(file, "is an importance matrix, not a model. Give it to `ggsmith quantize --imatrix`.");
+    if (gs_text_is(gs_gguf_string(file, "general.architecture", ""), "controlvector"))
+        return gs_gguf_fail(file, "is a control vector, not a model. Give the model that it was made for.");
+    return !file->failed;
+}
+
 bool gs_load_text_model(gs_model *model) {
     gs_gguf *file = &model->file;
+    if (!check_kind_of_file(file)) return false;
+    if (!file->tensor_count) return gs_vocab_load(&model->vocab, file);
     const gs_family *family = find_family(file);
     if (!family) return false;
     gs_settings settings = {file, family->architecture};
@@ -40,5 +56,6 @@ bool gs_load_text_model(gs_model *model) {
     const gs_value logits = family->logits(&b);
     gs_drop_unwanted_rows(&b);
     gs_finish_plan(&b, logits, "logits");
+    model->warning = gs_check_unread_keys(file, family->architecture);
     return gs_all_weights_taken(&weights);
 }

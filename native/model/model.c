@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "model/family.h"
+#include "model/weights.h"
 
 const char *gs_version(void) { return GS_VERSION; }
 
@@ -20,6 +21,28 @@ gs_model *gs_model_open(const char *path) {
 void gs_model_close(gs_model *model) {
     if (model) gs_gguf_close(&model->file);
     free(model);
+}
+
+const char *gs_model_warning(const gs_model *model) { return model->warning; }
+
+bool gs_check_weights(const gs_model *model) {
+    return model->file.tensor_count ||
+           gs_fail("%s: has a vocabulary but no weights, so it can only tokenize. Give the whole model.",
+                   model->file.path);
+}
+
+bool gs_fail_for_logits(const gs_model *model, bool has_narrow_cache) {
+    const gs_tensor *damaged = gs_first_tensor_not_finite(&model->file);
+    if (damaged)
+        return gs_fail("%s: the logits are not finite, since its tensor %.*s is damaged." GS_REMEDY_DAMAGED,
+                       model->file.path, GS_SHOW(damaged->name));
+    if (has_narrow_cache)
+        return gs_fail("%s: the logits are not finite, though its weights are. Its values may overflow the KV cache's "
+                       "16 bits: pass -ctk f32 -ctv f32.",
+                       model->file.path);
+    return gs_fail(
+        "%s: the logits are not finite, since its values outgrow 32 bits. Check the file with `ggsmith verify`.",
+        model->file.path);
 }
 
 int64_t gs_model_property(const gs_model *model, gs_property property) {

@@ -13,7 +13,14 @@ struct gs_model {
     int32_t short_context;   /* a longer sequence has LongRoPE's long frequencies throughout; 0 for other models */
     int32_t width;
     bool has_sections; /* a picture's tokens have their row and column in their positions */
+    const char *warning;
 };
+
+/* Sets the error for a file that has only a vocabulary, and so no plan. */
+bool gs_check_weights(const gs_model *model);
+
+/* Sets the error for logits that are not finite, after a search of the weights for the cause. Returns false. */
+bool gs_fail_for_logits(const gs_model *model, bool has_narrow_cache);
 
 /* Sets the error for an id outside the vocabulary. */
 bool gs_check_token(const gs_model *model, int32_t token);

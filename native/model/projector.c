@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "model/unread_keys.h"
 #include "model_table.h" /* written by tools/engine/model_table.py */
 
 #define DECLARE(name) extern const gs_tower gs_tower_##name;
@@ -114,10 +115,12 @@ static bool load(gs_projector *projector, const char *path) {
     if (!file->failed) build_plans(projector, &settings, &weights);
     if (!file->failed) check_pair(projector);
     take_row_end(projector, &weights);
+    projector->warning = gs_check_unread_keys(file, "clip");
     return gs_all_weights_taken(&weights);
 }
 
 gs_projector *gs_projector_open(const gs_model *model, const char *path) {
+    if (!gs_check_weights(model)) return NULL;
     gs_projector *projector = calloc(1, sizeof *projector);
     if (!projector) {
         gs_fail("%s: out of memory.", path);
@@ -133,6 +136,8 @@ void gs_projector_close(gs_projector *projector) {
     if (projector) gs_gguf_close(&projector->file);
     free(projector);
 }
+
+const char *gs_projector_warning(const gs_projector *projector) { return projector->warning; }
 
 bool gs_measure_image(const gs_projector *projector, int32_t width, int32_t height, gs_image_shape *shape) {
     gs_arrangement a;

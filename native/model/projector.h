@@ -33,4 +33,5 @@ struct gs_projector {
     int window;               /* tokens along a window of attention; 0 if there are none */
     const float *class_token; /* [width], or NULL. It is the tower's last row, and the first of the positions */
     const float *row_end;     /* [the model's width], or NULL */
+    const char *warning;
 };

@@ -12,7 +12,7 @@ int gs_count(gs_settings *s, const char *name, int highest, int fallback) {
 }
 
 int gs_layer_count(gs_settings *s, const char *name, int layer, int highest, int fallback) {
-    const gs_entry *entry = gs_gguf_entry(s->file, gs_key(s, name));
+    const gs_entry *entry = gs_gguf_read(s->file, gs_key(s, name));
     if (!entry || !entry->is_array || entry->type == GS_VALUE_STRING) return gs_count(s, name, highest, fallback);
     const double count = (size_t)layer < entry->count ? gs_entry_number(entry, layer) : 0;
     if (count >= 1 && count <= highest && count == (int)count) return (int)count;

@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "format/finite.h"
+
 enum { NAME_BYTES = 128 };
 
 gs_weights gs_weights_of(gs_gguf *file) {
@@ -54,8 +56,9 @@ static gs_weight take_stack(gs_weights *weights, const gs_tensor *tensor, int co
 static gs_weight take_vector(gs_weights *weights, const gs_tensor *tensor, int length) {
     if (!take(weights, tensor, 1, 1, length)) return (gs_weight){0};
     if (tensor->type == GS_F32) return (gs_weight){GS_F32, 1, 1, length, tensor->data, tensor};
-    gs_gguf_fail(weights->file, "tensor %.*s is %s, but vectors must be F32." GS_REMEDY_DAMAGED, GS_SHOW(tensor->name),
-                 tensor->type_name);
+    gs_gguf_fail(weights->file,
+                 "tensor %.*s is %s, but vectors must be F32. Convert the checkpoint with `ggsmith convert`.",
+                 GS_SHOW(tensor->name), tensor->type_name);
     return (gs_weight){0};
 }
 
@@ -107,7 +110,22 @@ bool gs_all_weights_taken(gs_weights *weights) {
     for (size_t i = 0; i < file->tensor_count; i++)
         if (!weights->taken[i])
             return gs_gguf_fail(file,
-                                "tensor %.*s is not part of the model that the metadata describes." GS_REMEDY_DAMAGED,
+                                "tensor %.*s is not part of the model that the metadata describes. Run the file in the "
+                                "engine that it was made for, or convert its checkpoint with `ggsmith convert`.",
                                 GS_SHOW(file->tensors[i].name));
     return true;
+}
+
+const gs_tensor *gs_first_tensor_not_finite(const gs_gguf *file) {
+    enum { AT_ONCE = 4096 }; /* whole blocks of every type */
+    float values[AT_ONCE];
+    for (const gs_tensor *tensor = file->tensors; tensor < file->tensors + file->tensor_count; tensor++) {
+        const gs_layout layout = gs_layout_of(tensor->type);
+        for (uint64_t done = 0; layout.values && done < tensor->values; done += AT_ONCE) {
+            const size_t count = GS_MIN(tensor->values - done, AT_ONCE);
+            gs_dequantize(tensor->type, tensor->data + done / layout.values * layout.bytes, count, values);
+            if (!gs_are_finite(values, count)) return tensor;
+        }
+    }
+    return NULL;
 }

@@ -39,3 +39,6 @@ void gs_skip_weights(gs_weights *weights, const char *prefix);
 
 /* A tensor that no step uses would change the answer in an engine that knows it, so it is refused. */
 bool gs_all_weights_taken(gs_weights *weights);
+
+/* Of a file that has loaded. It decodes every weight, so it is for finding the cause of a failure. NULL if none. */
+const gs_tensor *gs_first_tensor_not_finite(const gs_gguf *file);

@@ -39,6 +39,7 @@ static bool take_memory(gs_context *context) {
     if (!find_cache_type(options->key_type, &extent.cache_types.of[GS_KEYS]) ||
         !find_cache_type(options->value_type, &extent.cache_types.of[GS_VALUES]))
         return false;
+    context->has_narrow_cache = extent.cache_types.of[GS_KEYS] != GS_F32 || extent.cache_types.of[GS_VALUES] != GS_F32;
     context->team = gs_team_create(options->threads);
     if (!context->team || !gs_runner_open(&context->runner, &context->model->plan, placement ? &placement->text : NULL,
                                           context->team, extent, context->warning))
@@ -52,7 +53,7 @@ static bool take_memory(gs_context *context) {
 
 gs_context *gs_context_create(const gs_model *model, const gs_context_options *given) {
     gs_context_options options = GS_CONTEXT_DEFAULTS;
-    if (!settle_options(&options, given, model)) return NULL;
+    if (!gs_check_weights(model) || !settle_options(&options, given, model)) return NULL;
     gs_context *context = calloc(1, sizeof *context);
     if (!context) {
         gs_fail("out of memory.");

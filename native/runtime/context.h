@@ -25,6 +25,7 @@ struct gs_context {
     gs_team *team;
     gs_runner runner;
     gs_arena arena;
+    bool has_narrow_cache; /* of F16, or of Q8_0 with its F16 scales */
     char warning[GS_WARNING_BYTES];
 };
 

@@ -2,11 +2,11 @@
  * still has, those run again first. */
 #include "runtime/eval.h"
 
-#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "format/finite.h"
 
 static bool check_sequence(const gs_context *context, int32_t sequence) {
     return gs_check_range("the sequence", sequence, 0, context->options.sequences - 1);
@@ -32,12 +32,6 @@ static bool check_inputs(const gs_context *context, const gs_input *inputs, size
 
 bool gs_check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits) {
     return check_inputs(context, inputs, count, logits, (size_t[GS_MAX_SEQUENCES]){0});
-}
-
-bool gs_are_finite(const float *values, size_t count) {
-    int unbounded = 0;
-    for (size_t i = 0; i < count; i++) unbounded |= !(fabsf(values[i]) <= FLT_MAX);
-    return !unbounded;
 }
 
 static void cut(gs_context *context, int32_t sequence, int32_t length) {
@@ -134,9 +128,7 @@ static bool append(gs_context *context, const gs_input *inputs, const gs_image_t
             !run_batch(context, logits))
             return false;
         const size_t written = (size_t)context->batch.selected_count * context->model->vocab.size;
-        if (!gs_are_finite(logits, written))
-            return gs_fail("%s: the logits are not finite, so its weights are damaged." GS_REMEDY_DAMAGED,
-                           context->model->file.path);
+        if (!gs_are_finite(logits, written)) return gs_fail_for_logits(context->model, context->has_narrow_cache);
         if (written) logits += written;
     }
     return true;

@@ -16,5 +16,3 @@ bool gs_eval_with_images(gs_context *context, const gs_input *inputs, const gs_i
 
 /* The checks that gs_eval starts with. */
 bool gs_check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits);
-
-bool gs_are_finite(const float *values, size_t count);

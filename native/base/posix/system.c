@@ -12,13 +12,24 @@
 #include "base/error.h"
 #include "base/numbers.h"
 
+static const char *remedy_for(int error, const char *otherwise) {
+    switch (error) {
+    case EACCES: return "Check the permissions of the file and its folders.";
+    case EMFILE: return "Raise `ulimit -n`.";
+    case ENFILE: return "Close other programs.";
+    case ENOMEM: return "Raise the memory limit, or use a smaller file.";
+    default: return otherwise;
+    }
+}
+
 static bool map_descriptor(gs_mapping *mapping, int descriptor, const char *path) {
     struct stat status;
     if (fstat(descriptor, &status) || !S_ISREG(status.st_mode)) return gs_fail(GS_NOT_A_FILE, path);
     if (!status.st_size) return true;
     void *bytes = mmap(NULL, status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
     if (bytes == MAP_FAILED)
-        return gs_fail("%s: cannot be mapped: %s. Copy it to a local disk.", path, strerror(errno));
+        return gs_fail("%s: cannot be mapped: %s. %s", path, strerror(errno),
+                       remedy_for(errno, "Copy it to a local disk."));
     gs_prefer_huge_pages(bytes, status.st_size); /* it decides how the parts that are not cached yet are read */
     *mapping = (gs_mapping){bytes, status.st_size};
     return true;
@@ -27,7 +38,7 @@ static bool map_descriptor(gs_mapping *mapping, int descriptor, const char *path
 bool gs_map_file(gs_mapping *mapping, const char *path) {
     *mapping = (gs_mapping){0};
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe with no writer would block */
-    if (descriptor < 0) return gs_fail("%s: %s. Check the path.", path, strerror(errno));
+    if (descriptor < 0) return gs_fail("%s: %s. %s", path, strerror(errno), remedy_for(errno, "Check the path."));
     bool mapped = map_descriptor(mapping, descriptor, path);
     close(descriptor);
     return mapped;

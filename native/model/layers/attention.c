@@ -21,7 +21,7 @@ gs_heads gs_read_heads(gs_builder *b) {
 int gs_window(gs_builder *b, int default_period) {
     const int window = gs_optional_count(b->settings, "attention.sliding_window", INT32_MAX);
     const char *key = gs_key(b->settings, "attention.sliding_window_pattern");
-    const gs_entry *flags = gs_gguf_entry(b->file, key);
+    const gs_entry *flags = gs_gguf_read(b->file, key);
     if (flags && flags->is_array && flags->type != GS_VALUE_STRING && flags->count > (size_t)b->layer)
         return gs_entry_number(flags, b->layer) ? window : 0;
     const int period = gs_gguf_integer(b->file, key, 0, INT32_MAX, default_period);

@@ -24,7 +24,22 @@ static gs_value hidden_values(gs_builder *b, gs_value x, int width, gs_activatio
                     (gs_linear_weights){gs_weight_rows(both, width, width)}, activation);
 }
 
+/* Few files name the activation, since the architecture implies it. */
+static void check_activation(gs_builder *b, gs_activation activation) {
+    const char *key = gs_key(b->settings, "hidden_activation");
+    const gs_text name = gs_gguf_string(b->file, key, "");
+    const bool is_silu = gs_text_is(name, "silu") || gs_text_is(name, "swish") || gs_text_is(name, "swiglu");
+    const bool is_gelu =
+        gs_text_is(name, "gelu_pytorch_tanh") || gs_text_is(name, "gelu_new") || gs_text_is(name, "geglu");
+    if (name.length && !(activation == GS_SILU ? is_silu : is_gelu))
+        gs_gguf_fail(b->file,
+                     "its key %s asks for %.*s, which this architecture does not have here. Run the file in the engine "
+                     "that it was made for.",
+                     key, GS_SHOW(name));
+}
+
 gs_value gs_feed_forward(gs_builder *b, gs_value x, gs_activation activation, gs_gate gate) {
+    check_activation(b, activation);
     const int hidden_width = gs_layer_count(b->settings, "feed_forward_length", b->layer, GS_MAX_WIDTH, GS_REQUIRED);
     const int experts = gs_optional_count(b->settings, "expert_count", GS_MAX_EXPERTS);
     if (experts) return mixture_of_experts(b, x, experts, hidden_width, activation);

@@ -129,6 +129,7 @@ static bool read_request(gs_placement *p, request *r, const gs_placement_options
 }
 
 gs_placement *gs_place(const gs_model *model, const gs_projector *projector, const gs_placement_options *options) {
+    if (!gs_check_weights(model)) return NULL;
     gs_placement *p = calloc(1, sizeof *p);
     if (!p) {
         gs_fail("out of memory.");

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "base/error.h"
+#include "format/finite.h"
 #include "runtime/eval.h"
 
 typedef struct {

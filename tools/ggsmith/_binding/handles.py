@@ -1,6 +1,7 @@
 """The library's objects: models, projectors, placements and contexts."""
 
 import ctypes
+import logging
 import os
 import threading
 import weakref
@@ -65,6 +66,11 @@ def _in_this_process(free: Callable[[int], None]) -> Callable[[int], None]:
     return free_unless_forked
 
 
+def _log_warning(address: int | None) -> None:
+    if address:
+        logging.getLogger("ggsmith").warning(ctypes.string_at(address).decode(errors="replace"))
+
+
 class ModelHandle(Handle):
     """Threads may share it. Each call holds `lock`, so that `close` waits for it."""
 
@@ -77,6 +83,7 @@ class ModelHandle(Handle):
         self.adds_space = bool(self._property("GS_ADDS_SPACE"))
         self.bos_token = self._token_property("GS_BOS_TOKEN")
         self.eos_token = self._token_property("GS_EOS_TOKEN")
+        _log_warning(library().gs_model_warning(self.pointer))
 
     def close(self) -> None:
         with self.lock:
@@ -153,6 +160,7 @@ class ProjectorHandle(Handle):
         with self._lock:
             pointer = library().gs_projector_open(model.pointer, os.fsencode(path))
             super().__init__(model.path, pointer, library().gs_projector_close, [model])
+            _log_warning(library().gs_projector_warning(self.pointer))
 
     def measure_image(self, width: int, height: int) -> dict[str, int]:
         """The fields of gs_image_shape."""
