@@ -19,6 +19,7 @@ FOLDERS = {
 # A part of the package imports only from earlier rows.
 LAYERS = [
     ["_errors", "_names"],
+    ["_console"],
     ["_binding", "_toolchain"],
     ["_generate", "_audit"],
     ["_convert", "_serve"],

@@ -3,13 +3,13 @@
 import argparse
 import json
 import logging
-import os
 import signal
 import sys
 from typing import Any
 
 from .._api.auditing import audit
 from .._binding import library
+from .._console import running_a_command
 from .._errors import Error, naming_files
 from . import conversion_commands as conversion
 from . import quantizing_commands as quantizing
@@ -94,23 +94,18 @@ def _dispatch(arguments: list[str]) -> None:
     if arguments[:1] == ["bench"]:
         running.bench(arguments[1:])
     args = _parser().parse_args(_with_prompt_attached(arguments))
-    try:
-        args.action(args)
-        sys.stdout.flush()
-    except BrokenPipeError:  # the reader has had enough, as `head` does
-        os._exit(128 + signal.SIGPIPE)
+    args.action(args)
 
 
 def main() -> None:
-    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
-    warnings = logging.StreamHandler()
-    warnings.setFormatter(logging.Formatter("warning: %(message)s"))
-    logging.getLogger("ggsmith").addHandler(warnings)
     for number in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that a partial output is removed
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        with naming_files():
+        with running_a_command(), naming_files():
+            warnings = logging.StreamHandler()
+            warnings.setFormatter(logging.Formatter("warning: %(message)s"))
+            logging.getLogger("ggsmith").addHandler(warnings)
             _dispatch(sys.argv[1:])
     except Error as error:
         sys.exit(f"error: {reports.printable(str(error))}")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._errors import Error
+from .._errors import Error, check_installed
 
 WIDTH, HEIGHT = 60, 14
 LEAST_SHOWN = 1e-7  # the scale is logarithmic
@@ -41,12 +41,9 @@ def text_plot(files: Sequence[Row]) -> str:
 
 
 def check_picture(path: Path) -> None:
-    import importlib.util
-
     if path.suffix.lower() not in FORMATS:
         raise Error(f"{path} is not a name for a plot. End it in {', '.join(FORMATS)}.")
-    if not importlib.util.find_spec("matplotlib"):
-        raise Error("--plot needs matplotlib. Run `pip install '.[verify]'` in ggsmith's checkout.")
+    check_installed("--plot", "matplotlib", "verify")
 
 
 def picture(files: Sequence[Row], title: str, suffix: str) -> bytes:

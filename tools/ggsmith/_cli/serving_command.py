@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from .._binding.header import HEADER
-from .._errors import Error, whole
+from .._errors import Error, missing_extra, whole
 from . import running_commands as running
 
 
@@ -14,7 +14,7 @@ def serve(args: argparse.Namespace) -> None:
         from .._serve import server
         from .._serve.settings import Settings
     except ModuleNotFoundError as error:
-        raise Error(f"the server needs {error.name}. Run `pip install '.[serve]'` in ggsmith's checkout.") from None
+        raise missing_extra("the server", error.name, "serve") from None
     if args.api_key is not None and not args.api_key.strip():
         raise Error("the API key is empty. Give one, or leave out --api-key and GGSMITH_API_KEY.")
     settings = Settings(

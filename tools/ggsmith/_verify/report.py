@@ -1,6 +1,5 @@
 """Compares a GGUF file with its source. The checks that name a cause come before those that show an effect."""
 
-import importlib.util
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from .._binding.library import thread_count
 from .._convert.gguf.reader import GgufFile
 from .._convert.source_model import Checkpoint
 from .._convert.towers.minicpm import MINICPM_V
-from .._errors import Error
+from .._errors import Error, check_installed
 from .._generate.session import Session
 from .copies import context_for, runnable
 from .findings import Findings
@@ -24,8 +23,7 @@ def check_ready(checkpoint: Checkpoint, logits: bool = True) -> None:
     """Refuses before any long work."""
     needed = ["transformers", "tokenizers", "torch"] if logits else ["transformers", "tokenizers"]
     for name in needed:
-        if not importlib.util.find_spec(name):
-            raise Error(f"verifying needs {name}, which is not installed. Run `pip install 'ggsmith[verify]'`.")
+        check_installed("verifying", name, "verify")
     if logits:
         from .reference import check_memory
 

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..._errors import Error
 from . import series, usage
-from .errors import Error
 from .git import Mirror
 from .manifest import Manifest, Source
 from .staging import folder_name

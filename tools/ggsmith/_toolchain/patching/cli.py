@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+from ..._console import running_a_command
 from . import bump, manifest, staging
 from .errors import ending_on_errors, printable
 
@@ -53,8 +54,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    args = _parser().parse_args()
     for number in (signal.SIGINT, signal.SIGTERM):  # unwind, so that scratch trees are removed
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    with ending_on_errors():
+    with ending_on_errors(), running_a_command():
+        args = _parser().parse_args()
         args.action(args)

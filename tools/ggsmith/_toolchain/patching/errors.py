@@ -1,9 +1,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-
-class Error(Exception):
-    """The message names the file, the cause and the remedy."""
+from ..._errors import Error, naming_files
 
 
 def printable(text: str) -> str:
@@ -14,9 +12,7 @@ def printable(text: str) -> str:
 @contextmanager
 def ending_on_errors() -> Iterator[None]:
     try:
-        yield
+        with naming_files():
+            yield
     except Error as error:
         raise SystemExit(f"error: {printable(str(error))}") from None
-    except OSError as error:
-        cause = f"{error.filename}: {error.strerror}" if error.filename else error
-        raise SystemExit(f"error: {printable(str(cause))}. Check the path, its permissions and the disk.") from None

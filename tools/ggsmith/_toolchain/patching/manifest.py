@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .errors import Error
+from ..._errors import Error
 
 _KEYS = {"git": str, "path": str, "rev": str, "patches": list, "used_by": list}
 

@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..._errors import Error
 from . import git
-from .errors import Error
+from .hunks import check_hunk_counts
 
 APPLIES, UPSTREAM, GONE, CONFLICTS = "applies", "already upstream", "target gone", "conflicts"
 
@@ -54,6 +55,7 @@ class Patch:
             old, new = (re.split(r"[/\t]", name)[0] for name in headers[0])
             self._strip = 0 if old == new and old and (tree / old).exists() else 1
         self.files = self._list_files(tree)
+        check_hunk_counts(path, os.fsdecode(self._content))
         if all(name.startswith(f"{folder_name}/") for name in self.files) and not (tree / folder_name).exists():
             self._strip += 1
             self.files = self._list_files(tree)

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..._errors import Error
 from . import series
-from .errors import Error
 from .git import Mirror
 from .manifest import Source
 from .series import Outcome
