@@ -42,6 +42,11 @@ class Options:
         for size in (self.size, self.split_max_size):
             byte_count(size or 0)  # which refuses what is not a size
 
+    @property
+    def size_label(self) -> str:
+        """What stands for the type in a file's name, with --size."""
+        return str(self.size or "").replace(" ", "")
+
 
 def _conflict(first: str, second: str) -> Error:
     return Error(f"{first} and {second} do not go together. Leave out one.")

@@ -1,12 +1,13 @@
 """A conversion: first everything is checked and placed, and then the files are filled."""
 
-import os
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gguf import GGML_QUANT_VERSION
+from gguf import GGMLQuantizationType as Type
 
 from .._errors import Error, naming_files
 from .._names import projector_beside
@@ -14,11 +15,11 @@ from .checkpoint.source import Folder
 from .checkpoint.tensor import BF16
 from .gguf.writer import Layout, Metadata, entries_of, entry, lay_out
 from .options import FilePath, Options, Progress
-from .output import check_output, whole_files
+from .output import check_output, output_path, remove_other_splits, whole_files
 from .quantize.cluster import cluster_workers
 from .quantize.encoding import fill, own_threads
 from .quantize.mixes import MIXES, Mix, check_type_name
-from .quantize.recipe import Recipe
+from .quantize.recipe import Recipe, fallback_warnings
 from .source_model import Checkpoint
 from .tokens.listing import with_model_name
 from .towers.common.projector import PROJECTOR_TYPES, type_of
@@ -45,6 +46,7 @@ class Conversion:
     options: Options
     inputs: set[Path]
     force: bool
+    projector_warnings: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.inputs |= {Path(path) for path in (self.options.imatrix, self.options.calibrate) if path}
@@ -55,20 +57,18 @@ class Conversion:
         for path in self.layouts:
             check_output(path, self.force, self.inputs)
 
+    def log_warnings(self) -> None:
+        """They are about the files as they are written, so a conversion that fails has none."""
+        for warning in (*(self.text.warnings if self.text else ()), *self.projector_warnings):
+            logging.getLogger("ggsmith").warning(warning)
+
     @property
     def output(self) -> Path:
         return next(iter(self.layouts))
 
 
-def _output_path(given: str | os.PathLike[str] | None, model_name: str, type_name: str) -> Path:
-    """A folder gets the default name. The placeholders are convert_hf_to_gguf.py's."""
-    text = os.fspath(given or "./")
-    if text.endswith(os.sep) or Path(text).is_dir():
-        return Path(text, f"{model_name}-{type_name}.gguf")
-    name = Path(text).name.replace("{}", type_name)
-    for placeholder in ("ftype", "outtype"):
-        name = name.replace(f"{{{placeholder}}}", type_name).replace(f"{{{placeholder.upper()}}}", type_name.upper())
-    return Path(text).with_name(name)
+def _output_path(given: FilePath | None, model_name: str, type_name: str) -> Path:
+    return output_path(given, f"{model_name}-{type_name}.gguf", type_name)
 
 
 def _general_keys(checkpoint: Checkpoint, kind: str, mix: Mix) -> Metadata:
@@ -84,10 +84,13 @@ def _text_recipe(checkpoint: Checkpoint, path: Path, mix: Mix, request: Request)
     return Recipe(path, metadata, entries, checkpoint.tensors, mix, request.options)
 
 
-def _projector_layout(checkpoint: Checkpoint, mix: Mix) -> Layout:
+def _projector_layout(checkpoint: Checkpoint, path: Path, mix: Mix) -> tuple[Layout, list[str]]:
+    """With its warnings."""
     tensors = checkpoint.projector_tensors
     entries = entries_of(checkpoint.projector.metadata | _general_keys(checkpoint, "mmproj", mix))
-    return lay_out(entries, ((name, tensor, type_of(name, tensor, mix.usual)) for name, tensor in tensors.items()))
+    types = {name: type_of(name, tensor, mix.usual) for name, tensor in tensors.items()}
+    warnings = fallback_warnings(path, {name: mix.usual for name, type_ in types.items() if type_ != Type.F32}, types)
+    return lay_out(entries, ((name, tensor, types[name]) for name, tensor in tensors.items())), warnings
 
 
 def _projector_type(request: Request, type_name: str) -> str:
@@ -103,7 +106,7 @@ def plan(source: Folder, request: Request) -> Conversion:
     """Finds every fault that shows without reading the weights' values, and what it can before they are downloaded."""
     type_name, force = check_type_name(request.type), request.force
     projector_type = _projector_type(request, type_name)
-    options, size = request.options, str(request.options.size or "").replace(" ", "")
+    options, size = request.options, request.options.size_label
     if type_name != "auto" and not (request.mmproj or options.split_max_size or options.split_max_tensors):
         check_output(_output_path(request.output, source.name, size or type_name), force)
     checkpoint = Checkpoint(source, request.base, request.vision_tower)
@@ -115,10 +118,11 @@ def plan(source: Folder, request: Request) -> Conversion:
     path = _output_path(request.output, source.name, projector_type if request.mmproj else size or type_name)
     text = None if request.mmproj else _text_recipe(checkpoint, path, MIXES[type_name], request)
     projector = {}
+    warnings: list[str] = []
     if has_projector:
         path = path if request.mmproj and "mmproj" in path.name else projector_beside(path)
-        projector[path] = _projector_layout(checkpoint, MIXES[projector_type])
-    return Conversion(checkpoint, text, projector, options, checkpoint.files_used, force)
+        projector[path], warnings = _projector_layout(checkpoint, path, MIXES[projector_type])
+    return Conversion(checkpoint, text, projector, options, checkpoint.files_used, force, warnings)
 
 
 @naming_files()
@@ -146,8 +150,11 @@ def write(
             conversion.lay_out()
         layouts = conversion.layouts
         importances = text.importances() if text else None
-        files = stack.enter_context(whole_files({path: each.size for path, each in layouts.items()}, conversion.force))
-        for file, layout in zip(files, layouts.values(), strict=True):
-            fill(file, layout, workers, importances, advance)
-        if check:
-            check([Path(file.name) for file in files])
+        with whole_files({path: layout.size for path, layout in layouts.items()}, conversion.force) as partials:
+            for partial, layout in zip(partials, layouts.values(), strict=True):
+                fill(partial, layout, workers, importances, advance)
+            if check:
+                check(partials)
+        if text and conversion.force:
+            remove_other_splits(layouts, conversion.inputs)
+    conversion.log_warnings()

@@ -1,6 +1,7 @@
 """Plans the way from one GGUF file to another of a different type."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,19 +9,27 @@ from pathlib import Path
 from gguf import GGML_QUANT_VERSION
 
 from .._errors import Error, naming_files
+from .._names import unsplit_name
 from .gguf.edit import edited_entries
 from .gguf.reader import GgufFile, is_models_key
 from .gguf.writer import entry
-from .options import Options
+from .options import FilePath, Options
+from .output import output_path
 from .pipeline import Conversion
 from .quantize.mixes import MIXES, check_type_name
 from .quantize.recipe import Recipe
 
 
+def _model_name(file: GgufFile) -> str:
+    """The file's name without its type: `Mine` for Mine-F16.gguf."""
+    stem = unsplit_name(file.path.name).removesuffix(".gguf")
+    return re.sub(rf"(?<=.)[-_.]{file.type_name}$", "", stem, flags=re.IGNORECASE)
+
+
 @naming_files()
 def plan(
     source: Path,
-    output: Path | None,
+    output: FilePath | None,
     type_name: str,
     options: Options,
     *,
@@ -34,6 +43,8 @@ def plan(
 ) -> Conversion:
     type_name = check_type_name(type_name, "copy")
     mix, file = MIXES.get(type_name), GgufFile.joined(source)
+    if file.metadata.get("general.type") == "adapter":
+        raise Error(f"{source} is an adapter, not a model. `ggsmith convert` merges an adapter's folder into its base.")
     if "token_embd.weight" not in file.tensors:
         raise Error(f"{source} is not a text model. For a projector, use `ggsmith convert --mmproj-type`.")
     entries = {key: encoded for key, encoded in edited_entries(file, settings, ()).items() if is_models_key(key)}
@@ -53,7 +64,10 @@ def plan(
         if type_
     ]
     options = replace(options, tensor_types=[*rules, *options.tensor_types])
-    path = output or source.with_name(f"ggml-model-{type_name.upper()}.gguf")
+    path = source.with_name(f"ggml-model-{type_name.upper()}.gguf")
+    if output:
+        label = options.size_label or (type_name if mix else file.type_name)
+        path = output_path(output, f"{_model_name(file)}-{label}.gguf", label)
     recipe = Recipe(path, file.metadata, entries, file.tensors, mix, options)
     for name in recipe.matrices:
         had = file.tensors[name].type

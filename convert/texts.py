@@ -1,24 +1,93 @@
-"""Cuts a text into the chunks of tokens that a model is measured on, as llama.cpp's tools do."""
+"""Cuts a text into the chunks of tokens that a model is measured on, as llama.cpp's tools do.
 
+A text may be far longer than the chunks that are wanted, so it is read and tokenized a section at a time.
+"""
+
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from .._errors import Error
 from .._generate.loaded_model import LoadedModel
-from .checkpoint.source import read_text
+from .checkpoint.source import refuse_lfs_pointer
 
 CHUNK_LENGTH = 512
+SECTION_CHARACTERS = 1 << 14
+LONGEST_SECTION = 1 << 20  # only a text with neither words nor lines is cut inside a token
+WHOLE_TEXT_BYTES = 1 << 20  # up to here, chunks are spread by their count of tokens; beyond, by their place in the file
+MOST_BYTES_PER_TOKEN = 16  # on average, so that chunks which start this far apart do not overlap
+
+# The last place that no token spans: before the space between two words, or between two lines.
+_UP_TO_A_BOUNDARY = re.compile(r".*(?:\w(?= \w)|\S\n(?=\w))", re.DOTALL)
+_INSIDE_A_CHARACTER = bytes(range(0x80, 0xC0))
 
 
 def chunk_length(model: LoadedModel, wanted: int | None = None) -> int:
     return min(wanted or CHUNK_LENGTH, model.handle.trained_context)
 
 
-def chunks_of(model: LoadedModel, path: Path, length: int, fewest_tokens: int) -> list[list[int]]:
-    """Each starts with a BOS, if the model asks for one."""
-    if "\0" in (text := read_text(path)):
-        raise Error(f"{path} is not plain text, or is UTF-16. Save it as UTF-8.")
-    ids = model.tokenize(text, parse_special=False)
-    if len(ids) < (needed := fewest_tokens + -fewest_tokens % length):
+def _sections(path: Path, offset: int) -> Iterator[str]:
+    if path.is_file():  # a pipe can be read only once
+        refuse_lfs_pointer(path)
+    with path.open("rb") as file:
+        if offset:
+            file.seek(offset)
+            file.seek(-len(file.read(4).lstrip(_INSIDE_A_CHARACTER)), io.SEEK_CUR)
+        text, pending = io.TextIOWrapper(file, "utf-8-sig"), ""
+        try:
+            while more := text.read(max(SECTION_CHARACTERS, len(pending))):
+                if "\0" in more:
+                    raise Error(f"{path} is not plain text, or is UTF-16. Save it as UTF-8.")
+                pending += more
+                if boundary := _UP_TO_A_BOUNDARY.match(pending):
+                    yield boundary[0]
+                    pending = pending[boundary.end() :]
+                elif len(pending) >= LONGEST_SECTION:
+                    yield pending
+                    pending = ""
+        except UnicodeDecodeError as error:
+            raise Error(f"{path} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
+        yield pending
+
+
+def _start_token(model: LoadedModel) -> list[int]:
+    """A BOS, if the model asks for one."""
+    return [id_ for id_ in model.tokenize("")[:1] if id_ == model.tokenize("a")[0]]
+
+
+def _token_ids(model: LoadedModel, path: Path, offset: int = 0) -> Iterator[int]:
+    """Those of the whole text. A newline before each later section takes the space that a tokenizer may add."""
+
+    def tokenize(text: str) -> list[int]:
+        return model.tokenize(text, add_special=False, parse_special=False)
+
+    sections, skipped = _sections(path, offset), len(tokenize("\n"))
+    yield from _start_token(model) + tokenize(next(sections))
+    for section in sections:
+        yield from tokenize(f"\n{section}")[skipped:]
+
+
+def first_chunks(
+    model: LoadedModel, path: Path, length: int, fewest_tokens: int, most: int | None = None
+) -> list[list[int]]:
+    needed = fewest_tokens + -fewest_tokens % length
+    ids = list(islice(_token_ids(model, path), max(needed, most * length) if most else None))
+    if len(ids) < needed:
         raise Error(f"{path} has {len(ids)} tokens, and at least {needed} are needed. Give a longer text.")
-    start = [id_ for id_ in model.tokenize("")[:1] if id_ == ids[0]]
-    return [start + ids[at + len(start) : at + length] for at in range(0, len(ids) - length + 1, length)]
+    start = _start_token(model)
+    return [start + ids[at + len(start) : at + length] for at in range(0, len(ids) - length + 1, length)][:most]
+
+
+def spread(chunks: list[list[int]], count: int) -> list[list[int]]:
+    return [chunks[i * len(chunks) // count] for i in range(count)] if count < len(chunks) else chunks
+
+
+def spread_chunks(model: LoadedModel, path: Path, length: int, fewest_tokens: int, most: int) -> list[list[int]]:
+    """From all over the text."""
+    size = path.stat().st_size
+    if size <= max(WHOLE_TEXT_BYTES, most * length * MOST_BYTES_PER_TOKEN):
+        return spread(first_chunks(model, path, length, fewest_tokens), most)
+    chunks = [list(islice(_token_ids(model, path, i * size // most), length)) for i in range(most)]
+    return [chunk for chunk in chunks if len(chunk) == length] or first_chunks(model, path, length, fewest_tokens, most)

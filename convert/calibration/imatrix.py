@@ -7,12 +7,12 @@ import torch
 from ..._errors import naming_files, whole
 from ..._generate.loaded_model import LoadedModel
 from ..gguf.writer import Metadata
-from ..options import Progress
-from ..output import check_output
+from ..options import FilePath, Progress
+from ..output import check_output, output_path
 from ..quantize.encoding import write_file
 from ..quantize.importance import MODEL_KEY, fingerprint, imatrix_layout
 from ..quantize.mixes import is_matrix
-from ..texts import chunk_length, chunks_of
+from ..texts import chunk_length, first_chunks
 from .network import Network
 from .ops import Values
 from .plan import Part
@@ -29,7 +29,7 @@ class _Sums:
     def add(self, part: Part, inputs: Values) -> None:
         tensor = self._network.file.tensors[part.name]
         experts, (expert, past_its_start) = tensor.rows // tensor.shape[-2], divmod(part.first, tensor.shape[-2])
-        if is_matrix(part.name) and not past_its_start:
+        if is_matrix(part.name, tensor.shape) and not past_its_start:
             zeros = (torch.zeros(experts, width, dtype=torch.float64) for width in (tensor.row_size, 1))
             squares, counts = self.of.setdefault(part.name, tuple(zeros))
             squares[expert] += inputs.square().sum(0, dtype=torch.float64).cpu()
@@ -44,18 +44,19 @@ class _Sums:
 def write_imatrix(
     source: Path,
     text: Path,
-    output: Path,
+    given: FilePath | None,
     most_chunks: int | None,
     length: int | None,
     force: bool,
     threads: int | None,
     progress: Progress,
-) -> None:
+) -> Path:
+    output = output_path(given, "imatrix.gguf")
     with LoadedModel(source) as model:
         network, length = Network(source, model), chunk_length(model, whole("the chunks' length", length or 0))
-        chunks = chunks_of(model, text, length, FEWEST_TOKENS)[
-            : whole("the number of chunks", most_chunks or 0) or None
-        ]
+        chunks = first_chunks(
+            model, text, length, FEWEST_TOKENS, whole("the number of chunks", most_chunks or 0) or None
+        )
     check_output(output, force, [*network.file.paths, text])
     sums, step = _Sums(network), max(TOKENS_AT_ONCE // length, 1)
     starts = range(0, len(chunks), step)
@@ -75,3 +76,4 @@ def write_imatrix(
     }
     layout = imatrix_layout({name: (a.numpy(), b.numpy()) for name, (a, b) in sums.of.items()}, metadata)
     write_file(output, layout, 1, force)
+    return output

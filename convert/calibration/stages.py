@@ -1,5 +1,6 @@
 """The long work before a file is filled, in a folder beside it that outlives an interruption."""
 
+import fcntl
 import hashlib
 import json
 import logging
@@ -20,7 +21,7 @@ from ..gguf.reader import Encoded
 from ..options import Progress
 from ..quantize.encoding import write_file
 from ..quantize.recipe import Recipe
-from ..texts import chunk_length, chunks_of
+from ..texts import chunk_length, spread, spread_chunks
 from .layers import blocks_path, quantize_layers
 from .network import Network
 from .sensitivity import best_types, measure_costs
@@ -42,10 +43,6 @@ def torch_threads(threads: int | None) -> Iterator[None]:
         ) from None
     finally:
         torch.set_num_threads(before)
-
-
-def _spread(chunks: list[list[int]], count: int) -> list[list[int]]:
-    return [chunks[i * len(chunks) // count] for i in range(count)] if count < len(chunks) else chunks
 
 
 def _drawn_chunks(model: Session, progress: Progress) -> list[list[int]]:
@@ -81,16 +78,14 @@ def _improve(recipe: Recipe, folder: Path, threads: int | None, progress: Progre
     with Session(source, threads=threads, device="CPU", context=None) as model:
         network = Network(source, model)
         if options.calibrate:
-            chunks = _spread(
-                chunks_of(model, Path(options.calibrate), chunk_length(model), FEWEST_TOKENS), options.chunks
-            )
+            chunks = spread_chunks(model, Path(options.calibrate), chunk_length(model), FEWEST_TOKENS, options.chunks)
         else:
             chunks = _drawn_chunks(model, progress)
     version = library.version()
     work = _own_work(folder, source, (version, chunks, recipe.types, options.size, recipe.choices()))
     if options.size is not None:
         if not (chosen := work / "types.json").exists():
-            surveyed = _spread(chunks, SURVEYED_CHUNKS)
+            surveyed = spread(chunks, SURVEYED_CHUNKS)
             costs = measure_costs(network, surveyed, recipe.choices(), bool(options.calibrate), progress)
             chosen.with_suffix(".partial").write_text(
                 json.dumps(best_types(costs, recipe.bytes_as, recipe.spare_bytes()))
@@ -104,16 +99,30 @@ def _improve(recipe: Recipe, folder: Path, threads: int | None, progress: Progre
 
 
 @contextmanager
+def _locked(folder: Path, output: Path) -> Iterator[None]:
+    """The system lets go of the lock when its holder ends, however that happens."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (path := folder / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.stat()  # one that has just finished removed it
+        except (BlockingIOError, FileNotFoundError):
+            raise Error(f"another ggsmith is calibrating {output}. Wait for it, or choose another output.") from None
+        yield
+
+
+@contextmanager
 def improved(recipe: Recipe, threads: int | None, progress: Progress) -> Iterator[None]:
     """Gives the recipe its measured types and its calibrated tensors, which last until the block ends."""
     folder = recipe.path.with_name(f".{recipe.path.name}.calibration")
-    try:
-        with torch_threads(threads):
-            _improve(recipe, folder, threads, progress)
-        yield
-    except BaseException:
-        (folder / "source.gguf").unlink(missing_ok=True)
-        if not any(folder.glob("*/*")):
-            shutil.rmtree(folder, ignore_errors=True)
-        raise
-    shutil.rmtree(folder)
+    with _locked(folder, recipe.path):
+        try:
+            with torch_threads(threads):
+                _improve(recipe, folder, threads, progress)
+            yield
+        except BaseException:
+            (folder / "source.gguf").unlink(missing_ok=True)
+            if not any(folder.glob("*/*")):
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        shutil.rmtree(folder)

@@ -14,7 +14,8 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 from ..._errors import Error
 from ..._generate.chat import environment
 from ..checkpoint.source import read_text
-from ..output import check_output, whole_files
+from ..options import FilePath
+from ..output import check_output, output_path, whole_files
 from .reader import Entry, GgufFile
 from .writer import aligned, bytes_of, description, entry, header_of
 
@@ -26,8 +27,12 @@ _FLOATS = (GGUFValueType.FLOAT32, GGUFValueType.FLOAT64)
 _PREFIXES = {"str": _STRING, "bool": _BOOL, "float": _FLOAT, "int": GGUFValueType.UINT32}  # as in --override-kv
 # llama.cpp refuses a key of another type than it expects, and these values' looks would mislead.
 _TYPES_BY_NAME = {
-    r"^general\.(?!file_type|quantization_version|sampling\.|.*\.count$)|^tokenizer\.chat_template\b": _STRING,
-    r"(freq_base(_swa)?|epsilon|factor|scale|softcapping|beta_fast|beta_slow|\.temp|_p)$": _FLOAT,
+    r"^general\.sampling\.(top_k|penalty_last_n|mirostat)$": GGUFValueType.INT32,
+    r"^general\.sampling\.(?!sequence)": _FLOAT,
+    r"^general\.(?!file_type|quantization_version|.*\.count$)|^tokenizer\.chat_template\b": _STRING,
+    r"^clip\..*\.projector\.\w+_factor$": GGUFValueType.UINT32,
+    r"(freq_base(_swa)?|epsilon|factor|scale|softcapping|beta_fast|beta_slow|multiplier|alpha|alibi_bias)$": _FLOAT,
+    r"(\.clamp_kqv|\.swiglu_clamp_\w+|\.image_mean|\.image_std|\.scores|\.temp|_p)$|^xielu\.": _FLOAT,
 }
 
 
@@ -39,11 +44,13 @@ def _parsed(text: str) -> Any:
 
 
 def _type_of_new(key: str, value: Any) -> GGUFValueType:
-    if isinstance(value, list):
-        return GGUFValueType.get_type(value[0]) if value and isinstance(value[0], str | int | float) else _STRING
     for pattern, type_ in _TYPES_BY_NAME.items():
         if re.search(pattern, key):
             return type_
+    if isinstance(value, list):
+        if any(type(item) is float for item in value):
+            return _FLOAT
+        return GGUFValueType.get_type(value[0]) if value and isinstance(value[0], str | int) else _STRING
     if type(value) is int:
         return GGUFValueType.INT32 if value < 0 else GGUFValueType.UINT32
     return {bool: _BOOL, float: _FLOAT}.get(type(value), _STRING)
@@ -113,12 +120,13 @@ def edited_entries(file: GgufFile, settings: Sequence[str], removed: Sequence[st
 
 
 def edit(
-    source: Path, output: Path, settings: Sequence[str], removed: Sequence[str], template: Path | None, force: bool
-) -> None:
+    source: Path, given: FilePath, settings: Sequence[str], removed: Sequence[str], template: Path | None, force: bool
+) -> Path:
     """Each of `settings` is KEY=VALUE."""
     if not (settings or removed or template):
         raise Error("there is nothing to change. Give --set, --remove or --chat-template.")
     file = GgufFile(source)
+    output = output_path(given, source.name, file.type_name)
     check_output(output, force, [source, *filter(None, [template])])
     if template:
         settings = [*settings, f"{TEMPLATE_KEY}=str:{_template_from(template)}"]
@@ -127,8 +135,13 @@ def edit(
     size = max((tensor.start + bytes_of(tensor.type, tensor.size) for tensor in tensors), default=0) - start
     descriptions = [description(t.name, t.shape, t.type, t.start - start) for t in tensors]
     header = header_of(list(edited_entries(file, settings, removed).values()), descriptions, alignment)
-    with source.open("rb") as old, whole_files({output: len(header) + aligned(size, alignment)}, force) as (new,):
+    with (
+        whole_files({output: len(header) + aligned(size, alignment)}, force) as (partial,),
+        source.open("rb") as old,
+        partial.open("r+b") as new,
+    ):
         new.write(header)
         old.seek(start)
         for done in range(0, size, COPIED_AT_ONCE):
             new.write(old.read(min(size - done, COPIED_AT_ONCE)))
+    return output

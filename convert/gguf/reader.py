@@ -85,13 +85,22 @@ def is_models_key(key: str) -> bool:
     return not key.startswith("split.") and key != "general.alignment"
 
 
+def _type_of(path: Path, tensor: dict[str, Any]) -> Type:
+    if tensor["type"] not in Type.__members__:
+        raise Error(
+            f"{path}: tensor {tensor['name']} has the type {tensor['type']}, which is newer than the gguf package. "
+            "Run `pip install --upgrade gguf`, or use a file of another type."
+        )
+    return Type[tensor["type"]]
+
+
 class GgufFile:
     def __init__(self, path: Path) -> None:
         described = library.inspect(path)
         self.path, self.paths = path, [path]
         self.metadata: dict[str, Any] = described["metadata"]
         self.tensors = {
-            t["name"]: Encoded(t["name"], path, F32, tuple(t["shape"][::-1]), Type[t["type"]], t["offset"])
+            t["name"]: Encoded(t["name"], path, F32, tuple(t["shape"][::-1]), _type_of(path, t), t["offset"])
             for t in described["tensors"]
         }
 
@@ -119,6 +128,13 @@ class GgufFile:
                 f"{path}: its parts have {len(file.tensors)} of {total} tensors. Download or convert the model again."
             )
         return file
+
+    @property
+    def type_name(self) -> str:
+        """As its `general.file_type` has it, such as q4_k_m."""
+        names = {int(each): each.name.partition("_")[2].lower() for each in gguf.LlamaFileType if "_" in each.name}
+        label = self.metadata.get("general.file_type")
+        return names.get(label, "unknown") if isinstance(label, int) else "unknown"
 
     def entries(self) -> dict[str, Entry]:
         """Exactly as they are stored, which `metadata` is not: JSON has no NaN, widths of numbers or broken UTF-8."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._binding import library
-from ..._errors import Error
+from ..._errors import Error, missing_extra
 from ..checkpoint.tensor import SLAB_VALUES, Array
 from .encoding import Slab, Workers
 
@@ -45,7 +45,7 @@ def cluster_workers(address: str) -> Iterator[Workers]:
     try:
         import distributed
     except ModuleNotFoundError:
-        raise Error("--scheduler needs Dask. Run `pip install '.[cluster]'` in ggsmith's checkout.") from None
+        raise missing_extra("--scheduler", "Dask", "cluster") from None
     try:
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

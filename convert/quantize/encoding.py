@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -78,29 +77,29 @@ def _slabs(layout: Layout, importances: Mapping[str, Array], size: int) -> Itera
 
 
 def fill(
-    file: BinaryIO,
+    path: Path,
     layout: Layout,
     workers: Workers,
     importances: Mapping[str, Array] | None = None,
     advance: Callable[[int], None] = lambda weights: None,
 ) -> None:
     """Each slab goes to its final offset, so the bytes cannot depend on who encodes it."""
-    file.write(layout.header)
     slabs = _slabs(layout, importances or {}, workers.slab_values)
     pending: deque[tuple[int, Slab, Future[Array]]] = deque()
-    while True:
-        room = workers.slabs_ahead - len(pending)
-        pending += ((offset, slab, workers.submit(slab)) for offset, slab in islice(slabs, room))
-        if not pending:
-            file.flush()
-            return
-        offset, slab, future = pending.popleft()
-        file.seek(offset)
-        file.write(future.result().data)
-        advance(slab.count * slab.tensor.row_size)
+    with path.open("r+b") as file:
+        file.write(layout.header)
+        while True:
+            room = workers.slabs_ahead - len(pending)
+            pending += ((offset, slab, workers.submit(slab)) for offset, slab in islice(slabs, room))
+            if not pending:
+                return
+            offset, slab, future = pending.popleft()
+            file.seek(offset)
+            file.write(future.result().data)
+            advance(slab.count * slab.tensor.row_size)
 
 
 def write_file(path: Path, layout: Layout, threads: int | None, force: bool = False) -> None:
     """One file, whole or not at all, on this machine's threads."""
-    with whole_files({path: layout.size}, force) as (file,), own_threads(threads) as workers:
-        fill(file, layout, workers)
+    with whole_files({path: layout.size}, force) as (partial,), own_threads(threads) as workers:
+        fill(partial, layout, workers)

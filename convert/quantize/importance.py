@@ -109,7 +109,8 @@ def read_imatrix(path: Path, tensors: Mapping[str, Tensor], options: Options) ->
             raise Error(f"{path}: {name} has a value that is negative or not finite. {_REMEDY}")
     wanted = [
         name
-        for name in filter(is_matrix, tensors)
+        for name, tensor in tensors.items()
+        if is_matrix(name, tensor.shape)
         if any(part in name for part in options.included or [""]) and not any(part in name for part in options.excluded)
     ]
     if lacking := [name for name in wanted if name not in found and name.startswith("blk.")]:

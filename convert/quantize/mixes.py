@@ -1,7 +1,8 @@
 """Which type each tensor gets in a file of a given type. The choices are llama-quantize's."""
 
+import math
 import re
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -18,10 +19,19 @@ QUANTIZED = (  # from the smallest up
 # For rows that are not whole blocks of 256. What then is not whole blocks of 32 stays F16.
 _FALLBACKS = {Type.Q2_K: Type.Q4_0, Type.Q3_K: Type.Q4_0, Type.IQ4_XS: Type.IQ4_NL}
 _FALLBACKS |= {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
-# Not routers or position embeddings, and nothing that we do not know.
-_MATRIX = re.compile(
-    r"(token_embd|output|blk\.(?P<layer>\d+)\.(?P<part>attn_(q|k|v|qkv|output)|ffn_(gate|up|down))(_exps|_shexp)?)\.weight"
+# Weights of two or more dimensions that stay as they are: they are small, or an engine takes them only as floats.
+_KEPT = re.compile(
+    r"_norm\.weight|ffn_gate_inp\.weight|altup|laurel|per_layer_model_proj"
+    r"|(^|\.)position_embd\.|^token_types\.|attn_rel_b\.weight|ssm_conv1d|shortconv\.conv\.weight"
+    r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
 )
+# The parts of a layer that a mix may have a rule for. A joined matrix counts as the values that it holds.
+_PARTS = {
+    "attn_v": re.compile(r"attn_(v|qkv|kv_b)\.weight"),
+    "attn_k": re.compile(r"attn_k\.weight"),
+    "attn_output": re.compile(r"attn_output\.weight"),
+    "ffn_down": re.compile(r"ffn_down"),
+}
 
 
 def output_matrix(names: Container[str]) -> str:
@@ -29,8 +39,18 @@ def output_matrix(names: Container[str]) -> str:
     return "output.weight" if "output.weight" in names else "token_embd.weight"
 
 
-def is_matrix(name: str) -> bool:
-    return bool(_MATRIX.fullmatch(name))
+def is_matrix(name: str, shape: Sequence[int]) -> bool:
+    """Whether a file's type applies to this tensor, in any architecture."""
+    return name.endswith("weight") and math.prod(shape[:-1]) > 1 and not _KEPT.search(name)
+
+
+def _part_of(name: str) -> str | None:
+    return next((part for part, pattern in _PARTS.items() if pattern.search(name)), None)
+
+
+def _layer_of(name: str) -> int:
+    found = re.match(r"blk\.(\d+)\.", name)
+    return int(found[1]) if found else -1
 
 
 def fits(type_: Type, row_size: int) -> bool:
@@ -45,8 +65,9 @@ def fitted(type_: Type, row_size: int) -> Type:
 class Place:
     """What a mix knows of a matrix's layer and model."""
 
-    layer: int
+    layer: int  # of `layers`. In a hybrid, both may count only the layers that have such a matrix
     layers: int
+    is_70b: bool
     heads_per_kv_head: int
     experts: int
     has_importance: bool
@@ -55,11 +76,21 @@ class Place:
     def of_model(cls, metadata: Mapping[str, Any], has_importance: bool) -> Self:
         def count(key: str, default: int) -> int:
             value = metadata.get(f"{metadata.get('general.architecture')}.{key}")
+            value = value[0] if value and isinstance(value, list) else value  # one for each layer
             return value if isinstance(value, int) and value > 0 else default
 
         heads = count("attention.head_count", 1)
         group = heads // count("attention.head_count_kv", heads)
-        return cls(0, count("block_count", 1), group, count("expert_count", 0), has_importance)
+        layers = count("block_count", 1)
+        return cls(0, layers, layers == 80 and group > 1, group, count("expert_count", 0), has_importance)
+
+    def of_each(self, part: str, names: Sequence[str]) -> dict[str, Self]:
+        """The places of all of a model's matrices of one part."""
+        if part == "ffn_down" and self.experts > 1:  # a layer may then have several
+            return {name: replace(self, layer=_layer_of(name)) for name in names}
+        ordered = sorted(names, key=lambda name: (_layer_of(name), name))
+        layers = len(names) if part == "attn_v" else self.layers
+        return {name: replace(self, layer=index, layers=layers) for index, name in enumerate(ordered)}
 
     @property
     def is_early(self) -> bool:
@@ -91,20 +122,21 @@ class Mix:
             is_small = self.usual in (Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.IQ4_NL, Type.IQ4_XS)
             return Type.Q5_K if is_small and self.file_type != LlamaFileType.MOSTLY_Q3_K_L else self.usual
         wanted = (self.rules[part](place) if part in self.rules else None) or self.usual
-        is_70b = place.layers == 80 and place.heads_per_kv_head > 1  # where attn_v is small
-        return Type.Q5_K if part == "attn_v" and is_70b and wanted in (Type.Q3_K, Type.Q4_K) else wanted
+        if part == "attn_v" and place.is_70b and wanted in (Type.Q3_K, Type.Q4_K):  # where it is a small share
+            return Type.Q5_K
+        return wanted
 
-    def type_of(self, name: str, is_output: bool, model: Place) -> Type:
+    def types_of(self, matrices: Sequence[str], model: Place) -> dict[str, Type]:
         """Before any fallback for the rows' length."""
-        found = _MATRIX.fullmatch(name)
+        types = dict.fromkeys(matrices, self.usual)
         if self.usual in FLOATS:
-            return self.usual
-        if is_output:
-            return Type.Q8_0 if self.usual == Type.Q8_0 else Type.Q6_K
-        if not (found and found["part"]):
-            return self.usual
-        part = "attn_v" if found["part"] == "attn_qkv" else found["part"]
-        return self._in_layer(part, replace(model, layer=int(found["layer"])))
+            return types
+        for part in _PARTS:
+            places = model.of_each(part, [name for name in matrices if _part_of(name) == part])
+            types |= {name: self._in_layer(part, place) for name, place in places.items()}
+        if self.usual != Type.Q8_0 and (output := output_matrix(matrices)) in types:
+            types[output] = Type.Q6_K
+        return types
 
 
 def _mix(name: str, usual: str, **rules: Rule) -> tuple[str, Mix]:

@@ -1,6 +1,5 @@
 """A text model on its way to a file: its keys, its tensors, and the type that each gets."""
 
-import logging
 import math
 import re
 from collections import Counter
@@ -27,7 +26,19 @@ def stored_type(name: str, tensor: Tensor) -> Type:
     """The one that keeps its values."""
     if isinstance(tensor, Encoded):
         return tensor.type
-    return FLOAT_TYPES[tensor.dtype] if is_matrix(name) else Type.F32
+    return FLOAT_TYPES[tensor.dtype] if is_matrix(name, tensor.shape) else Type.F32
+
+
+def fallback_warnings(path: Path, wanted: Mapping[str, Type], types: Mapping[str, Type]) -> list[str]:
+    """One, or none."""
+    changes = Counter((type_, types[name]) for name, type_ in wanted.items() if types[name] != type_)
+    if not changes:
+        return []
+    listed = ", ".join(f"{count} from {old.name} to {new.name}" for (old, new), count in changes.most_common())
+    return [
+        f"{path}: {changes.total()} of {len(wanted)} matrices fall back to a larger type, "
+        f"since their rows are not whole blocks: {listed}."
+    ]
 
 
 class Recipe:
@@ -46,16 +57,18 @@ class Recipe:
         self._mix = mix
         self.output_name = output_matrix(tensors)
         self.types = {name: stored_type(name, tensor) for name, tensor in tensors.items()}
-        self.matrices = [name for name, tensor in tensors.items() if is_matrix(name) and len(tensor.shape) > 1]
+        self.matrices = [name for name, tensor in tensors.items() if is_matrix(name, tensor.shape)]
         self._measured = read_imatrix(Path(options.imatrix), tensors, options) if options.imatrix else {}
         if options.calibrate:
             entries[CALIBRATED_KEY] = entry(CALIBRATED_KEY, True)
         place = Place.of_model(metadata, bool(options.imatrix or options.calibrate))
+        wanted: dict[str, Type] = {}
         if mix:
-            for name in self.matrices:
-                own = mix.usual if options.pure else mix.type_of(name, name == self.output_name, place)
-                self.types[name] = fitted(own, tensors[name].row_size)
-        self._pinned = self._apply_patterns()
+            wanted = dict.fromkeys(self.matrices, mix.usual) if options.pure else mix.types_of(self.matrices, place)
+        self._pinned = self._types_by_pattern()
+        wanted |= self._pinned
+        self.types |= {name: fitted(type_, tensors[name].row_size) for name, type_ in wanted.items()}
+        self.warnings = fallback_warnings(path, wanted if options.size is None else self._pinned, self.types)
         if options.calibrate and options.size is None and not self.quantized_types:
             raise Error(f"{path} would have no quantized tensor to calibrate. Give a type such as q4_k_m.")
         if options.size is not None and (least := self._smallest_size()) > byte_count(options.size):
@@ -64,9 +77,9 @@ class Recipe:
                 f"The smallest file is {least:,} bytes ({math.ceil(least / 1e5) / 10:,.1f} MB). Give a larger --size."
             )
 
-    def _apply_patterns(self) -> set[str]:
+    def _types_by_pattern(self) -> dict[str, Type]:
         """The first pattern that is found in a name decides."""
-        pinned: set[str] = set()
+        pinned: dict[str, Type] = {}
         for rule in self.options.tensor_types:
             pattern, _, type_name = rule.rpartition("=")
             try:
@@ -75,13 +88,7 @@ class Recipe:
                 raise Error(f"--tensor-type {rule}: {error}. Give a regular expression before the =.") from None
             if not names:
                 raise Error(f"--tensor-type {rule} matches no matrix. Write PATTERN=TYPE, such as ffn_down=q6_k.")
-            wanted, names = tensor_type(type_name), [name for name in names if name not in pinned]
-            self.types |= {name: fitted(wanted, self.tensors[name].row_size) for name in names}
-            pinned.update(names)
-            if other := next((name for name in names if self.types[name] != wanted), None):
-                logging.getLogger("ggsmith").warning(
-                    f"the rows of {other} are not whole blocks of {wanted.name}, so it is {self.types[other].name}."
-                )
+            pinned = dict.fromkeys(names, tensor_type(type_name)) | pinned
         return pinned
 
     def bytes_as(self, name: str, type_: Type) -> int:

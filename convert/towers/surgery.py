@@ -1,9 +1,8 @@
 """Writes the files that llama.cpp's LLaVA surgery scripts made, for the scripts that read them."""
 
-import importlib.util
 from pathlib import Path
 
-from ..._errors import Error
+from ..._errors import Error, check_installed
 from ..checkpoint import files, quantized
 from ..checkpoint.config import optional_config
 from ..checkpoint.source import Folder
@@ -30,15 +29,15 @@ def _parts(source: Folder) -> dict[str, Weights]:
 
 def write_parts(source: Folder, folder: Path, force: bool) -> list[Path]:
     """State dicts in F32, as torch.save writes them."""
-    if not importlib.util.find_spec("torch"):
-        raise Error("surgery needs torch, which is not installed. Run `pip install 'ggsmith[verify]'`.")
+    check_installed("surgery", "torch", "verify")
     import torch
 
     parts = {folder / name: weights for name, weights in _parts(source).items()}
     for path in parts:
         check_output(path, force, source.files_used)
     sizes = {path: 4 * sum(tensor.size for tensor in weights.values()) for path, weights in parts.items()}
-    with whole_files(sizes, force) as opened:  # each file then grows a little, past its size
-        for file, weights in zip(opened, parts.values(), strict=True):
-            torch.save({name: torch.tensor(t.floats().reshape(t.shape)) for name, t in weights.items()}, file)
+    with whole_files(sizes, force) as partials:  # each file then grows a little, past its size
+        for partial, weights in zip(partials, parts.values(), strict=True):
+            with partial.open("r+b") as file:
+                torch.save({name: torch.tensor(t.floats().reshape(t.shape)) for name, t in weights.items()}, file)
     return list(parts)

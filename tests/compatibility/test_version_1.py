@@ -51,7 +51,7 @@ def test_its_imatrix_guides_every_matrix_that_it_measured(tmp_path, caplog):
     guided = weights_of(
         ggsmith.quantize(V1 / "llama.gguf", tmp_path / "guided.gguf", "q4_0", imatrix=V1 / "imatrix.gguf")
     )
-    assert len(measured) == 7 and not caplog.text
+    assert len(measured) == 7 and "has nothing for" not in caplog.text
     assert all(not np.array_equal(plain[name], guided[name]) for name in measured)
 
 

@@ -1,5 +1,7 @@
 """An output appears whole or not at all, and nothing else changes."""
 
+import errno
+import os
 import resource
 import shutil
 import signal
@@ -90,3 +92,76 @@ def test_a_script_for_convert_hf_to_gguf_gets_16_bits_and_its_name(tiny, tmp_pat
 @pytest.mark.parametrize("flags", [["--vocab-only"], ["--bigendian"], ["--metadata=m.json"]], ids=str)
 def test_its_other_flags_are_refused_by_name(tiny, tmp_path, flags):
     assert_refused(run(*GGSMITH, "convert", *flags, tiny, cwd=tmp_path), flags[0].partition("=")[0], "not supported")
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_quantize_edit_and_imatrix_name_their_outputs_as_convert_does(tiny_as, texts, tmp_path):
+    (source := tmp_path / "Mine-F16.gguf").symlink_to(tiny_as("f16"))
+    (out := tmp_path / "out").mkdir()
+    assert ggsmith.quantize(source, out / "x-{FTYPE}.gguf", "q8_0") == out / "x-Q8_0.gguf"
+    assert ggsmith.quantize(source, out / "copy-{ftype}.gguf", "copy") == out / "copy-f16.gguf"
+    assert ggsmith.quantize(source, out, "q4_0") == out / "Mine-q4_0.gguf"
+    assert ggsmith.imatrix(source, texts[0], out, chunks=1) == out / "imatrix.gguf"
+    output_of(*GGSMITH, "quantize", source, f"{tmp_path}/new/", "q5_0")
+    output_of(*GGSMITH, "edit", source, "-o", tmp_path / "new", "--set", "general.name=x")
+    assert names_in(tmp_path / "new") == ["Mine-F16.gguf", "Mine-q5_0.gguf"]
+
+
+def test_force_replaces_all_parts_of_an_older_model_but_no_input_and_no_other_model(tiny, tiny_as, tmp_path):
+    others = ["m-2-00001-of-00002.gguf", "m.gguf.txt", "mm.gguf"]
+    for name in others:
+        (tmp_path / name).write_text("mine")
+    output, counts = tmp_path / "m.gguf", set()
+    for size in ("40KB", "100KB", None, "70KB"):
+        first = ggsmith.convert(tiny, output, type="q8_0", split_max_size=size, force=True)
+        counts.add(count := metadata_of(first).get("split.count", 1))
+        assert len(names_in(tmp_path)) == len(others) + count
+    assert len(counts) == 4
+    parts = names_in(tmp_path)
+    ggsmith.quantize(first, output, "copy", force=True)
+    assert names_in(tmp_path) == sorted([*parts, "m.gguf"])
+
+
+def test_more_parts_than_a_process_may_open(tiny_as, tmp_path):
+    def limit_open_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (12, 12))
+
+    flags = ["--split-max-tensors", 1]
+    output_of(*GGSMITH, "quantize", *flags, tiny_as("f16"), tmp_path / "m.gguf", "q8_0", preexec_fn=limit_open_files)
+    parts = sorted(tmp_path.iterdir())
+    assert len(parts) > 12
+    split, whole = (
+        output_of(*GGSMITH, "run", "-m", file, "-p", "a", "-n", 4, "--seed", 1, preexec_fn=limit_open_files)
+        for file in (parts[0], ggsmith.quantize(tiny_as("f16"), tmp_path / "whole.gguf", "q8_0"))
+    )
+    assert split == whole
+
+
+def test_a_full_disk_names_what_a_killed_conversion_left(tiny, tmp_path, monkeypatch):
+    (left := tmp_path / ".ggsmith-01234567-0.partial").write_bytes(bytes(range(256)) * 12_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(ggsmith.Error, match=f"hold 3 MB in {left}"):
+        ggsmith.convert(tiny, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("number", "remedy"),
+    [
+        (errno.ENOSPC, "Free some space"),
+        (errno.EROFS, "a disk that can be written"),
+        (errno.EMFILE, "ulimit -n"),
+        (errno.EACCES, "permissions"),
+    ],
+)
+def test_a_failed_write_has_the_remedy_for_its_cause(tiny, tmp_path, monkeypatch, number, remedy):
+    def fail(descriptor):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(ggsmith.Error, match=f"{os.strerror(number)}.*{remedy}") as raised:
+        ggsmith.convert(tiny, tmp_path)
+    assert ("Free some space" in str(raised.value)) == (number == errno.ENOSPC)
+    assert not names_in(tmp_path)

@@ -127,3 +127,15 @@ def test_a_short_text_is_refused_with_the_numbers_and_a_dull_one_does_no_harm(ti
     assert list(tmp_path.iterdir()) == [text]
     text.write_text("a " * 2000)
     assert np.isfinite(ggsmith.Model(ggsmith.convert(tiny, tmp_path, calibrate=text)).eval([5, 6])).all()
+
+
+def test_a_second_calibration_to_one_output_is_refused_and_the_first_goes_on(tiny_as, texts, tmp_path):
+    output, refusals = tmp_path / "m.gguf", []
+
+    def start_another(stage, done, total):
+        with pytest.raises(ggsmith.Error, match=f"another ggsmith is calibrating {output}"):
+            ggsmith.quantize(tiny_as("f16"), output, "q4_0", calibrate=texts[1])
+        refusals.append(stage)
+
+    pipeline.write(requantizing.plan(tiny_as("f16"), output, "q4_0", Options(calibrate=texts[0])), 1, start_another)
+    assert set(refusals) >= {"calibrating", "converting"} and list(tmp_path.iterdir()) == [output]

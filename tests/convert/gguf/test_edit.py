@@ -1,10 +1,13 @@
 """`ggsmith edit`, judged by the gguf library."""
 
+import inspect
+
 import gguf
 import numpy as np
 import pytest
 
 import ggsmith
+from ggsmith._convert.gguf.edit import edit
 from tests.support.checkpoints import PROSE
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
 from tests.support.files import metadata_of
@@ -102,3 +105,27 @@ def test_the_input_is_never_the_output(tiny, tmp_path):
     file = ggsmith.convert(tiny, tmp_path)
     (link := tmp_path / "link.gguf").symlink_to(file)
     assert_refused(run(*GGSMITH, "edit", file, "-o", link, "--force", "--set", "a=1"), "one of the inputs")
+
+
+def test_a_new_key_has_the_type_that_the_gguf_library_gives_it(tiny_as, tmp_path):
+    """The library has a method for each key. Each one that takes a number is tried with 1."""
+    writer = gguf.GGUFWriter(None, "other")
+    for name, method in inspect.getmembers(writer, inspect.ismethod):
+        takes = [str(parameter.annotation) for parameter in inspect.signature(method).parameters.values()]
+        if name.startswith("add_") and takes in (["int"], ["float"], ["Sequence[float]"]) and "alignment" not in name:
+            method([1.0] if "Sequence" in takes[0] else 1)
+    known = metadata_of(tiny_as("f16"))
+    wanted = {key: each for key, each in writer.kv_data[0].items() if key not in known}
+    assert len(wanted) > 100
+    edit(
+        tiny_as("f16"),
+        new := tmp_path / "new.gguf",
+        [f"{key}={'[1]' if isinstance(each.value, list) else 1}" for key, each in wanted.items()],
+        (),
+        None,
+        False,
+    )
+    fields = gguf.GGUFReader(new).fields
+    assert {key: fields[key].types[-1].name for key in wanted} == {
+        key: "FLOAT32" if each.type.name == "ARRAY" else each.type.name for key, each in wanted.items()
+    }

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import Error, naming_files
+from .arguments import listed
 
 
 def audit(
@@ -14,8 +15,8 @@ def audit(
     *,
     glibc: str | None = None,
     relocatable: bool = False,
-    libraries: Sequence[str] | None = None,
-    exports: Sequence[str] | None = None,
+    libraries: str | Sequence[str] | None = None,
+    exports: str | Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """What a binary needs, and under `faults` each way in which it breaks the rules. It is read, never run."""
     from .._audit import binary, report
@@ -27,6 +28,7 @@ def audit(
     if glibc is not None and not re.fullmatch(r"\d+(\.\d+)+", glibc):
         raise Error(f"{glibc!r} is not a version of glibc. Give one such as 2.17.")
     cpu = by_name.get(variant) or cpus.find(variant, platform.machine())
+    libraries, exports = (None if patterns is None else listed(patterns) for patterns in (libraries, exports))
     try:
         with naming_files():
             return report.audit(Path(path), report.Rules(cpu, cpu.instructions, glibc, relocatable, libraries, exports))

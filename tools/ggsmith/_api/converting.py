@@ -7,6 +7,7 @@ from typing import Any
 
 from .._errors import naming_files
 from .._names import projector_beside
+from .arguments import listed
 
 DEFAULT_TYPE = "q4_k_m"
 COMPARED_CHUNKS = 16
@@ -34,7 +35,7 @@ def convert(
     force: bool = False,
     threads: int | None = None,
     progress: Callable[[int, int], None] | None = None,
-    tensor_types: Sequence[str] = (),
+    tensor_types: str | Sequence[str] = (),
     imatrix: str | os.PathLike[str] | None = None,
     calibrate: str | os.PathLike[str] | None = None,
     size: str | int | None = None,
@@ -53,7 +54,7 @@ def convert(
     from .._convert.options import Options
 
     options = Options(
-        tensor_types=tensor_types,
+        tensor_types=listed(tensor_types),
         imatrix=imatrix,
         calibrate=calibrate,
         size=size,
@@ -81,7 +82,7 @@ def quantize(
     force: bool = False,
     threads: int | None = None,
     progress: Callable[[int, int], None] | None = None,
-    tensor_types: Sequence[str] = (),
+    tensor_types: str | Sequence[str] = (),
     imatrix: str | os.PathLike[str] | None = None,
     calibrate: str | os.PathLike[str] | None = None,
     size: str | int | None = None,
@@ -93,16 +94,14 @@ def quantize(
     from .._convert.options import Options
 
     options = Options(
-        tensor_types=tensor_types,
+        tensor_types=listed(tensor_types),
         imatrix=imatrix,
         calibrate=calibrate,
         size=size,
         split_max_size=split_max_size,
         scheduler=scheduler,
     )
-    conversion = requantizing.plan(
-        Path(file), Path(output), type, options, force=force, allow_requantize=allow_requantize
-    )
+    conversion = requantizing.plan(Path(file), output, type, options, force=force, allow_requantize=allow_requantize)
     pipeline.write(conversion, threads, _counting_weights(progress))
     return conversion.output
 
@@ -120,13 +119,12 @@ def imatrix(
     """Measures a GGUF file's importance matrix on a text file, and returns its path."""
     from .._convert.calibration.imatrix import write_imatrix
 
-    write_imatrix(Path(file), Path(text), Path(output), chunks, context, force, threads, _counting_weights(None))
-    return Path(output)
+    return write_imatrix(Path(file), Path(text), output, chunks, context, force, threads, _counting_weights(None))
 
 
 def compare(
     model: str | os.PathLike[str],
-    files: Sequence[str | os.PathLike[str]],
+    files: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     text: str | os.PathLike[str] | None = None,
     *,
     chunks: int = COMPARED_CHUNKS,
@@ -137,7 +135,7 @@ def compare(
     """Scores GGUF files on a text file against their source: a checkpoint, or another GGUF file."""
     from .._verify import comparison
 
-    paths, given = list(map(Path, files)), Path(text) if text else None
+    paths, given = list(map(Path, listed(files))), Path(text) if text else None
     with naming_files():
         return comparison.compare(model, paths, given, chunks, context, revision, threads, _counting_weights(None))
 

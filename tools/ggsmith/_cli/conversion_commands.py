@@ -140,8 +140,8 @@ def verify(args: argparse.Namespace) -> None:
 
 def add_edit_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("file", type=Path, metavar="GGUF")
-    command.add_argument("-o", "--output", type=Path, required=True, help="the new file")
-    repeated: dict[str, Any] = {"action": "append", "default": [], "type": text_argument}
+    command.add_argument("-o", "--output", required=True, help="the new file, or a folder for it")
+    repeated: dict[str, Any] = {"action": "append", "type": text_argument}
     command.add_argument("--set", metavar="KEY=VALUE", help="a key keeps its type; a list is JSON", **repeated)
     command.add_argument("--remove", metavar="KEY", **repeated)
     command.add_argument("--chat-template", type=Path, metavar="FILE", help="a Jinja template")
@@ -151,8 +151,8 @@ def add_edit_options(command: argparse.ArgumentParser) -> None:
 def edit(args: argparse.Namespace) -> None:
     from .._convert.gguf import edit
 
-    edit.edit(args.file, args.output, args.set, args.remove, args.chat_template, args.force)
-    print(f"wrote {args.output}", file=sys.stderr)
+    path = edit.edit(args.file, args.output, args.set or (), args.remove or (), args.chat_template, args.force)
+    print(f"wrote {path}", file=sys.stderr)
 
 
 def add_surgery_options(command: argparse.ArgumentParser) -> None:

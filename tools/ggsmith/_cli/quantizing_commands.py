@@ -16,12 +16,17 @@ if TYPE_CHECKING:
     from .._convert.pipeline import Conversion
 
 TYPE_NAMES = "f32, f16, bf16, q8_0, q6_k, q5_k_s/m, q5_0/1, q4_k_s/m, q4_0/1, iq4_nl, iq4_xs, q3_k_s/m/l, q2_k"
-_REPEATED: dict[str, Any] = {"action": "append", "default": []}
 
 
 def add_quantizing_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("--tensor-type", dest="tensor_types", metavar="PATTERN=TYPE", help="for the matrices that match", **_REPEATED)
+    add(
+        "--tensor-type",
+        dest="tensor_types",
+        metavar="PATTERN=TYPE",
+        help="for matching matrices",
+        action="append",
+    )
     add("--imatrix", metavar="FILE", help="an importance matrix")
     add("--calibrate", metavar="TEXTFILE", help="carry each rounding error into the weights that are left")
     add("--chunks", type=int, metavar="N", help="the most chunks of 512 tokens to calibrate on (default 64)")
@@ -67,6 +72,7 @@ def carry_out(conversion: "Conversion", args: argparse.Namespace, verify: bool =
             for p in layout.tensors
         ]
         print(f"{reports.tensor_report(tensors, layout.size)}\nwould write {path}")
+    conversion.log_warnings()
     return None
 
 
@@ -81,20 +87,20 @@ def add_quantize_options(command: argparse.ArgumentParser) -> None:
     add("--output-tensor-type", metavar="TYPE")
     add("--token-embedding-type", metavar="TYPE")
     add("--tensor-type-file", type=Path, metavar="FILE", help="a list of PATTERN=TYPE")
-    add("--include-weights", dest="included", metavar="NAME", help="use the imatrix only for these", **_REPEATED)
-    add("--exclude-weights", dest="excluded", metavar="NAME", help="or for all but these", **_REPEATED)
+    add("--include-weights", dest="included", metavar="NAME", help="use the imatrix only for these", action="append")
+    add("--exclude-weights", dest="excluded", metavar="NAME", help="or for all but these", action="append")
     add("--keep-split", action="store_true", help="write about as many parts as IN has")
-    add("--override-kv", metavar="KEY=TYPE:VALUE", help="as edit's --set", **_REPEATED)
+    add("--override-kv", metavar="KEY=TYPE:VALUE", help="as edit's --set", action="append")
     add("--prune-layers", help=argparse.SUPPRESS)
     add("-t", "--threads", type=int, metavar="N", help="default: all available")
 
 
-def _quantize_words(args: argparse.Namespace) -> tuple[Path, Path | None, str]:
+def _quantize_words(args: argparse.Namespace) -> tuple[Path, str | None, str]:
     """As in llama-quantize, the second word is the type if it can be one. With --size, the type may be left out."""
     from .._convert.quantize.mixes import is_type_name
 
     source, *rest = args.words
-    output = None if not rest or is_type_name(rest[0]) or not (rest[1:] or args.size) else Path(rest.pop(0))
+    output = None if not rest or is_type_name(rest[0]) or not (rest[1:] or args.size) else rest.pop(0)
     if not args.size and (not rest or rest[0].endswith(".gguf")):
         raise Error(f"no type is given for {source}. Write IN [OUT] TYPE, with a type such as q4_k_m.")
     type_name, *rest = rest or [converting.DEFAULT_TYPE]
@@ -110,10 +116,11 @@ def quantize(args: argparse.Namespace) -> None:
 
     if args.prune_layers:
         raise Error("llama-quantize's --prune-layers is not supported. Prune the checkpoint instead.")
-    args.tensor_types += read_text(args.tensor_type_file).split() if args.tensor_type_file else []
+    if args.tensor_type_file:
+        args.tensor_types = (args.tensor_types or []) + read_text(args.tensor_type_file).split()
     named = {name: getattr(args, name) for name in ("force", "allow_requantize", "leave_output_tensor", "keep_split")}
     named |= {
-        "settings": args.override_kv,
+        "settings": args.override_kv or (),
         "output_type": args.output_tensor_type,
         "embedding_type": args.token_embedding_type,
     }
@@ -132,9 +139,7 @@ def _add_text_options(command: argparse.ArgumentParser, chunks: int | None) -> N
 def add_imatrix_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("-m", "--model", type=Path, required=True, metavar="GGUF")
     command.add_argument("-f", "--file", type=Path, required=True, metavar="TEXTFILE")
-    command.add_argument(
-        "-o", "--output", "--output-file", type=Path, default="imatrix.gguf", help="default %(default)s"
-    )
+    command.add_argument("-o", "--output", "--output-file", help="a file or a folder (default: ./imatrix.gguf)")
     _add_text_options(command, None)
 
 
@@ -144,8 +149,10 @@ def imatrix(args: argparse.Namespace) -> None:
 
     chunks = None if args.chunks == -1 else args.chunks
     with progress_display() as progress:
-        write_imatrix(args.model, args.file, args.output, chunks, args.ctx_size, args.force, args.threads, progress)
-    print(f"wrote {args.output}", file=sys.stderr)
+        path = write_imatrix(
+            args.model, args.file, args.output, chunks, args.ctx_size, args.force, args.threads, progress
+        )
+    print(f"wrote {path}", file=sys.stderr)
 
 
 def add_compare_options(command: argparse.ArgumentParser) -> None:
@@ -173,5 +180,5 @@ def compare(args: argparse.Namespace) -> None:
     print(json.dumps(report) if args.json else reports.comparison_report(report))
     if args.plot:
         drawn = plots.picture(report["files"], Path(args.model).name, args.plot.suffix)
-        with whole_files({args.plot: len(drawn)}, args.force) as (file,):
-            file.write(drawn)
+        with whole_files({args.plot: len(drawn)}, args.force) as (partial,):
+            partial.write_bytes(drawn)

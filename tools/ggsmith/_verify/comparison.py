@@ -15,7 +15,7 @@ from .._convert.checkpoint.tensor import Array
 from .._convert.gguf.reader import GgufFile
 from .._convert.options import FilePath, Progress
 from .._convert.source_model import Checkpoint
-from .._convert.texts import chunk_length, chunks_of
+from .._convert.texts import chunk_length, first_chunks
 from .._errors import Error, whole
 from .._generate.scores import log_softmax
 from .._generate.session import Session
@@ -81,7 +81,7 @@ def compare(
         models = [stack.enter_context(_opened(file, length, threads)) for file in files + own]
         length = min(model.context.length for model in models)
         chunks = (
-            chunks_of(models[0], text, length, length)[:most_chunks] if text else [models[0].tokenize(PROSE)[:length]]
+            first_chunks(models[0], text, length, length, most_chunks) if text else [models[0].tokenize(PROSE)[:length]]
         )
         judge = _scorer_of(models.pop()) if own else _checkpoints_scorer(source, tokens, revision)
         scores = []  # [chunk][the source, then each file][divergence, surprise, agreement]
