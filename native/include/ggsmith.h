@@ -175,6 +175,10 @@ GS_API bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, f
  * a long way back, the sequence's next call first computes some of the remaining ones again. */
 GS_API bool gs_truncate(gs_context *context, int32_t sequence, int32_t length);
 
+/* Replaces the sequence `to` by the first `length` tokens of another, without computing them. It then goes on as `from`
+ * would after gs_truncate. Bad arguments change nothing, and any other failure leaves `to` empty. */
+GS_API bool gs_copy_sequence(gs_context *context, int32_t from, int32_t to, int32_t length);
+
 /* Pictures */
 
 /* Maps a projector file, and refuses one that is not this model's. The model must outlive it. Threads may share it. */
@@ -232,6 +236,20 @@ GS_API bool gs_eval_prompt(gs_context *context, const gs_projector *projector, i
 /* The same for its tokens from `first` up to `end`. Only the views of a picture that those need are encoded. */
 GS_API bool gs_eval_prompt_part(gs_context *context, const gs_projector *projector, int32_t sequence,
                                 const gs_prompt *prompt, size_t first, size_t end, size_t wanted, float *logits);
+
+/* A picture at the tower's size, and those of its tokens that have been encoded. With it a caller can free a large
+ * bitmap early, and do other work between two views. It serves one call at a time. */
+typedef struct gs_views gs_views;
+
+/* Resizes the picture. It needs no context, and keeps no pointer into the bitmap. */
+GS_API gs_views *gs_views_create(const gs_projector *projector, const gs_bitmap *image);
+GS_API void gs_views_free(gs_views *views);
+
+/* Encodes at most one view, and appends the picture's tokens from `first` on, as far as they are ready and up to `end`.
+ * Returns the index of the next token to append, which is above `first`. If that is `end`, and `logits` is not NULL, it
+ * gets the last token's row. The ids around the picture's tokens come from gs_tokenize_prompt, and go to gs_eval. */
+GS_API int32_t gs_eval_views(gs_context *context, gs_views *views, int32_t sequence, int32_t first, int32_t end,
+                             float *logits);
 
 /* Sampling. The stages run in the order of these fields. */
 

@@ -1,4 +1,4 @@
-/* Makes and frees contexts. */
+/* Makes and frees contexts, and copies their sequences. */
 #include "runtime/context.h"
 
 #include <stdlib.h>
@@ -74,6 +74,36 @@ void gs_context_free(gs_context *context) {
     gs_runner_close(&context->runner);
     gs_arena_free(&context->arena);
     free(context);
+}
+
+static bool copy_history(gs_sequence *to, const gs_sequence *from, int32_t length, size_t embedding_bytes) {
+    to->is_long = from->is_long;
+    for (int32_t i = 0; i < length; i++) {
+        gs_past_token past = from->history[i];
+        if (past.embedding) {
+            past.embedding = malloc(embedding_bytes);
+            if (!past.embedding) return gs_fail("out of memory. Give fewer pictures.");
+            memcpy(past.embedding, from->history[i].embedding, embedding_bytes);
+        }
+        to->history[to->length++] = past;
+    }
+    return true;
+}
+
+bool gs_copy_sequence(gs_context *context, int32_t from, int32_t to, int32_t length) {
+    const int32_t last = context->options.sequences - 1;
+    if (!gs_check_range("the sequence to copy", from, 0, last) ||
+        !gs_check_range("the sequence to replace", to, 0, last) ||
+        !gs_check_range("the length to copy", length, 0, context->sequences[from].length))
+        return false;
+    if (from == to) return gs_truncate(context, to, length);
+    gs_truncate(context, to, 0);
+    if (copy_history(&context->sequences[to], &context->sequences[from], length,
+                     context->model->width * sizeof(float)) &&
+        gs_states_copy(&context->runner.states, from, to, length))
+        return true;
+    gs_truncate(context, to, 0);
+    return false;
 }
 
 int32_t gs_context_length(const gs_context *context) { return context->options.length; }

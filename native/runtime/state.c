@@ -132,6 +132,13 @@ static int32_t earliest_in(const pool *p, int pages, int32_t end) {
     return p->kind == GS_RING_CACHE && first_page > 0 ? first_page * GS_PAGE_TOKENS + p->window - 1 : 0;
 }
 
+static bool copy_pages(const gs_states *states, const pool *p, uint8_t *to, const uint8_t *from, int count) {
+    const size_t bytes = count * p->pages.page_stride;
+    if (p->on_device) return gs_device_copy(states->device, to, from, bytes);
+    memcpy(to, from, bytes);
+    return true;
+}
+
 typedef enum { SAVE, RESTORE } direction;
 
 /* Copies the last pages before `end`, in every pool that forgets. */
@@ -144,8 +151,7 @@ static bool copy_snapshot(const gs_states *states, int sequence, int snapshot, i
             uint8_t *live = gs_page_of(&p->pages, sequence, page * GS_PAGE_TOKENS);
             uint8_t *copy = gs_page_of(&saved, sequence, page * GS_PAGE_TOKENS);
             uint8_t *to = way == SAVE ? copy : live, *from = way == SAVE ? live : copy;
-            if (!p->on_device) memcpy(to, from, saved.page_stride);
-            else if (!gs_device_copy(states->device, to, from, saved.page_stride)) return false;
+            if (!copy_pages(states, p, to, from, 1)) return false;
         }
     }
     return true;
@@ -168,6 +174,27 @@ void gs_states_truncate(gs_states *states, int sequence, int32_t length) {
     for (int i = 0; i < SNAPSHOTS; i++) own->snapshots[i].latest = GS_MIN(own->snapshots[i].latest, length);
     own->replay_end = 0;
     own->is_in_prompt = false;
+}
+
+/* Only the pages that are in use, so that the others still take no memory. */
+static bool copy_pool(const gs_states *states, const pool *p, int from, int to, int32_t length) {
+    const uint8_t *source = gs_page_of(&p->pages, from, 0);
+    uint8_t *target = gs_page_of(&p->pages, to, 0);
+    if (!copy_pages(states, p, target, source, GS_MIN(pages_for(length), p->pages.count))) return false;
+    for (int i = 0; i < SNAPSHOTS; i++) {
+        if (is_empty(states->sequences[to].snapshots[i])) continue;
+        const size_t offset = (p->pages.count + i * p->snapshot_pages) * p->pages.page_stride;
+        if (!copy_pages(states, p, target + offset, source + offset, p->snapshot_pages)) return false;
+    }
+    return true;
+}
+
+bool gs_states_copy(gs_states *states, int from, int to, int32_t length) {
+    states->sequences[to] = states->sequences[from];
+    gs_states_truncate(states, to, length);
+    for (const pool *p = states->pools; p < states->pools + states->pool_count; p++)
+        if (!copy_pool(states, p, from, to, length)) return false;
+    return true;
 }
 
 int32_t gs_states_resume(gs_states *states, int sequence, int32_t length) {

@@ -34,6 +34,9 @@ void gs_states_close(gs_states *states);
 /* Forgets what came after this length. It does no work until the sequence is resumed. */
 void gs_states_truncate(gs_states *states, int sequence, int32_t length);
 
+/* Gives `to` what `from` would have after gs_states_truncate, with its snapshots. Only a device can fail. */
+bool gs_states_copy(gs_states *states, int from, int to, int32_t length);
+
 /* Brings the states as near to the sequence's length as they can come, and returns where they stand. The caller runs
  * the tokens from there on again. Only a device can fail, with -1. */
 int32_t gs_states_resume(gs_states *states, int sequence, int32_t length);

@@ -115,6 +115,11 @@ int64_t gs_tokenize_prompt(const gs_projector *projector, const gs_prompt *promp
     return done ? (int64_t)l.count : -1;
 }
 
+static gs_image_token image_token_at(const gs_image_shape *shape, int index, const float *embedding) {
+    const int advance = index == shape->tokens - 1 ? GS_MAX(shape->columns, shape->rows) : 0;
+    return (gs_image_token){embedding, index / shape->columns, index % shape->columns, advance};
+}
+
 /* `image_tokens` has an entry for each token of the prompt. */
 static bool encode_images(layout *l, gs_context *context, size_t first, size_t end, gs_image_token *image_tokens) {
     const size_t width = l->projector->model->width;
@@ -130,11 +135,9 @@ static bool encode_images(layout *l, gs_context *context, size_t first, size_t e
             while (l->ids[at] != GS_IMAGE_TOKEN) at++;
             if (at < first) wanted.first++;
             if (at < end) wanted.end++;
-            const int advance = i == shape.tokens - 1 ? GS_MAX(shape.columns, shape.rows) : 0;
-            image_tokens[at++] =
-                (gs_image_token){embeddings + i * width, i / shape.columns, i % shape.columns, advance};
+            image_tokens[at++] = image_token_at(&shape, i, embeddings + i * width);
         }
-        if (wanted.first < wanted.end && !gs_encode_tokens(context, l->projector, image, wanted, embeddings))
+        if (wanted.first < wanted.end && !gs_encode_bitmap(context, l->projector, image, wanted, embeddings))
             return false;
     }
     return true;
@@ -169,4 +172,34 @@ bool gs_eval_prompt(gs_context *context, const gs_projector *projector, int32_t 
                     size_t wanted, float *logits) {
     const int64_t count = gs_tokenize_prompt(projector, prompt, NULL, 0);
     return count >= 0 && gs_eval_prompt_part(context, projector, sequence, prompt, 0, count, wanted, logits);
+}
+
+static int32_t append_ready_tokens(gs_context *context, gs_views *views, int32_t sequence, gs_range wanted,
+                                   float *logits, gs_arena *arena) {
+    const int count = wanted.end - wanted.first;
+    gs_input *inputs = GS_NEW(arena, gs_input, count);
+    gs_image_token *image_tokens = GS_NEW(arena, gs_image_token, count);
+    if (!inputs || !image_tokens) return -1;
+    const size_t width = views->projector->model->width;
+    for (int i = 0; i < count; i++) {
+        const int index = wanted.first + i;
+        inputs[i] = (gs_input){0, sequence, logits && i == count - 1};
+        image_tokens[i] = image_token_at(&views->shape, index, views->embeddings + index * width);
+    }
+    gs_range ready = {wanted.first, wanted.first + 1};
+    if (!gs_check_inputs(context, inputs, count, logits) || !gs_encode_tokens(context, views, ready)) return -1;
+    while (ready.end < wanted.end && views->missing_view[ready.end] == GS_NO_VIEW) ready.end++;
+    return gs_eval_with_images(context, inputs, image_tokens, ready.end - ready.first, logits) ? ready.end : -1;
+}
+
+int32_t gs_eval_views(gs_context *context, gs_views *views, int32_t sequence, int32_t first, int32_t end,
+                      float *logits) {
+    if (!gs_check_projector(context, views->projector) ||
+        !gs_check_range("the picture's first token", first, 0, views->shape.tokens - 1) ||
+        !gs_check_range("the end of the picture's tokens", end, first + 1, views->shape.tokens))
+        return -1;
+    gs_arena arena = {0};
+    const int32_t next = append_ready_tokens(context, views, sequence, (gs_range){first, end}, logits, &arena);
+    gs_arena_free(&arena);
+    return next;
 }

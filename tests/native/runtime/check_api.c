@@ -53,6 +53,16 @@ static void check_refusals(gs_context *context, const float *together, float *lo
     CHECK(are_close(logits, together + vocab_size));
 }
 
+/* Sequence 0 becomes sequence 1 without its last token, and then gets that token's logits. */
+static void check_copies(gs_context *context, const float *together, float *logits) {
+    REFUSED(gs_copy_sequence(context, SEQUENCES, 0, 0), "sequence to copy is 3");
+    REFUSED(gs_copy_sequence(context, 1, -1, 0), "sequence to replace is -1");
+    REFUSED(gs_copy_sequence(context, 1, 0, TOKENS + 1), "from 0 to 9");
+    CHECK(gs_copy_sequence(context, 1, 1, TOKENS) && gs_copy_sequence(context, 1, 0, TOKENS - 1));
+    CHECK(gs_eval(context, &(gs_input){token_at(1, TOKENS - 1), 0, true}, 1, logits));
+    CHECK(are_close(logits, together + vocab_size));
+}
+
 /* With M-RoPE a picture takes fewer positions than tokens. Each sequence keeps its own, through a step back too. */
 static void check_pictures(gs_context *context, const gs_projector *projector, float *want, float *logits) {
     static const uint8_t RGB[56][84][3] = {{{255, 9, 70}}};
@@ -72,6 +82,16 @@ static void check_pictures(gs_context *context, const gs_projector *projector, f
     REFUSED(gs_eval_prompt(context, projector, 2, &prompt, 1, logits), "context holds 12");
     CHECK(gs_truncate(context, 0, 0) && gs_truncate(context, 2, 7));
     CHECK(gs_eval(context, (gs_input[]){{ids[7], 2}, {5, 0}, {ids[8], 2, true}}, 3, logits) && are_close(logits, want));
+
+    /* The same in steps, with a copy of the sequence in the middle of the picture. */
+    gs_views *views = gs_views_create(projector, prompt.images);
+    CHECK(views && gs_copy_sequence(context, 2, 0, 1));
+    REFUSED(gs_eval_views(context, views, 0, 6, 7, NULL) >= 0, "from 0 to 5");
+    REFUSED(gs_eval_views(context, views, 0, 2, 2, NULL) >= 0, "from 3 to 6");
+    CHECK(gs_eval_views(context, views, 0, 0, 4, NULL) == 4 && gs_copy_sequence(context, 0, 1, 5));
+    CHECK(gs_eval_views(context, views, 1, 4, 6, logits) == 6 && !are_close(logits, want));
+    CHECK(gs_eval(context, (gs_input[]){{ids[7], 1}, {ids[8], 1, true}}, 2, logits) && are_close(logits, want));
+    gs_views_free(views);
 }
 
 /* Any struct, as a program with another header would pass it. */
@@ -158,6 +178,7 @@ int main(int argc, char **argv) {
     CHECK(context && logits && !strcmp(gs_context_device(context), where.device) && !gs_context_warning(context));
     check_sequences(context, logits + vocab_size, logits);
     check_refusals(context, logits + vocab_size, logits);
+    check_copies(context, logits + vocab_size, logits);
     check_pictures(context, projector, logits + vocab_size, logits);
     free(logits);
     gs_context_free(context);

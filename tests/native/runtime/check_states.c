@@ -1,4 +1,4 @@
-/* check-states: takes sequences forward and back at random over every kind of state. It stands in for the kernels: a
+/* check-states: moves and copies sequences at random over every kind of state. It stands in for the kernels: a
  * token's entry is a hash of its whole prefix, so any entry that is stale, lost or misplaced shows. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -99,6 +99,12 @@ static void cut(int sequence, int32_t length) {
     gs_states_truncate(&states, sequence, length);
 }
 
+static void copy(int from, int to, int32_t length) {
+    lengths[to] = length;
+    memcpy(hashes[to], hashes[from], sizeof hashes[to]);
+    CHECK(gs_states_copy(&states, from, to, length));
+}
+
 static void run_mixed_batch(bool fails) {
     int32_t before[SEQUENCES];
     memcpy(before, lengths, sizeof before);
@@ -124,7 +130,9 @@ static void check_at_random(void) {
         }
         const int sequence = (int)random_below(SEQUENCES);
         const int back = (int)random_below(FURTHEST_BACK[random_below(GS_COUNT(FURTHEST_BACK))]);
-        cut(sequence, GS_MAX(lengths[sequence] - back, 0));
+        const int32_t length = GS_MAX(lengths[sequence] - back, 0);
+        if (random_below(3)) cut(sequence, length);
+        else copy(sequence, (sequence + 1) % SEQUENCES, length);
     }
 }
 
@@ -167,6 +175,20 @@ static void check_a_chat(void) {
     CHECK(read_prompt(FIRST) == 0);
 }
 
+/* A copy of a whole prompt replays nothing, and a shorter one has the original's snapshots. */
+static void check_copies(void) {
+    enum { FIRST = 1500, SECOND = 1400 };
+    cut(0, 0);
+    read_prompt(FIRST);
+    read_prompt(SECOND);
+    copy(0, 1, FIRST + SECOND);
+    CHECK(catch_up(1) == 0);
+    copy(0, 2, FIRST + 10);
+    CHECK(catch_up(2) == 10);
+    for (int i = 0; i < SEQUENCES; i++) add_new_row(i);
+    run_batch(false);
+}
+
 static gs_state cache(int window) { return (gs_state){window ? GS_RING_CACHE : GS_FULL_CACHE, 1, {8, 8}, window}; }
 
 int main(void) {
@@ -183,6 +205,7 @@ int main(void) {
         CHECK(states.may_replay);
         check_at_random();
         check_a_chat();
+        check_copies();
     }
     gs_states_close(&states);
     puts("ok");
