@@ -46,9 +46,17 @@ def wait_until(condition, seconds=120):
 
 
 class Server:
-    def __init__(self, process, port, key):
+    def __init__(self, process, port, key, log, host="127.0.0.1"):
+        self._log, self._host = log, host
         self.process, self.port, self._headers = process, port, {"Authorization": f"Bearer {key}"}
-        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key, max_retries=0, timeout=300)
+        self.client = openai.OpenAI(base_url=f"http://{host}:{port}/v1", api_key=key, max_retries=0, timeout=300)
+
+    def logged(self, words):
+        """The log's lines that hold these words. It waits for one."""
+        return wait_until(lambda: [line for line in self._log.read_text().split("\n") if words in line])
+
+    def wait_for(self, running, waiting):
+        wait_until(lambda: (self.metric("replies_running"), self.metric("replies_waiting")) == (running, waiting))
 
     def chat(self, *messages, **options):
         return self.client.chat.completions.create(model="any", messages=messages, **{"temperature": 0} | options)
@@ -62,9 +70,12 @@ class Server:
     def complete(self, prompt, **options):
         return self.client.completions.create(model="any", prompt=prompt, **{"temperature": 0} | options)
 
+    def connect(self):
+        return http.client.HTTPConnection(self._host, self.port, timeout=300)
+
     def open(self, route, body=None, headers=None):
         """Sends a request, and returns its connection."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        connection = self.connect()
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request(
             "GET" if body is None else "POST", route, data, self._headers if headers is None else headers
@@ -96,12 +107,13 @@ def serving(*flags, key=None, env=None):
         environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
         process = subprocess.Popen(list(map(str, words)), stderr=log, env=environment)
 
-        def port():
+        def address():
             assert process.poll() is None, Path(log.name).read_text()
-            return re.search(r"http://127\.0\.0\.1:(\d+)/v1", Path(log.name).read_text())
+            return re.search(r"http://(127\.[\d.]+):(\d+)/v1", Path(log.name).read_text())
 
         try:
-            server = Server(process, int(wait_until(port)[1]), key or "none")
+            host, port = wait_until(address).groups()
+            server = Server(process, int(port), key or "none", Path(log.name), host)
             with server.client:
                 yield server
             process.terminate()

@@ -79,6 +79,15 @@ def test_going_back_any_way_gives_the_bits_of_a_fresh_sequence(windowed):
     assert np.array_equal(last_logits(context, 0, [9]), afresh(windowed, context.held[0]))
 
 
+def test_a_copy_goes_on_with_the_bits_of_a_fresh_sequence(windowed):
+    context = LoadedModel(windowed, context=LENGTH).new_context(2)
+    last_logits(context, 0, random_ids(1500))
+    for length in (1500, 1200, 100):  # the ring still has the first two
+        context.copy(0, 1, length)
+        assert np.array_equal(last_logits(context, 1, [9, 8]), afresh(windowed, [*random_ids(1500)[:length], 9, 8]))
+    assert np.array_equal(last_logits(context, 0, [7]), afresh(windowed, [*random_ids(1500), 7]))
+
+
 def test_a_failed_call_that_overwrote_the_ring_changes_no_sequence(windowed):
     context = LoadedModel(windowed, context=LENGTH).new_context(2)
     for sequence in (0, 1):
@@ -94,13 +103,16 @@ def test_a_replay_has_the_pictures_and_their_positions(vision_model, tmp_path):
     files = vision_model("qwen2-vl")
     text = rewrite(files.text, tmp_path / "m.gguf", {"qwen2vl.attention.sliding_window": 100})
     model = LoadedModel(text, mmproj=files.mmproj, context=2048, cache_type_k="f32", cache_type_v="f32")
-    context, prompt = model.new_context(1), model.prompt("a <__media__> b", [picture(170, 120)])
+    context, prompt = model.new_context(2), model.prompt("a <__media__> b", [picture(170, 120)])
     context.append_part(0, prompt, range(len(prompt.keys)), 0, np.empty((0, VOCAB), np.float32))
     want = last_logits(context, 0, [9])
     for seed in range(2):  # the second prompt takes the place of the first one's snapshot
         last_logits(context, 0, random_ids(800, seed))
+    context.copy(0, 1, len(prompt.keys))
     context.truncate(0, len(prompt.keys))
     assert logit_error(last_logits(context, 0, [9]), want) < 1e-5
+    context.truncate(0, 0)
+    assert logit_error(last_logits(context, 1, [9]), want) < 1e-5
 
 
 def test_the_server_reuses_a_prefix_that_the_ring_has_lost(windowed):

@@ -1,4 +1,4 @@
-"""The library's objects: models, projectors, placements and contexts."""
+"""The library's objects: models, projectors, views, placements and contexts."""
 
 import ctypes
 import logging
@@ -141,15 +141,21 @@ def _bitmap_struct(bitmap: Bitmap) -> ctypes.Structure:
     return HEADER.struct("gs_bitmap")(width=bitmap.width, height=bitmap.height, rgb=bitmap.rgb)
 
 
-class MarkedText:
-    """A text with one marker for each bitmap, and the flags that it is tokenized with."""
+class MarkedText(NamedTuple):
+    """A text with one marker for each picture. Tokenizing it needs no pixels."""
 
-    def __init__(self, text: bytes, flags: int, bitmaps: Sequence[Bitmap]) -> None:
-        self.bitmaps = bitmaps
-        images = (HEADER.struct("gs_bitmap") * len(bitmaps))(*map(_bitmap_struct, bitmaps))
-        self.struct = HEADER.options(
-            "gs_prompt", text=text, length=len(text), flags=flags, images=images, image_count=len(images)
-        )
+    text: bytes
+    flags: int
+    sizes: Sequence[tuple[int, int]]  # width and height
+
+
+def _prompt_struct(text: MarkedText, bitmaps: Sequence[Bitmap] = ()) -> ctypes.Structure:
+    struct = HEADER.struct("gs_bitmap")
+    images = (struct * len(text.sizes))(*(struct(width=width, height=height) for width, height in text.sizes))
+    for number, bitmap in enumerate(bitmaps):
+        images[number] = _bitmap_struct(bitmap)
+    fields = {"text": text.text, "length": len(text.text), "flags": text.flags}
+    return HEADER.options("gs_prompt", **fields, images=images, image_count=len(images))
 
 
 class ProjectorHandle(Handle):
@@ -184,14 +190,22 @@ class ProjectorHandle(Handle):
 
     def count_tokens(self, text: MarkedText) -> int:
         with self._lock:
-            return int(checked(library().gs_tokenize_prompt(self.pointer, text.struct, None, 0)))
+            return int(checked(library().gs_tokenize_prompt(self.pointer, _prompt_struct(text), None, 0)))
 
     def tokenize(self, text: MarkedText) -> list[int]:
         """With IMAGE_TOKEN for each token of a picture."""
         ids = (ctypes.c_int32 * self.count_tokens(text))()
         with self._lock:
-            checked(library().gs_tokenize_prompt(self.pointer, text.struct, ids, len(ids)))
+            checked(library().gs_tokenize_prompt(self.pointer, _prompt_struct(text), ids, len(ids)))
         return list(ids)
+
+
+class ViewsHandle(Handle):
+    """A picture at the tower's size. Resizing takes long and holds no lock, so the caller keeps the model open."""
+
+    def __init__(self, projector: ProjectorHandle, bitmap: Bitmap) -> None:
+        pointer = library().gs_views_create(projector.pointer, _bitmap_struct(bitmap))
+        super().__init__(projector.path, pointer, library().gs_views_free)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -268,6 +282,9 @@ class ContextHandle(Handle):
     def truncate(self, sequence: int, length: int) -> None:
         checked(library().gs_truncate(self.pointer, sequence, length))
 
+    def copy_sequence(self, source: int, target: int, length: int) -> None:
+        checked(library().gs_copy_sequence(self.pointer, source, target, length))
+
     def eval(self, inputs: Sequence[Input], logits: Floats) -> None:
         """`logits` gets a row for each input that wants one."""
         struct = HEADER.struct("gs_input")
@@ -277,15 +294,31 @@ class ContextHandle(Handle):
         checked(library().gs_eval(self.pointer, structs, len(structs), target))
 
     def eval_part(
-        self, projector: ProjectorHandle, sequence: int, text: MarkedText, part: range, wanted: int, logits: Floats
+        self,
+        projector: ProjectorHandle,
+        sequence: int,
+        text: MarkedText,
+        bitmaps: Sequence[Bitmap],
+        part: range,
+        wanted: int,
+        logits: Floats,
     ) -> None:
         """Appends these tokens of the text. `logits` gets the rows of the last `wanted`."""
         target = float_pointer(logits, wanted * self._model.vocab_size)
+        struct = _prompt_struct(text, bitmaps)
         checked(
             library().gs_eval_prompt_part(
-                self.pointer, projector.pointer, sequence, text.struct, part.start, part.stop, wanted, target
+                self.pointer, projector.pointer, sequence, struct, part.start, part.stop, wanted, target
             )
         )
+
+    def eval_views(self, views: ViewsHandle, sequence: int, part: range, logits: "Floats | None") -> int:
+        """Appends as many of these tokens of the picture as one more view allows, and returns their count."""
+        target = None if logits is None else float_pointer(logits, self._model.vocab_size)
+        end: int = checked(
+            library().gs_eval_views(self.pointer, views.pointer, sequence, part.start, part.stop, target)
+        )
+        return end - part.start
 
     def encode_image(self, projector: ProjectorHandle, bitmap: Bitmap, embeddings: Floats) -> None:
         tokens = projector.measure_image(bitmap.width, bitmap.height)["tokens"]

@@ -2,11 +2,20 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
 
 from .._binding.header import HEADER
 from .._errors import Error, missing_extra, whole
 from . import running_commands as running
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it."""
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/?#*,@\s]+", origin):
+        raise Error(f"--allow-origin {text:.80} is not an origin. Give one such as https://example.com, or '*'.")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
 def serve(args: argparse.Namespace) -> None:
@@ -25,6 +34,8 @@ def serve(args: argparse.Namespace) -> None:
         slots=whole("the number of slots", args.parallel, 1, HEADER.constant("GS_MAX_SEQUENCES")),
         queue=whole("the queue's length", args.queue),
         prefills=not args.no_prefill_assistant,
+        origins=tuple(map(_origin, args.allow_origin or ())),
+        send_seconds=whole("the send timeout", args.send_timeout, 1),
     )
     with running.open_model(args, mmproj=running.any_projector(args), **running.model_options(args)) as model:
         server.serve(model, settings)
@@ -46,5 +57,9 @@ def add_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--queue", type=int, default=32, metavar="N", help="requests that may wait (default %(default)s)"
     )
+    pages = "a web page that may call, beside those on this machine, or '*'; may be repeated"
+    command.add_argument("--allow-origin", action="append", metavar="ORIGIN", help=pages)
+    stalled = "drop a client that reads nothing for this long (default %(default)s)"
+    command.add_argument("--send-timeout", type=int, default=30, metavar="SECONDS", help=stalled)
     command.add_argument("--no-prefill-assistant", action="store_true", help="do not continue a last assistant message")
     running.add_engine_options(command, "for each slot; the model's, up to 32768 among them all")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._binding.arrays import Floats
-from .._binding.handles import Bitmap, ContextHandle, Input, ProjectorHandle
+from .._binding.handles import Bitmap, ContextHandle, Input, ProjectorHandle, ViewsHandle
 from .prompts import ImagePrompt
 
 
@@ -49,6 +49,12 @@ class Context:
         del self.held[sequence][length:]
         self.changes += 1
 
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Replaces a sequence by the start of another, without computing it."""
+        self.truncate(target, 0)
+        self._handle.copy_sequence(source, target, length)
+        self.held[target] = self.held[source][:length]
+
     def append(self, pieces: Sequence[Piece], logits: Floats) -> None:
         """Runs the pieces as one batch."""
         inputs = [
@@ -64,8 +70,15 @@ class Context:
 
     def append_part(self, sequence: int, prompt: ImagePrompt, part: range, wanted: int, logits: Floats) -> None:
         assert self._projector
-        self._handle.eval_part(self._projector, sequence, prompt.text, part, wanted, logits)
+        bitmaps = [picture.decode() for picture in prompt.pictures]
+        self._handle.eval_part(self._projector, sequence, prompt.text, bitmaps, part, wanted, logits)
         self.held[sequence] += prompt.keys[part.start : part.stop]
+        self.changes += 1
+        self._log_new_warning()
+
+    def append_view(self, sequence: int, views: ViewsHandle, key: int, part: range, logits: "Floats | None") -> None:
+        """Appends as many of these tokens of a picture as one more view allows. `logits` is for the part's last."""
+        self.held[sequence] += [key] * self._handle.eval_views(views, sequence, part, logits)
         self.changes += 1
         self._log_new_warning()
 

@@ -13,7 +13,6 @@ from .._binding.handles import (
     PARSE_SPECIAL,
     ContextHandle,
     ContextOptions,
-    MarkedText,
     ModelHandle,
     PlacementHandle,
     PlacementOptions,
@@ -22,7 +21,7 @@ from .._binding.handles import (
 from .._binding.library import thread_count
 from .._errors import Error, utf8, whole
 from .context import Context
-from .prompts import MARKER, ImagePrompt, ImageSource, Tokens, bitmap_of, cut_at_markers
+from .prompts import MARKER, ImagePrompt, ImageSource, Tokens, cut_at_markers, picture_of
 from .turn_ends import Token, turn_ends
 from .vocabulary import Vocabulary
 
@@ -190,4 +189,4 @@ class LoadedModel:
         return self._image_prompt(utf8(MARKER.join(texts)), ADD_SPECIAL, images)
 
     def _image_prompt(self, text: bytes, flags: int, images: Sequence[ImageSource]) -> ImagePrompt:
-        return ImagePrompt(MarkedText(text, flags, list(map(bitmap_of, images))), self.projector)
+        return ImagePrompt(text, flags, list(map(picture_of, images)), self.projector)

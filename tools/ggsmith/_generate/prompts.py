@@ -1,10 +1,12 @@
 """Prompts with pictures, and the markers that say where those go."""
 
+import bisect
 import hashlib
 import os
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from .._binding.handles import IMAGE_TOKEN, Bitmap, MarkedText, ProjectorHandle
@@ -21,18 +23,18 @@ _ANY_MARKER = re.compile(rf"{MARKER}|\[img-(\d{{1,9}})\]")
 
 
 def bitmap_of(source: ImageSource) -> Bitmap:
-    from .images import read_image
+    from .images import read_bitmap
 
-    image = read_image(source)
-    return Bitmap(image.width, image.height, image.tobytes())
+    return read_bitmap(source)
 
 
 def has_markers(text: str) -> bool:
     return bool(_ANY_MARKER.search(text))
 
 
-def cut_at_markers(text: str, images: Sequence[ImageSource]) -> tuple[list[str], list[ImageSource]]:
+def cut_at_markers(text: str, images: "ImageSource | Iterable[ImageSource]") -> tuple[list[str], list[ImageSource]]:
     """The texts around the markers, and each marker's image. Legacy numbers count from the lowest, and may repeat."""
+    images = [images] if isinstance(images, str | bytes) or not isinstance(images, Iterable) else list(images)
     marker = _ANY_MARKER if images else re.compile(f"{MARKER}()")
     found = marker.split(text)
     texts, numbers = found[::2], found[1::2]
@@ -46,27 +48,57 @@ def cut_at_markers(text: str, images: Sequence[ImageSource]) -> tuple[list[str],
     return texts, [images[distinct.index(label)] for label in labels]
 
 
-def _key_of(bitmap: Bitmap) -> int:
+def key_of(width: int, height: int, strips: Iterable[bytes]) -> int:
     """A number below 0 that stands for these pixels."""
-    digest = hashlib.sha256(b"%d %d " % (bitmap.width, bitmap.height))
-    digest.update(bitmap.rgb)
+    digest = hashlib.sha256(b"%d %d " % (width, height))
+    for strip in strips:
+        digest.update(strip)
     return -1 - int.from_bytes(digest.digest())
 
 
-class ImagePrompt:
-    """A text and its decoded pictures, tokenized by a projector."""
+@dataclass(frozen=True)
+class Picture:
+    """All that a prompt needs to know of an image, and the way to its pixels."""
 
-    def __init__(self, text: MarkedText, projector: ProjectorHandle) -> None:
-        self.text = text
-        self.ids = projector.tokenize(text)
+    width: int
+    height: int
+    key: int
+    decode: Callable[[], Bitmap]
+
+
+def picture_of(source: "ImageSource | Picture") -> Picture:
+    if isinstance(source, Picture):
+        return source
+    bitmap = bitmap_of(source)
+    return Picture(bitmap.width, bitmap.height, key_of(bitmap.width, bitmap.height, [bitmap.rgb]), lambda: bitmap)
+
+
+class ImagePrompt:
+    """A text with a marker for each picture, tokenized by a projector. Making it decodes no Picture."""
+
+    def __init__(self, text: bytes, flags: int, pictures: Sequence[Picture], projector: ProjectorHandle) -> None:
+        self.text = MarkedText(text, flags, [(picture.width, picture.height) for picture in pictures])
+        self.pictures = pictures
+        self.ids = projector.tokenize(self.text)
         self._projector = weakref.ref(projector)
-        picture_keys: list[int] = []
-        for bitmap in text.bitmaps:
-            tokens = projector.measure_image(bitmap.width, bitmap.height)["tokens"]
-            picture_keys += [_key_of(bitmap)] * tokens
-        remaining = iter(picture_keys)
         # Unlike ids, keys tell pictures apart, so a cache can be matched against them.
-        self.keys = [next(remaining) if id_ == IMAGE_TOKEN else id_ for id_ in self.ids]
+        self.keys = list(self.ids)
+        self._places: list[list[int]] = []  # of each picture's tokens
+        remaining = (at for at, id_ in enumerate(self.ids) if id_ == IMAGE_TOKEN)
+        for picture in pictures:
+            tokens = projector.measure_image(picture.width, picture.height)["tokens"]
+            self._places.append([next(remaining) for _ in range(tokens)])
+            for at in self._places[-1]:
+                self.keys[at] = picture.key
+
+    def picture_run(self, first: int) -> tuple[Picture, range]:
+        """The picture that has the token at `first`, and its own numbers for the tokens that go on from there."""
+        number = next(number for number, places in enumerate(self._places) if places[-1] >= first)
+        places = self._places[number]
+        start = end = bisect.bisect_left(places, first)
+        while end < len(places) and places[end] == first + end - start:
+            end += 1
+        return self.pictures[number], range(start, end)
 
     def __len__(self) -> int:
         return len(self.ids)

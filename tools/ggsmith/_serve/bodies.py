@@ -1,19 +1,31 @@
-"""The two requests' fields. One that is not listed is refused, and so is a value that we cannot honour."""
+"""The two requests' fields. What we cannot honour is refused, and what asks nothing or is unknown is dropped."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic_core
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
+from . import foreign_fields
 from .errors import ApiError
+from .foreign_fields import NO_THINKING, ForeignFields
 from .settings import LONGEST_STOP, MOST_CHOICES, MOST_MESSAGES, MOST_STOPS, MOST_TOP_LOGPROBS
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
-Nothing = Annotated[list[Any], Field(max_length=0)]
-Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
+Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
+
+_STAGES = {"k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
 
 
 def _listed(value: Any) -> Any:
@@ -28,32 +40,72 @@ def _as_prompts(value: Any) -> Any:
     return [value] if isinstance(value, list) and value and isinstance(value[0], int) else _listed(value)
 
 
+def _as_stops(value: Any) -> Any:
+    stops = _listed(value)
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+
+def _in_our_order(samplers: Any) -> Any:
+    """llama-server's list of stages, by name or by letter. Those that we lack are off, or are refused themselves."""
+    names = samplers.split(";") if isinstance(samplers, str) and ";" in samplers else samplers
+    stages = [_STAGES.get(name, name) for name in names]
+    if stages and [stage for stage in stages if stage in _STAGES.values()] != list(_STAGES.values()):
+        raise ValueError(f"the order is always {', '.join(_STAGES.values())}. Leave it out")
+    return samplers
+
+
 class _Fields(BaseModel):
+    """Validation's context is a set, which gets the names that are unknown."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    foreign: ClassVar[ForeignFields] = ForeignFields()
+
+    @classmethod
+    def _rewritten(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return given
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        """Clients write null for what they leave to the server."""
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+    def _what_asks_something(cls, given: Any, info: ValidationInfo) -> Any:
+        """Clients write null for what they leave to the server. A foreign field that is kept here is refused."""
+        if not isinstance(given, dict):
+            return given
+        own = {field.alias or name for name, field in cls.model_fields.items()}
+        kept = {}
+        for name, value in cls._rewritten(given).items():
+            if value is None or cls.foreign.asks_nothing(name, value):
+                continue
+            if name in own or name in cls.foreign.off:
+                kept[name] = value
+            elif info.context is not None:
+                info.context.add(name)
+        return kept
 
 
 class TextPart(_Fields):
+    foreign = foreign_fields.PART
     type: Literal["text"]
     text: str
 
 
 class ImageUrl(_Fields):
+    foreign = foreign_fields.IMAGE_URL
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
 class ImagePart(_Fields):
+    foreign = foreign_fields.PART
     type: Literal["image_url"]
     image_url: Annotated[ImageUrl, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
 
 
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in foreign_fields.REASONING_PARTS
+
+
 class Message(_Fields):
+    foreign = foreign_fields.MESSAGE
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
         list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
@@ -61,28 +113,35 @@ class Message(_Fields):
         BeforeValidator(_as_parts),
     ]
     name: str | None = None
-    # The official client's own messages come back with these.
-    tool_calls: Nothing = []
-    annotations: Nothing = []
-    parsed: Any = None
+
+    @classmethod
+    def _rewritten(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """An assistant's turn may have been all reasoning."""
+        content = given.get("content")
+        if given.get("role") != "assistant" or not isinstance(content, list | None):
+            return given
+        return given | {"content": [part for part in content or () if not _is_reasoning(part)] or ""}
 
 
 class NamedSchema(_Fields):
+    foreign = foreign_fields.SCHEMA
     rules: dict[str, Any] = Field(alias="schema")
-    name: str = ""
-    description: str = ""
-    strict: bool = True  # a schema is always followed strictly
 
 
 class ResponseFormat(_Fields):
+    foreign = foreign_fields.SCHEMA
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     rules: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's place for it
 
 
 class StreamOptions(_Fields):
+    foreign = foreign_fields.STREAM_OPTIONS
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+
+
+class Options(_Fields):
+    foreign = foreign_fields.OPTIONS
 
 
 class Body(_Fields):
@@ -90,7 +149,7 @@ class Body(_Fields):
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Annotated[int, Field(ge=-1)] = -1
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
-    stop: Annotated[list[Stop], Field(max_length=MOST_STOPS), BeforeValidator(_listed)] = []
+    stop: Annotated[list[Stop], Field(max_length=MOST_STOPS), BeforeValidator(_as_stops)] = []
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = -1
     temperature: Annotated[float, Field(ge=0, le=2)] = 1
     top_p: Share = 1
@@ -105,48 +164,64 @@ class Body(_Fields):
     repeat_penalty: Annotated[float, Field(ge=0.001, le=1000)] = 1
     repeat_last_n: Annotated[int, Field(ge=-1, lt=2**31)] = 64
     ignore_eos: bool = False
-    # Labels, which ask nothing of the answer. One model is served, under any name.
-    model: str = ""
-    user: str = ""
+    samplers: Annotated[list[str] | str, AfterValidator(_in_our_order)] = []
+    options: Options = Options()
+
+    @property
+    def has_pictures(self) -> bool:
+        return False
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
+    def parse(cls, raw: bytes, unknown: set[str]) -> Self:
+        """Adds the names of the fields that it has never heard of to `unknown`."""
         try:
             given = pydantic_core.from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
         except ValueError as error:
             raise ApiError(f"the body is not valid JSON: {error}. Send a JSON object, in UTF-8.") from None
         try:
-            return cls.model_validate(given)
+            return cls.model_validate(given, context=unknown)
         except ValidationError as error:
             fault = error.errors(include_url=False, include_input=False)[0]
         param = ".".join(map(str, fault["loc"]))[:200]
         if not param:
             raise ApiError("the body is not a JSON object. Send one.")
-        if fault["type"] == "extra_forbidden" or fault.get("ctx", {}).get("max_length") == 0:
-            raise ApiError(f"{param} is not supported. Leave it out.", param=param, code="unsupported_parameter")
-        raise ApiError(f"{param}: {fault['msg']:.300}.", param=param, code="invalid_value")
+        if fault["type"] != "extra_forbidden":
+            raise ApiError(f"{param}: {fault['msg']:.300}.", param=param, code="invalid_value")
+        name = param.removeprefix("options.")
+        replacement = foreign_fields.REPLACEMENTS.get(name, name)
+        remedy = f"Use the body's {replacement}" if replacement in cls.model_fields else "Leave it out"
+        raise ApiError(f"{param} is not supported. {remedy}.", param=param, code="unsupported_parameter")
 
 
 class ChatBody(Body):
+    foreign = foreign_fields.CHAT
     messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
     chat_template_kwargs: dict[str, bool | int | float] = {}
-    # Values that ask for what we do anyway
-    tools: Nothing = []
-    tool_choice: Literal["none", "auto"] = "none"
-    parallel_tool_calls: bool = True
-    modalities: list[Literal["text"]] = []
-    service_tier: Literal["auto", "default"] = "auto"
-    store: Literal[False] = False
-    # Labels
-    metadata: dict[str, str] = {}
-    prompt_cache_key: str = ""
-    safety_identifier: str = ""
+    # vLLM's additions
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    @classmethod
+    def _rewritten(cls, given: dict[str, Any]) -> dict[str, Any]:
+        kept = {name: value for name, value in given.items() if not NO_THINKING.asks_nothing(name, value)}
+        variables = given.get("chat_template_kwargs") or {}
+        if isinstance(variables, dict):
+            defaults = {"enable_thinking": False} if len(kept) < len(given) else {}
+            kept["chat_template_kwargs"] = defaults | {name: v for name, v in variables.items() if v is not None}
+        if given.get("tool_choice") == "none":
+            kept.pop("tools", None)
+        return kept
+
+    @property
+    def has_pictures(self) -> bool:
+        return any(isinstance(part, ImagePart) for message in self.messages for part in message.content)
 
 
 class CompletionBody(Body):
+    foreign = foreign_fields.COMPLETION
     prompt: Annotated[
         list[str | Annotated[list[Count], Field(fail_fast=True)]],
         Field(min_length=1, max_length=MOST_CHOICES),
@@ -154,5 +229,3 @@ class CompletionBody(Body):
     ]
     logprobs: TopCount | None = None
     echo: bool = False
-    best_of: Literal[1] = 1
-    suffix: Literal[""] = ""

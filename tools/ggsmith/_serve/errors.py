@@ -21,3 +21,11 @@ class ApiError(Error):
         kind = _TYPES.get(self.status, "invalid_request_error")
         message = str(self).encode(errors="replace").decode()  # a path need not be UTF-8
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def shutting_down() -> ApiError:
+    return ApiError("the server is shutting down. Try again later.", 503)
+
+
+def out_of_memory() -> ApiError:
+    return ApiError("the server is out of memory. Try again later, or send smaller pictures.", 503)

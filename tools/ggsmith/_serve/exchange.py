@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
@@ -13,14 +15,18 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from .._errors import Error
-from .errors import ApiError
+from .bodies import Body
+from .errors import ApiError, out_of_memory, shutting_down
 from .jobs import Event
+from .log import CLIENT_LEFT, Entry
 from .metrics import Metrics
 from .replies import Json, Reply
 from .scheduler import Scheduler
-from .settings import BODY_SECONDS, LARGEST_BODY
+from .settings import BODY_SECONDS, LARGEST_BODY, SMALL_BODY
+from .spool import Spool
 
-CLIENT_LEFT = 499
+_Body = TypeVar("_Body", bound=Body)
+_Result = TypeVar("_Result")
 
 
 def error_response(error: ApiError) -> Response:
@@ -33,19 +39,9 @@ def _server_sent(data: Json) -> str:
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
-async def _body_of(request: Request) -> bytes:
-    body, size = bytearray(), int(request.headers.get("content-length", 0))
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            chunks = request.stream()
-            while size <= LARGEST_BODY and (chunk := await anext(chunks, b"")):
-                body += chunk
-                size = len(body)
-    except TimeoutError:
-        raise ApiError(f"the body did not arrive in {BODY_SECONDS} seconds. Send it again.", 408) from None
+def _check_size(size: int) -> None:
     if size > LARGEST_BODY:
         raise ApiError(f"the body is over the limit of {LARGEST_BODY:,} bytes. Send less.", 413)
-    return bytes(body)
 
 
 @dataclass
@@ -54,57 +50,139 @@ class Desk:
 
     scheduler: Scheduler
     metrics: Metrics
+    planners: Executor  # with a thread for each place
+    decoder: Executor  # one thread, for all that takes much memory: large bodies and pictures
     places: int
     taken: int = 0
+    is_closing: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def close(self) -> None:
+        """Ends every exchange with a 503, without waiting for any thread."""
+        self.is_closing.set()
+        self.scheduler.stop()
 
 
-class Exchange:
+async def _until(work: Awaitable[_Result], interruption: Awaitable[object]) -> "asyncio.Future[_Result] | None":
+    """The finished work, or None if the interruption came first."""
+    working, waiting = asyncio.ensure_future(work), asyncio.ensure_future(interruption)
+    try:
+        await asyncio.wait((working, waiting), return_when=asyncio.FIRST_COMPLETED)
+        return working if working.done() else None
+    finally:
+        working.cancel()
+        waiting.cancel()
+
+
+def _without_traceback(work: Callable[[], Reply]) -> Reply:
+    """A refusal's frames hold the body and its pixels, and would stay in a cycle until the collector came."""
+    try:
+        return work()
+    except Error as error:
+        refusal = ApiError.of(error)
+    except MemoryError:
+        refusal = out_of_memory()
+    refusal.__context__ = None
+    raise refusal.with_traceback(None)
+
+
+class Exchange(Generic[_Body]):
     """An ASGI application for one request."""
 
-    def __init__(self, desk: Desk, prepare: Callable[[bytes], Reply]) -> None:
-        self._desk, self._prepare, self._status = desk, prepare, CLIENT_LEFT
+    def __init__(self, desk: Desk, kind: type[_Body], plan: Callable[[_Body], Reply]) -> None:
+        self._desk, self._kind, self._plan = desk, kind, plan
+        self._status, self._has_body = CLIENT_LEFT, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._entry: Entry = scope["entry"]
+        refusal = None
         try:
-            await self._answer(await _body_of(Request(scope, receive)), scope, receive, send)
+            await self._answer(scope, receive, send)
         except Error as error:
-            refusal = ApiError.of(error)
-            self._status = refusal.status
-            await error_response(refusal)(scope, receive, send)
+            refusal = error_response(ApiError.of(error))
+            self._status = refusal.status_code
         except ClientDisconnect:
             pass
         except Exception:
             self._status = 500
             raise
         finally:
+            self._entry.status = self._status
             self._desk.metrics.requests.labels(self._status).inc()
+        if refusal:
+            await self._refuse(refusal, receive, send)
 
-    async def _answer(self, raw: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._desk.taken >= self._desk.places:
+    async def _refuse(self, response: Response, receive: Receive, send: Send) -> None:
+        """A client that is still sending would get a reset, and not the refusal, if the connection closed now."""
+        await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+        await send({"type": "http.response.body", "body": response.body, "more_body": True})
+        if not self._has_body and self._status != 408:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(BODY_SECONDS):
+                    while (await receive()).get("more_body"):
+                        pass
+        await send({"type": "http.response.body"})
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, desk = Request(scope, receive), self._desk
+        _check_size(int(request.headers.get("content-length", 0)))
+        if desk.taken >= desk.places:
             raise ApiError(
-                f"the server has {self._desk.places} requests, which fills its slots and its queue. Try again later.",
+                f"the server has {desk.places} requests, which fills its slots and its queue. Try again later.",
                 429,
                 code="queue_full",
             )
-        self._desk.taken += 1
+        desk.taken += 1
         try:
-            start = time.monotonic()
-            reply = await run_in_threadpool(self._prepare, raw)
-            responding = asyncio.create_task(self._respond(reply, start, scope, receive, send))
-            leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect is left to receive
-            try:
-                await asyncio.wait((responding, leaving), return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for job in reply.jobs:
-                    job.cancel()
-                leaving.cancel()
-                responding.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await responding
+            preparation = await _until(self._prepare(request), desk.is_closing.wait())
+            if not preparation:
+                raise shutting_down()
+            await self._serve(preparation.result(), scope, receive, send)
         finally:
-            self._desk.taken -= 1
+            desk.taken -= 1
 
-    async def _respond(self, reply: Reply, start: float, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _receive(self, request: Request, spool: Spool) -> None:
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                while True:
+                    message = await request.receive()
+                    if message["type"] == "http.disconnect":
+                        raise ClientDisconnect
+                    self._has_body = not message.get("more_body")
+                    _check_size(spool.size + len(message["body"]))
+                    spool.add(message["body"])
+                    if self._has_body:
+                        return
+        except TimeoutError:
+            raise ApiError(f"the body did not arrive in {BODY_SECONDS} seconds. Send it again.", 408) from None
+
+    async def _prepare(self, request: Request) -> Reply:
+        run, desk = asyncio.get_running_loop().run_in_executor, self._desk
+        with contextlib.closing(Spool()) as spool:
+
+            def parse() -> _Body:
+                return self._kind.parse(spool.read(range(spool.size)), self._entry.unknown_fields)
+
+            await self._receive(request, spool)
+            self._start = time.monotonic()
+            if spool.size > SMALL_BODY:
+                return await run(desk.decoder, _without_traceback, lambda: self._plan(parse()))
+            body = await run(desk.planners, parse)
+        return await run(
+            desk.decoder if body.has_pictures else desk.planners, _without_traceback, lambda: self._plan(body)
+        )
+
+    async def _serve(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            # After the body, only a disconnect is left to receive.
+            if response := await _until(self._respond(reply, scope, receive, send), receive()):
+                response.result()
+        finally:
+            self._desk.scheduler.cancel(reply.jobs)
+            usage = reply.usage()
+            prompt = f"{usage['prompt_tokens']} prompt tokens, {usage['prompt_tokens_details']['cached_tokens']} cached"
+            self._entry.counts = f", {prompt}, {usage['completion_tokens']} generated"
+
+    async def _respond(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
         loop, queue = asyncio.get_running_loop(), asyncio.Queue[Event | Error]()
 
         def emit(event: Event | Error) -> None:
@@ -113,8 +191,8 @@ class Exchange:
         for job in reply.jobs:
             job.emit = emit
         self._desk.scheduler.submit(reply.jobs)
-        events = self._events(queue, len(reply.jobs), start)
-        if reply.body.stream:
+        events = self._events(queue, len(reply.jobs))
+        if reply.streams:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             chunks = self._chunks(reply, events)
             await StreamingResponse(chunks, headers=headers, media_type="text/event-stream").stream_response(send)
@@ -122,9 +200,9 @@ class Exchange:
             whole = await run_in_threadpool(reply.whole, [event async for event in events])
             await JSONResponse(whole)(scope, receive, send)
 
-    async def _events(self, queue: asyncio.Queue[Event | Error], unfinished: int, start: float) -> AsyncIterator[Event]:
+    async def _events(self, queue: asyncio.Queue[Event | Error], unfinished: int) -> AsyncIterator[Event]:
         event = await queue.get()
-        self._desk.metrics.first_text_seconds.observe(time.monotonic() - start)
+        self._desk.metrics.first_text_seconds.observe(time.monotonic() - self._start)
         while isinstance(event, Event):
             if event.finish_reason:
                 unfinished -= 1
@@ -147,6 +225,6 @@ class Exchange:
             self._status = failure.status
             yield _server_sent(failure.body)
             return
-        if reply.body.stream_options.include_usage:
+        if reply.streams_usage:
             yield _server_sent(reply.usage_chunk())
         yield "data: [DONE]\n\n"

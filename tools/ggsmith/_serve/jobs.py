@@ -45,14 +45,16 @@ def _likeliest(logprobs: Logits, count: int) -> list[tuple[int, float]]:
 
 
 class Job:
-    """The scheduler's thread works on it. Another may only cancel it, and read its counts once it has ended."""
+    """The scheduler's thread works on it. Another may only cancel it, fail it, and read its counts."""
 
     emit: Callable[[Event | Error], None]
 
-    def __init__(self, choice: int, prompt: Tokens, sampler: Sampler, rules: Rules) -> None:
+    def __init__(self, choice: int, prompt: Tokens, sampler: Sampler, rules: Rules, has_siblings: bool) -> None:
         self.choice, self.prompt, self._sampler, self._rules = choice, prompt, sampler, rules
         self.keys = list(keys_of(prompt))  # grows by each token
-        self.cached = 0  # tokens of the prompt that its slot already held
+        self.has_siblings = has_siblings  # other replies to the very same prompt
+        self.pictures_end = max((at + 1 for at, key in enumerate(self.keys) if key < 0), default=0)
+        self.cached = 0  # tokens of the prompt that it did not have to compute
         self.is_over = False
         self._counts: Counter[int] = Counter()
         self._transcript = Transcript(rules.stops)

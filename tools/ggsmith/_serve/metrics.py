@@ -14,7 +14,7 @@ class Metrics:
 
         self.requests = counter("requests", "Requests for completions; 499 is a client that left.", "status")
         self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that got a slot.")
-        self.cached_tokens = counter("cached_tokens", "Those of them that the slot already held.")
+        self.cached_tokens = counter("cached_tokens", "Those of them that a slot already held.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")
         self.busy_seconds = counter("busy_seconds", "Time in the engine.")
         self.running = gauge("replies_running", "Replies that have a slot.")

@@ -1,23 +1,18 @@
 """From a request's fields to its jobs. All that can be refused is refused here, before a slot is taken."""
 
-import base64
-import io
 import math
-import re
 from typing import Any
 
 from .._errors import Error
-from .._generate.images import MAX_PIXELS, decode_image
 from .._generate.loaded_model import LoadedModel
 from .._generate.prompts import Tokens, keys_of
 from .._generate.sampling import Sampler, Sampling
-from .bodies import Body, ChatBody, CompletionBody, ImagePart, ImageUrl, Message, TextPart
+from .bodies import Body, ChatBody, CompletionBody, ImagePart, Message, TextPart
 from .errors import ApiError
 from .jobs import Job, Rules
+from .pictures import Pictures
 from .settings import MOST_CHOICES, MOST_IMAGES
 
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
-_LOW_DETAIL = (512, 512)
 _TEMPLATES_OWN = {"messages", "add_generation_prompt", "bos_token", "eos_token", "tools", "documents"}
 
 
@@ -25,32 +20,18 @@ def _texts_of(message: Message) -> list[str]:
     return [part.text for part in message.content if isinstance(part, TextPart)]
 
 
-def _picture(given: ImageUrl, name: str, most_pixels: int) -> Any:
-    start = _DATA_URL.match(given.url)
-    if not start:
-        raise Error(f"{name} is not a data URL, and the server fetches nothing. Send data:image/png;base64,...")
-    try:
-        data = base64.b64decode("".join(given.url[start.end() :].split()), validate=True)
-    except ValueError as error:
-        raise Error(f"{name} is not valid base64: {error}. Encode it again.") from None
-    return decode_image(io.BytesIO(data), name, most_pixels)
-
-
 def _template_messages(messages: list[Message]) -> list[dict[str, Any]]:
     count = sum(isinstance(part, ImagePart) for message in messages for part in message.content)
     if count > MOST_IMAGES:
         raise Error(f"the request has {count} images; the limit is {MOST_IMAGES}. Send fewer.")
-    converted, pixels_left = [], MAX_PIXELS
+    converted, pictures = [], Pictures()
     for m, message in enumerate(messages):
         parts: list[dict[str, Any]] = []
         for p, part in enumerate(message.content):
             if isinstance(part, TextPart):
                 parts.append({"type": "text", "text": part.text})
                 continue
-            image = _picture(part.image_url, f"the image in messages.{m}.content.{p}", pixels_left)
-            pixels_left -= image.width * image.height
-            if part.image_url.detail == "low":
-                image.thumbnail(_LOW_DETAIL)
+            image = pictures.add(part.image_url, f"the image in messages.{m}.content.{p}")
             parts.append({"type": "image", "image": image})
         role = "system" if message.role == "developer" else message.role
         converted.append({"role": role, "content": parts} | ({"name": message.name} if message.name else {}))
@@ -110,9 +91,22 @@ class Planner:
         if highest >= count:
             raise ApiError(f"{param} has the token {highest}. The model's go from 0 to {count - 1}.", param=param)
 
+    def _continues(self, body: ChatBody) -> bool:
+        """Whether the reply goes on from the last message."""
+        continues = body.continue_final_message
+        if continues is None:
+            continues = self._prefills and body.messages[-1].role == "assistant" and not body.add_generation_prompt
+        if continues == body.add_generation_prompt:
+            raise ApiError(
+                "a reply either starts a turn or continues one. "
+                "Set exactly one of add_generation_prompt and continue_final_message to true.",
+                param="add_generation_prompt",
+            )
+        return continues
+
     def chat(self, body: ChatBody) -> list[Job]:
         messages = body.messages
-        continues = self._prefills and messages[-1].role == "assistant"
+        continues = self._continues(body)
         if continues and len(messages) > 1 and messages[-2].role == "assistant":
             raise ApiError("two or more assistant messages end the conversation. Join them in one.", param="messages")
         if body.top_logprobs and not body.logprobs:
@@ -126,6 +120,8 @@ class Planner:
         self._check_text(sum(len(text) + 1 for m in messages for text in (*_texts_of(m), m.name or "")), "messages")
         try:
             prompt = self._model.chat_prompt(_template_messages(messages), continues, body.chat_template_kwargs)
+        except ApiError:
+            raise
         except Error as error:
             raise ApiError(str(error), param="messages") from None
         self._check_prompt(prompt, "messages")
@@ -174,5 +170,5 @@ class Planner:
             for i in range(body.n):
                 sampling = Sampling(**shared, seed=None if body.seed == -1 else (body.seed + i) % 2**64)
                 sampler = Sampler(sampling, keys_of(prompt), constraint.fork() if constraint else None)
-                jobs.append(Job(len(jobs), prompt, sampler, rules))
+                jobs.append(Job(len(jobs), prompt, sampler, rules, has_siblings=body.n > 1))
         return jobs

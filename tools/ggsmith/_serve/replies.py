@@ -20,7 +20,10 @@ class Reply(ABC):
     chunk_object: str
 
     def __init__(self, body: ChatBody | CompletionBody, jobs: Sequence[Job], model: LoadedModel, name: str) -> None:
-        self.body, self.jobs, self._tokens = body, jobs, model.vocabulary.tokens
+        """It keeps nothing large of the body."""
+        self.jobs, self._tokens = jobs, model.vocabulary.tokens
+        self.streams, self.streams_usage = body.stream, body.stream_options.include_usage
+        self._n, self._logprobs = body.n, body.logprobs
         self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
         self.openings = [Event(job.choice, "", [], None) for job in jobs]
 
@@ -33,9 +36,9 @@ class Reply(ABC):
     def _shaped(self, event: Event, is_whole: bool, is_first: bool) -> Json:
         return {"index": event.choice, **self._choice(event, is_whole, is_first), "finish_reason": event.finish_reason}
 
-    def _usage(self) -> Json:
+    def usage(self) -> Json:
         """A prompt counts once, however many replies it gets."""
-        firsts = self.jobs[:: self.body.n]
+        firsts = self.jobs[:: self._n]
         prompt, completion = sum(len(job.prompt) for job in firsts), sum(job.generated for job in self.jobs)
         return {
             "prompt_tokens": prompt,
@@ -45,11 +48,11 @@ class Reply(ABC):
         }
 
     def chunk(self, event: Event, is_first: bool = False) -> Json:
-        usage = {"usage": None} if self.body.stream_options.include_usage else {}
+        usage = {"usage": None} if self.streams_usage else {}
         return self._head | {"object": self.chunk_object, "choices": [self._shaped(event, False, is_first)]} | usage
 
     def usage_chunk(self) -> Json:
-        return self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage()}
+        return self._head | {"object": self.chunk_object, "choices": [], "usage": self.usage()}
 
     def whole(self, events: Sequence[Event]) -> Json:
         choices = []
@@ -57,7 +60,7 @@ class Reply(ABC):
             own = [opening, *(event for event in events if event.choice == opening.choice)]
             text, scores = "".join(event.text for event in own), [score for event in own for score in event.scores]
             choices.append(self._shaped(Event(opening.choice, text, scores, own[-1].finish_reason), True, True))
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return self._head | {"object": self.whole_object, "choices": choices, "usage": self.usage()}
 
 
 class ChatReply(Reply):
@@ -71,13 +74,12 @@ class ChatReply(Reply):
 
     def _choice(self, event: Event, is_whole: bool, is_first: bool) -> Json:
         message = ({"role": "assistant"} if is_first else {}) | {"content": event.text}
-        logprobs = {"content": list(map(self._scored, event.scores))} if self.body.logprobs else None
+        logprobs = {"content": list(map(self._scored, event.scores))} if self._logprobs else None
         return {"message" if is_whole else "delta": message, "logprobs": logprobs}
 
 
 class CompletionReply(Reply):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    body: CompletionBody
 
     def __init__(self, body: CompletionBody, jobs: Sequence[Job], model: LoadedModel, name: str) -> None:
         super().__init__(body, jobs, model, name)
@@ -102,4 +104,4 @@ class CompletionReply(Reply):
             ],
             "text_offset": [self._offset(event.choice, score.token) for score in event.scores],
         }
-        return {"text": event.text, "logprobs": None if self.body.logprobs is None else logprobs}
+        return {"text": event.text, "logprobs": None if self._logprobs is None else logprobs}

@@ -1,4 +1,4 @@
-"""The routes, and the key that guards them."""
+"""The routes, the key that guards them, and the web pages that may call them."""
 
 import hmac
 import time
@@ -7,6 +7,7 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -16,9 +17,12 @@ from .._generate.loaded_model import LoadedModel
 from .bodies import ChatBody, CompletionBody
 from .errors import ApiError
 from .exchange import Desk, Exchange, error_response
+from .log import Log, logged
 from .planning import Planner
 from .replies import ChatReply, CompletionReply, Reply
 from .settings import Settings
+
+_LOOPBACK_ORIGIN = r"https?://(([a-z0-9-]+\.)*localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]+)?"
 
 
 def _guarded(app: ASGIApp, key: bytes) -> ASGIApp:
@@ -44,24 +48,22 @@ async def _fault(request: Request, error: Exception) -> Response:
     return error_response(ApiError("the server failed. See its log.", 500))
 
 
-def application(model: LoadedModel, context_length: int, desk: Desk, settings: Settings) -> ASGIApp:
+def application(model: LoadedModel, context_length: int, desk: Desk, settings: Settings, log: Log) -> ASGIApp:
     planner = Planner(model, context_length, settings.prefills)
     card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "ggsmith"}
     card["context_length"] = context_length
 
-    def prepare_chat(raw: bytes) -> Reply:
-        body = ChatBody.parse(raw)
+    def plan_chat(body: ChatBody) -> Reply:
         return ChatReply(body, planner.chat(body), model, settings.name)
 
-    def prepare_completion(raw: bytes) -> Reply:
-        body = CompletionBody.parse(raw)
+    def plan_completion(body: CompletionBody) -> Reply:
         return CompletionReply(body, planner.completion(body), model, settings.name)
 
     async def chat(request: Request) -> ASGIApp:
-        return Exchange(desk, prepare_chat)
+        return Exchange(desk, ChatBody, plan_chat)
 
     async def completion(request: Request) -> ASGIApp:
-        return Exchange(desk, prepare_completion)
+        return Exchange(desk, CompletionBody, plan_completion)
 
     async def models(request: Request) -> Response:
         return JSONResponse({"object": "list", "data": [card]})
@@ -88,4 +90,14 @@ def application(model: LoadedModel, context_length: int, desk: Desk, settings: S
         Route("/metrics", metrics),
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route, Exception: _fault})
-    return _guarded(app, settings.api_key) if settings.api_key else app
+    # A browser's preflight carries no key, and a page must be able to read a 401.
+    for_pages = CORSMiddleware(
+        _guarded(app, settings.api_key) if settings.api_key else app,
+        allow_origins=settings.origins,
+        allow_origin_regex=_LOOPBACK_ORIGIN,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        allow_credentials=True,
+        expose_headers=["Retry-After"],
+    )
+    return logged(for_pages, [route.path for route in routes], log)

@@ -3,144 +3,144 @@
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
 import numpy as np
 
+from .._binding.handles import ViewsHandle
 from .._errors import Error
 from .._generate.context import Context, Piece
-from .._generate.prompts import ImagePrompt
-from .errors import ApiError
+from .._generate.loaded_model import LoadedModel
+from .._generate.prompts import ImagePrompt, Picture
+from .errors import ApiError, out_of_memory, shutting_down
 from .jobs import Job
 from .metrics import Metrics
+from .slots import Slot, Slots
 
 # A step takes as many tokens of prompts as keep it near this long, so that no reply stalls and no slot stays taken.
 STEP_SECONDS = 0.5
 FEWEST_TOKENS, MOST_TOKENS = 32, 512
-# Another conversation's cache is overwritten only to gain this many more tokens than it loses.
-WORTHWHILE_TOKENS = 64
 
 
-@dataclass
-class _Slot:
-    number: int
-    job: Job | None = None
-    prompt_length: int = 0  # of its latest job
-    last_used: int = 0
+@dataclass(frozen=True)
+class _Encoding:
+    """The one picture that is in memory."""
+
+    job: Job
+    key: int
+    views: Future[ViewsHandle]
 
 
 class Scheduler:
-    def __init__(self, context: Context, vocab_size: int, metrics: Metrics) -> None:
-        self._context, self._metrics = context, metrics
-        self._slots = [_Slot(number) for number in range(len(context.held))]
-        self._logits = np.empty((len(self._slots), vocab_size), np.float32)
-        self._waiting: deque[Job] = deque()
-        self._changed = threading.Condition()  # guards _waiting and _is_stopping
+    def __init__(self, model: LoadedModel, context: Context, decoder: Executor, metrics: Metrics) -> None:
+        self._model, self._context, self._decoder, self._metrics = model, context, decoder, metrics
+        self._slots = Slots(context)
+        self._logits = np.empty((len(context.held), model.vocab_size), np.float32)
+        self._lock = threading.Lock()  # guards _waiting and _is_stopping
+        self._waiting: list[Job] = []  # a job leaves it only once it has a slot, or is over
         self._is_stopping = False
-        self._admitted = 0
+        self._has_news = threading.Event()
         self._prompt_budget = FEWEST_TOKENS
-        metrics.running.set_function(lambda: sum(bool(slot.job) for slot in self._slots))
+        self._encoding: _Encoding | None = None
+        self._texts_until = 0.0  # after a view, texts have the engine for as long as it took
+        metrics.running.set_function(lambda: len(self._slots.busy()))
         metrics.waiting.set_function(lambda: len(self._waiting))
-        self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._run, name="scheduler", daemon=True).start()
 
     def submit(self, jobs: Iterable[Job]) -> None:
-        with self._changed:
+        with self._lock:
             if self._is_stopping:
-                raise _shutting_down()
+                raise shutting_down()
             self._waiting += jobs
-            self._changed.notify()
+        self._has_news.set()
+
+    def cancel(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            job.cancel()
+        self._has_news.set()
 
     def stop(self) -> None:
-        """Ends every job with an error, and waits for the step that is running."""
-        with self._changed:
+        """Ends every job with an error. The step that is running may go on for long."""
+        with self._lock:
             self._is_stopping = True
-            self._changed.notify()
-        self._thread.join()
+        self._fail_all(shutting_down())
+        self._has_news.set()
+
+    def _fail_all(self, error: Error) -> None:
+        with self._lock:
+            for job in (*self._waiting, *(job for _, job in self._slots.busy())):
+                if not job.is_over:
+                    job.fail(error)
 
     def _run(self) -> None:
-        while self._admit():
+        while not self._is_stopping:
+            self._has_news.clear()
             try:
-                self._step()
+                self._admit()
+                if not self._step():
+                    self._has_news.wait()
             except Exception:
                 logging.getLogger("ggsmith").exception("a step failed.")
-                self._fail_running(ApiError("the server failed. See its log.", 500))
-        self._fail_running(_shutting_down())
-        for job in self._waiting:
-            job.fail(_shutting_down())
+                self._fail_all(ApiError("the server failed. See its log.", 500))
 
-    def _fail_running(self, error: Error) -> None:
-        for slot in self._slots:
-            if slot.job and not slot.job.is_over:
-                slot.job.fail(error)
+    def _admit(self) -> None:
+        """Frees and fills slots. A copy can take long, so it holds no lock."""
+        self._slots.free_finished()
+        if self._encoding and self._encoding.job is not self._slots.pictured_job():
+            self._drop_encoding()
+        with self._lock:
+            waiting = list(self._waiting)
+        for job in waiting:
+            started = not job.is_over and self._start(job)
+            if started or job.is_over:
+                with self._lock:
+                    self._waiting.remove(job)
 
-    def _admit(self) -> bool:
-        """Frees and fills slots, and waits until one has work. Returns false to end."""
-        with self._changed:
-            while not self._is_stopping:
-                for slot in self._slots:
-                    if slot.job and slot.job.is_over:
-                        slot.job = None
-                self._waiting = deque(job for job in self._waiting if not job.is_over)
-                while self._waiting and not all(slot.job for slot in self._slots):
-                    self._start(self._waiting.popleft())
-                if any(slot.job for slot in self._slots):
-                    return True
-                self._changed.wait()
-        return False
-
-    def _start(self, job: Job) -> None:
-        """In the slot whose conversation it continues, or else in the one that has been idle longest."""
-
-        def preference(slot: _Slot) -> tuple[int, int]:
-            kept = self._context.reusable(slot.number, job.keys)
-            lost = len(self._context.held[slot.number]) - kept
-            continues = kept >= slot.prompt_length - 1
-            gain = kept if continues or kept - lost >= WORTHWHILE_TOKENS else 0
-            return gain, -slot.last_used
-
-        slot = max((slot for slot in self._slots if not slot.job), key=preference)
-        job.cached = self._context.reusable(slot.number, job.keys)
-        self._context.truncate(slot.number, job.cached)
-        self._admitted += 1
-        slot.job, slot.prompt_length, slot.last_used = job, len(job.prompt), self._admitted
+    def _start(self, job: Job) -> bool:
+        seat = self._slots.seat_for(job)
+        if not seat:
+            return False
+        try:
+            self._slots.fill(seat, job)
+        except Error as error:
+            job.fail(ApiError(str(error), 500))
+            return False
         self._metrics.prompt_tokens.inc(len(job.prompt))
         self._metrics.cached_tokens.inc(job.cached)
+        return True
 
-    def _next_run(self, slot: _Slot, job: Job, most: int) -> range:
-        """The next tokens of one kind: at most this many of text, or all that one picture has in a row."""
-        first = end = len(self._context.held[slot.number])
-        if job.keys[first] < 0:
-            while end < len(job.keys) and job.keys[end] == job.keys[first]:
-                end += 1
-        else:
-            while end < min(first + most, len(job.keys)) and job.keys[end] >= 0:
-                end += 1
-        return range(first, end)
-
-    def _step(self) -> None:
-        """One token for each reply, and a share for each prompt; then one run of a picture."""
-        busy = sorted(((slot, slot.job) for slot in self._slots if slot.job), key=lambda pair: pair[0].last_used)
-        prompts = sum(not job.generated for _, job in busy)
-        runs = [
-            (slot, job, self._next_run(slot, job, max(self._prompt_budget // max(prompts, 1), 1))) for slot, job in busy
-        ]
-        batch = [
-            (job, Piece(slot.number, job.keys[run.start : run.stop], _wanted_rows(job, run)))
-            for slot, job, run in runs
-            if job.keys[run.start] >= 0
-        ]
+    def _step(self) -> bool:
+        """One token for each reply, and a share for each prompt; then one view. Returns whether there was work."""
+        busy = self._slots.busy()
+        share = max(self._prompt_budget // max(sum(not job.generated for _, job in busy), 1), 1)
+        at_picture = [(slot, job) for slot, job in busy if job.keys[self._slots.length_of(slot)] < 0]
+        batch = [(job, self._next_piece(slot, job, share)) for slot, job in busy if (slot, job) not in at_picture]
         start = time.monotonic()
-        self._run_text(batch)
+        if batch:
+            self._run_text(batch)
         count = sum(len(piece.ids) for _, piece in batch)
         if count >= FEWEST_TOKENS:
             affordable = int(count * STEP_SECONDS / max(time.monotonic() - start, 1e-6))
             self._prompt_budget = min(max(affordable, FEWEST_TOKENS), MOST_TOKENS)
-        if pictured := [(slot, job, run) for slot, job, run in runs if job.keys[run.start] < 0 and not job.is_over]:
-            self._run_picture(*pictured[0])
+        has_worked = bool(batch)
+        if at_picture and (not batch or time.monotonic() >= self._texts_until):
+            has_worked |= self._run_view(*at_picture[0])
         self._metrics.busy_seconds.inc(time.monotonic() - start)
+        return has_worked
+
+    def _next_piece(self, slot: Slot, job: Job, most: int) -> Piece:
+        """Text, up to the next picture. Only a job's last token needs logits.
+
+        Siblings copy all but that token. It runs a step later, because a recurrent state could not go back over it.
+        """
+        first = self._slots.length_of(slot)
+        limit = min(first + most, len(job.keys) - 1 if job.has_siblings else len(job.keys))
+        end = first + 1
+        while end < limit and job.keys[end] >= 0:
+            end += 1
+        return Piece(slot.number, job.keys[first:end], int(end == len(job.keys)))
 
     def _run_text(self, batch: list[tuple[Job, Piece]]) -> None:
         try:
@@ -156,15 +156,41 @@ class Scheduler:
         for row, job in enumerate(job for job, piece in batch if piece.wanted):
             self._advance(job, row)
 
-    def _run_picture(self, slot: _Slot, job: Job, run: range) -> None:
+    def _drop_encoding(self) -> None:
+        if self._encoding:
+            self._encoding.views.cancel()
+        self._encoding = None
+
+    def _views_of(self, job: Job, picture: Picture) -> Future[ViewsHandle]:
+        """Another thread decodes and resizes the picture, while texts go on."""
+        if not self._encoding or self._encoding.key != picture.key:
+            self._drop_encoding()
+            views = self._decoder.submit(lambda: ViewsHandle(self._model.projector, picture.decode()))
+            views.add_done_callback(lambda _: self._has_news.set())
+            self._encoding = _Encoding(job, picture.key, views)
+        return self._encoding.views
+
+    def _run_view(self, slot: Slot, job: Job) -> bool:
+        """Returns false if the picture is not ready."""
         assert isinstance(job.prompt, ImagePrompt)
-        wanted = _wanted_rows(job, run)
+        first = self._slots.length_of(slot)
+        picture, run = job.prompt.picture_run(first)
+        views = self._views_of(job, picture)
+        if not views.done():
+            return False
+        run, start = run[: self._prompt_budget], time.monotonic()
+        logits = self._logits if first + len(run) == len(job.keys) else None
         try:
-            self._context.append_part(slot.number, job.prompt, run, wanted, self._logits)
+            self._context.append_view(slot.number, views.result(), picture.key, run, logits)
         except Error as error:
             job.fail(ApiError(str(error), 500))
-        if wanted and not job.is_over:
+        except MemoryError:
+            job.fail(out_of_memory())
+        end = time.monotonic()
+        self._texts_until = end + (end - start)
+        if self._slots.length_of(slot) == len(job.keys):
             self._advance(job, 0)
+        return True
 
     def _advance(self, job: Job, row: int) -> None:
         before = job.generated
@@ -173,12 +199,3 @@ class Scheduler:
         except Error as error:  # its grammar has met a limit, or its biases allow no token
             job.fail(error)
         self._metrics.generated_tokens.inc(job.generated - before)
-
-
-def _wanted_rows(job: Job, run: range) -> int:
-    """Only a job's last token needs logits."""
-    return 1 if run.stop == len(job.keys) else 0
-
-
-def _shutting_down() -> ApiError:
-    return ApiError("the server is shutting down. Try again later.", 503)

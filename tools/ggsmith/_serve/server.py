@@ -3,14 +3,19 @@
 import asyncio
 import ipaddress
 import logging
+import os
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
 
 import uvicorn
 
 from .._errors import Error
 from .._generate.loaded_model import LoadedModel
+from .connections import with_send_timeout
 from .exchange import Desk
+from .log import Log
 from .metrics import Metrics
 from .routes import application
 from .scheduler import Scheduler
@@ -18,6 +23,8 @@ from .settings import Settings
 
 # The slots share the tokens that `run` gives its one sequence.
 DEFAULT_TOKENS, SHORTEST_DEFAULT_CONTEXT = 32768, 2048
+FAREWELL_SECONDS = 1  # after a signal, for clients to take their 503
+SEND_BUFFER_BYTES = 1 << 17  # left to itself it grows to megabytes, which hide whether a client still reads
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -28,35 +35,52 @@ def _listen(settings: Settings) -> socket.socket:
         raise Error(
             f"cannot listen on {settings.host}, port {settings.port}: {error}. Change --host or --port."
         ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    # Connections inherit these.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
     return listener
 
 
 class _Server(uvicorn.Server):
-    scheduler: Scheduler
+    desk: Desk
+    log: Log
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn would wait for every reply to end."""
-        await asyncio.to_thread(self.scheduler.stop)
+        """uvicorn would wait for every upload and every reply to end."""
+        self.desk.close()
+        asyncio.get_running_loop().call_later(FAREWELL_SECONDS, self._drop_connections)
         await super().shutdown(sockets)
+        self.log.close(FAREWELL_SECONDS)
 
 
-def serve(model: LoadedModel, settings: Settings) -> None:
+def serve(model: LoadedModel, settings: Settings) -> NoReturn:
+    """It ends the process, because closing the model would have to wait for the step that is running."""
     with _listen(settings) as listener:
         trained = model.handle.trained_context
         length = min(trained, max(DEFAULT_TOKENS // settings.slots, SHORTEST_DEFAULT_CONTEXT))
-        context, metrics = model.new_context(settings.slots, length), Metrics()
-        desk = Desk(Scheduler(context, model.vocab_size, metrics), metrics, settings.slots + settings.queue)
-        app = application(model, context.length, desk, settings)
-        server = _Server(uvicorn.Config(app, lifespan="off", ws="none", log_level="error", timeout_graceful_shutdown=5))
-        server.scheduler = desk.scheduler
+        context, metrics, log = model.new_context(settings.slots, length), Metrics(), Log()
+        places, decoder = settings.slots + settings.queue, ThreadPoolExecutor(1, "decoder")
+        scheduler = Scheduler(model, context, decoder, metrics)
+        desk = Desk(scheduler, metrics, ThreadPoolExecutor(places, "planner"), decoder, places)
+        config = uvicorn.Config(
+            application(model, context.length, desk, settings, log),
+            http=with_send_timeout(settings.send_seconds),
+            lifespan="off",
+            ws="none",
+            log_level="error",
+            timeout_graceful_shutdown=2 * FAREWELL_SECONDS,
+        )
+        server = _Server(config)
+        server.desk, server.log = desk, log
         host, port = listener.getsockname()[:2]
         if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
             logging.getLogger("ggsmith").warning(f"anyone who reaches {host} can use the model. Set --api-key.")
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         slots = f"{settings.slots} slots of {context.length} tokens, on {context.device}"
         print(f"serving {settings.name} at http://{address}/v1 ({slots})", file=sys.stderr, flush=True)
-        try:
-            server.run([listener])
-        finally:
-            desk.scheduler.stop()
+        server.run([listener])
+        os._exit(0)  # uvicorn has raised the signal again, which only a container's first process survives

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 LARGEST_BODY = 32 << 20
+SMALL_BODY = 1 << 20  # more than this waits in a temporary file
 BODY_SECONDS = 60  # for a client to send it
 MOST_IMAGES = 16  # in a request; together they may have as many pixels as one
 MOST_CHOICES = 16  # a request's prompts times its n
@@ -20,3 +21,5 @@ class Settings:
     slots: int
     queue: int
     prefills: bool
+    origins: tuple[str, ...]  # of the pages that may call, beside those on this machine
+    send_seconds: int

@@ -8,9 +8,10 @@ from importlib.resources import files
 import numpy as np
 import pytest
 import transformers
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 import ggsmith
+from ggsmith._generate.images import read_image
 from tests.support.checkpoints import edit_json
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
 from tests.support.files import rewrite
@@ -43,6 +44,32 @@ def test_every_way_to_save_a_picture_gives_the_upright_rgb_one(model, tmp_path):
     for name, (image, options, meant) in saved.items():
         image.save(tmp_path / name, **options)
         assert np.array_equal(model.embed_image(tmp_path / name), model.embed_image(meant)), name
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_a_large_picture_is_turned_as_pillow_turns_it(orientation, tmp_path):
+    """It is more than one strip."""
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    picture(130, 90).resize((1300, 900)).save(path := tmp_path / "a.jpg", exif=exif)
+    with Image.open(path) as stored:
+        assert np.array_equal(read_image(path), ImageOps.exif_transpose(stored))
+
+
+def test_a_pillow_without_avif_says_what_is_no_image(model, monkeypatch, tmp_path):
+    Image.init()
+    monkeypatch.delitem(Image.OPEN, "AVIF")
+    (path := tmp_path / "a.png").write_text("<html>404</html>")
+    with pytest.raises(ggsmith.Error, match=r"is not an image.*TIFF, PPM\.$"):
+        model.embed_image(path)
+
+
+def test_one_image_stands_for_a_list_of_one(model, tmp_path):
+    (image := picture(84, 56)).save(path := tmp_path / "a.png")
+    want = model.generate(model.prompt(MARKER, [image]), max_tokens=4, sampling=ggsmith.Sampling(temperature=0))
+    for given in (str(path), path, image, iter([path])):
+        assert (
+            model.generate(model.prompt(MARKER, given), max_tokens=4, sampling=ggsmith.Sampling(temperature=0)) == want
+        )
 
 
 def png_header(width, height):

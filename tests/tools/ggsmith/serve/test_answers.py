@@ -177,6 +177,7 @@ def test_a_trimming_template_and_sentencepiece(tmp_path):
     """The prefill keeps its last space, a new reply loses its first, and a grammar gets no space that it lacks."""
     folder = save_checkpoint(tmp_path / "model", pieces_tokenizer())
     template = "{% for m in messages %}{{ m.content | trim }}{{ eos_token }}{% endfor %}{{ 'so' if thinks }}"
+    template += "{{ 'at once' if enable_thinking is false }}"
     edit_json(folder / "tokenizer_config.json", chat_template=template)
     model = ggsmith.Model(file := ggsmith.convert(folder, tmp_path, type="f16"))
     word = next(
@@ -189,6 +190,10 @@ def test_a_trimming_template_and_sentencepiece(tmp_path):
             (server, {}, "a<|end|>the storm "),
             (plain, {}, "a<|end|>the storm<|end|>"),
             (plain, {"chat_template_kwargs": {"thinks": True}}, "a<|end|>the storm<|end|>so"),
+            (plain, {"reasoning_effort": "none"}, "a<|end|>the storm<|end|>at once"),
+            (plain, {"think": False}, "a<|end|>the storm<|end|>at once"),
+            (plain, {"continue_final_message": True, "add_generation_prompt": False}, "a<|end|>the storm "),
+            (server, {"add_generation_prompt": True}, "a<|end|>the storm<|end|>"),
         ):
             length = asked.chat(*messages, max_tokens=0, extra_body=options).usage.prompt_tokens
             assert length == len(model.tokenize(text, add_special=False))

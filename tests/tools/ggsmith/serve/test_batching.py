@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from tests.support.checkpoints import PROSE
-from tests.support.servers import CHAT, COMPLETIONS, assistant, serving, user, wait_until
+from tests.support.servers import CHAT, COMPLETIONS, assistant, serving, user
 
 # Hours of work, so that it ends only by being cancelled.
 ENDLESS = {"prompt": "It", "ignore_eos": True}
@@ -18,10 +18,6 @@ ENDLESS = {"prompt": "It", "ignore_eos": True}
 def narrow(wide_as):
     with serving("-m", wide_as("q4_k_m"), "-c", 1 << 19, "-np", 2, "--queue", 1) as server:
         yield server
-
-
-def wait_for(server, running, waiting):
-    wait_until(lambda: (server.metric("replies_running"), server.metric("replies_waiting")) == (running, waiting))
 
 
 def test_conversations_keep_their_own_caches(real):
@@ -47,23 +43,39 @@ def test_a_real_model_answers_alike_alone_and_in_a_batch(real):
         assert list(pool.map(ask, range(6))) == list(map(ask, range(6)))
 
 
+@pytest.mark.parametrize("count", [4, 9], ids=["as-many-as-slots", "more"])
+def test_replies_to_one_prompt_compute_it_once(quick, count):
+    def computed():
+        return quick.metric("prompt_tokens_total") - quick.metric("cached_tokens_total")
+
+    def answers(**options):
+        reply = quick.complete(prompt, temperature=1, max_tokens=6, logprobs=0, **options)
+        return [(choice.text, choice.logprobs.token_logprobs) for choice in reply.choices]
+
+    prompt, before = [count + 20, *random.Random(0).choices(range(4, 390), k=299)], computed()
+    together = answers(n=count, seed=3)
+    assert computed() - before == len(prompt) + count - 1  # each reply runs the last token, for its logits
+    quick.complete([[5 + slot] * 300 for slot in range(4)], max_tokens=1)  # no slot keeps a copy
+    assert together == [answers(seed=3 + i)[0] for i in range(count)]
+
+
 def test_requests_join_a_running_batch_and_leaving_frees_the_place(narrow):
     streamed = narrow.open(COMPLETIONS, ENDLESS | {"stream": True})
-    wait_for(narrow, 1, 0)
+    narrow.wait_for(1, 0)
     assert narrow.complete("It", max_tokens=2).choices
     whole = narrow.open(COMPLETIONS, ENDLESS)
-    wait_for(narrow, 2, 0)
+    narrow.wait_for(2, 0)
     queued = narrow.open(COMPLETIONS, ENDLESS)
-    wait_for(narrow, 2, 1)
+    narrow.wait_for(2, 1)
     status, message = narrow.refusal(COMPLETIONS, ENDLESS)
     assert status == 429 and "queue" in message
     for connection, running in ((queued, 2), (whole, 1), (streamed, 0)):
         connection.close()
-        wait_for(narrow, running, 0)
+        narrow.wait_for(running, 0)
     in_its_prompt = narrow.open(COMPLETIONS, {"prompt": [7] * 500_000})
-    wait_for(narrow, 1, 0)
+    narrow.wait_for(1, 0)
     in_its_prompt.close()
-    wait_for(narrow, 0, 0)
+    narrow.wait_for(0, 0)
     assert [narrow.metric("requests_total", status=status) for status in ("200", "429", "499")] == [1, 1, 4]
 
 
@@ -72,7 +84,7 @@ def test_a_signal_ends_running_replies_with_an_error(narrow):
         narrow.complete("It", stream=True, extra_body={"ignore_eos": True}),
         narrow.open(COMPLETIONS, ENDLESS),
     )
-    wait_for(narrow, 2, 0)
+    narrow.wait_for(2, 0)
     narrow.process.terminate()
     with pytest.raises(openai.APIError, match="shutting down"):
         list(chunks)
@@ -108,7 +120,7 @@ def test_under_load_each_gets_its_own_answer_and_memory_stays_flat(wide_as):
 
     def memory_after(seeds):
         list(pool.map(client, seeds))
-        wait_for(server, 0, 0)
+        server.wait_for(0, 0)
         return server.metric("process_resident_memory_bytes"), server.metric("process_open_fds")
 
     with serving("-m", wide_as("q4_k_m"), "-c", 256, "--queue", 200) as server, ThreadPoolExecutor(16) as pool:

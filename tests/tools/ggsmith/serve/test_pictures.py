@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 from importlib.resources import files
 
@@ -6,9 +7,14 @@ import pytest
 from PIL import Image
 
 import ggsmith
+from ggsmith._binding.handles import ViewsHandle
+from ggsmith._generate.context import Piece
+from ggsmith._generate.loaded_model import LoadedModel
+from ggsmith._generate.prompts import bitmap_of
 from tests.support.checkpoints import edit_json
-from tests.support.servers import CHAT, assistant, image_part, serving, user
-from tests.support.vision import picture
+from tests.support.judges import F16_BOUND, logit_error
+from tests.support.servers import CHAT, assistant, image_part, serving, user, wait_until
+from tests.support.vision import MARKER, picture, save_vision
 
 PHOTOS = files("skimage") / "data"
 
@@ -59,6 +65,71 @@ def test_a_cached_prefix_changes_no_bit_and_never_stands_for_another_picture(vis
         changed, changed_usage = scores(server, user("Look", twin, "here"))
         first_of_picture = model.chat_prompt(messages).ids.index(-1)
         assert changed != alone and changed_usage.prompt_tokens_details.cached_tokens == first_of_picture
+
+
+@pytest.mark.parametrize(("kind", "views"), [("smolvlm", 10), ("llava-1.6-clip", 5), ("qwen2-vl", 1)])
+def test_a_picture_is_encoded_a_view_at_a_time_to_its_sources_logits(vision_model, kind, views):
+    """LLaVA 1.6 mixes its tiles' tokens row by row, and each tile is still encoded once."""
+    made, image = vision_model(kind), picture(170, 170)
+    with LoadedModel(made.text, mmproj=made.mmproj) as model:
+        context, prompt = model.new_context(1), model.prompt(f"a {MARKER} b", [image])
+        resized, held, calls = ViewsHandle(model.projector, bitmap_of(image)), context.held[0], 0
+        logits = np.empty(model.vocab_size, np.float32)
+        while len(held) < len(prompt):
+            if (key := prompt.keys[len(held)]) >= 0:
+                context.append([Piece(0, [key], 1)], logits)
+            else:
+                context.append_view(0, resized, key, prompt.picture_run(len(held))[1], None)
+                calls += 1
+    assert calls == views
+    assert logit_error(logits[None], made.source.answer(f"a {MARKER} b", [image])[2][-1:]) < F16_BOUND
+
+
+def test_replies_share_a_picture_and_low_detail_shrinks_it(vision_model):
+    large = picture(1100, 30).resize((1100, 110))
+    (small := large.copy()).thumbnail((512, 512))
+    low = user(large, "Look")
+    low["content"][0]["image_url"]["detail"] = "low"
+    with serving("-m", vision_model("qwen2-vl").text) as server:
+        reply = server.chat(low, n=3, max_tokens=3)
+        assert len({choice.message.content for choice in reply.choices}) == 1
+        assert server.metric("cached_tokens_total") == 2 * (reply.usage.prompt_tokens - 1)
+        same = server.chat(user(small, "Look"), max_tokens=3)
+        assert same.usage.prompt_tokens_details.cached_tokens == reply.usage.prompt_tokens - 1
+        assert server.chat(user(large, "Look"), max_tokens=0).usage.prompt_tokens > reply.usage.prompt_tokens
+
+
+def endless_pictures(folder, kind, **settings):
+    """A tiny model whose processor makes long work of a small picture."""
+    edit_json(save_vision(folder, kind) / "preprocessor_config.json", **settings)
+    return ggsmith.convert(folder, folder.parent, type="f16")
+
+
+def test_texts_pass_pictures_that_wait_and_go_on_between_views(tmp_path):
+    """Two slots, and three requests, each of 16,400 views, that could not be over before the text is."""
+    file = endless_pictures(tmp_path / "model", "smolvlm", size={"longest_edge": 32 * 56})
+    with serving("-m", file, "-np", 2, "-c", 1 << 20) as server, contextlib.ExitStack() as connections:
+        for seed in range(3):
+            body = {"messages": [user(*[picture(20, 20, seed)] * 16)]}
+            connections.enter_context(contextlib.closing(server.open(CHAT, body)))
+        server.wait_for(1, 2)
+        assert server.complete("It", max_tokens=20, extra_body={"ignore_eos": True}).usage.completion_tokens == 20
+        server.wait_for(1, 2)
+        assert server.metric("generated_tokens_total") == 20
+        connections.close()
+        server.wait_for(0, 0)
+
+
+@pytest.mark.slow
+def test_a_signal_does_not_wait_for_a_view(tmp_path):
+    """One view of 260,000 patches, which takes many minutes."""
+    file = endless_pictures(tmp_path / "model", "qwen2-vl", size={"shortest_edge": 7168**2, "longest_edge": 7168**2})
+    body = {"messages": [user(picture(9, 9))]}
+    with serving("-m", file, "-c", 1 << 17) as server, contextlib.closing(server.open(CHAT, body)) as connection:
+        wait_until(lambda: server.metric("process_resident_memory_bytes") > 800e6)  # the tower has its patches
+        server.process.terminate()
+        assert connection.getresponse().status == 503
+        server.process.wait(30)
 
 
 def test_bad_pictures_are_refused(vision_model, tmp_path):

@@ -30,14 +30,26 @@ HELLO = {"messages": [user("Hello")], "max_tokens": 1}
         (CHAT, HELLO | {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools is not supported"),
         (CHAT, HELLO | {"mirostat": 2}, "mirostat is not supported"),
         (CHAT, HELLO | {"tool_choice": "required"}, "tool_choice"),
-        (CHAT, HELLO | {"store": True}, "store"),
+        (CHAT, HELLO | {"typical_p": 0.9}, "typical_p is not supported"),
+        (CHAT, HELLO | {"repetition_penalty": 1.1}, "Use the body's repeat_penalty"),
+        (CHAT, HELLO | {"options": {"temperature": 0}}, "options.temperature is not supported. Use the body's temp"),
+        (CHAT, HELLO | {"json_schema": {}}, "Use the body's response_format"),
+        (CHAT, HELLO | {"guided_choice": ["a"]}, "Use the body's grammar"),
+        (CHAT, HELLO | {"web_search_options": {}}, "web_search_options is not supported"),
+        (CHAT, HELLO | {"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+        (CHAT, HELLO | {"modalities": ["text", "audio"]}, "modalities is not supported"),
+        (CHAT, HELLO | {"samplers": ["temperature", "top_k", "top_p", "min_p"]}, "the order is always top_k"),
+        (CHAT, HELLO | {"add_generation_prompt": False}, "starts a turn or continues one"),
+        (CHAT, {"messages": [user("a") | {"images": ["AAAA"]}]}, "messages.0.images is not supported"),
+        (CHAT, {"messages": [assistant(None) | {"tool_calls": [{"id": "a"}]}]}, "0.tool_calls is not supported"),
+        (CHAT, HELLO | {"top_k": -2}, "top_k"),
         (CHAT, HELLO | {"temperature": -1}, "temperature"),
         (CHAT, HELLO | {"temperature": "1"}, "temperature"),
         (CHAT, HELLO | {"max_tokens": -2}, "max_tokens"),
         (CHAT, HELLO | {"max_completion_tokens": 2}, "differ"),
         (CHAT, HELLO | {"n": 17}, "n:"),
         (CHAT, HELLO | {"seed": 2**64}, "seed"),
-        (CHAT, HELLO | {"stop": [""]}, "stop.0"),
+        (CHAT, HELLO | {"stop": ["a" * 257]}, "stop.0"),
         (CHAT, HELLO | {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, HELLO | {"logit_bias": {"448": 1}}, "from 0 to 447"),
         (CHAT, HELLO | {"chat_template_kwargs": {"messages": 1}}, "sets messages itself"),
@@ -109,4 +121,5 @@ def test_a_server_that_cannot_start_says_why(tiny_as):
         assert_refused(run(*command, "--port", port := taken.getsockname()[1]), port, "in use")
     assert_refused(run(*command, "--api-key", ""), "API key is empty")
     assert_refused(run(*command, "--port", 0, "-np", 0), "slots")
+    assert_refused(run(*command, "--allow-origin", "example.com"), "example.com is not an origin")
     assert_refused(run(*command, "--port", 0, "--mmproj", "missing.gguf"), "missing.gguf")
