@@ -10,11 +10,28 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from .rounds import GGSMITH, positive, print_table, run
+
+
+@contextmanager
+def serving(*flags: object) -> Iterator[tuple[int, int]]:
+    """A server's process id and its port."""
+    command = list(map(str, [*GGSMITH, "serve", "--port", 0, *flags]))
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stderr
+            line = server.stderr.readline()
+            address = re.search(r"127\.0\.0\.1:(\d+)/v1", line)
+            if not address:
+                sys.exit(line)
+            yield server.pid, int(address[1])
+        finally:
+            server.terminate()
 
 
 def _stream(port: int, seed: int, tokens: int) -> int:
@@ -53,19 +70,9 @@ def main() -> None:
     for name, default in (("threads", 2), ("rounds", 15), ("generate", 64), ("clients", 4)):
         parser.add_argument(f"--{name}", type=positive, default=default, help="default %(default)s")
     args = parser.parse_args()
-    command = [*GGSMITH, "serve", "-m", args.file, "--port", 0, "-t", args.threads, "-np", args.clients]
-    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stderr
-            line = server.stderr.readline()
-            address = re.search(r"127\.0\.0\.1:(\d+)/v1", line)
-            if not address:
-                sys.exit(line)
-            port = int(address[1])
-            _rate(port, args.clients, 2)  # maps the file
-            print_table([_round(args, port) for _ in range(args.rounds)])
-        finally:
-            server.terminate()
+    with serving("-m", args.file, "-t", args.threads, "-np", args.clients) as (_, port):
+        _rate(port, args.clients, 2)  # maps the file
+        print_table([_round(args, port) for _ in range(args.rounds)])
 
 
 if __name__ == "__main__":

@@ -49,6 +49,14 @@ def test_the_server_is_timed_with_one_client_and_with_four(tiny_as):
 
 
 @pytest.mark.slow
+def test_every_load_adds_to_the_idle_servers_memory(vision_model):
+    idle, *loaded, short, long = figures_of(
+        "load", vision_model("smolvlm").text, "--shrink", 8, "--threads", 1
+    ).values()
+    assert len(loaded) == 3 and 0 < idle < min(loaded) and long == pytest.approx(short, rel=0.1)
+
+
+@pytest.mark.slow
 def test_the_engines_shares_follow_from_its_rates_and_the_ceilings(build, tiny_as):
     flags = [tiny_as("f16"), "--peer-bench", stock_tool("llama-bench"), "--prompt", 16, "--generate", 2, "--threads", 1]
     figures = figures_of("engine", *flags, "--peer-run", build / "bin/ggsmith-run")
