@@ -86,24 +86,21 @@ def open_image(source: Image.Image | BinaryIO, name: str, most_pixels: int = MAX
         raise Error(f"{name} is damaged: {error}. Download or save it again.") from None
 
 
-def decode_bitmap(source: Image.Image | BinaryIO, name: str, most_pixels: int = MAX_PIXELS) -> Bitmap:
-    with open_image(source, name, most_pixels) as image, io.BytesIO() as rgb:
+def _decode(source: Image.Image | BinaryIO, name: str) -> Bitmap:
+    with open_image(source, name) as image, io.BytesIO() as rgb:
         rgb.writelines(image.strips())
         return Bitmap(image.width, image.height, rgb.getvalue())
 
 
 def read_bitmap(source: str | os.PathLike[str] | Image.Image) -> Bitmap:
     if isinstance(source, Image.Image):
-        return decode_bitmap(source, "an image")
+        return _decode(source, "an image")
     if not isinstance(source, str | os.PathLike):
         raise Error(f"an image is a {type(source).__name__}. Give a path or a Pillow image.")
     with naming_files(), Path(source).open("rb") as file:
-        return decode_bitmap(file, os.fspath(source))
-
-
-def image_of(bitmap: Bitmap) -> Image.Image:
-    return Image.frombytes("RGB", (bitmap.width, bitmap.height), bitmap.rgb)
+        return _decode(file, os.fspath(source))
 
 
 def read_image(source: str | os.PathLike[str] | Image.Image) -> Image.Image:
-    return image_of(read_bitmap(source))
+    bitmap = read_bitmap(source)
+    return Image.frombytes("RGB", (bitmap.width, bitmap.height), bitmap.rgb)

@@ -183,7 +183,7 @@ class Scheduler:
         try:
             self._context.append_view(slot.number, views.result(), picture.key, run, logits)
         except Error as error:
-            job.fail(ApiError(str(error), 500))
+            job.fail(error if isinstance(error, ApiError) else ApiError(str(error), 500))
         except MemoryError:
             job.fail(out_of_memory())
         end = time.monotonic()

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 import uvicorn
+from PIL import Image
 
 from .._errors import Error
 from .._generate.loaded_model import LoadedModel
@@ -23,6 +24,7 @@ from .settings import Settings
 
 # The slots share the tokens that `run` gives its one sequence.
 DEFAULT_TOKENS, SHORTEST_DEFAULT_CONTEXT = 32768, 2048
+PIXEL_BLOCK_BYTES = 64 << 20  # glibc may keep a freed block of up to 32 MiB, and Pillow's usual ones are smaller
 FAREWELL_SECONDS = 1  # after a signal, for clients to take their 503
 SEND_BUFFER_BYTES = 1 << 17  # left to itself it grows to megabytes, which hide whether a client still reads
 
@@ -59,6 +61,7 @@ class _Server(uvicorn.Server):
 
 def serve(model: LoadedModel, settings: Settings) -> NoReturn:
     """It ends the process, because closing the model would have to wait for the step that is running."""
+    Image.core.set_block_size(PIXEL_BLOCK_BYTES)  # type: ignore[attr-defined]
     with _listen(settings) as listener:
         trained = model.handle.trained_context
         length = min(trained, max(DEFAULT_TOKENS // settings.slots, SHORTEST_DEFAULT_CONTEXT))

@@ -1,6 +1,9 @@
 import contextlib
+import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,7 +89,7 @@ def test_a_picture_is_encoded_a_view_at_a_time_to_its_sources_logits(vision_mode
 
 
 def test_replies_share_a_picture_and_low_detail_shrinks_it(vision_model):
-    large = picture(1100, 30).resize((1100, 110))
+    large = picture(130, 90).resize((1300, 900))  # two strips
     (small := large.copy()).thumbnail((512, 512))
     low = user(large, "Look")
     low["content"][0]["image_url"]["detail"] = "low"
@@ -96,7 +99,23 @@ def test_replies_share_a_picture_and_low_detail_shrinks_it(vision_model):
         assert server.metric("cached_tokens_total") == 2 * (reply.usage.prompt_tokens - 1)
         same = server.chat(user(small, "Look"), max_tokens=3)
         assert same.usage.prompt_tokens_details.cached_tokens == reply.usage.prompt_tokens - 1
-        assert server.chat(user(large, "Look"), max_tokens=0).usage.prompt_tokens > reply.usage.prompt_tokens
+        whole = server.chat(user(large, "Look"), max_tokens=0)
+        assert whole.usage.prompt_tokens_details.cached_tokens < reply.usage.prompt_tokens // 2
+
+
+@pytest.mark.slow
+def test_large_pictures_at_once_take_the_memory_of_one(vision_model):
+    """Pillow holds an RGB pixel in four bytes, and the engine takes it in three."""
+
+    def peak():
+        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
+
+    messages = [user(Image.new("RGB", (6000, 6000), shade)) for shade in range(3)]
+    messages[0]["content"][0]["image_url"]["detail"] = "low"
+    with serving("-m", vision_model("smolvlm").text) as server, ThreadPoolExecutor(3) as pool:
+        before = peak()
+        assert all(pool.map(lambda message: server.chat(message, max_tokens=1).usage.prompt_tokens, messages))
+        assert 3 * 6000**2 < peak() - before < 6 * 6000**2
 
 
 def endless_pictures(folder, kind, **settings):
