@@ -99,16 +99,17 @@ class Checkpoint:
         """Whether its weights are used as they are stored."""
         return not (self.adapter or quantized.quantization_of(self.config).fields)
 
+    @property
+    def stored(self) -> Weights:
+        """The base's tensors, as its files have them."""
+        if named := self.config.get("transformers_weights"):
+            return files.read_named(self.base, named, self.config.path)
+        return files.read_first(self.base, files.MODEL_FILES)
+
     @cached_property
     def weights(self) -> Weights:
         """By the usual names of transformers."""
-        named = self.config.get("transformers_weights")
-        stored = (
-            files.read_named(self.base, named, self.config.path)
-            if named
-            else files.read_first(self.base, files.MODEL_FILES)
-        )
-        weights = self.decoder.in_usual_form(quantized.dequantize(stored, self.config))
+        weights = self.decoder.in_usual_form(quantized.dequantize(self.stored, self.config))
         self.decoder.tie(weights)
         return self._adapted(weights, lambda name: not self._is_in_late_tower(name))
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,16 +22,29 @@ from .._generate.session import Session
 from .copies import runnable
 from .probes import PROSE
 from .report import check_ready
+from .runs import own_logits
 
-Scorer = Callable[[list[int]], Array]  # from a chunk to the logits that predict its second half, but the first token
+ROWS_AT_ONCE = 64  # of logits, while they are scored
 
 
-def _scorer_of(model: Session) -> Scorer:
-    def score(ids: list[int]) -> Array:
-        model.reset()
-        return model.eval(ids[:-1], wanted=len(ids) - 1 - len(ids) // 2)
+def _scored_rows(ids: list[int]) -> int:
+    """The last logits of a chunk without its last token predict its second half, but the first token."""
+    return len(ids) - 1 - len(ids) // 2
 
-    return score
+
+def _files_logits(model: Session, file: GgufFile, ids: list[int]) -> Array:
+    return own_logits(model, file, ids[:-1], _scored_rows(ids))
+
+
+def _scores(logits: Array, sources_logits: Array, ids: list[int]) -> Array:
+    """[divergence, surprise, agreement][token]"""
+    parts = []
+    for first in range(0, len(logits), ROWS_AT_ONCE):
+        rows = slice(first, first + ROWS_AT_ONCE)
+        got, want, following = log_softmax(logits[rows]), log_softmax(sources_logits[rows]), ids[-len(logits) :][rows]
+        divergences = (np.exp(want) * (want - got)).sum(-1)
+        parts.append([divergences, -got[range(len(got)), following], got.argmax(-1) == want.argmax(-1)])
+    return np.hstack(parts, dtype=np.float64)
 
 
 @contextmanager
@@ -44,9 +57,11 @@ def _opened(file: GgufFile, length: int | None, threads: int) -> Iterator[Sessio
         yield model
 
 
-def _checkpoints_scorer(source: FilePath, tokens: list[str], revision: str | None) -> Scorer:
+def _checkpoints_logits(
+    source: FilePath, revision: str | None, tokens: list[str], chunks: list[list[int]]
+) -> Iterator[Array]:
     checkpoint = Checkpoint(open_source(source, revision))
-    check_ready(checkpoint)
+    check_ready()
     known = checkpoint.vocabulary.metadata["tokenizer.ggml.tokens"]
     assert isinstance(known, list)
     differences = sum(a != b for a, b in zip(known, tokens, strict=False))  # some are allowed, since padding differs
@@ -55,7 +70,8 @@ def _checkpoints_scorer(source: FilePath, tokens: list[str], revision: str | Non
     from .reference import Reference
 
     reference = Reference(checkpoint, with_tower=False)
-    return lambda ids: reference.logits(ids)[len(ids) // 2 : -1, : len(tokens)]
+    found = reference.last_logits_of_each(chunks, _scored_rows(chunks[0]) + 1)
+    return (logits[:-1, : len(tokens)] for logits in found)
 
 
 def compare(
@@ -83,21 +99,18 @@ def compare(
         chunks = (
             first_chunks(models[0], text, length, length, most_chunks) if text else [models[0].tokenize(PROSE)[:length]]
         )
-        judge = _scorer_of(models.pop()) if own else _checkpoints_scorer(source, tokens, revision)
-        scores = []  # [chunk][the source, then each file][divergence, surprise, agreement]
-        for ids in chunks:
-            want, following = log_softmax(judge(ids)), ids[len(ids) // 2 + 1 :]
-            chances, rows = np.exp(want), range(len(following))
-            scores.append(
-                [
-                    ((chances * (want - got)).sum(-1), -got[rows, following], got.argmax(-1) == want.argmax(-1))
-                    for got in itertools.chain([want], (log_softmax(_scorer_of(model)(ids)) for model in models))
-                ]
-            )
+        if own:
+            wanted: Iterator[Array] = (_files_logits(models[-1], own[0], ids) for ids in chunks)
+        else:
+            wanted = _checkpoints_logits(source, revision, tokens, chunks)
+        scores = []  # [chunk][the source, then each file][divergence, surprise, agreement][token]
+        for ids, want in zip(chunks, wanted, strict=True):
+            found = (_files_logits(model, file, ids) for model, file in zip(models, files, strict=False))
+            scores.append([_scores(got, want, ids) for got in itertools.chain([want], found)])
             progress("comparing", len(scores), len(chunks))
     (_, surprise, _), *means = np.mean(np.array(scores, np.float64), (0, 3)).tolist()
     return {
-        "tokens": len(chunks) * len(following),
+        "tokens": len(chunks) * _scored_rows(chunks[0]),
         "perplexity": math.exp(surprise),
         "files": [
             {

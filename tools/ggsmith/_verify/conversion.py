@@ -15,7 +15,7 @@ def write_verified(conversion: pipeline.Conversion, threads: int | None, progres
     checkpoint = conversion.checkpoint
     if not (conversion.text and checkpoint):
         raise Error("a projector is verified along with its text model. Leave out --mmproj or --verify.")
-    check_ready(checkpoint)
+    check_ready()
     report: dict[str, Any] = {}
 
     def check(files: list[Path]) -> None:

@@ -3,19 +3,22 @@
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from .._convert.checkpoint.tensor import Tensor
+from .._convert.checkpoint.tensor import F32, Array, Tensor, Weights, computed
 from .._convert.gguf.reader import Encoded, GgufFile, is_models_key
 from .._convert.gguf.splits import Typed
-from .._convert.gguf.writer import entry, lay_out
+from .._convert.gguf.writer import bytes_of, lay_out
 from .._convert.quantize.encoding import FLOAT_TYPES, write_file
 from .._convert.quantize.mixes import FLOATS, QUANTIZED
 from .._names import unsplit_name
 
 CONTEXT = 256
+LARGEST_FLOAT_COPY = 4 * 10**9  # bytes; a larger model is never copied whole without quantizing
 
 
 def context_for(file: GgufFile) -> int:
@@ -23,45 +26,78 @@ def context_for(file: GgufFile) -> int:
     return min(CONTEXT, trained) if isinstance(trained, int) else CONTEXT
 
 
-def _type_for(name: str, tensor: Tensor) -> Type:
-    if len(tensor.shape) not in (2, 3) or not name.endswith(".weight"):
+@dataclass(frozen=True)
+class _Zeros(Tensor):
+    """Every type stores these as zero bytes, so they are left as a hole in the file."""
+
+    def read(self, first: int, count: int) -> Array:
+        return np.zeros((count, self.row_size), F32)
+
+
+def first_layers(tensors: Mapping[str, Tensor], layers: int) -> Weights:
+    """The later layers pass their input on unchanged. They remain, since other keys and tensors depend on the depth."""
+
+    def idle(tensor: Tensor) -> Tensor:
+        if tensor.size == 1:  # a scale of the layer's whole output
+            return computed(tensor.name, tensor.path, np.ones(tensor.shape))
+        return _Zeros(tensor.name, tensor.path, F32, tensor.shape)
+
+    return {
+        name: idle(tensor) if name.startswith("blk.") and int(name.split(".")[1]) >= layers else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def _is_runnable(tensor: Encoded) -> bool:
+    return tensor.type in FLOATS + QUANTIZED
+
+
+def _runnable_type(stored: Encoded) -> Type:
+    """The quantized types that the engine lacks have 5 bits or fewer, so Q8_0 adds little to their error."""
+    if _is_runnable(stored):
+        return stored.type
+    return Type.Q8_0 if stored.block_size > 1 else Type.F32
+
+
+def _exact_type(stored: Encoded, tensor: Tensor) -> Type:
+    if isinstance(tensor, _Zeros):
+        return _runnable_type(stored)
+    if stored.type == Type.F32 or len(tensor.shape) not in (2, 3) or not stored.name.endswith(".weight"):
         return Type.F32
     return Type.F16 if isinstance(tensor, Encoded) else FLOAT_TYPES[tensor.dtype]
 
 
-def _entries(file: GgufFile) -> dict[str, bytes]:
-    return {key: each.encoded for key, each in file.entries().items() if is_models_key(key)}
+def _exactly_typed(file: GgufFile, tensors: Mapping[str, Tensor]) -> list[Typed]:
+    return [(name, tensor, _exact_type(file.tensors[name], tensor)) for name, tensor in tensors.items()]
 
 
-def exact_copy(
-    file: GgufFile, tensors: Mapping[str, Tensor], threads: int, layers: int | None = None
-) -> AbstractContextManager[Path]:
-    """The tensors are not quantized. With `layers`, a text model is cut to that depth."""
-    entries = _entries(file)
-    if layers:
-        depth_key = f"{file.metadata['general.architecture']}.block_count"
-        entries[depth_key] = entry(depth_key, layers)
-        tensors = {
-            name: t for name, t in tensors.items() if not name.startswith("blk.") or int(name.split(".")[1]) < layers
-        }
-    return _copy(file, entries, [(name, tensor, _type_for(name, tensor)) for name, tensor in tensors.items()], threads)
+def is_small(file: GgufFile, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether its exact copy is."""
+    return sum(bytes_of(type_, t.size) for _, t, type_ in _exactly_typed(file, tensors)) <= LARGEST_FLOAT_COPY
+
+
+def exact_copy(file: GgufFile, tensors: Mapping[str, Tensor], threads: int) -> AbstractContextManager[Path]:
+    """The tensors are not quantized."""
+    return _copy(file, _exactly_typed(file, tensors), threads)
 
 
 def rounded_copy(file: GgufFile, tensors: Mapping[str, Tensor], threads: int) -> AbstractContextManager[Path]:
-    """The tensors get the file's types, with no calibration."""
-    typed = [(name, tensor, file.tensors[name].type) for name, tensor in tensors.items()]
-    return _copy(file, _entries(file), typed, threads)
+    """The tensors get the file's types, or Q8_0 for those that the engine lacks, with no calibration."""
+    return _copy(file, [(name, t, _runnable_type(file.tensors[name])) for name, t in tensors.items()], threads)
 
 
 @contextmanager
-def _copy(file: GgufFile, entries: Mapping[str, bytes], tensors: list[Typed], threads: int) -> Iterator[Path]:
+def _copy(file: GgufFile, tensors: list[Typed], threads: int) -> Iterator[Path]:
+    layout = lay_out([each.encoded for key, each in file.entries().items() if is_models_key(key)], tensors)
+    layout = replace(layout, tensors=[placed for placed in layout.tensors if not isinstance(placed.tensor, _Zeros)])
     with tempfile.TemporaryDirectory(prefix="ggsmith-") as folder:
         path = Path(folder, unsplit_name(file.path.name))
-        write_file(path, lay_out(list(entries.values()), tensors), threads)
+        write_file(path, layout, threads)
         yield path
 
 
 def runnable(file: GgufFile, threads: int) -> AbstractContextManager[Path]:
     """A file with types that the engine lacks runs as a decoded copy."""
-    runs = all(tensor.type in FLOATS + QUANTIZED for tensor in file.tensors.values())
-    return nullcontext(file.path) if runs else exact_copy(file, file.tensors, threads)
+    if all(map(_is_runnable, file.tensors.values())):
+        return nullcontext(file.path)
+    return (exact_copy if is_small(file, file.tensors) else rounded_copy)(file, file.tensors, threads)

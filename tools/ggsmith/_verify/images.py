@@ -12,7 +12,7 @@ from .._convert.gguf.reader import GgufFile
 from .._convert.source_model import Checkpoint
 from .._generate.prompts import MARKER, bitmap_of
 from .._generate.session import Session
-from .copies import exact_copy
+from .copies import exact_copy, first_layers, is_small
 from .findings import Findings
 from .logits import TOLERANCE, figures_of, relative_errors
 from .reference import Reference, quietly
@@ -22,6 +22,8 @@ from .tensors import wanted_projector_tensors, wanted_tensors
 SIZES = ((431, 97), (150, 211), (64, 64))
 PROMPT, ROWS_AFTER_IMAGE = f"Look: {MARKER} What does this picture show?", 5
 PIXEL_TOLERANCE, EMBEDDING_TOLERANCE = 1e-4, 5e-3
+# Of a large text model in the second run. They include every kind of layer, and those that a tower adds to.
+EXACT_LAYERS = 6
 
 _PROCESSORS = {
     "llava_next": "LlavaNext",
@@ -120,8 +122,13 @@ def check_images(
         ids, logits = _logits_after(model, picture)
     want = reference.logits_after_image(ids, inputs, ROWS_AFTER_IMAGE)
     if not findings.faults and (error > EMBEDDING_TOLERANCE or relative_errors(logits, want).mean() > TOLERANCE):
+        wanted, want_exact = wanted_tensors(files[0], checkpoint), want
+        if checkpoint.decoder.sizes.layers > EXACT_LAYERS and not is_small(files[0], wanted):
+            findings.notes.append(f"with exact values, the picture ran through only the first {EXACT_LAYERS} layers")
+            wanted = first_layers(wanted, EXACT_LAYERS)
+            want_exact = reference.logits_after_image(ids, inputs, ROWS_AFTER_IMAGE, EXACT_LAYERS)
         with (
-            exact_copy(files[0], wanted_tensors(files[0], checkpoint), threads) as text,
+            exact_copy(files[0], wanted, threads) as text,
             exact_copy(files[1], wanted_projector_tensors(files[1], checkpoint), threads) as projector,
             Session(text, mmproj=projector, threads=threads, device="CPU") as exact,
         ):
@@ -130,7 +137,7 @@ def check_images(
                 findings.add(f"the image embeddings are off by {off:.1%}, which quantizing does not explain")
             else:
                 _, exact_logits = _logits_after(exact, picture)
-                off = relative_errors(exact_logits, want).mean()
+                off = relative_errors(exact_logits, want_exact).mean()
                 if off > TOLERANCE:
                     findings.add(f"the logits after an image are off by {off:.1%}, which quantizing does not explain")
     return figures | {"logits": figures_of(logits, want)}

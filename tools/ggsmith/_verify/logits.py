@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from .._convert.checkpoint.tensor import Array
+from .._convert.checkpoint.tensor import Array, Weights
 from .._convert.gguf.reader import GgufFile
 from .._convert.quantize.recipe import CALIBRATED_KEY
 from .._convert.source_model import Checkpoint
 from .._errors import Error
 from .._generate.scores import log_softmax
 from .._generate.session import Session
-from .copies import context_for, exact_copy, rounded_copy
+from .copies import first_layers, rounded_copy
 from .findings import Findings
 from .reference import Reference
+from .runs import exact_logits, logits_of_copy, own_logits
 from .tensors import wanted_tensors
 
 # For a position's largest error over its largest logit, averaged: one near tie in a router may flip a position.
@@ -54,7 +55,7 @@ def check_logits(
     """How far quantizing moves logits depends on the model, so no bound holds for all. Instead a file that is off runs
     again with the source's exact values, which its tensors were compared with. It must then match."""
     try:
-        got = model.eval(ids)
+        got = own_logits(model, file, ids, len(ids))
     except Error as error:
         findings.add(f"the file cannot be run: {error}")
         return None
@@ -64,24 +65,26 @@ def check_logits(
     if got.shape[1] > want.shape[1]:  # the embedding's shape is a fault already
         return None
 
-    def error_if_exact(layers: int | None = None) -> float:
-        copy = exact_copy(file, wanted_tensors(file, checkpoint), threads, layers)
-        with copy as path, Session(path, context=context_for(file), threads=threads, device="CPU") as exact:
-            return float(relative_errors(exact.eval(ids), reference.logits(ids, layers) if layers else want).mean())
+    wanted = wanted_tensors(file, checkpoint)
+
+    def error_if_exact(tensors: Weights, judged_by: Array) -> float:
+        return float(relative_errors(exact_logits(model, file, tensors, ids, threads), judged_by).mean())
+
+    def differs_within(layers: int) -> bool:
+        return error_if_exact(first_layers(wanted, layers), reference.logits(ids, layers)) > TOLERANCE
 
     is_suspect = not findings.faults and relative_errors(got, want).mean() > TOLERANCE
-    off = error_if_exact() if is_suspect else 0
+    off = error_if_exact(wanted, want) if is_suspect else 0
     if off > TOLERANCE:
-        depths = range(1, checkpoint.decoder.sizes.layers)
-        layer = bisect.bisect(depths, False, key=lambda layers: error_if_exact(layers) > TOLERANCE)
+        layer = bisect.bisect(range(1, checkpoint.decoder.sizes.layers), False, key=differs_within)
         findings.add(
             f"the logits are off by {off:.1%}, which quantizing does not explain; layer {layer} is the first to differ"
         )
     figures = figures_of(got, want)
     if not findings.faults and file.metadata.get(CALIBRATED_KEY):  # whose tensors were allowed to be far off
-        copy = rounded_copy(file, wanted_tensors(file, checkpoint), threads)
-        with copy as path, Session(path, context=context_for(file), threads=threads, device="CPU") as rounded:
-            own, plain = figures["kl_divergence"], figures_of(rounded.eval(ids), want)["kl_divergence"]
+        with rounded_copy(file, wanted, threads) as path:
+            rounded = logits_of_copy(path, file, ids, threads)
+        own, plain = figures["kl_divergence"], figures_of(rounded, want)["kl_divergence"]
         message = f"the file is calibrated, with a KL divergence of {own:.3g} where plain rounding gives {plain:.3g}"
         findings.add(message, is_fault=own > CALIBRATED_LIMIT * plain)
     return figures

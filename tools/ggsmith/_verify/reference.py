@@ -1,34 +1,37 @@
-"""The source model, run by transformers in F32."""
+"""The source model, run by transformers in F32, on weights that stay on disk."""
 
 import contextlib
-import json
-import os
 import re
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
-from .._convert.checkpoint.files import MODEL_FILES
-from .._convert.checkpoint.source import read_json
 from .._convert.checkpoint.tensor import Array, Weights
 from .._convert.families.qwen2_vl import QWEN2_VL_TEXT
 from .._convert.source_model import Checkpoint
 from .._convert.towers.llava_original import is_original
 from .._errors import Error
+from .lazy_weights import lazy_weight
 
 _REMEDY = "`ggsmith verify --no-logits` checks everything else."
 # They would make transformers fetch or run code, or quantize again.
 _LEFT_OUT = re.compile(r"auto_map|(quantization|compression)_config|_?(attn|experts)_implementation.*")
+TOKENS_IN_PASS = 4096  # texts run together up to this length in all, and share one reading of the layers' weights
+
+
+def _is_stale(name: str, section: dict[str, Any]) -> bool:
+    """torch refuses a padding token past the embedding, though only training uses it."""
+    value, vocab = section[name], section.get("vocab_size")
+    return name == "pad_token_id" and isinstance(value, int) and isinstance(vocab, int) and not -vocab <= value < vocab
 
 
 def _config(fields: dict[str, Any]) -> Any:
     def cleaned(section: dict[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in section.items() if not _LEFT_OUT.fullmatch(name)}
+        kept |= {name: None for name in kept if _is_stale(name, section)}
         return {name: cleaned(value) if isinstance(value, dict) else value for name, value in kept.items()}
 
     return transformers.AutoConfig.for_model(**cleaned(fields))
@@ -36,26 +39,13 @@ def _config(fields: dict[str, Any]) -> Any:
 
 def _parameter(checkpoint: Checkpoint, weights: Weights, name: str) -> Any:
     decoder = checkpoint.decoder
-    if found := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name):
-        names = [
-            f"{found[1]}.{i}.{part}_proj.weight" for i in range(decoder.sizes.experts) for part in found[2].split("_")
-        ]
-        values = np.stack([weights[each].floats() for each in names])
-        return torch.from_numpy(values.reshape(decoder.sizes.experts, -1, values.shape[-1]))
-    values = weights[name].floats().reshape(weights[name].shape)
-    return torch.tensor(values.T if decoder.is_stored_transposed(name) else values)
-
-
-@contextlib.contextmanager
-def _with_plain_indexes(folder: Path) -> Iterator[str]:
-    """Links to a folder's files. transformers cannot read an index with a byte order mark, so those are saved anew."""
-    with tempfile.TemporaryDirectory(prefix="ggsmith-") as links:
-        for path in folder.iterdir():
-            if path.name in MODEL_FILES and path.suffix == ".json":
-                Path(links, path.name).write_text(json.dumps({"metadata": {}} | read_json(path)))
-            else:
-                Path(links, path.name).symlink_to(path.absolute())
-        yield links
+    if name not in weights and (found := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)):
+        experts = range(decoder.sizes.experts)
+        parts = [[weights[f"{found[1]}.{i}.{part}_proj.weight"] for i in experts] for part in found[2].split("_")]
+        values = torch.cat([torch.stack([lazy_weight(each) for each in part]) for part in parts], dim=1)
+    else:
+        values = lazy_weight(weights[name])
+    return torch.transpose(values, -2, -1) if decoder.is_stored_transposed(name) else values
 
 
 def _class_for(config: Any) -> Any:
@@ -87,16 +77,21 @@ def reads_it_itself(checkpoint: Checkpoint) -> bool:
 
 
 def _load(checkpoint: Checkpoint, with_tower: bool) -> Any:
-    options = {"dtype": torch.float32, "attn_implementation": "sdpa", "local_files_only": True, "weights_only": True}
-    options["generation_config"] = transformers.GenerationConfig()
-    if reads_it_itself(checkpoint):
+    if reads_it_itself(checkpoint):  # it gets the tensors as they are stored, and does its own renaming and joining
         config = _config(checkpoint.config.fields)
-        with _with_plain_indexes(checkpoint.config.path.parent) as folder:
-            return _class_for(config).from_pretrained(folder, config=config, **options)
-    config, state = _assembled(
-        checkpoint, with_tower or checkpoint.decoder.family is QWEN2_VL_TEXT
-    )  # which has no class
-    return _class_for(config).from_pretrained(None, config=config, state_dict=state, **options)
+        state = {name: lazy_weight(tensor) for name, tensor in checkpoint.stored.items()}
+    else:
+        has_no_text_class = checkpoint.decoder.family is QWEN2_VL_TEXT
+        config, state = _assembled(checkpoint, with_tower or has_no_text_class)
+    return _class_for(config).from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        dtype=torch.float32,
+        experts_implementation="eager",  # the others take a whole stack at once
+        generation_config=transformers.GenerationConfig(),
+        local_files_only=True,
+    )
 
 
 @contextlib.contextmanager
@@ -119,15 +114,6 @@ def quietly(checkpoint: Checkpoint) -> Iterator[None]:
             log.enable_progress_bar()
 
 
-def check_memory(checkpoint: Checkpoint) -> None:
-    needed = 4 * sum(tensor.size for tensor in checkpoint.tensors.values())
-    if needed > (present := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-        raise Error(
-            f"{checkpoint.source.location} needs {needed / 1e9:.0f} GB to run in transformers, and this machine has "
-            f"{present / 1e9:.0f} GB. {_REMEDY}"
-        )
-
-
 class Reference:
     def __init__(self, checkpoint: Checkpoint, with_tower: bool) -> None:
         self._checkpoint = checkpoint
@@ -139,24 +125,49 @@ class Reference:
             (name, child) for name, child in children if isinstance(child, torch.nn.ModuleList)
         )
 
-    def logits(self, ids: list[int], layers: int | None = None) -> Array:
-        """With `layers`, of the model cut to that depth."""
+    def _run(self, ids: torch.Tensor, layers: int | None = None, **inputs: Any) -> Array:
+        """With `layers`, the model is cut to that depth."""
         setattr(self._decoder, self._name, self._layers[:layers])
         with quietly(self._checkpoint):
-            return np.asarray(self._model(torch.tensor([ids]), use_cache=False).logits[0])
+            return np.asarray(self._model(ids, **inputs, use_cache=False).logits[0])
+
+    def logits(self, ids: list[int], layers: int | None = None) -> Array:
+        return self._run(torch.tensor([ids]), layers)
+
+    def _output_inputs(self, texts: Sequence[list[int]], rows: int) -> torch.Tensor:
+        """What the output matrix would multiply, [text, row, width]. It is given no rows instead."""
+        found = []
+
+        def intercept(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+            found.append(inputs[0][:, -rows:])
+            return inputs[0][:, :0]
+
+        with self._model.get_output_embeddings().register_forward_pre_hook(intercept):
+            self._run(torch.tensor(texts))
+        return found[0]
+
+    def _logits_from(self, output_inputs: torch.Tensor) -> Array:
+        """The model itself runs, with no layers, since it may scale or cap what the output matrix gives."""
+        with self._model.get_output_embeddings().register_forward_pre_hook(lambda *_: output_inputs[None]):
+            return self.logits([0], layers=0)
+
+    def last_logits_of_each(self, texts: Sequence[list[int]], rows: int) -> Iterator[Array]:
+        """The texts have one length. They pass the layers together, but their logits are too large to hold at once."""
+        together = max(TOKENS_IN_PASS // len(texts[0]), 1)
+        for first in range(0, len(texts), together):
+            yield from map(self._logits_from, self._output_inputs(texts[first : first + together], rows))
 
     def embeddings(self, image_inputs: dict[str, Any]) -> Array:
         with quietly(self._checkpoint):
             found = self._model.get_image_features(**image_inputs, return_dict=True).pooler_output
             return np.asarray(torch.cat([part.reshape(-1, part.shape[-1]) for part in found]))
 
-    def logits_after_image(self, ids: list[int], image_inputs: dict[str, Any], rows: int) -> Array:
+    def logits_after_image(
+        self, ids: list[int], image_inputs: dict[str, Any], rows: int, layers: int | None = None
+    ) -> Array:
         """Of the last `rows` ids. A picture's are negative."""
-        setattr(self._decoder, self._name, self._layers)
         given = torch.tensor([ids])
         kinds = {"mm_token_type_ids": (given < 0).int()} if "image_grid_thw" in image_inputs else {}
         with quietly(self._checkpoint):
             given = given.where(given >= 0, self._model.config.image_token_id)
-            return np.asarray(
-                self._model(given, **image_inputs, **kinds, use_cache=False, logits_to_keep=rows).logits[0]
-            )
+        return self._run(given, layers, **image_inputs, **kinds, logits_to_keep=rows)

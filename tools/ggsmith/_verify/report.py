@@ -19,15 +19,11 @@ from .tensors import check_tensors, wanted_projector_tensors, wanted_tensors
 from .tokens import check_end_tokens, check_ids, check_token_keys
 
 
-def check_ready(checkpoint: Checkpoint, logits: bool = True) -> None:
+def check_ready(logits: bool = True) -> None:
     """Refuses before any long work."""
     needed = ["transformers", "tokenizers", "torch"] if logits else ["transformers", "tokenizers"]
     for name in needed:
         check_installed("verifying", name, "verify")
-    if logits:
-        from .reference import check_memory
-
-        check_memory(checkpoint)
 
 
 def _check_contents(
@@ -102,7 +98,7 @@ def compare(
     if found != wanted:
         findings.add(f"the key general.architecture is {found}, and should be {wanted}")
     else:
-        check_ready(checkpoint, logits)
+        check_ready(logits)
         threads = thread_count(threads)
         figures |= _check_contents(checkpoint, file, projector, threads, findings)
         figures |= _check_answers(checkpoint, file, projector, logits, threads, findings)

@@ -173,6 +173,11 @@ def test_a_checkpoints_own_code_is_not_run(checkpoint, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_padding_token_past_the_embedding_does_not_stop_transformers(checkpoint, tmp_path):
+    edit_json(checkpoint / "config.json", pad_token_id=32000)
+    assert ggsmith.convert(checkpoint, tmp_path, verify=True).is_file()
+
+
 def test_json_as_windows_saves_it_passes(tmp_path):
     folder = save_checkpoint(tmp_path / "model", shard_size="60KB")
     for path in folder.glob("*.json"):
