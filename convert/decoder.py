@@ -19,6 +19,7 @@ from .families.common.weight import Source, Weight, module, within
 from .gguf.writer import Metadata
 
 OUTPUT = "lm_head"
+MTP_PREFIX = "model.mtp."
 _FIXED_EVERYWHERE: dict[str, tuple[object, ...]] = {"is_causal": (True,), "per_layer_config": ({}, [])}
 
 
@@ -111,6 +112,10 @@ class Decoder:
     def ignores(self, name: str) -> bool:
         return bool(re.search(self.family.ignored, name))
 
+    def is_mtp(self, usual_name: str) -> bool:
+        """Whether it is in a layer for multi-token prediction, which mtp.py converts."""
+        return bool(self.family.mtp_layer) and usual_name.startswith(MTP_PREFIX)
+
     def is_stored_transposed(self, name: str) -> bool:
         return bool(self.family.transposed and re.search(self.family.transposed, name))
 
@@ -159,8 +164,8 @@ class Decoder:
             )
         return tensor
 
-    def _refuse_unused(self, weights: Weights) -> None:
-        used = {source.name for weight in self._wanted for source in weight.sources}
+    def _refuse_unused(self, wanted: list[Weight], weights: Weights) -> None:
+        used = {source.name for weight in wanted for source in weight.sources}
         for name, tensor in weights.items():
             if name in used:
                 continue
@@ -171,12 +176,16 @@ class Decoder:
                 f"{self.config.path.name} describes. Use the config that belongs to these weights."
             )
 
+    def matched(self, wanted: list[Weight], weights: Weights) -> Weights:
+        """The wanted tensors by GGUF's names. They must use up those that are given."""
+        tensors = {weight.target: weight.made_from(lambda source: self._find(weights, source)) for weight in wanted}
+        self._refuse_unused(wanted, weights)
+        return tensors
+
     def tensors(self, weights: Weights) -> Weights:
         """The file's tensors by GGUF's names, from those in the usual form."""
-        tensors = dict(self._computed)
-        for weight in self._wanted:
-            tensors[weight.target] = weight.made_from(lambda source: self._find(weights, source))
-        self._refuse_unused(weights)
+        own = {name: tensor for name, tensor in weights.items() if not self.is_mtp(name)}
+        tensors = self._computed | self.matched(self._wanted, own)
         if self.is_tied and tensors["token_embd.weight"].equals(tensors["output.weight"]):  # two that differ stay apart
             del tensors["output.weight"]
         return tensors

@@ -14,6 +14,7 @@ from .._names import projector_beside
 from .checkpoint.source import Folder
 from .checkpoint.tensor import BF16
 from .gguf.writer import Layout, Metadata, entries_of, entry, lay_out
+from .mtp import MtpLayers, mtp_layers
 from .options import FilePath, Options, Progress
 from .output import check_output, output_path, remove_other_splits, whole_files
 from .quantize.cluster import cluster_workers
@@ -36,6 +37,7 @@ class Request:
     mmproj_type: str | None = None
     vision_tower: FilePath | None = None
     options: Options = field(default_factory=Options)
+    mtp: bool = True  # whether to keep the layers for multi-token prediction
 
 
 @dataclass
@@ -79,9 +81,13 @@ def _general_keys(checkpoint: Checkpoint, kind: str, mix: Mix) -> Metadata:
 
 def _text_recipe(checkpoint: Checkpoint, path: Path, mix: Mix, request: Request) -> Recipe:
     metadata = checkpoint.decoder.metadata | _general_keys(checkpoint, "model", mix) | checkpoint.vocabulary.metadata
+    mtp = mtp_layers(checkpoint.decoder, checkpoint.weights) if request.mtp else MtpLayers()
+    metadata |= mtp.metadata
     metadata = with_model_name(metadata, request.name) if request.name else metadata
     entries = {key: entry(key, value) for key, value in metadata.items()}
-    return Recipe(path, metadata, entries, checkpoint.tensors, mix, request.options)
+    recipe = Recipe(path, metadata, entries, checkpoint.tensors | mtp.tensors, mix, request.options)
+    recipe.warnings += mtp.warnings
+    return recipe
 
 
 def _projector_layout(checkpoint: Checkpoint, path: Path, mix: Mix) -> tuple[Layout, list[str]]:

@@ -35,6 +35,7 @@ class Family:
     # The keys
     describe: Callable[[Sizes], Description]  # beyond the sizes, whose keys it may also replace
     assumed: Callable[[Sizes], Metadata] = lambda sizes: {}  # what an absent key means, beyond those in meaning.py
+    settle: Callable[[dict[str, Any], Sizes], None] = lambda keys, sizes: None  # gives a file's keys one spelling
     llama_cpp_has_window: bool = False
 
     # The weights, in the file's order
@@ -43,6 +44,8 @@ class Family:
     layer: Callable[[Sizes, int], list[Weight]]  # for a layer's index, by their names within that layer
     after_layers: Callable[[Sizes], list[Weight]] = _final_norm
     layer_prefix: str = "model.layers"
+    mtp_layer: Callable[[Sizes, int], list[Weight]] | None = None  # for multi-token prediction, by names after `mtp.`
+    llama_cpp_has_mtp: bool = True  # whether build 9222 loads a file with those
 
     # Patterns for the names of stored tensors
     renames: Mapping[str, str] = field(default_factory=dict)  # other spellings that transformers takes

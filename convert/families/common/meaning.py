@@ -7,6 +7,7 @@ from .family import Family
 from .sizes import Sizes
 from .windows import PATTERN_KEY, WINDOW_KEY, all_but_every
 
+MTP_KEY = "nextn_predict_layers"
 _ORIGINAL_CONTEXT_KEY = "rope.scaling.original_context_length"
 
 
@@ -50,6 +51,13 @@ def _settle_window(keys: dict[str, Any], sizes: Sizes) -> None:
         keys[PATTERN_KEY] = all_but_every(pattern, sizes.layers)
 
 
+def _settle_mtp(keys: dict[str, Any]) -> None:
+    """A file may have the layers for multi-token prediction or not. Its tensors show whether it has as many."""
+    layers, extra = keys.get("block_count"), keys.pop(MTP_KEY, 0)
+    if isinstance(layers, int) and isinstance(extra, int):
+        keys["block_count"] = layers - extra
+
+
 def meaning_of(metadata: Mapping[str, Any], family: Family, sizes: Sizes, ours: Mapping[str, Any]) -> dict[str, Any]:
     """The model's keys without the architecture in front, with the absent ones filled in, and in one spelling.
     `ours` is the metadata that we write for the same model."""
@@ -62,4 +70,6 @@ def meaning_of(metadata: Mapping[str, Any], family: Family, sizes: Sizes, ours: 
             keys[key] = value
     _settle_rope_scaling(keys, ours.get(f"{prefix}rope.scaling.type") in ("yarn", "longrope"))
     _settle_window(keys, sizes)
+    _settle_mtp(keys)
+    family.settle(keys, sizes)
     return keys

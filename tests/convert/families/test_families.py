@@ -32,7 +32,8 @@ def random_ids(count):
 
 
 def test_every_family_has_a_config_here():
-    assert sorted([*EVERY_FEATURE, "qwen2_vl_text"]) == sorted(family.model_type for family in families.FAMILIES)
+    elsewhere = ["qwen2_vl_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
+    assert sorted([*EVERY_FEATURE, *elsewhere]) == sorted(family.model_type for family in families.FAMILIES)
 
 
 @pytest.mark.parametrize("model_type", EVERY_FEATURE)

@@ -31,6 +31,7 @@ def convert(
     mmproj: bool | None = None,
     mmproj_type: str | None = None,
     vision_tower: str | os.PathLike[str] | None = None,
+    mtp: bool = True,
     verify: bool = False,
     force: bool = False,
     threads: int | None = None,
@@ -47,6 +48,7 @@ def convert(
     `output` is a file, or a folder for `<model>-<type>.gguf`. An existing file is replaced only with `force`.
     `base` is the model that a LoRA adapter is merged into. With `verify`, a file that fails is not written.
     A vision model also gets `mmproj-<the file's name>`; `mmproj` true writes only that, and false leaves it out.
+    `mtp` false leaves out a checkpoint's layers for multi-token prediction.
     `progress` is called with the number of weights done, and their total.
     """
     from .._convert import pipeline
@@ -62,7 +64,7 @@ def convert(
         scheduler=scheduler,
     )
     with naming_files():
-        request = pipeline.Request(output, type, force, base, None, mmproj, mmproj_type, vision_tower, options)
+        request = pipeline.Request(output, type, force, base, None, mmproj, mmproj_type, vision_tower, options, mtp)
         conversion = pipeline.plan(hub.open_source(model, revision), request)
     if verify:
         from .._verify.conversion import write_verified

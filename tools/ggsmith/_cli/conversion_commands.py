@@ -13,7 +13,7 @@ from . import reports
 from .quantizing_commands import TYPE_NAMES, add_quantizing_options, carry_out, options_of
 
 # Flags of convert_hf_to_gguf.py. docs/convert_hf_to_gguf.md explains each.
-_ALWAYS_SO = ("--use-temp-file", "--no-lazy", "--verbose", "--remote", "--no-mtp", "--no-nextn")
+_ALWAYS_SO = ("--use-temp-file", "--no-lazy", "--verbose", "--remote")
 _UNSUPPORTED = {
     "Set the keys afterwards, with `ggsmith edit --set`.": ("--metadata",),
     "Convert the whole model; its file has the vocabulary.": ("--vocab-only",),
@@ -85,6 +85,9 @@ def add_convert_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--mmproj-type", metavar="TYPE", help="f32, f16 or q8_0 (default: --type if it is one of those, else f16)"
     )
+    command.add_argument(
+        "--no-mtp", "--no-nextn", dest="mtp", action="store_false", help="leave out layers for multi-token prediction"
+    )
     command.add_argument("--model-name", type=text_argument, metavar="NAME", help="the file's general.name")
     command.add_argument("--print-supported-models", action=_PrintFamilies, nargs=0, help="list the model types")
     command.add_argument("--outfile", action=_Outfile, help="as -o, but the default type is auto")
@@ -112,6 +115,7 @@ def convert(args: argparse.Namespace) -> None:
         args.mmproj_type,
         args.vision_tower,
         options_of(args),
+        args.mtp,
     )
     conversion = pipeline.plan(source, request)
     if report := carry_out(conversion, args, args.verify):

@@ -1,0 +1,43 @@
+"""Models in which some layers are recurrent, and the others have attention."""
+
+import logging
+from typing import Any
+
+from ...gguf.writer import Metadata
+from .sizes import MAX_LAYERS, Sizes
+from .windows import all_but_every
+
+INTERVAL_KEY, RECURRENT_KEY = "full_attention_interval", "attention.recurrent_layers"
+USUAL_INTERVAL = 4
+
+
+def recurrent_layers(sizes: Sizes) -> list[bool]:
+    """Whether each layer is recurrent."""
+    if (kinds := sizes.config.get("layer_types")) is None:
+        interval = sizes.config.count("full_attention_interval", MAX_LAYERS + 1, USUAL_INTERVAL)
+        return all_but_every(interval, sizes.layers)
+    known = ("linear_attention", "full_attention")
+    if not isinstance(kinds, list) or len(kinds) != sizes.layers or not all(kind in known for kind in kinds):
+        raise sizes.config.refusal("layer_types", f"Give {' or '.join(known)} for each of {sizes.layers} layers.")
+    return [kind == "linear_attention" for kind in kinds]
+
+
+def describe_layer_order(sizes: Sizes) -> Metadata:
+    layers = recurrent_layers(sizes)
+    interval = [*layers, False].index(False) + 1
+    if layers == all_but_every(interval, sizes.layers):
+        return {INTERVAL_KEY: interval}
+    logging.getLogger("ggsmith").warning(
+        f"{sizes.config.path}: layer_types has no fixed interval, so llama.cpp's build 9222 cannot load the file. "
+        "ggsmith and later builds can."
+    )
+    return {RECURRENT_KEY: layers}
+
+
+def settle_layer_order(keys: dict[str, Any], sizes: Sizes) -> None:
+    """A flag for each layer wins over the interval."""
+    interval = keys.pop(INTERVAL_KEY, USUAL_INTERVAL)
+    if isinstance(flags := keys.get(RECURRENT_KEY), list):
+        keys[RECURRENT_KEY] = flags[: sizes.layers]
+    elif isinstance(interval, int):
+        keys.setdefault(RECURRENT_KEY, all_but_every(interval, sizes.layers))

@@ -1,0 +1,197 @@
+"""Qwen3.5, which 3.6 and 3.8 are too, and Qwen3-Next: gated delta nets, with gated attention in every few layers."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ..checkpoint.rearrange import reshaped
+from ..checkpoint.tensor import F32, Tensor
+from ..gguf.writer import Metadata
+from .common.delta_net import delta_net, describe_delta_net
+from .common.family import Description, Family
+from .common.hybrid import describe_layer_order, recurrent_layers, settle_layer_order
+from .common.parts import SWIGLU, attention, experts, feed_forward, rms_epsilon
+from .common.rope import describe_rope, rope_settings
+from .common.sizes import MAX_WIDTH, Sizes
+from .common.weight import Weight, module, within
+from .qwen2 import QWEN_ROPE_TYPES
+
+SECTIONS_KEY = "rope.dimension_sections"
+
+
+def _norm(source: str, target: str, width: int) -> list[Weight]:
+    """All but the delta net's own multiply by 1 + their weight."""
+
+    def plus_one(tensor: Tensor) -> Tensor:
+        return tensor.derive(lambda first, count: tensor.floats(first, count) + 1, F32)
+
+    return module(source, target, (width,), change=plus_one)
+
+
+def _gated_attention(sizes: Sizes) -> list[Weight]:
+    """q_proj has each head's Q and then its gate, in GGUF too."""
+    bias = sizes.config.flag("attention_bias", False)
+    return [
+        *module("self_attn.q_proj", "attn_q", (sizes.of_heads(2 * sizes.heads), sizes.width), bias),
+        *(weight for weight in attention(sizes, bias, bias) if not weight.target.startswith("attn_q.")),
+        *_norm("self_attn.q_norm", "attn_q_norm", sizes.head),
+        *_norm("self_attn.k_norm", "attn_k_norm", sizes.head),
+    ]
+
+
+def _shared_width(sizes: Sizes) -> int:
+    return sizes.config.size("shared_expert_intermediate_size", MAX_WIDTH)
+
+
+def _shared_expert(sizes: Sizes) -> list[Weight]:
+    hidden, as_vector = _shared_width(sizes), partial(reshaped, shape=(sizes.width,))
+    return [
+        *module("mlp.shared_expert_gate", "ffn_gate_inp_shexp", (1, sizes.width), change=as_vector),
+        *module("mlp.shared_expert.gate_proj", "ffn_gate_shexp", (hidden, sizes.width)),
+        *module("mlp.shared_expert.up_proj", "ffn_up_shexp", (hidden, sizes.width)),
+        *module("mlp.shared_expert.down_proj", "ffn_down_shexp", (sizes.width, hidden)),
+    ]
+
+
+def _layer_around(sizes: Sizes, mixer: list[Weight]) -> list[Weight]:
+    return [
+        *_norm("input_layernorm", "attn_norm", sizes.width),
+        *mixer,
+        *_norm("post_attention_layernorm", "post_attention_norm", sizes.width),
+        *([*experts(sizes), *_shared_expert(sizes)] if sizes.experts else feed_forward(sizes)),
+    ]
+
+
+def _layer(sizes: Sizes, index: int, tiled: bool = True) -> list[Weight]:
+    is_recurrent = recurrent_layers(sizes)[index]
+    return _layer_around(sizes, delta_net(sizes, tiled) if is_recurrent else _gated_attention(sizes))
+
+
+def _mtp_layer(sizes: Sizes, index: int) -> list[Weight]:
+    """GGUF repeats in each layer what the layers share."""
+    return [
+        *within(f"layers.{index}.", "", _layer_around(sizes, _gated_attention(sizes))),
+        *module("fc", "nextn.eh_proj", (sizes.width, 2 * sizes.width)),
+        *_norm("pre_fc_norm_embedding", "nextn.enorm", sizes.width),
+        *_norm("pre_fc_norm_hidden", "nextn.hnorm", sizes.width),
+        *_norm("norm", "nextn.shared_head_norm", sizes.width),
+    ]
+
+
+def _describe(sizes: Sizes) -> Description:
+    keys, tensors = describe_rope(sizes, QWEN_ROPE_TYPES, may_be_partial=True)
+    keys |= rms_epsilon(sizes) | describe_delta_net(sizes) | describe_layer_order(sizes)
+    if sizes.experts:
+        keys |= {"expert_feed_forward_length": sizes.hidden, "expert_shared_feed_forward_length": _shared_width(sizes)}
+    if sizes.config.flag("attention_bias", False):
+        logging.getLogger("ggsmith").warning(
+            f"{sizes.config.path}: llama.cpp has no attention_bias in this family, and cannot load the file. "
+            "ggsmith can."
+        )
+    return keys, tensors
+
+
+def _within_pairs(sections: list[int], pairs: int) -> list[int]:
+    """The pairs turn with time, row and column in turn, until a section is used up. Time has the rest."""
+    rows, columns = min(sections[1], (pairs + 1) // 3), min(sections[2], pairs // 3)
+    return [pairs - rows - columns, rows, columns, 0]
+
+
+def _sections(sizes: Sizes, pairs: int) -> Metadata:
+    rope = rope_settings(sizes.config)
+    given = rope.get("mrope_section", [11, 11, 10])
+    if not isinstance(given, list) or len(given) != 3 or not all(type(each) is int and each >= 0 for each in given):
+        raise rope.refusal("mrope_section", "Set it to three whole numbers.")
+    sections = _within_pairs(given, pairs)
+    if sections != _within_pairs([pairs] * 3, pairs):
+        logging.getLogger("ggsmith").warning(
+            f"{sizes.config.path}: mrope_section does not share the {pairs} pairs evenly, so llama.cpp leaves some "
+            "unrotated, and answers wrongly. ggsmith runs the file correctly."
+        )
+    return {SECTIONS_KEY: sections}
+
+
+def _describe_with_sections(sizes: Sizes) -> Description:
+    keys, tensors = _describe(sizes)
+    rotated = keys["rope.dimension_count"]
+    assert isinstance(rotated, int)
+    return keys | _sections(sizes, rotated // 2), tensors
+
+
+def _settle(keys: dict[str, Any], sizes: Sizes) -> None:
+    settle_layer_order(keys, sizes)
+    sections, rotated = keys.get(SECTIONS_KEY), keys["rope.dimension_count"]
+    are_counts = isinstance(sections, list) and len(sections) == 4 and isinstance(sections[0], int)
+    if are_counts and isinstance(rotated, int) and 2 * sum(keys[SECTIONS_KEY]) > rotated:
+        keys[SECTIONS_KEY] = _within_pairs(keys[SECTIONS_KEY], rotated // 2)
+
+
+QWEN3_5 = Family(
+    architecture="qwen35",
+    model_type="qwen3_5_text",
+    wrapper_type="qwen3_5",
+    layer=_layer,
+    after_layers=lambda sizes: _norm("model.norm", "output_norm", sizes.width),
+    mtp_layer=_mtp_layer,
+    describe=_describe_with_sections,
+    settle=_settle,
+    defaults={
+        "vocab_size": 248320,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 32768,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    },
+    fixed={**SWIGLU, "output_gate_type": ("swish", "silu")},
+    renames={r"^((model|language_model)\.)+": ""},
+    ignored=r"^(model\.)?(language_model\.)?visual\.|\.rotary_emb\.inv_freq$",
+)
+
+QWEN3_5_MOE = replace(
+    QWEN3_5,
+    architecture="qwen35moe",
+    model_type="qwen3_5_moe_text",
+    wrapper_type="qwen3_5_moe",
+    has_experts=True,
+    defaults={
+        **QWEN3_5.defaults,
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+        "num_key_value_heads": 2,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
+    aliases={"num_local_experts": "num_experts", "intermediate_size": "moe_intermediate_size"},
+)
+
+QWEN3_NEXT = replace(
+    QWEN3_5_MOE,
+    architecture="qwen3next",
+    model_type="qwen3_next",
+    wrapper_type=None,
+    layer=partial(_layer, tiled=False),
+    llama_cpp_has_mtp=False,
+    describe=_describe,
+    defaults={
+        **QWEN3_5_MOE.defaults,
+        "vocab_size": 151936,
+        "num_hidden_layers": 48,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+    },
+    fixed={**SWIGLU, "norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
+)
