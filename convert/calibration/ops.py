@@ -19,6 +19,7 @@ _ACTIVATIONS: dict[str, Callable[[Values], Values]] = {
     "IDENTITY": lambda values: values,
     "SILU": functional.silu,
     "GELU": functools.partial(functional.gelu, approximate="tanh"),
+    "SIGMOID": torch.sigmoid,
 }
 
 
@@ -38,7 +39,7 @@ class Ops:
     step: Step
     memory: Memory
     load: Callable[[Part], Values]
-    multiply: Multiply
+    product: Multiply
     short_context: int  # a longer chunk has LongRoPE's long frequencies; 0 for other models
 
     def _input(self, place: int = 0) -> Values:
@@ -68,13 +69,16 @@ class Ops:
         return values * inverse * self._vector(gain, 1)
 
     def norm(self) -> Values:
-        values = self._input()
+        values = self._input().unflatten(-1, (-1, self.step.args["group"] or self.step.out.width))
         if self.step.args["centers"]:
             values = values - values.mean(-1, keepdim=True)
-        return self._rms_normed(values, "gain") + self._vector("shift", 0)
+        return (self._rms_normed(values, "gain") + self._vector("shift", 0)).flatten(-2)
 
-    def _product(self, name: str, inputs: Values) -> Values:
-        product = self.multiply(self.step.weights[name], inputs).unflatten(0, self.memory[IDS].shape)
+    def multiply(self) -> Values:
+        return self._input() * self._activated(self._input(1)) if 1 in self.step.inputs else self._input()
+
+    def _linear(self, name: str, inputs: Values) -> Values:
+        product = self.product(self.step.weights[name], inputs).unflatten(0, self.memory[IDS].shape)
         bias = f"{name}_bias"
         return product + self._vector(bias, 0) if bias in self.step.weights else product
 
@@ -82,14 +86,21 @@ class Ops:
         activation, cap = self.step.args["activation"], self.step.args["cap"]
         return cap * (values / cap).tanh() if activation == "SOFT_CAP" else _ACTIVATIONS[activation](values)
 
+    def _gated(self, gate: Values, up: Values) -> Values:
+        if self.step.args["activation"] != "CLAMPED_SWIGLU":
+            return self._activated(gate) * up
+        cap = self.step.args["cap"]
+        gate = gate.clamp(max=cap)
+        return gate * (1.702 * gate).sigmoid() * (up.clamp(-cap, cap) + 1)
+
     def matmul(self) -> Values:
         inputs = self._input().flatten(0, 1)
         names = [name for name in ("first", "second", "third") if name in self.step.weights]
-        return self._activated(torch.cat([self._product(name, inputs) for name in names], -1))
+        return self._activated(torch.cat([self._linear(name, inputs) for name in names], -1))
 
     def gated(self) -> Values:
         inputs = self._input().flatten(0, 1)
-        return self._activated(self._product("gate", inputs)) * self._product("up", inputs)
+        return self._gated(self._linear("gate", inputs), self._linear("up", inputs))
 
     def _rotated(self, heads: Values) -> Values:
         cosine, sine = self._input(2)[:, None].unflatten(-1, (-1, 2)).unbind(-1)
@@ -106,8 +117,13 @@ class Ops:
 
     def rope(self) -> Values:
         heads = self._input().unflatten(-1, (-1, self.step.args["head_size"]))
-        q = self._prepared(heads[:, :, : self.step.args["heads"]], "q_gain")
-        k = self._prepared(heads[:, :, self.step.args["heads"] :], "k_gain")
+        is_gated = self.step.args["is_gated"]
+        before_keys = self.step.args["heads"] * (2 if is_gated else 1)
+        q, k = heads[:, :, :before_keys], self._prepared(heads[:, :, before_keys:], "k_gain")
+        if is_gated:
+            q = torch.stack([self._prepared(q[:, :, ::2], "q_gain"), q[:, :, 1::2]], 3).flatten(2, 3)
+        else:
+            q = self._prepared(q, "q_gain")
         if cache := self.step.state:
             self.memory[f"keys {cache.number}"] = k
             self.memory[f"values {cache.number}"] = self._input(1).unflatten(-1, (-1, cache.value_size))
@@ -116,16 +132,26 @@ class Ops:
     def attention(self) -> Values:
         cache = self.step.state
         assert cache
-        q = self._input().unflatten(-1, (-1, cache.key_size)).transpose(1, 2)
+        heads = self._input().unflatten(-1, (-1, cache.key_size)).transpose(1, 2)
+        q = heads[:, ::2] if self.step.args["is_gated"] else heads
         group = self.step.args["heads"] // cache.kv_heads
         k = self.memory[f"keys {cache.number}"].transpose(1, 2).repeat_interleave(group, 1)
         v = self.memory[f"values {cache.number}"].transpose(1, 2).repeat_interleave(group, 1)
-        length, mask = q.shape[2], None
-        if 0 < cache.window < length:
-            mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - cache.window)
-        scale = self.step.args["score_scale"]
-        attended = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+        attended = self._attended(q, k, v, cache.window)
+        if self.step.args["is_gated"]:
+            attended = attended * heads[:, 1::2].sigmoid()
         return attended.transpose(1, 2).flatten(2)
+
+    def _attended(self, q: Values, k: Values, v: Values, window: int) -> Values:
+        length, scale, has_sinks = q.shape[2], self.step.args["score_scale"], "sinks" in self.step.weights
+        if not (has_sinks or 0 < window < length):
+            return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+        mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - (window or length))
+        if has_sinks:  # a sink is a key and a value of zeros, whose score comes from the mask
+            sinks = self.load(self.step.weights["sinks"]).reshape(-1, 1, 1).expand(-1, length, 1)
+            mask = torch.cat([mask.to(q.dtype).log().expand(len(sinks), -1, -1), sinks], -1)[None]
+            k, v = (functional.pad(side, (0, 0, 0, 1)) for side in (k, v))
+        return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
     def select(self) -> Values:
         """Every token's logits are wanted."""
@@ -133,16 +159,34 @@ class Ops:
 
     def route(self) -> Values:
         scores, experts = self._input().topk(self.step.out.width // 2)
-        return torch.cat([experts.to(scores.dtype), scores.softmax(-1)], -1)
+        shares = scores.softmax(-1)
+        if "scales" in self.step.weights:
+            shares = shares * self.load(self.step.weights["scales"])[0][experts]
+        return torch.cat([experts.to(scores.dtype), shares], -1)
+
+    def _matrices_of(self, expert: int) -> list[Part]:
+        """Its gate, up and down."""
+        gate, down = (self.step.weights[name].of_expert(expert) for name in ("gate", "down"))
+        if "up" in self.step.weights:
+            return [gate, self.step.weights["up"].of_expert(expert), down]
+        half = gate.rows // 2
+        return [Part(gate.name, gate.first, half), Part(gate.name, gate.first + half, half), down]
 
     def experts(self) -> Values:
         inputs = self._input().flatten(0, 1)
         chosen, shares = self._input(1).flatten(0, 1).chunk(2, -1)
         total = inputs.new_zeros(len(inputs), self.step.out.width)
-        for expert in range(self.step.weights["gate"].experts):
+        count = self.step.weights["gate"].experts
+        gate_bias, up_bias, down_bias = (
+            self.load(self.step.weights[name]) if name in self.step.weights else inputs.new_zeros(count, 1)
+            for name in ("gate_bias", "up_bias", "down_bias")
+        )
+        if "up" not in self.step.weights and "gate_bias" in self.step.weights:
+            gate_bias, up_bias = gate_bias.chunk(2, -1)
+        for expert in range(count):
             tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
-            gate, up, down = (self.step.weights[name].of_expert(expert) for name in ("gate", "up", "down"))
+            gate, up, down = self._matrices_of(expert)
             own = inputs[tokens]
-            hidden = self._activated(self.multiply(gate, own)) * self.multiply(up, own)
-            total.index_add_(0, tokens, self.multiply(down, hidden) * shares[tokens, ranks, None])
+            hidden = self._gated(self.product(gate, own) + gate_bias[expert], self.product(up, own) + up_bias[expert])
+            total.index_add_(0, tokens, (self.product(down, hidden) + down_bias[expert]) * shares[tokens, ranks, None])
         return total.unflatten(0, self.memory[IDS].shape)

@@ -1,6 +1,7 @@
 /* Attention, a page of the cache at a time, with an online softmax. */
 #include <float.h>
 
+#include "cpu/activate.h"
 #include "cpu/cache.h"
 
 enum { QUERIES = 32 };
@@ -91,6 +92,11 @@ static void attend_pages(const cached_head *head, queries *w, int count) {
     }
 }
 
+static void apply_gate(float *values, const float *gate, int count) {
+    for (int i = 0; i < count; i += LANES)
+        store_some(values + i, load_some(values + i, count - i) * sigmoid(load_some(gate + i, count - i)), count - i);
+}
+
 /* Query i of a KV head is head i % group of its group, in token i / group. */
 static void attend_queries(const gs_step *step, const gs_frame *frame, queries *w, int kv_head, int first, int count) {
     const gs_attention_args args = step->args.attention;
@@ -98,14 +104,16 @@ static void attend_queries(const gs_step *step, const gs_frame *frame, queries *
     const head_layout layout = layout_of_head(cache, frame->cache_types);
     const side_layout keys = layout.sides[GS_KEYS], values = layout.sides[GS_VALUES];
     const gs_rows in = gs_rows_of(frame, step->in[0]), out = gs_rows_of(frame, step->out);
-    const int group = args.heads / cache->kv_heads;
+    const int group = args.heads / cache->kv_heads, q_stride = args.is_gated ? 2 * keys.size : keys.size;
+    const float *sinks = gs_floats_of(&step->weights[GS_SINKS]);
     memset(w->out, 0, count * values.width * sizeof(float));
     for (int i = 0; i < count; i++) {
         const int t = (first + i) / group, head = kv_head * group + (first + i) % group;
-        const float *q = gs_row_at(in, t) + head * keys.size;
+        const float *q = gs_row_at(in, t) + head * q_stride;
         for (int k = 0; k < keys.size; k++) w->q[i * keys.width + k] = q[k] * args.score_scale;
-        w->highest[i] = -FLT_MAX; /* finite, for a first page that lies wholly before the window */
-        w->total[i] = 0;
+        w->highest[i] =
+            sinks ? sinks[head] : -FLT_MAX; /* finite, for a first page that lies wholly before the window */
+        w->total[i] = sinks ? 1 : 0;
         w->visible[i] = gs_visible_to(&frame->batch->rows[t], args.mask, cache->window);
     }
     const int sequence = frame->batch->rows[first / group].sequence;
@@ -115,6 +123,7 @@ static void attend_queries(const gs_step *step, const gs_frame *frame, queries *
         const float inverse = 1 / w->total[i];
         float *to = gs_row_at(out, t) + head * values.size;
         for (int k = 0; k < values.size; k++) to[k] = w->out[i * values.width + k] * inverse;
+        if (args.is_gated) apply_gate(to, gs_row_at(in, t) + head * q_stride + keys.size, values.size);
     }
 }
 

@@ -11,7 +11,7 @@ static bool is_routed(const float *routes, int count, int expert) {
 }
 
 /* Always picks distinct experts, even among scores that are NaN. */
-static void route_token(const float *scores, int experts, float *routes, int used) {
+static void route_token(const float *scores, const float *scales, int experts, float *routes, int used) {
     float *shares = routes + used, total = 0;
     for (int i = 0; i < used; i++) {
         int best = -1;
@@ -21,21 +21,22 @@ static void route_token(const float *scores, int experts, float *routes, int use
         shares[i] = expf(scores[best] - scores[(int)routes[0]]);
         total += shares[i];
     }
-    for (int i = 0; i < used; i++) shares[i] /= total;
+    for (int i = 0; i < used; i++) shares[i] = shares[i] / total * (scales ? scales[(int)routes[i]] : 1);
 }
 
 static void route(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_rows scores = gs_rows_of(frame, step->in[0]), routes = gs_rows_of(frame, step->out);
     const gs_range mine = gs_share(worker, gs_step_rows(step, frame->batch));
     for (int t = mine.first; t < mine.end; t++)
-        route_token(gs_row_at(scores, t), step->in[0].width, gs_row_at(routes, t), step->out.width / 2);
+        route_token(gs_row_at(scores, t), gs_floats_of(&step->weights[GS_EXPERT_SCALES]), step->in[0].width,
+                    gs_row_at(routes, t), step->out.width / 2);
 }
 
 /* After the products' own memory come an expert's packed inputs, results and hidden values. */
 static gs_scratch scratch(const gs_step *step) {
     gs_scratch needed = gs_product_scratch(step);
     needed.shared_bytes +=
-        (size_t)GS_MAX_BATCH * (step->in[0].width + step->out.width + step->weights[GS_GATE].rows) * sizeof(float);
+        (size_t)GS_MAX_BATCH * (step->in[0].width + step->out.width + step->weights[GS_DOWN].columns) * sizeof(float);
     return needed;
 }
 
@@ -67,7 +68,7 @@ static void experts(const gs_step *step, const gs_frame *frame, gs_worker *worke
     const gs_rows inputs = {(float *)(frame->shared_scratch + gs_product_scratch(step).shared_bytes),
                             step->in[0].width};
     const gs_rows results = {gs_row_at(inputs, GS_MAX_BATCH), step->out.width};
-    const gs_rows hidden = {gs_row_at(results, GS_MAX_BATCH), step->weights[GS_GATE].rows};
+    const gs_rows hidden = {gs_row_at(results, GS_MAX_BATCH), step->weights[GS_DOWN].columns};
     const gs_range packed = gs_share(worker, step->in[0].width), unpacked = gs_share(worker, step->out.width);
     if (!step->accumulates) clear_columns(out, gs_step_rows(step, frame->batch), unpacked);
     visit visits[GS_MAX_BATCH];

@@ -1,5 +1,6 @@
 /* The matmul and gated steps: shares the rows out, and finishes each product with its bias, activation, gate or
  * residual. */
+#include "cpu/activate.h"
 #include "cpu/product.h"
 #include "cpu/steps.h"
 
@@ -60,26 +61,6 @@ static void multiply_part(const job *j, int part, int first, int count, float (*
         for (int i = 0; i < count; i++) sums[t][i] += matrix->bias[first + i];
 }
 
-/* v times the normal distribution's mass below it, by Abramowitz and Stegun's 7.1.26, which errs by 1.5e-7. */
-GS_INLINE vfloat exact_gelu(vfloat v) {
-    static const float TERMS[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-    const vfloat size = larger(v, -v), t = 1 / (1 + size * (0.3275911f * (float)M_SQRT1_2));
-    vfloat series = splat(1.061405429f);
-    for (int i = 0; i < GS_COUNT(TERMS); i++) series = multiply_add(series, t, splat(TERMS[i]));
-    const vfloat tail = 0.5f * series * t * exponential(-0.5f * v * v);
-    return v * pick(v < 0, tail, 1 - tail);
-}
-
-/* The others are forms of the logistic function, since tanh(x) = 2 / (1 + e^-2x) - 1. */
-GS_INLINE vfloat activated(gs_product_args args, vfloat v) {
-    if (args.activation == GS_IDENTITY) return v;
-    if (args.activation == GS_SOFT_CAP) return (2 / (1 + exponential(v * (-2 / args.cap))) - 1) * args.cap;
-    if (args.activation == GS_EXACT_GELU) return exact_gelu(v);
-    const vfloat slope = args.activation == GS_GELU ? 1.5957691f * (1 + 0.044715f * v * v)
-                                                    : splat(args.activation == GS_SILU ? 1 : 1.702f);
-    return v / (1 + exponential(-slope * v));
-}
-
 /* Computes `count` rows of a part, which starts at `column` of the output. */
 static void compute_rows(const job *j, int part, int column, int first, int count) {
     const gs_product_args args = j->product->args;
@@ -94,7 +75,7 @@ static void compute_rows(const job *j, int part, int column, int first, int coun
         for (int i = 0; i < count; i += LANES) {
             __builtin_prefetch((const void *)((uintptr_t)(out + i) + bytes_ahead), 1);
             vfloat v = activated(args, load(&own->sums[0][t][i]));
-            if (is_gated) v *= load(&own->sums[1][t][i]);
+            if (is_gated) v *= gated_side(args, load(&own->sums[1][t][i]));
             v *= scale;
             if (accumulates) v += load_some(out + i, count - i);
             store_some(out + i, v, count - i);

@@ -61,6 +61,7 @@ GS_INLINE void cache_side(const cached_head *head, int side, int index, const fl
 static void rope(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_state *cache = step->state;
     const int heads = step->args.rope.heads, size = step->args.rope.head_size;
+    const int q_stride = step->args.rope.is_gated ? 2 * size : size;
     const int groups = cache ? cache->kv_heads : heads, group_size = heads / groups;
     const int tokens = gs_step_rows(step, frame->batch);
     const head_layout layout = cache ? layout_of_head(cache, frame->cache_types) : (head_layout){0};
@@ -70,9 +71,9 @@ static void rope(const gs_step *step, const gs_frame *frame, gs_worker *worker) 
         const float *turn = gs_rows_in(frame->buffers, step->in[2], frame->first_row + t).first;
         float *q = gs_row_at(gs_rows_of(frame, step->out), t);
         for (int head = group * group_size; head < (group + 1) * group_size; head++)
-            prepare_head(step, GS_Q_GAIN, turn, q + head * size);
+            prepare_head(step, GS_Q_GAIN, turn, q + head * q_stride);
         if (!cache) continue;
-        float *key = q + (heads + group) * size;
+        float *key = q + heads * q_stride + group * size;
         prepare_head(step, GS_K_GAIN, turn, key);
         const float *value = gs_row_at(gs_rows_of(frame, step->in[1]), t) + group * cache->head_sizes[GS_VALUES];
         const gs_row *row = &frame->batch->rows[t];

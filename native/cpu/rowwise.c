@@ -1,4 +1,5 @@
 /* The light steps, which take one token's row at a time. */
+#include "cpu/activate.h"
 #include "cpu/decode.h"
 #include "cpu/steps.h"
 
@@ -54,7 +55,8 @@ void gs_norm_row(const gs_norm *given, const float *in, float *out, int width) {
     }
     const float inverse = 1 / sqrtf(sum_of_lanes(squares) / (float)width + norm.args.epsilon);
     for (int i = 0; i < width; i += LANES) {
-        vfloat v = (load_some(in + i, width - i) - mean) * inverse * load_some(norm.gain + i, width - i);
+        vfloat v = (load_some(in + i, width - i) - mean) * inverse;
+        if (norm.gain) v *= load_some(norm.gain + i, width - i);
         if (norm.shift) v += load_some(norm.shift + i, width - i);
         v *= norm.scale;
         if (norm.accumulates) v += load_some(out + i, width - i);
@@ -66,8 +68,32 @@ static void norm(const gs_step *step, const gs_frame *frame, gs_worker *worker) 
     const gs_norm own = {gs_floats_of(&step->weights[GS_GAIN]), gs_floats_of(&step->weights[GS_SHIFT]), step->args.norm,
                          step->scale, step->accumulates};
     const gs_rows in = gs_rows_of(frame, step->in[0]), out = gs_rows_of(frame, step->out);
+    const int width = own.args.group ? own.args.group : step->out.width, groups = step->out.width / width;
+    const gs_range mine = gs_share(worker, groups * gs_step_rows(step, frame->batch));
+    for (int item = mine.first; item < mine.end; item++) {
+        const int t = item / groups, first = item % groups * width;
+        gs_norm_row(&own, gs_row_at(in, t) + first, gs_row_at(out, t) + first, width);
+    }
+}
+
+static void multiply_row(const gs_step *step, const float *in, const float *factors, float *out) {
+    const gs_product_args args = step->args.product;
+    const int width = step->out.width, factor_count = step->in[1].width;
+    const vfloat for_all = factor_count ? activated(args, splat(*factors)) : splat(1);
+    for (int i = 0; i < width; i += LANES) {
+        const vfloat factor = factor_count > 1 ? activated(args, load_some(factors + i, width - i)) : for_all;
+        vfloat v = load_some(in + i, width - i) * factor * step->scale;
+        if (step->accumulates) v += load_some(out + i, width - i);
+        store_some(out + i, v, width - i);
+    }
+}
+
+static void multiply(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const gs_rows in = gs_rows_of(frame, step->in[0]), out = gs_rows_of(frame, step->out);
     const gs_range mine = gs_share(worker, gs_step_rows(step, frame->batch));
-    for (int t = mine.first; t < mine.end; t++) gs_norm_row(&own, gs_row_at(in, t), gs_row_at(out, t), step->out.width);
+    for (int t = mine.first; t < mine.end; t++)
+        multiply_row(step, gs_row_at(in, t), gs_rows_in(frame->buffers, step->in[1], frame->first_row + t).first,
+                     gs_row_at(out, t));
 }
 
 /* Rows move up in order, so each worker takes its own columns of all of them. */
@@ -83,4 +109,5 @@ static void select_rows(const gs_step *step, const gs_frame *frame, gs_worker *w
 const gs_kernel KERNEL(gather) = {gather};
 const gs_kernel KERNEL(angles) = {angles};
 const gs_kernel KERNEL(norm) = {norm};
+const gs_kernel KERNEL(multiply) = {multiply};
 const gs_kernel KERNEL(select) = {select_rows};

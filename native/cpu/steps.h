@@ -14,7 +14,7 @@ GS_EACH_OP(DECLARE_KERNEL)
 #define gs_product_scratch PER_VARIANT(gs_product_scratch)
 
 typedef struct {
-    const float *gain, *shift; /* the shift may be NULL */
+    const float *gain, *shift; /* each may be NULL */
     gs_norm_args args;
     float scale;
     bool accumulates;

@@ -8,6 +8,7 @@ typedef struct {
     int rows, columns;
     const uint8_t *data; /* as in the file, row after row */
     const float *bias;   /* [rows], or NULL */
+    int stack_rows;      /* from this matrix to the next of its stack, also in the bias */
 } gs_matrix;
 
 GS_ANYWHERE size_t gs_row_bytes(const gs_matrix *matrix) { return gs_bytes_of(matrix->type, matrix->columns); }

@@ -69,7 +69,8 @@ struct Rope : Cache {
     GS_DEVICE void operator()(Shared &sum) const {
         const int cached = group_y() - args.heads; /* below 0 for Q */
         const int side = cached < kv_heads ? GS_KEYS : GS_VALUES, kv_head = cached - side * kv_heads;
-        float *head = side == GS_KEYS ? gs_row_at(qk, group_x()) + group_y() * args.head_size
+        const int gates_before = args.is_gated ? GS_MIN(group_y(), args.heads) : 0;
+        float *head = side == GS_KEYS ? gs_row_at(qk, group_x()) + (group_y() + gates_before) * args.head_size
                                       : gs_row_at(v, group_x()) + kv_head * head_sizes[GS_VALUES];
         if (side == GS_KEYS) prepare(head, cached < 0 ? q_gain : k_gain, sum);
         if (cached < 0) return;
@@ -83,6 +84,11 @@ struct Rope : Cache {
 struct Softmax {
     float highest, total;
 };
+
+/* What a head's value is divided by: 1 over the sigmoid of its gate, which follows the head in the row of Q. */
+GS_DEVICE float gate_divisor(const gs_attention_args &args, const float *q_row, int head, int size, int i) {
+    return args.is_gated ? 1 + exp(-q_row[(2 * head + 1) * size + i]) : 1;
+}
 
 /* Query i of a KV head is head i % group of its group, in token i / group. Groups take QUERIES of them along x, and KV
  * heads along y. Few queries would leave most of a GPU idle, so along z the keys are split too.
@@ -102,6 +108,7 @@ struct Attend : Cache {
     gs_rows in, out; /* a row of `out` is [head][split][value] */
     int tokens, splits;
     Softmax *softmaxes; /* [token][head][split], if there are several splits */
+    const float *sinks;
 
     struct Tile {
         const uint8_t *place; /* of the first key */
@@ -184,8 +191,9 @@ struct Attend : Cache {
         const int first_query = group_x() * QUERIES, last_query = GS_MIN(first_query + QUERIES, tokens * group) - 1;
         const int wanted = first_query + thread_index() / LANES, query = GS_MIN(wanted, last_query);
         const int token = query / group, head = group_y() * group + query % group;
-        const float *q = gs_row_at(in, token) + head * head_sizes[GS_KEYS];
+        const float *q = gs_row_at(in, token) + head * head_sizes[GS_KEYS] * (args.is_gated ? 2 : 1);
         Softmax softmax = {-FLT_MAX, 0}; /* finite, for a first tile that the query does not see */
+        if (sinks && !group_z()) softmax = {sinks[head], 1};
         float sums[CHUNKS][EACH] = {};
         /* Consecutive tokens of one sequence share a pass over its cache. */
         for (int first = first_query / group, last; first <= last_query / group; first = last + 1) {
@@ -207,7 +215,9 @@ struct Attend : Cache {
         GS_UNROLL
         for (int j = 0; j < CHUNKS * EACH; j++)
             if (const int i = lane + j * LANES; i < size)
-                gs_row_at(out, token)[result * size + i] = sums[j / EACH][j % EACH] / (splits > 1 ? 1 : softmax.total);
+                gs_row_at(out, token)[result * size + i] =
+                    sums[j / EACH][j % EACH] /
+                    (splits > 1 ? 1 : softmax.total * gate_divisor(args, gs_row_at(in, token), head, size, i));
     }
 };
 
@@ -217,11 +227,12 @@ struct JoinSplits {
     using Shared = Nothing;
     const Softmax *softmaxes;
     const float *sums;
-    gs_rows out;
-    int heads, splits, value_size;
+    gs_rows in, out;
+    gs_attention_args args;
+    int splits, value_size;
 
     GS_DEVICE void operator()(Shared &) const {
-        const int first = (group_x() * heads + group_y()) * splits;
+        const int first = (group_x() * args.heads + group_y()) * splits;
         float highest = -FLT_MAX;
         for (int s = first; s < first + splits; s++) highest = fmax(highest, softmaxes[s].highest);
         for (int i = thread_index(); i < value_size; i += THREADS) {
@@ -231,7 +242,8 @@ struct JoinSplits {
                 sum += weight * sums[s * value_size + i];
                 total += weight * softmaxes[s].total;
             }
-            gs_row_at(out, group_x())[group_y() * value_size + i] = sum / total;
+            gs_row_at(out, group_x())[group_y() * value_size + i] =
+                sum / (total * gate_divisor(args, gs_row_at(in, group_x()), group_y(), value_size, i));
         }
     }
 };
@@ -283,9 +295,11 @@ inline void start_attention(Launcher &launch, const gs_step &step) {
     const gs_rows sums = {launch.take<float>(MOST_RESULTS * size), (size_t)args.heads * splits * size};
     const gs_rows out = launch.rows(step.out);
     launch(Attend{cache_of(frame, step.state), args, window, frame.rows, launch.rows(step.in[0]),
-                  splits > 1 ? sums : out, frame.count, splits, softmaxes},
+                  splits > 1 ? sums : out, frame.count, splits, softmaxes, gs_floats_of(&step.weights[GS_SINKS])},
            query_groups, kv_heads, splits);
-    if (splits > 1) launch(JoinSplits{softmaxes, sums.first, out, args.heads, splits, size}, frame.count, args.heads);
+    if (splits > 1)
+        launch(JoinSplits{softmaxes, sums.first, launch.rows(step.in[0]), out, args, splits, size}, frame.count,
+               args.heads);
 }
 
 } // namespace gpu

@@ -14,6 +14,7 @@ struct Route {
     };
     gs_rows in, out;
     int experts, used;
+    const float *scales;
 
     GS_DEVICE void operator()(Shared &shared) const {
         const float *scores = gs_row_at(in, group_x());
@@ -31,7 +32,7 @@ struct Route {
             if (rank >= used) continue;
             const float weight = exp(scores[e] - highest);
             routes[rank] = (float)e;
-            routes[used + rank] = weight;
+            routes[used + rank] = weight * (scales ? scales[e] : 1);
             total += weight;
         }
         total = shared.sum(total);
@@ -101,7 +102,8 @@ struct MixExperts {
 };
 
 inline void start_route(Launcher &launch, const gs_step &step) {
-    launch(Route{launch.rows(step.in[0]), launch.rows(step.out), step.in[0].width, step.out.width / 2},
+    launch(Route{launch.rows(step.in[0]), launch.rows(step.out), step.in[0].width, step.out.width / 2,
+                 gs_floats_of(&step.weights[GS_EXPERT_SCALES])},
            launch.frame.count);
 }
 
@@ -109,7 +111,7 @@ inline void start_experts(Launcher &launch, const gs_step &step) {
     const int experts = step.weights[GS_GATE].count, used = step.in[1].width / 2;
     const int tokens = launch.frame.count, visits = tokens * used, size = bundle_size(tokens);
     const int count = GS_MIN(visits, experts + visits / size); /* an expert has one bundle that is not full */
-    const size_t width = step.out.width, hidden_width = step.weights[GS_GATE].rows;
+    const size_t width = step.out.width, hidden_width = step.weights[GS_DOWN].columns;
     const gs_rows routes = launch.rows(step.in[1]);
     Bundle *bundles = launch.take<Bundle>(visits);
     int *sources = launch.take<int>(visits), *places = launch.take<int>(visits);

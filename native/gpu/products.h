@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "gpu/pieces.h"
+#include "gpu/rowwise.h"
 #include "plan/product.h"
 
 namespace gpu {
@@ -38,16 +38,6 @@ struct Bundle {
     int expert, first, count;
 };
 
-GS_DEVICE float activated(gs_product_args args, float x) {
-    switch (args.activation) {
-    case GS_IDENTITY: return x;
-    case GS_SOFT_CAP: return args.cap * tanh(x / args.cap);
-    case GS_EXACT_GELU: return x / 2 * (1 + erf(x * 0.70710678f));
-    case GS_GELU: return x / (1 + exp(-1.5957691f * x * (1 + 0.044715f * x * x)));
-    default: return x / (1 + exp(args.activation == GS_SILU ? -x : -1.702f * x));
-    }
-}
-
 /* What both kernels share. Along x their groups take the matrices' rows, and along y bundles of tokens. */
 struct Product : gs_product {
     gs_rows in, out;
@@ -78,7 +68,7 @@ struct Product : gs_product {
     /* Rows past the matrix repeat its last one, and their sums are never used. */
     static GS_DEVICE const uint8_t *weights_of(const gs_matrix &matrix, const Bundle &bundle, int row) {
         return matrix.data +
-               ((size_t)bundle.expert * matrix.rows + GS_MIN(row, matrix.rows - 1)) * gs_row_bytes(&matrix);
+               ((size_t)bundle.expert * matrix.stack_rows + GS_MIN(row, matrix.rows - 1)) * gs_row_bytes(&matrix);
     }
 
     /* Likewise for tokens past the bundle. */
@@ -93,11 +83,16 @@ struct Product : gs_product {
         else return decode<Floats>(GS_F32, (const uint8_t *)gs_row_at(in, source), columns, index);
     }
 
+    static GS_DEVICE float bias_of(const gs_matrix &matrix, int expert, int row) {
+        return matrix.bias ? matrix.bias[(size_t)expert * matrix.stack_rows + row] : 0;
+    }
+
     /* `gate` is the sum of the first part, if the step is gated. `sum` is that of the last. */
-    GS_DEVICE void finish(const Rows &own, int row, int token, float gate, float sum) const {
-        const float *bias = parts[last_part(own)].bias, *gate_bias = parts->bias;
-        if (bias) sum += bias[row];
-        const float result = activated(args, is_gated ? gate + (gate_bias ? gate_bias[row] : 0) : sum);
+    GS_DEVICE void finish(const Rows &own, int expert, int row, int token, float gate, float sum) const {
+        sum += bias_of(parts[last_part(own)], expert, row);
+        const float result = activated(args, is_gated ? gate + bias_of(parts[0], expert, row) : sum);
+        if (args.activation == GS_CLAMPED_SWIGLU)
+            sum = (sum > args.cap ? args.cap : sum < -args.cap ? -args.cap : sum) + 1;
         float &place = gs_row_at(out, token)[own.column + row];
         place = (is_gated ? result * sum : result) * scale + (accumulates ? place : 0);
     }
@@ -153,7 +148,8 @@ struct RowProduct : Product {
                 if (t == lane) sum = total;
             }
         }
-        if (lane < bundle.count && row < parts[own.part].rows) finish(own, row, bundle.first + lane, gate, sum);
+        if (lane < bundle.count && row < parts[own.part].rows)
+            finish(own, bundle.expert, row, bundle.first + lane, gate, sum);
     }
 };
 
@@ -217,7 +213,7 @@ struct TileProduct : Product {
             const int token = thread_index() / SIDE + i / EACH * SIDE,
                       row = own.first + thread_index() % SIDE + i % EACH * SIDE;
             if (token < bundle.count && row < parts[own.part].rows)
-                finish(own, row, bundle.first + token, results[0][i], results[1][i]);
+                finish(own, bundle.expert, row, bundle.first + token, results[0][i], results[1][i]);
         }
     }
 };

@@ -75,12 +75,13 @@ struct Norming {
         for (int i = thread_index(); i < width; i += THREADS) squares = fma(in[i] - mean, in[i] - mean, squares);
         const float inverse = 1 / sqrt(sum(squares) / (float)width + args.epsilon);
         for (int i = thread_index(); i < width; i += THREADS) {
-            const float normed = (in[i] - mean) * inverse * gain[i] + (shift ? shift[i] : 0);
+            const float normed = (in[i] - mean) * inverse * (gain ? gain[i] : 1) + (shift ? shift[i] : 0);
             out[i] = normed * scale + (accumulates ? out[i] : 0);
         }
     }
 };
 
+/* Along y, groups take the runs of `width` columns. */
 struct Norm {
     static constexpr int THREADS = 256;
     using Shared = GroupSum<THREADS>;
@@ -89,7 +90,39 @@ struct Norm {
     int width;
 
     GS_DEVICE void operator()(Shared &sum) const {
-        norming.apply(gs_row_at(in, group_x()), gs_row_at(out, group_x()), width, sum);
+        const int first = group_y() * width;
+        norming.apply(gs_row_at(in, group_x()) + first, gs_row_at(out, group_x()) + first, width, sum);
+    }
+};
+
+GS_DEVICE float activated(gs_product_args args, float x) {
+    switch (args.activation) {
+    case GS_IDENTITY: return x;
+    case GS_SOFT_CAP: return args.cap * tanh(x / args.cap);
+    case GS_EXACT_GELU: return x / 2 * (1 + erf(x * 0.70710678f));
+    case GS_GELU: return x / (1 + exp(-1.5957691f * x * (1 + 0.044715f * x * x)));
+    case GS_SIGMOID: return 1 / (1 + exp(-x));
+    case GS_CLAMPED_SWIGLU: x = x > args.cap ? args.cap : x; [[fallthrough]];
+    default: return x / (1 + exp(args.activation == GS_SILU ? -x : -1.702f * x));
+    }
+}
+
+struct Multiply {
+    static constexpr int THREADS = 256;
+    using Shared = Nothing;
+    gs_product_args args;
+    gs_rows in, factors, out;
+    int width, factor_count;
+    float scale;
+    bool accumulates;
+
+    GS_DEVICE void operator()(Shared &) const {
+        const int t = group_x();
+        for (int i = thread_index(); i < width; i += THREADS) {
+            const float factor = factor_count ? activated(args, gs_row_at(factors, t)[i % factor_count]) : 1;
+            float &place = gs_row_at(out, t)[i];
+            place = gs_row_at(in, t)[i] * factor * scale + (accumulates ? place : 0);
+        }
     }
 };
 
@@ -125,7 +158,15 @@ inline void start_angles(Launcher &launch, const gs_step &step) {
 inline void start_norm(Launcher &launch, const gs_step &step) {
     const Norming norming = {gs_floats_of(&step.weights[GS_GAIN]), gs_floats_of(&step.weights[GS_SHIFT]),
                              step.args.norm, step.scale, step.accumulates};
-    launch(Norm{norming, launch.rows(step.in[0]), launch.rows(step.out), step.out.width}, launch.frame.count);
+    const int width = step.args.norm.group ? step.args.norm.group : step.out.width;
+    launch(Norm{norming, launch.rows(step.in[0]), launch.rows(step.out), width}, launch.frame.count,
+           step.out.width / width);
+}
+
+inline void start_multiply(Launcher &launch, const gs_step &step) {
+    launch(Multiply{step.args.product, launch.rows(step.in[0]), launch.rows(step.in[1]), launch.rows(step.out),
+                    step.out.width, step.in[1].width, step.scale, step.accumulates},
+           launch.frame.count);
 }
 
 inline void start_select(Launcher &launch, const gs_step &step) {

@@ -107,7 +107,8 @@ static void redirect(gs_builder *b, gs_value x, gs_value y, bool accumulates) {
     gs_step *last = step_to_fold_into(b, y);
     if (!last) return;
     require(b, x.width == y.width, "two values differ in width");
-    require(b, last->op == GS_OP_NORM || !reads(last, x.buffer), "a product cannot write what it reads");
+    require(b, last->op == GS_OP_NORM || last->op == GS_OP_MULTIPLY || !reads(last, x.buffer),
+            "a product cannot write what it reads");
     last->out = x;
     last->accumulates = accumulates;
 }

@@ -52,6 +52,7 @@ static const char *const HARMLESS[] = {
     "expert_group_used_count",
     "expert_shared_feed_forward_length",
     "expert_used_count",
+    "feed_forward_length",
     "pooling_type",
     "rope.dimension_count",
     "rope.freq_base",

@@ -53,13 +53,17 @@ static gs_weight take_stack(gs_weights *weights, const gs_tensor *tensor, int co
     return (gs_weight){0};
 }
 
-static gs_weight take_vector(gs_weights *weights, const gs_tensor *tensor, int length) {
-    if (!take(weights, tensor, 1, 1, length)) return (gs_weight){0};
-    if (tensor->type == GS_F32) return (gs_weight){GS_F32, 1, 1, length, tensor->data, tensor};
+static gs_weight take_floats(gs_weights *weights, const gs_tensor *tensor, int rows, int length) {
+    if (!take(weights, tensor, 1, rows, length)) return (gs_weight){0};
+    if (tensor->type == GS_F32) return (gs_weight){GS_F32, 1, rows, length, tensor->data, tensor};
     gs_gguf_fail(weights->file,
                  "tensor %.*s is %s, but vectors must be F32. Convert the checkpoint with `ggsmith convert`.",
                  GS_SHOW(tensor->name), tensor->type_name);
     return (gs_weight){0};
+}
+
+static gs_weight take_vector(gs_weights *weights, const gs_tensor *tensor, int length) {
+    return take_floats(weights, tensor, 1, length);
 }
 
 gs_weight gs_take_stack(gs_weights *weights, const char *name, int count, int rows, int columns) {
@@ -76,6 +80,10 @@ gs_weight gs_take_vector(gs_weights *weights, const char *name, int length) {
 
 gs_weight gs_take_bias(gs_weights *weights, const char *name, int length) {
     return take_vector(weights, find(weights, name, ".bias", false), length);
+}
+
+gs_weight gs_take_stack_biases(gs_weights *weights, const char *name, int count, int length) {
+    return take_floats(weights, find(weights, name, ".bias", false), count, length);
 }
 
 gs_weight gs_take_bare_matrix(gs_weights *weights, const char *name, int rows, int columns) {

@@ -23,6 +23,7 @@ gs_weight gs_take_vector(gs_weights *weights, const char *name, int length);
 
 /* NAME.bias, where the file has one. */
 gs_weight gs_take_bias(gs_weights *weights, const char *name, int length);
+gs_weight gs_take_stack_biases(gs_weights *weights, const char *name, int count, int length);
 
 /* For names that do not end in .weight. The vector may be absent. */
 gs_weight gs_take_bare_matrix(gs_weights *weights, const char *name, int rows, int columns);

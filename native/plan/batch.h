@@ -10,9 +10,9 @@ typedef struct {
     int32_t token, sequence;
     int32_t index; /* order in the sequence: the place in the cache, and the causal mask */
     int32_t position[GS_POSITION_AXES];
-    bool is_long;                       /* its sequence has outgrown LongRoPE's short frequencies */
-    const float *embedding;             /* of a picture's token, in place of the table's row */
-    gs_range groups[GS_MASK_COUNT - 1]; /* what a patch sees, for each mask past the causal one */
+    bool is_long;           /* its sequence has outgrown LongRoPE's short frequencies */
+    const float *embedding; /* of a picture's token, in place of the table's row */
+    gs_range groups[2];     /* the indices of its whole image, and of its window there. Empty for text */
 } gs_row;
 
 /* The rows of one sequence have consecutive indices, but other sequences' rows may lie between them. */
@@ -25,7 +25,7 @@ typedef struct {
 /* The cached tokens that a row's attention covers. Neither end falls from one row of a sequence to the next. A window
  * of 0 is none. */
 GS_ANYWHERE gs_range gs_visible_to(const gs_row *row, gs_mask mask, int window) {
-    if (mask != GS_MASK_CAUSAL) return row->groups[mask - 1];
-    const int32_t end = row->index + 1;
-    return (gs_range){window && window < end ? end - window : 0, end};
+    if (mask == GS_MASK_WHOLE_IMAGE || mask == GS_MASK_IMAGE_WINDOW) return row->groups[mask - GS_MASK_WHOLE_IMAGE];
+    const int32_t end = row->index + 1, first = window && window < end ? end - window : 0;
+    return (gs_range){first, mask == GS_MASK_CAUSAL ? end : GS_MAX(end, row->groups[0].end)};
 }

@@ -25,8 +25,10 @@ static const gs_op_description OF_ANGLES = {
 static const gs_op_description OF_NORM = {
     .can_accumulate = true,
     .weights = {"gain", "shift"},
-    .args = {REAL(norm, epsilon), FLAG(norm, centers)},
+    .args = {REAL(norm, epsilon), FLAG(norm, centers), INTEGER(norm, group)},
 };
+
+static const gs_op_description OF_MULTIPLY = {.can_accumulate = true, .args = PRODUCT_ARGS};
 
 static const gs_op_description OF_MATMUL = {
     .can_accumulate = true,
@@ -42,20 +44,23 @@ static const gs_op_description OF_GATED = {
 
 static const gs_op_description OF_EXPERTS = {
     .can_accumulate = true,
-    .weights = {"gate", "up", "down"},
+    .weights = {"gate", "up", "down", "gate_bias", "up_bias", "down_bias"},
     .args = PRODUCT_ARGS,
 };
 
 static const gs_op_description OF_ROPE = {
     .weights = {"q_gain", "k_gain"},
-    .args = {INTEGER(rope, heads), INTEGER(rope, head_size), REAL(rope, epsilon), FLAG(rope, neox_rope)},
+    .args = {INTEGER(rope, heads), INTEGER(rope, head_size), REAL(rope, epsilon), FLAG(rope, neox_rope),
+             FLAG(rope, is_gated)},
 };
 
 static const gs_op_description OF_ATTENTION = {
-    .args = {INTEGER(attention, heads), REAL(attention, score_scale), CHOICE(attention, mask, MASKS)},
+    .weights = {"sinks"},
+    .args = {INTEGER(attention, heads), REAL(attention, score_scale), CHOICE(attention, mask, MASKS),
+             FLAG(attention, is_gated)},
 };
 
-static const gs_op_description OF_SELECT = {0}, OF_ROUTE = {0};
+static const gs_op_description OF_SELECT = {0}, OF_ROUTE = {.weights = {"scales"}};
 
 #define ROW(NAME, name) {#name, &OF_##NAME},
 static const struct {

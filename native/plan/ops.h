@@ -10,6 +10,7 @@
     X(GATHER, gather)                                                                                                  \
     X(ANGLES, angles)                                                                                                  \
     X(NORM, norm)                                                                                                      \
+    X(MULTIPLY, multiply)                                                                                              \
     X(MATMUL, matmul)                                                                                                  \
     X(GATED, gated)                                                                                                    \
     X(ROPE, rope)                                                                                                      \
@@ -39,22 +40,27 @@ typedef struct {
     float magnitude;
 } gs_angles_args;
 
-/* norm: out = in / rms(in) * gain + shift. The shift may be absent, and `in` may be `out`. */
+/* norm: out = in / rms(in) * gain + shift. The gain and the shift may be absent, and `in` may be `out`. */
 enum { GS_GAIN, GS_SHIFT };
 
 typedef struct {
     float epsilon;
     bool centers; /* takes off the mean first, as LayerNorm does */
+    int group;    /* each run of this many columns is normed by itself, with the same gain; 0 is the whole row */
 } gs_norm_args;
 
 /* matmul:  out = activation(matrix * in + bias) for up to three matrices, side by side.
  * gated:   out = activation(gate * in + bias) * (up * in + bias).
  * experts: out = the sum, over the routes in in[1], of share * down * the gated product. Its weights are stacks.
- * The bias of the matrix in slot i is in slot GS_BIASES + i, and may be absent. */
+ *          Without `up`, each matrix of `gate` has the gate's rows and then the up's.
+ * The bias of the matrix in slot i is in slot GS_BIASES + i, and may be absent. A stack's has a row for each matrix.
+ * multiply: out = in * activation(in[1]), value by value. in[1] may be one column, or absent. `in` may be `out`. */
 enum { GS_GATE, GS_UP, GS_DOWN, GS_BIASES, GS_MAX_MATRICES = GS_BIASES };
 
-/* GELU is the tanh form. The soft cap is cap * tanh(x / cap). */
-#define GS_EACH_ACTIVATION(X) X(IDENTITY) X(SILU) X(GELU) X(EXACT_GELU) X(QUICK_GELU) X(SOFT_CAP)
+/* GELU is the tanh form. The soft cap is cap * tanh(x / cap). Clamped SwiGLU is only for a gate: it is quick GELU of
+ * min(gate, cap), times one more than the up value clamped to the cap on both sides. */
+#define GS_EACH_ACTIVATION(X)                                                                                          \
+    X(IDENTITY) X(SILU) X(GELU) X(EXACT_GELU) X(QUICK_GELU) X(SOFT_CAP) X(SIGMOID) X(CLAMPED_SWIGLU)
 #define GS_ACTIVATION_CONSTANT(NAME) GS_##NAME,
 typedef enum { GS_EACH_ACTIVATION(GS_ACTIVATION_CONSTANT) } gs_activation;
 
@@ -73,10 +79,15 @@ typedef struct {
     int heads, head_size; /* of Q */
     float epsilon;
     bool neox_rope; /* pair i is values i and i + pairs of a head, and not 2i and 2i + 1 */
+    bool is_gated;  /* each head of Q is followed by as many values of a gate, which stay as they are */
 } gs_rope_args;
 
-/* attention: out = the attention of each head of Q, in `in`, over the cached tokens that the mask allows. */
-#define GS_EACH_MASK(X) X(CAUSAL) X(WHOLE_IMAGE) X(IMAGE_WINDOW)
+/* attention: out = the attention of each head of Q, in `in`, over the cached tokens that the mask allows. A head's
+ * sink, if there are any, is one more score in its softmax, with no value. The last mask is the causal one, except that
+ * a picture's tokens see the later ones of that picture too. */
+enum { GS_SINKS };
+
+#define GS_EACH_MASK(X) X(CAUSAL) X(WHOLE_IMAGE) X(IMAGE_WINDOW) X(CAUSAL_OUTSIDE_IMAGES)
 #define GS_MASK_CONSTANT(NAME) GS_MASK_##NAME,
 typedef enum { GS_EACH_MASK(GS_MASK_CONSTANT) GS_MASK_COUNT } gs_mask;
 
@@ -84,10 +95,13 @@ typedef struct {
     int heads;
     float score_scale;
     gs_mask mask;
+    bool is_gated; /* as in rope. The sigmoid of a head's gate multiplies its result */
 } gs_attention_args;
 
 /* select: `in` is also `out`. The rows whose logits are wanted move to its top.
- * route:  out = the experts with the highest scores in `in`, best first, and then the softmax of those scores. */
+ * route:  out = the experts with the highest scores in `in`, best first, and then the softmax of those scores,
+ *         each times its expert's scale if there are any. */
+enum { GS_EXPERT_SCALES };
 
 typedef union {
     gs_gather_args gather;

@@ -18,9 +18,19 @@ GS_ANYWHERE int gs_output_parts(const gs_product *p) { return p->is_gated ? 1 : 
 
 static inline gs_matrix gs_matrix_of(const gs_step *step, int slot, int expert) {
     const gs_weight *weight = &step->weights[slot];
-    return (gs_matrix){weight->type, weight->rows, weight->columns,
-                       gs_weight_row(weight, (size_t)expert * weight->rows),
-                       gs_floats_of(&step->weights[GS_BIASES + slot])};
+    const float *biases = gs_floats_of(&step->weights[GS_BIASES + slot]);
+    const size_t first = (size_t)expert * weight->rows;
+    return (gs_matrix){
+        weight->type, weight->rows, weight->columns, gs_weight_row(weight, first), biases ? biases + first : NULL,
+        weight->rows};
+}
+
+/* The first or the second half of its rows. */
+static inline gs_matrix gs_half_of(gs_matrix matrix, int half) {
+    matrix.rows /= 2;
+    matrix.data += half * matrix.rows * gs_row_bytes(&matrix);
+    if (matrix.bias) matrix.bias += half * matrix.rows;
+    return matrix;
 }
 
 static inline gs_product gs_step_product(const gs_step *step, bool is_gated) {
@@ -34,7 +44,10 @@ static inline gs_product gs_step_product(const gs_step *step, bool is_gated) {
 }
 
 static inline gs_product gs_expert_up(const gs_step *step, int expert) {
-    return (gs_product){.parts = {gs_matrix_of(step, GS_GATE, expert), gs_matrix_of(step, GS_UP, expert)},
+    const gs_matrix gate = gs_matrix_of(step, GS_GATE, expert);
+    const bool is_fused = !step->weights[GS_UP].rows;
+    return (gs_product){.parts = {is_fused ? gs_half_of(gate, 0) : gate,
+                                  is_fused ? gs_half_of(gate, 1) : gs_matrix_of(step, GS_UP, expert)},
                         .part_count = 2,
                         .is_gated = true,
                         .args = step->args.product,

@@ -48,14 +48,18 @@ static double root_mean_square(const float *values, int count, double mean, doub
 }
 
 static void run_norm(const task *t) {
-    const float *in = t->in[0], *gain = gs_floats_of(&t->step->weights[GS_GAIN]);
-    const float *shift = gs_floats_of(&t->step->weights[GS_SHIFT]);
-    const int width = t->step->out.width;
-    double mean = 0;
-    if (t->step->args.norm.centers)
-        for (int i = 0; i < width; i++) mean += (double)in[i] / width;
-    const double size = root_mean_square(in, width, mean, t->step->args.norm.epsilon);
-    for (int i = 0; i < width; i++) put(t, i, (in[i] - mean) / size * gain[i] + (shift ? shift[i] : 0));
+    const gs_norm_args *args = &t->step->args.norm;
+    const float *gain = gs_floats_of(&t->step->weights[GS_GAIN]), *shift = gs_floats_of(&t->step->weights[GS_SHIFT]);
+    const int width = args->group ? args->group : t->step->out.width;
+    for (int first = 0; first < t->step->out.width; first += width) {
+        const float *in = t->in[0] + first;
+        double mean = 0;
+        if (args->centers)
+            for (int i = 0; i < width; i++) mean += (double)in[i] / width;
+        const double size = root_mean_square(in, width, mean, args->epsilon);
+        for (int i = 0; i < width; i++)
+            put(t, first + i, (in[i] - mean) / size * (gain ? gain[i] : 1) + (shift ? shift[i] : 0));
+    }
 }
 
 static double dot(const gs_matrix *matrix, int row, const float *in) {
@@ -76,8 +80,16 @@ static double activated(const gs_product_args *args, double x) {
     case GS_EXACT_GELU: return x / 2 * (1 + erf(x / sqrt(2)));
     case GS_QUICK_GELU: return x / (1 + exp(-1.702 * x));
     case GS_SOFT_CAP: return args->cap * tanh(x / args->cap);
+    case GS_SIGMOID: return 1 / (1 + exp(-x));
+    case GS_CLAMPED_SWIGLU: return fmin(x, args->cap) / (1 + exp(-1.702 * fmin(x, args->cap)));
     default: return x;
     }
+}
+
+static void run_multiply(const task *t) {
+    const int width = t->step->in[1].width;
+    for (int i = 0; i < t->step->out.width; i++)
+        put(t, i, t->in[0][i] * (width ? activated(&t->step->args.product, t->in[1][i % width]) : 1));
 }
 
 static void run_matmul(const task *t) {
@@ -88,8 +100,11 @@ static void run_matmul(const task *t) {
 }
 
 static double gated_value(const gs_step *step, int expert, int row, const float *in) {
-    const gs_matrix gate = gs_matrix_of(step, GS_GATE, expert), up = gs_matrix_of(step, GS_UP, expert);
-    return activated(&step->args.product, dot(&gate, row, in)) * dot(&up, row, in);
+    const gs_product product = gs_expert_up(step, expert);
+    const double cap = product.args.cap, up = dot(&product.parts[1], row, in);
+    const bool is_clamped = product.args.activation == GS_CLAMPED_SWIGLU;
+    return activated(&product.args, dot(&product.parts[0], row, in)) *
+           (is_clamped ? fmax(fmin(up, cap), -cap) + 1 : up);
 }
 
 static void run_gated(const task *t) {
@@ -108,13 +123,17 @@ static void run_route(const task *t) {
         t->out[rank] = (float)expert;
         total += exp(scores[expert]);
     }
-    for (int i = 0; i < used; i++) t->out[used + i] = exp(scores[(int)t->out[i]]) / total;
+    const float *scales = gs_floats_of(&t->step->weights[GS_EXPERT_SCALES]);
+    for (int i = 0; i < used; i++) {
+        const int expert = (int)t->out[i];
+        t->out[used + i] = exp(scores[expert]) / total * (scales ? scales[expert] : 1);
+    }
 }
 
 static void run_experts(const task *t) {
     const float *routes = t->in[1];
     const int used = t->step->in[1].width / 2, width = t->step->out.width;
-    const int hidden_width = t->step->weights[GS_GATE].rows;
+    const int hidden_width = t->step->weights[GS_DOWN].columns;
     float *hidden = malloc(hidden_width * sizeof *hidden);
     double *sums = calloc(width, sizeof *sums);
     for (int i = 0; i < used; i++) {
@@ -161,9 +180,11 @@ static void run_rope(const task *t) {
     const gs_rope_args *args = &t->step->args.rope;
     const float *turn = t->in[2];
     const int pairs = t->step->in[2].width / 2;
+    const int before_keys = args->heads * (args->is_gated ? 2 : 1);
     for (int number = 0; number < t->step->out.width / args->head_size; number++) {
+        if (args->is_gated && number < before_keys && number % 2) continue;
         float *head = t->out + number * args->head_size;
-        const float *gain = gs_floats_of(&t->step->weights[number < args->heads ? GS_Q_GAIN : GS_K_GAIN]);
+        const float *gain = gs_floats_of(&t->step->weights[number < before_keys ? GS_Q_GAIN : GS_K_GAIN]);
         if (gain) {
             const double size = root_mean_square(head, args->head_size, 0, args->epsilon);
             for (int i = 0; i < args->head_size; i++) head[i] = head[i] / size * gain[i];
@@ -176,7 +197,7 @@ static void run_rope(const task *t) {
         }
     }
     if (!t->step->state) return;
-    cache_heads(t, GS_KEYS, t->out + args->heads * args->head_size);
+    cache_heads(t, GS_KEYS, t->out + before_keys * args->head_size);
     cache_heads(t, GS_VALUES, t->in[1]);
 }
 
@@ -184,12 +205,15 @@ static void run_attention(const task *t) {
     const gs_attention_args *args = &t->step->args.attention;
     const gs_state *cache = t->step->state;
     const int key_size = cache->head_sizes[GS_KEYS], value_size = cache->head_sizes[GS_VALUES];
-    const gs_range seen =
-        args->mask == GS_MASK_CAUSAL ? (gs_range){0, t->row->index + 1} : t->row->groups[args->mask - 1];
+    const float *sinks = gs_floats_of(&t->step->weights[GS_SINKS]);
+    gs_range seen = {0, t->row->index + 1};
+    if (args->mask == GS_MASK_WHOLE_IMAGE) seen = t->row->groups[0];
+    if (args->mask == GS_MASK_IMAGE_WINDOW) seen = t->row->groups[1];
+    if (args->mask == GS_MASK_CAUSAL_OUTSIDE_IMAGES && t->row->groups[0].end) seen.end = t->row->groups[0].end;
     for (int head = 0; head < args->heads; head++) {
         const int kv_head = head / (args->heads / cache->kv_heads);
-        const float *q = t->in[0] + head * key_size;
-        double total = 0, sums[GS_MAX_HEAD_SIZE] = {0};
+        const float *q = t->in[0] + head * key_size * (args->is_gated ? 2 : 1);
+        double total = sinks ? exp(sinks[head]) : 0, sums[GS_MAX_HEAD_SIZE] = {0};
         for (int index = seen.first; index < seen.end; index++) {
             if (cache->window && t->row->index - index >= cache->window) continue;
             const float *key = cached(t, index, GS_KEYS, kv_head), *value = cached(t, index, GS_VALUES, kv_head);
@@ -199,7 +223,8 @@ static void run_attention(const task *t) {
             total += weight;
             for (int i = 0; i < value_size; i++) sums[i] += weight * value[i];
         }
-        for (int i = 0; i < value_size; i++) t->out[head * value_size + i] = sums[i] / total;
+        for (int i = 0; i < value_size; i++)
+            t->out[head * value_size + i] = sums[i] / total / (args->is_gated ? 1 + exp(-q[key_size + i]) : 1);
     }
 }
 

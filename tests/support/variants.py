@@ -14,3 +14,6 @@ SANITIZED = [v.name for v in ON_HARDWARE if v.name in ("haswell", "cascadelake")
 
 def name_of(variant):
     return variant.name
+
+
+KERNEL_CHECKS = 861  # that check-steps makes, so that none is lost unseen

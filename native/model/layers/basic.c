@@ -17,6 +17,17 @@ gs_value gs_rms_norm(gs_builder *b, gs_value x, const char *name) { return norm(
 
 gs_value gs_layer_norm(gs_builder *b, gs_value x, const char *name) { return norm(b, x, name, true); }
 
+gs_value gs_rms_norm_with(gs_builder *b, gs_value x, gs_weight gain, int group) {
+    const gs_norm_args args = {gs_norm_epsilon(b, false), .group = group};
+    return gs_emit(b, (gs_step){GS_OP_NORM, .in = {x}, .weights = {gain}, .args.norm = args}, x.width);
+}
+
+gs_value gs_multiplied(gs_builder *b, gs_value x, gs_value factors, gs_activation activation) {
+    return gs_emit(b, (gs_step){GS_OP_MULTIPLY, .in = {x, factors}, .args.product = {activation}}, x.width);
+}
+
+gs_value gs_copy(gs_builder *b, gs_value x) { return gs_multiplied(b, x, (gs_value){0}, GS_IDENTITY); }
+
 gs_linear_weights gs_take_linear(gs_builder *b, const char *name, int rows, int columns) {
     const gs_weight matrix = gs_take_matrix(b->weights, name, rows, columns);
     return (gs_linear_weights){matrix, gs_take_bias(b->weights, name, rows)};

@@ -1,5 +1,6 @@
 /* The layers that families and towers are made of. A name is a tensor's, without its layer's prefix and its ending.
- * Sizes come from the file's keys. Biases, a fused Q, K and V, and experts need no option: the file shows them. */
+ * Sizes come from the file's keys. Biases, sinks, a fused Q, K and V, and experts need no option: the file shows them.
+ */
 #pragma once
 
 #include "model/builder.h"
@@ -8,6 +9,9 @@
 
 gs_value gs_rms_norm(gs_builder *b, gs_value x, const char *name);
 gs_value gs_layer_norm(gs_builder *b, gs_value x, const char *name);
+
+/* Of each `group` columns by themselves, or with 0 of the whole row. The gain may be absent. */
+gs_value gs_rms_norm_with(gs_builder *b, gs_value x, gs_weight gain, int group);
 float gs_norm_epsilon(gs_builder *b, bool centers);
 
 /* A matrix with its bias, which may be absent. */
@@ -22,6 +26,12 @@ gs_value gs_products(gs_builder *b, gs_value x, const gs_linear_weights *parts, 
 gs_value gs_linear(gs_builder *b, gs_value x, const char *name, int rows, gs_activation activation);
 gs_value gs_gated(gs_builder *b, gs_value x, gs_linear_weights gate, gs_linear_weights up, gs_activation activation);
 
+/* x * activation(factors), value by value. The factors may be one column. */
+gs_value gs_multiplied(gs_builder *b, gs_value x, gs_value factors, gs_activation activation);
+
+/* A step that only copies, so that gs_scaled, gs_add or gs_assign can take any value. */
+gs_value gs_copy(gs_builder *b, gs_value x);
+
 /* The table's row for each token. */
 gs_value gs_table_rows(gs_builder *b, gs_weight table);
 
@@ -29,10 +39,16 @@ gs_value gs_table_rows(gs_builder *b, gs_weight table);
 
 /* With the file's base and scaling. It also sets the model's short_context. */
 gs_value gs_rope_angles(gs_builder *b);
+
+/* The same, but the ends of YaRN's ramp are not rounded to whole pairs, unless the file says so. */
+gs_value gs_unrounded_rope_angles(gs_builder *b);
+
+/* For the layers with a window, whose heads may have their own size. */
 gs_value gs_unscaled_rope_angles(gs_builder *b, float base);
 
 /* M-RoPE: the pairs are shared out among time, row and column. It also sets the model's has_sections. */
 gs_value gs_sectioned_rope_angles(gs_builder *b);
+gs_value gs_interleaved_rope_angles(gs_builder *b); /* the three take turns, and do not lie in runs */
 
 /* In a tower: half of the pairs turn with a patch's row, and the others with its column. */
 gs_value gs_patch_rope_angles(gs_builder *b);
@@ -45,6 +61,7 @@ typedef struct {
 
 /* Of the layer that is being built, or else of the first. */
 gs_heads gs_read_heads(gs_builder *b);
+gs_heads gs_read_window_heads(gs_builder *b); /* with the sizes that the file may give for layers with a window */
 
 /* The layer's window, or 0. Unless the file has a pattern, each `default_period`th layer has none; with 0, all do. */
 int gs_window(gs_builder *b, int default_period);
@@ -60,6 +77,9 @@ typedef struct {
     float score_scale; /* unless the file has one; 0 is 1 / sqrt(key_size) */
     gs_mask mask;
     const gs_state *cache; /* to write to, in place of one of the layer's own */
+    bool only_reads_cache; /* the layer has no K and V: an earlier one wrote `cache` */
+    bool is_gated;         /* attn_q has a sigmoid gate after each head */
+    bool v_norm;           /* an RMS norm of each head, with no gain. A layer without attn_v then takes K for V */
     const char *output;    /* NULL is attn_output */
 } gs_attention_options;
 
@@ -70,8 +90,13 @@ gs_value gs_attention(gs_builder *b, gs_value x, gs_attention_options options);
 
 typedef enum { GS_GATE_APART, GS_GATE_ABOVE_UP, GS_NO_GATE } gs_gate;
 
-/* A dense one, or a mixture of experts. */
+/* A dense one, or a mixture of experts with its shared expert, if it has one. */
 gs_value gs_feed_forward(gs_builder *b, gs_value x, gs_activation activation, gs_gate gate);
+
+/* Its parts, for a family that has both, or gives the router an input of its own. */
+gs_value gs_dense_feed_forward(gs_builder *b, gs_value x, gs_activation activation, gs_gate gate);
+gs_value gs_routes(gs_builder *b, gs_value x);
+gs_value gs_experts(gs_builder *b, gs_value x, gs_value routes, gs_product_args activation);
 
 /* text.c */
 

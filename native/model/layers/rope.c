@@ -25,9 +25,10 @@ static gs_value angles_of(gs_builder *b, rotation r) {
     return gs_emit(b, step, 2 * r.pairs);
 }
 
-static int read_pairs(gs_builder *b) {
-    const int key_size = gs_read_heads(b).key_size;
-    const int rotated = gs_count(b->settings, "rope.dimension_count", key_size, key_size);
+static int read_pairs(gs_builder *b, bool in_window) {
+    const int key_size = gs_read_heads(b).key_size, own_size = in_window ? gs_read_window_heads(b).key_size : key_size;
+    int rotated = gs_count(b->settings, "rope.dimension_count", key_size, key_size);
+    if (in_window) rotated = gs_count(b->settings, "rope.dimension_count_swa", own_size, GS_MIN(rotated, own_size));
     if (rotated % 2) gs_gguf_fail(b->file, "%d rotated dimensions cannot be run." GS_REMEDY_DAMAGED, rotated);
     return rotated / 2;
 }
@@ -39,25 +40,27 @@ static void fill_frequencies(float *frequencies, int pairs, double base, double 
 }
 
 gs_value gs_unscaled_rope_angles(gs_builder *b, float base) {
-    const rotation r = new_rotation(b, read_pairs(b));
+    const rotation r = new_rotation(b, read_pairs(b, true));
     if (!b->file->failed) fill_frequencies(r.frequencies, r.pairs, base, 1, (gs_weight){0});
     return angles_of(b, r);
 }
 
 /* YaRN undoes the stretch for pairs that turn 32 times in the original context, and in part down to one turn. */
-static void unstretch_fast_pairs(float *frequencies, int pairs, double base, double stretch, int original) {
-    const double one_turn = pairs * log(original / (2 * M_PI)) / log(base);
-    const double first = fmax(floor(one_turn - pairs * log(32) / log(base)), 0);
-    const double last = fmin(ceil(one_turn), 2 * pairs - 1);
+static void unstretch_fast_pairs(float *frequencies, int pairs, double base, double stretch, int original,
+                                 bool rounds) {
+    const double one_turn = pairs * log(original / (2 * M_PI)) / log(base),
+                 many_turns = one_turn - pairs * log(32) / log(base);
+    const double first = fmax(rounds ? floor(many_turns) : many_turns, 0);
+    const double last = fmin(rounds ? ceil(one_turn) : one_turn, 2 * pairs - 1);
     for (int i = 0; i < pairs; i++) {
         const double stretched = fmin(fmax((i - first) / fmax(last - first, 0.001), 0), 1);
         frequencies[i] *= stretched + (1 - stretched) * stretch;
     }
 }
 
-static rotation scaled_rotation(gs_builder *b) {
+static rotation scaled_rotation(gs_builder *b, bool rounds_ramp) {
     gs_settings *s = b->settings;
-    rotation r = new_rotation(b, read_pairs(b));
+    rotation r = new_rotation(b, read_pairs(b, false));
     const gs_text type = gs_gguf_string(b->file, gs_key(s, "rope.scaling.type"), "linear");
     const bool is_yarn = gs_text_is(type, "yarn"), is_none = gs_text_is(type, "none");
     if (!is_yarn && !is_none && !gs_text_is(type, "linear") && !gs_text_is(type, "longrope"))
@@ -82,16 +85,19 @@ static rotation scaled_rotation(gs_builder *b) {
     if (b->file->failed) return r;
     fill_frequencies(r.frequencies, r.pairs, base, stretch, divisors);
     if (is_yarn) {
-        unstretch_fast_pairs(r.frequencies, r.pairs, base, stretch, original);
+        unstretch_fast_pairs(r.frequencies, r.pairs, base, stretch, original,
+                             gs_flag(s, "rope.scaling.yarn_truncate", rounds_ramp));
         r.magnitude *= 1 + 0.1f * logf(GS_MAX(stretch, 1));
     }
     return r;
 }
 
-gs_value gs_rope_angles(gs_builder *b) { return angles_of(b, scaled_rotation(b)); }
+gs_value gs_rope_angles(gs_builder *b) { return angles_of(b, scaled_rotation(b, true)); }
+
+gs_value gs_unrounded_rope_angles(gs_builder *b) { return angles_of(b, scaled_rotation(b, false)); }
 
 gs_value gs_sectioned_rope_angles(gs_builder *b) {
-    const rotation r = scaled_rotation(b);
+    const rotation r = scaled_rotation(b, true);
     const char *key = gs_key(b->settings, "rope.dimension_sections");
     const gs_entry *sections = gs_gguf_array(b->file, key, false, true);
     if (b->file->failed) return (gs_value){0};
@@ -99,6 +105,19 @@ gs_value gs_sectioned_rope_angles(gs_builder *b) {
     for (size_t axis = 0; axis < GS_MIN(sections->count, GS_POSITION_AXES); axis++)
         for (int i = 0; i < gs_entry_number(sections, axis) && pair < r.pairs; i++) r.axes[pair++] = (float)axis;
     if (pair < r.pairs) gs_gguf_fail(b->file, "%s covers %d of %d pairs." GS_REMEDY_DAMAGED, key, pair, r.pairs);
+    b->model->has_sections = true;
+    return angles_of(b, r);
+}
+
+/* Pair i is on axis i % 3 while that axis's section lasts, and else on the first. */
+gs_value gs_interleaved_rope_angles(gs_builder *b) {
+    const rotation r = scaled_rotation(b, true);
+    const gs_entry *sections = gs_gguf_array(b->file, gs_key(b->settings, "rope.dimension_sections"), false, true);
+    if (b->file->failed) return (gs_value){0};
+    for (int i = 0; i < r.pairs; i++) {
+        const size_t axis = i % GS_POSITION_AXES;
+        if (axis < sections->count && i < GS_POSITION_AXES * gs_entry_number(sections, axis)) r.axes[i] = (float)axis;
+    }
     b->model->has_sections = true;
     return angles_of(b, r);
 }

@@ -175,8 +175,8 @@ static void compare_with_one_token(pair *p, const char *what) {
 }
 
 static void check_product(gs_op op, const gs_type *types, int count, int rows, int columns, bool extreme) {
-    static const gs_activation OF_MATMUL[] = {GS_IDENTITY,   GS_IDENTITY,   GS_GELU,
-                                              GS_EXACT_GELU, GS_QUICK_GELU, GS_SOFT_CAP};
+    static const gs_activation OF_MATMUL[] = {GS_IDENTITY,   GS_IDENTITY, GS_GELU,   GS_EXACT_GELU,
+                                              GS_QUICK_GELU, GS_SOFT_CAP, GS_SIGMOID};
     gs_step step = {op, .args.product.cap = 30, .scale = random_below(2) ? 1 : 0.3f, .accumulates = random_below(2)};
     if (op == GS_OP_GATED) step.args.product.activation = random_below(2) ? GS_SILU : GS_GELU;
     else if (!step.accumulates && !extreme) step.args.product.activation = OF_MATMUL[random_below(GS_COUNT(OF_MATMUL))];
@@ -227,8 +227,20 @@ static void check_products(void) {
     check_product(GS_OP_GATED, (gs_type[]){GS_Q4_K, GS_Q8_0}, 2, 9, 256, false);
 }
 
+enum { IS_FUSED = 1, HAS_BIASES = 2 }; /* the latter goes with scales and a clamp */
+
+static void add_expert_biases(gs_step *step) {
+    for (int i = 0; i < GS_MAX_MATRICES; i++) {
+        const gs_weight *stack = &step->weights[i];
+        if (stack->rows)
+            step->weights[GS_BIASES + i] = (gs_weight){GS_F32, 1, stack->count, stack->rows,
+                                                       (const uint8_t *)random_floats(stack->count * stack->rows)};
+    }
+    step->args.product = (gs_product_args){GS_CLAMPED_SWIGLU, 3};
+}
+
 /* With a quantized type, the second product rounds what the first gave to 8 bits, which the reference does not. */
-static void check_experts(gs_type type, int tokens, int experts, int used, bool accumulates) {
+static void check_experts(gs_type type, int tokens, int experts, int used, bool accumulates, int features) {
     const int width = gs_is_float(type) ? 45 : 256, hidden = gs_is_float(type) ? 19 : 256;
     batch.count = tokens;
     pair *p = new_pair();
@@ -236,10 +248,15 @@ static void check_experts(gs_type type, int tokens, int experts, int used, bool 
     const gs_view scores = new_view(p, experts), routes = new_view(p, 2 * used);
     gs_step step = {GS_OP_EXPERTS, .in = {in, routes},        .out = out, .args.product = {GS_SILU},
                     .scale = 0.7f, .accumulates = accumulates};
-    step.weights[GS_GATE] = random_stack(type, experts, hidden, width, false);
-    step.weights[GS_UP] = random_stack(type, experts, hidden, width, false);
+    step.weights[GS_GATE] = random_stack(type, experts, features & IS_FUSED ? 2 * hidden : hidden, width, false);
+    if (!(features & IS_FUSED)) step.weights[GS_UP] = random_stack(type, experts, hidden, width, false);
     step.weights[GS_DOWN] = random_stack(type, experts, width, hidden, false);
-    add_step(p, (gs_step){GS_OP_ROUTE, .in = {scores}, .out = routes});
+    gs_step route = {GS_OP_ROUTE, .in = {scores}, .out = routes};
+    if (features & HAS_BIASES) {
+        add_expert_biases(&step);
+        route.weights[GS_EXPERT_SCALES] = random_vector(experts);
+    }
+    add_step(p, route);
     add_step(p, step);
     open_pair(p);
     fill_with_steps(p, in, !gs_is_float(type), false);
@@ -255,6 +272,7 @@ typedef struct {
     int window;
     bool neox_rope, qk_norm;
     gs_cache_types types;
+    bool is_gated, has_sinks;
 } attention_case;
 
 enum { ANGLES_STEP, ROPE_STEP, ATTENTION_STEP, SHARED_ROPE_STEP, SHARED_ATTENTION_STEP };
@@ -264,7 +282,7 @@ static pair *new_attention(attention_case c) {
     cache_types = c.types;
     pair *p = new_pair();
     p->cache = (gs_state){c.window ? GS_RING_CACHE : GS_FULL_CACHE, c.kv_heads, {c.key_size, c.value_size}, c.window};
-    const int q_width = c.heads * c.key_size;
+    const int q_width = c.heads * c.key_size * (c.is_gated ? 2 : 1);
     const gs_view qk = new_view(p, q_width + c.kv_heads * c.key_size), v = new_view(p, c.kv_heads * c.value_size);
     const gs_view angles = new_view(p, 2 * c.pairs), second_q = new_view(p, q_width);
     float *axes = GS_NEW(&arena, float, c.pairs);
@@ -275,14 +293,15 @@ static pair *new_attention(attention_case c) {
     turn.weights[GS_AXES] = gs_computed_vector(axes, c.pairs);
     add_step(p, turn);
     gs_step rope = {GS_OP_ROPE, .in = {qk, v, angles}, .out = qk, .state = &p->cache,
-                    .args.rope = {c.heads, c.key_size, 0.01f, c.neox_rope}};
+                    .args.rope = {c.heads, c.key_size, 0.01f, c.neox_rope, c.is_gated}};
     if (c.qk_norm) {
         rope.weights[GS_Q_GAIN] = random_vector(c.key_size);
         rope.weights[GS_K_GAIN] = random_vector(c.key_size);
     }
     add_step(p, rope);
     gs_step attend = {GS_OP_ATTENTION, .in = {gs_columns(qk, 0, q_width)}, .out = new_view(p, c.heads * c.value_size),
-                      .state = &p->cache, .args.attention = {c.heads, c.score_scale}};
+                      .state = &p->cache, .args.attention = {c.heads, c.score_scale, .is_gated = c.is_gated}};
+    if (c.has_sinks) attend.weights[GS_SINKS] = random_vector(c.heads);
     add_step(p, attend);
     rope.in[0] = rope.out = attend.in[0] = second_q;
     rope.in[1] = (gs_view){0};
@@ -348,6 +367,9 @@ static void check_attentions(void) {
                     MIXED);
     check_attention((attention_case){2, 1, GS_MAX_KEY_SIZE, 40, 32, 0.05f, .types = {{GS_Q8_0, GS_F16}}}, FEW);
     check_attention((attention_case){2, 2, 6, 70, 2, 1.0f, .types = {{GS_F32, GS_Q8_0}}}, FEW);
+    check_attention((attention_case){6, 2, 20, 20, 4, 0.5f, 0, true, true, {{GS_F16, GS_F16}}, .is_gated = true},
+                    MIXED);
+    check_attention((attention_case){4, 1, 8, 8, 4, 0.5f, 150, .types = {{GS_F32, GS_F16}}, .has_sinks = true}, MIXED);
     check_attention((attention_case){2, 2, 4, 4, 2, 2.0f, 66, .types = {{GS_F16, GS_F16}}}, TWICE_AROUND_A_RING);
 }
 
@@ -360,6 +382,8 @@ static void check_image_attention(gs_mask mask) {
         const int first = t - t % WINDOW;
         batch.rows[t] =
             (gs_row){.index = t, .groups = {{0, batch.count}, {first, GS_MIN(first + WINDOW, batch.count)}}};
+        if (mask == GS_MASK_CAUSAL_OUTSIDE_IMAGES) /* every second run is a picture */
+            batch.rows[t].groups[0] = t / WINDOW % 2 ? batch.rows[t].groups[1] : (gs_range){0};
     }
     pair *p = new_pair();
     p->cache = (gs_state){GS_FULL_CACHE, HEADS, {HEAD_SIZE, HEAD_SIZE}};
@@ -404,6 +428,26 @@ static void check_row_steps(gs_type type, int tokens) {
     free((void *)table.data);
 }
 
+static void check_multiplying(void) {
+    enum { GROUP = 13, WIDTH = 3 * GROUP };
+    batch = (gs_batch){.count = 7};
+    pair *p = new_pair();
+    const gs_view in = new_view(p, WIDTH), factors = new_view(p, WIDTH), out = new_view(p, WIDTH),
+                  normed = new_view(p, WIDTH);
+    add_step(p, (gs_step){GS_OP_MULTIPLY, .in = {in, factors}, .out = out, .args.product = {GS_GELU}});
+    add_step(p, (gs_step){GS_OP_MULTIPLY, .in = {in, gs_columns(factors, 2, 1)}, .out = out,
+                          .args.product = {GS_SIGMOID}, .scale = 2, .accumulates = true});
+    add_step(p, (gs_step){GS_OP_MULTIPLY, .in = {out}, .out = out, .scale = 0.3f});
+    add_step(p, (gs_step){GS_OP_NORM, .in = {in}, .out = normed, .args.norm = {0.01f, .group = GROUP}});
+    add_step(p, (gs_step){GS_OP_NORM, .in = {factors}, .out = normed, .weights = {random_vector(GROUP)},
+                          .args.norm.group = GROUP, .accumulates = true});
+    open_pair(p);
+    run_both(p);
+    judge(p, "multiply", out, batch.count, 1e-6);
+    judge(p, "norms of groups", normed, batch.count, 1e-6);
+    close_pair(p);
+}
+
 /* Every variant of every build must print the same one. The values run from subnormal to large, with runs of zeros. */
 static uint32_t digest_of_quantizers(void) {
     enum { COUNT = 256 * 37 };
@@ -435,11 +479,15 @@ int main(int argc, char **argv) {
     check_attentions();
     check_image_attention(GS_MASK_WHOLE_IMAGE);
     check_image_attention(GS_MASK_IMAGE_WINDOW);
-    check_experts(GS_F16, 1, 5, 2, true);
-    check_experts(GS_F32, 70, 9, 9, false);
-    check_experts(GS_BF16, 4, 300, 7, true);
-    check_experts(GS_Q4_K, 1, 3, 1, false);
-    check_experts(GS_Q8_0, 17, 3, 2, true);
+    check_image_attention(GS_MASK_CAUSAL_OUTSIDE_IMAGES);
+    check_experts(GS_F16, 1, 5, 2, true, HAS_BIASES);
+    check_experts(GS_F32, 70, 9, 9, false, 0);
+    check_experts(GS_F32, 9, 4, 2, false, IS_FUSED | HAS_BIASES);
+    check_experts(GS_BF16, 4, 300, 7, true, IS_FUSED);
+    check_experts(GS_Q4_K, 1, 3, 1, false, 0);
+    check_experts(GS_Q6_K, 3, 4, 3, false, IS_FUSED);
+    check_experts(GS_Q8_0, 17, 3, 2, true, IS_FUSED);
+    check_multiplying();
     for (int i = 0; i < GS_COUNT(TYPES); i++) check_row_steps(TYPES[i], 1 + 3 * i);
     const unsigned digest = digest_of_quantizers();
     printf("%s: %d checks, %d failed, quantizers %08x\n", device ? device->name : gs_variant(), checks, failures,

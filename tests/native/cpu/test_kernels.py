@@ -7,7 +7,7 @@ import pytest
 
 import ggsmith
 from tests.support.commands import built, emulator, find_folder, output_of
-from tests.support.variants import ARM, SANITIZED, THROUGH_SIMDE
+from tests.support.variants import ARM, KERNEL_CHECKS, SANITIZED, THROUGH_SIMDE
 
 
 @functools.cache
@@ -19,7 +19,7 @@ def verdict_of(tree, name):
 def passing(build):
     """What check-steps prints after the variant's name. Its digest says that the quantizers write x64's bytes."""
     verdict = verdict_of(build, "x64").removeprefix("x64")
-    assert verdict.startswith(": 800 checks, 0 failed, quantizers ")
+    assert verdict.startswith(f": {KERNEL_CHECKS} checks, 0 failed, quantizers ")
     return verdict
 
 

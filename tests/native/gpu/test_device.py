@@ -15,6 +15,7 @@ from tests.support.families import EVERY_FEATURE
 from tests.support.files import rewrite
 from tests.support.gpus import ggsmith_in
 from tests.support.judges import logit_error, source_ids, source_logits
+from tests.support.variants import KERNEL_CHECKS
 from tests.support.vision import embedding_error, picture
 
 # The sides differ only in the order of sums, but that can round a cached key to the next F16.
@@ -50,7 +51,7 @@ def placements(device, rules):
 
 
 def test_every_kernel_matches_the_reference(gpu_build, device):
-    assert output_of(gpu_build / "lib/check-steps", device).startswith(f"{device}: 800 checks, 0 failed")
+    assert output_of(gpu_build / "lib/check-steps", device).startswith(f"{device}: {KERNEL_CHECKS} checks, 0 failed")
 
 
 @pytest.mark.parametrize("model_type", EVERY_FEATURE)
