@@ -104,7 +104,7 @@ def test_a_checkpoint_larger_than_the_memory_limit_is_verified_and_compared(text
     """The embedding, the output matrix and the one layer's experts would each overfill the room alone."""
     room = 250_000_000
     sizes = {"vocab_size": 262_144, "hidden_size": 256, "num_hidden_layers": 1, "max_position_embeddings": 8}
-    sizes |= {"num_experts": 256, "moe_intermediate_size": 384}
+    sizes |= {"num_experts": 256, "moe_intermediate_size": 384, "norm_topk_prob": True}
     folder = save_checkpoint(tmp_path / "model", dtype=torch.float32, model_type="qwen3_moe", **sizes)
     assert (folder / "model.safetensors").stat().st_size > 3 * room
     file = ggsmith.convert(folder, tmp_path, type="q4_0")
