@@ -89,7 +89,7 @@ BODY = (
     | _ignored("timings_per_token return_progress")
     # Tools, and media other than text
     | _ignored("parallel_tool_calls parse_tool_calls")
-    | _off("tool_choice function_call", "none", "auto")
+    | _off("tool_choice function_call", "", "none", "auto")
     | _off("tools functions documents audio moderation images image_data mm_processor_kwargs", [], {})
     | _off("web_search_options")
     | _off("modalities", [], ["text"])

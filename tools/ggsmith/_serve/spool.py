@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
+from .._errors import cause_and_remedy
 from .errors import ApiError
 from .settings import SMALL_BODY
 
@@ -16,10 +17,7 @@ def _naming_the_folder() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        advice = "Try again later, or give the server another TMPDIR."
-        raise ApiError(
-            f"the server cannot keep the request in a temporary file: {error.strerror}. {advice}", 503
-        ) from None
+        raise ApiError(f"the server cannot keep the request in its TMPDIR: {cause_and_remedy(error)}", 503) from None
 
 
 def _discard(file: IO[bytes]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import re
+import resource
 import socket
 import subprocess
 
@@ -79,6 +80,14 @@ def test_a_request_needs_a_place_before_its_body_and_the_body_stays_out_of_memor
     for link in links:
         link.close()
     wait_until(lambda: guarded.call(COMPLETIONS, HELLO)[0] == 200)
+
+
+def test_a_body_that_the_disk_refuses_gets_a_503(guarded):
+    limits = resource.prlimit(guarded.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(guarded.process.pid, resource.RLIMIT_FSIZE, (2_000_000, limits[1]))
+    status, message = guarded.refusal(CHAT, b" " * 3_000_000)
+    resource.prlimit(guarded.process.pid, resource.RLIMIT_FSIZE, limits)
+    assert status == 503 and "TMPDIR" in message and "ulimit -f" in message
 
 
 def test_a_client_that_stops_reading_loses_its_slot(guarded):
