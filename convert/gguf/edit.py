@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from ..._errors import Error
-from ..._generate.chat import environment
+from ..._generate.chat import ChatTemplate
 from ..checkpoint.source import read_text
 from ..options import FilePath
 from ..output import check_output, output_path, whole_files
@@ -88,13 +87,13 @@ def _new_entry(path: Path, key: str, text: str, old: Entry | None) -> bytes:
 
 
 def _template_from(path: Path) -> str:
-    try:
-        environment().parse(template := read_text(path))
-    except (jinja2.TemplateSyntaxError, RecursionError) as error:
-        where = f" in line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-        raise Error(f"{path} is not a Jinja template{where}: {str(error).rstrip('.')}. Correct it.") from None
+    template = read_text(path)
     if not template.strip() or isinstance(_parsed(template), dict):
         raise Error(f"{path} is empty or is JSON. Give the Jinja template itself.")
+    try:
+        ChatTemplate(template, [])
+    except ValueError as fault:
+        raise Error(f"{path}: the chat template {fault}. Correct it.") from None
     return template
 
 

@@ -90,7 +90,7 @@ def test_another_writers_types_and_alignment_are_kept(tmp_path):
         (["--set", "general.alignment=64"], "cannot be changed"),
         (["--set", "a=1", "--set", "a=2"], "changed twice"),
         (["--remove", "general.nmae"], "has no key general.nmae"),
-        (["--chat-template", "broken.jinja"], "broken.jinja is not a Jinja template in line 2"),
+        (["--chat-template", "broken.jinja"], "broken.jinja: the chat template is broken at line 2"),
         (["--chat-template", "absent.jinja"], "absent.jinja"),
     ],
     ids=str,
@@ -99,6 +99,12 @@ def test_a_bad_change_is_refused_and_writes_nothing(tiny_as, tmp_path, flags, ca
     (tmp_path / "broken.jinja").write_text("a\n{% if %}")
     assert_refused(run(*GGSMITH, "edit", tiny_as("f16"), "-o", "new.gguf", *flags, cwd=tmp_path), cause)
     assert [path.name for path in tmp_path.iterdir()] == ["broken.jinja"]
+
+
+def test_a_template_with_an_unknown_filter_is_refused(tiny_as, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("{{ messages | shout }}")
+    result = run(*GGSMITH, "edit", tiny_as("f16"), "-o", tmp_path / "new.gguf", "--chat-template", template)
+    assert_refused(result, template, "line 1", "shout")
 
 
 def test_the_input_is_never_the_output(tiny, tmp_path):

@@ -51,7 +51,7 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def environment() -> jinja2.Environment:
+def _environment() -> jinja2.Environment:
     extensions = [LoopControlExtension, _GenerationTag]
     sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = _tojson
@@ -64,7 +64,7 @@ def _compile(source: str) -> jinja2.Template:
     if not source.strip():
         raise ValueError("is empty")
     try:
-        return environment().from_string(source)
+        return _environment().from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(f"is broken at line {error.lineno}: {str(error.message).rstrip('.'):.200}") from None
     except SyntaxError as error:  # from the Python that Jinja writes, whose lines are not the template's
