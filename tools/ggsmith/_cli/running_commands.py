@@ -73,15 +73,15 @@ def _text_or_file(argument: str) -> str:
 def _grammar(args: argparse.Namespace) -> str | dict[str, Any] | None:
     if args.json_schema is None:
         return None if args.grammar is None else _text_or_file(args.grammar)
-    try:
-        schema = json.loads(_text_or_file(args.json_schema))
-        if isinstance(schema, dict):
-            return schema
-        raise ValueError("it is no object")
-    except (ValueError, RecursionError) as error:
-        raise Error(
-            f"--json-schema {args.json_schema:.80} is not a JSON schema: {error}. Give one, or a file that holds one."
-        ) from None
+    from .._convert.checkpoint.json_text import parse_json
+
+    text, origin = _text_or_file(args.json_schema), f"--json-schema {args.json_schema:.80}"
+    is_file = text is not args.json_schema
+    # Other texts are most likely the name of a file that is missing.
+    schema = parse_json(text, origin) if is_file or text.lstrip().startswith("{") else None
+    if not isinstance(schema, dict):
+        raise Error(f"{origin} is not a JSON schema. Give a JSON object, or a file that holds one.")
+    return schema
 
 
 def _parts(args: argparse.Namespace) -> list[dict[str, Any]]:

@@ -77,4 +77,5 @@ def test_run_follows_a_schema_or_a_grammar_from_a_text_or_a_file(tiny_as, tmp_pa
     assert re.fullmatch(r"n\d{3}\n", output_of(*command, "--grammar", tmp_path / "rules.gbnf"))
     assert "before the grammar was complete" in run(*command, "--json-schema", schema, "-n", 1).stderr
     assert_refused(run(*command, "--json-schema", "missing.json"), "missing.json", "not a JSON schema")
+    assert_refused(run(*command, "--json-schema", '{"type": "string",}'), "--json-schema", "a trailing comma")
     assert_refused(run(*command, "--grammar", "root ::= missing"), "cannot be compiled")
