@@ -6,7 +6,7 @@ import re
 from gguf import TokenType
 
 from ..._errors import Error
-from ..checkpoint.source import REMEDY_DAMAGED
+from ..checkpoint.source import REMEDY_MISWRITTEN
 from ..gguf.writer import Metadata
 from .added_tokens import AddedTokens
 from .tokenizer import Added, Tokenizer
@@ -38,7 +38,7 @@ def check_ids(tokenizer: Tokenizer, rows: int, needed: set[int], spare: set[int]
     """A spare token may be past the embedding: an added one that nothing but its own text would ever produce."""
     ids = set(tokenizer.ids.values())
     if len(ids) < len(tokenizer.ids) or not all(type(id_) is int and id_ >= 0 for id_ in ids) or "" in tokenizer.ids:
-        raise Error(f"{tokenizer.path}: tokens must have text, and each its own whole-number id. {REMEDY_DAMAGED}")
+        raise Error(f"{tokenizer.path}: tokens must have text, and each its own whole-number id. {REMEDY_MISWRITTEN}")
     extra = sorted(id_ for id_ in ids | needed if id_ >= rows)
     if any(id_ in needed or id_ not in spare for id_ in extra):
         raise Error(

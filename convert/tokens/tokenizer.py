@@ -8,7 +8,7 @@ from typing import Any
 from gguf import TokenType
 
 from ..._errors import Error
-from ..checkpoint.source import REMEDY_DAMAGED
+from ..checkpoint.source import REMEDY_MISWRITTEN
 
 SPACE_MARK = "▁"
 
@@ -54,7 +54,7 @@ class Tokenizer:
         text, special = token["content"], bool(token.get("special"))
         is_piece = text in self.ids
         if self.ids.setdefault(text, id_) != id_:
-            raise Error(f"{self.path}: the token {text!r} has the ids {self.ids[text]} and {id_}. {REMEDY_DAMAGED}")
+            raise Error(f"{self.path}: the token {text!r} has the ids {self.ids[text]} and {id_}. {REMEDY_MISWRITTEN}")
         if known := self.added.get(id_):
             self.added[id_] = replace(known, text=text, special=known.special or special)
             return

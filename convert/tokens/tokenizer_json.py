@@ -9,7 +9,7 @@ from gguf import TokenType
 from ..._binding.header import HEADER
 from ..._errors import Error
 from ..checkpoint.config import Config
-from ..checkpoint.source import REMEDY_DAMAGED, expecting_layout, read_json, read_text
+from ..checkpoint.source import REMEDY_DAMAGED, REMEDY_MISWRITTEN, expecting_layout, read_json, read_text
 from .splitters import QWEN2, splitter_name
 from .tokenizer import SPACE_MARK, Tokenizer
 
@@ -27,10 +27,10 @@ def _flattened(step: Any, members: str) -> list[Any]:
     return [step] if step else []
 
 
-def _check_merge(place: Path | str, merge: str, known: dict[str, Any]) -> None:
+def _check_merge(place: Path | str, merge: str, known: dict[str, Any], remedy: str = REMEDY_MISWRITTEN) -> None:
     left, _, right = merge.partition(" ")
     if not (left in known and right in known and left + right in known):
-        raise Error(f"{place}: the merge {merge!r:.100} does not join two tokens into a third. {REMEDY_DAMAGED}")
+        raise Error(f"{place}: the merge {merge!r:.100} does not join two tokens into a third. {remedy}")
     if len(merge.encode()) > LONGEST_MERGE:
         raise Error(
             f"{place}: the merge {merge!r:.100} is past the limit of {LONGEST_MERGE} bytes. "
@@ -50,7 +50,8 @@ def _read_merges(path: Path, known: dict[str, Any]) -> list[str]:
     lines = [line.strip() for line in read_text(path).split("\n")]
     merges = {number: line for number, line in enumerate(lines, 1) if line and not line.startswith("#version")}
     for number, merge in merges.items():
-        _check_merge(f"{path}, line {number}", merge, known)
+        may_be_cut = number == len(lines)  # no line break follows it
+        _check_merge(f"{path}, line {number}", merge, known, REMEDY_DAMAGED if may_be_cut else REMEDY_MISWRITTEN)
     unmade = known.keys() - {merge.replace(" ", "", 1) for merge in merges.values()}
     missing = sum(any(text[:at] in known and text[at:] in known for at in range(1, len(text))) for text in unmade)
     if missing and not merges:
