@@ -2,23 +2,27 @@
 #include <math.h>
 
 #include "base/numbers.h"
+#include "cpu/product.h"
 #include "cpu/steps.h"
 
-static bool is_routed(const float *routes, int count, int expert) {
-    for (int i = 0; i < count; i++)
-        if (routes[i] == (float)expert) return true;
-    return false;
-}
-
-/* Always picks distinct experts, even among scores that are NaN. */
+/* Always picks distinct experts, even among scores that are NaN. The best so far stay in order, and an earlier expert
+ * wins a tie. */
 static void route_token(const float *scores, const float *scales, int experts, float *routes, int used) {
     float *shares = routes + used, total = 0;
+    for (int expert = 0; expert < experts; expert++) {
+        int place = GS_MIN(expert, used);
+        for (; place > 0 && scores[expert] > shares[place - 1]; place--) {
+            if (place == used) continue;
+            routes[place] = routes[place - 1];
+            shares[place] = shares[place - 1];
+        }
+        if (place == used) continue;
+        routes[place] = (float)expert;
+        shares[place] = scores[expert];
+    }
+    const float highest = shares[0];
     for (int i = 0; i < used; i++) {
-        int best = -1;
-        for (int expert = 0; expert < experts; expert++)
-            if ((best < 0 || scores[expert] > scores[best]) && !is_routed(routes, i, expert)) best = expert;
-        routes[i] = (float)best;
-        shares[i] = expf(scores[best] - scores[(int)routes[0]]);
+        shares[i] = expf(shares[i] - highest);
         total += shares[i];
     }
     for (int i = 0; i < used; i++) shares[i] = shares[i] / total * (scales ? scales[(int)routes[i]] : 1);
@@ -32,29 +36,71 @@ static void route(const gs_step *step, const gs_frame *frame, gs_worker *worker)
                     gs_row_at(routes, t), step->out.width / 2);
 }
 
-/* After the products' own memory come an expert's packed inputs, results and hidden values. */
-static gs_scratch scratch(const gs_step *step) {
-    gs_scratch needed = gs_product_scratch(step);
-    needed.shared_bytes +=
-        (size_t)GS_MAX_BATCH * (step->in[0].width + step->out.width + step->weights[GS_DOWN].columns) * sizeof(float);
-    return needed;
-}
-
 typedef struct {
     int token;
     float share;
 } visit;
 
-static int list_visits(const gs_step *step, const gs_frame *frame, int expert, visit *visits) {
-    const gs_rows all_routes = gs_rows_of(frame, step->in[1]);
-    const int used = step->in[1].width / 2;
-    int count = 0;
-    for (int t = 0; t < gs_step_rows(step, frame->batch); t++) {
-        const float *routes = gs_row_at(all_routes, t);
-        for (int i = 0; i < used; i++)
-            if (routes[i] == (float)expert) visits[count++] = (visit){t, routes[used + i]};
+/* After the products' own memory come the packed inputs, results and hidden values. A worker's own ends in the sorted
+ * visits. */
+static gs_scratch scratch(const gs_step *step) {
+    gs_scratch needed = gs_product_scratch(step);
+    needed.shared_bytes +=
+        (size_t)GS_MAX_BATCH * (step->in[0].width + step->out.width + step->weights[GS_DOWN].columns) * sizeof(float);
+    needed.worker_bytes += (size_t)GS_MAX_BATCH * (step->in[1].width / 2) * sizeof(visit);
+    return needed;
+}
+
+/* By expert, and then by token. Expert e has those from starts[e] up to starts[e + 1]. */
+static void sort_visits(const gs_step *step, const gs_frame *frame, visit *visits, int *starts) {
+    const gs_rows routes = gs_rows_of(frame, step->in[1]);
+    const int experts = step->weights[GS_GATE].count, used = step->in[1].width / 2;
+    const int tokens = gs_step_rows(step, frame->batch);
+    memset(starts, 0, (experts + 1) * sizeof *starts);
+    for (int t = 0; t < tokens; t++)
+        for (int i = 0; i < used; i++) starts[(int)gs_row_at(routes, t)[i]]++;
+    for (int expert = 0; expert < experts; expert++) starts[expert + 1] += starts[expert];
+    for (int t = tokens - 1; t >= 0; t--) {
+        const float *own = gs_row_at(routes, t);
+        for (int i = 0; i < used; i++) visits[--starts[(int)own[i]]] = (visit){t, own[used + i]};
     }
-    return count;
+}
+
+enum { MOST_BUNDLES = 32 };
+
+/* The experts that run between the same barriers: one with many tokens, or several with few. */
+typedef struct {
+    gs_bundle up[MOST_BUNDLES], down[MOST_BUNDLES];
+    int count, visits;
+} expert_round;
+
+typedef struct {
+    gs_rows inputs, results, hidden;
+} packed_rows;
+
+static gs_rows rows_from(gs_rows rows, int first) { return (gs_rows){gs_row_at(rows, first), rows.stride}; }
+
+/* Returns the first expert that is left for the next round. */
+static int plan_round(const gs_step *step, const int *starts, int expert, packed_rows packed, expert_round *round) {
+    round->count = round->visits = 0;
+    for (; expert < step->weights[GS_GATE].count && round->count < MOST_BUNDLES; expert++) {
+        const int tokens = starts[expert + 1] - starts[expert], at = round->visits;
+        if (!tokens) continue;
+        if (round->count && GS_MAX(tokens, round->up->tokens) > FEW_TOKENS) break;
+        const gs_rows hidden = rows_from(packed.hidden, at);
+        round->up[round->count] = (gs_bundle){gs_expert_up(step, expert), rows_from(packed.inputs, at), hidden, tokens};
+        round->down[round->count] =
+            (gs_bundle){gs_expert_down(step, expert), hidden, rows_from(packed.results, at), tokens};
+        round->count++;
+        round->visits += tokens;
+    }
+    return expert;
+}
+
+static void multiply_all(const gs_bundle *bundles, int count, const gs_frame *frame, gs_worker *worker) {
+    if (count == 1) gs_multiply(&bundles->product, frame, worker, bundles->in, bundles->out, bundles->tokens);
+    else gs_multiply_bundles(bundles, count, frame, worker);
+    worker->barrier(worker);
 }
 
 static void clear_columns(gs_rows rows, int count, gs_range columns) {
@@ -62,33 +108,34 @@ static void clear_columns(gs_rows rows, int count, gs_range columns) {
         memset(gs_row_at(rows, t) + columns.first, 0, (columns.end - columns.first) * sizeof(float));
 }
 
-/* Each worker packs and unpacks its own columns, so no barrier is needed between one expert and the next. */
+/* Each worker packs and unpacks its own columns, so no barrier is needed between one round and the next. */
 static void experts(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_rows in = gs_rows_of(frame, step->in[0]), out = gs_rows_of(frame, step->out);
-    const gs_rows inputs = {(float *)(frame->shared_scratch + gs_product_scratch(step).shared_bytes),
-                            step->in[0].width};
-    const gs_rows results = {gs_row_at(inputs, GS_MAX_BATCH), step->out.width};
-    const gs_rows hidden = {gs_row_at(results, GS_MAX_BATCH), step->weights[GS_DOWN].columns};
-    const gs_range packed = gs_share(worker, step->in[0].width), unpacked = gs_share(worker, step->out.width);
-    if (!step->accumulates) clear_columns(out, gs_step_rows(step, frame->batch), unpacked);
-    visit visits[GS_MAX_BATCH];
-    for (int expert = 0; expert < step->weights[GS_GATE].count; expert++) {
-        const int count = list_visits(step, frame, expert, visits);
-        if (!count) continue;
-        for (int v = 0; v < count; v++)
-            memcpy(gs_row_at(inputs, v) + packed.first, gs_row_at(in, visits[v].token) + packed.first,
-                   (packed.end - packed.first) * sizeof(float));
-        const gs_product up = gs_expert_up(step, expert), down = gs_expert_down(step, expert);
+    const gs_scratch of_products = gs_product_scratch(step);
+    packed_rows packed = {{(float *)(frame->shared_scratch + of_products.shared_bytes), step->in[0].width}};
+    packed.results = (gs_rows){gs_row_at(packed.inputs, GS_MAX_BATCH), step->out.width};
+    packed.hidden = (gs_rows){gs_row_at(packed.results, GS_MAX_BATCH), step->weights[GS_DOWN].columns};
+    const gs_range read = gs_share(worker, step->in[0].width), written = gs_share(worker, step->out.width);
+    if (!step->accumulates) clear_columns(out, gs_step_rows(step, frame->batch), written);
+
+    visit *visits = (visit *)((uint8_t *)gs_own_scratch(frame, worker) + of_products.worker_bytes);
+    int starts[GS_MAX_EXPERTS + 1];
+    sort_visits(step, frame, visits, starts);
+    expert_round round;
+    for (int expert = plan_round(step, starts, 0, packed, &round); round.count;
+         expert = plan_round(step, starts, expert, packed, &round)) {
+        for (int v = 0; v < round.visits; v++)
+            memcpy(gs_row_at(packed.inputs, v) + read.first, gs_row_at(in, visits[v].token) + read.first,
+                   (read.end - read.first) * sizeof(float));
         worker->barrier(worker);
-        gs_multiply(&up, frame, worker, inputs, hidden, count);
-        worker->barrier(worker);
-        gs_multiply(&down, frame, worker, hidden, results, count);
-        worker->barrier(worker);
-        for (int v = 0; v < count; v++) {
-            const float *result = gs_row_at(results, v);
+        multiply_all(round.up, round.count, frame, worker);
+        multiply_all(round.down, round.count, frame, worker);
+        for (int v = 0; v < round.visits; v++) {
+            const float *result = gs_row_at(packed.results, v), share = visits[v].share;
             float *sum = gs_row_at(out, visits[v].token);
-            for (int i = unpacked.first; i < unpacked.end; i++) sum[i] += visits[v].share * result[i];
+            for (int i = written.first; i < written.end; i++) sum[i] += share * result[i];
         }
+        visits += round.visits;
     }
 }
 

@@ -83,15 +83,18 @@ static void compute_rows(const job *j, int part, int column, int first, int coun
     }
 }
 
+/* Panels shrink until each worker can expect four. */
+static int panel_rows(int all_rows, const gs_worker *worker) {
+    return GS_MIN(GS_MAX(all_rows / TILE_ROWS / (4 * worker->count), 1) * TILE_ROWS, PANEL_ROWS);
+}
+
 void gs_multiply(const gs_product *p, const gs_frame *frame, gs_worker *worker, gs_rows in, gs_rows out, int tokens) {
     job j = {p, gs_own_scratch(frame, worker), in, out, tokens};
     prepare_operands(&j, frame, worker);
     const gs_matrix *parts = p->parts;
     int rows = 0;
     for (int part = 0; part < gs_output_parts(p); part++) rows += parts[part].rows;
-    /* Panels shrink until each worker can expect four. */
-    const int tiles = rows / TILE_ROWS;
-    const int size = GS_MIN(GS_MAX(tiles / (4 * worker->count), 1) * TILE_ROWS, PANEL_ROWS);
+    const int size = panel_rows(rows, worker);
     int tasks = 0;
     for (int part = 0; part < gs_output_parts(p); part++) tasks += GS_CEIL_DIV(parts[part].rows, size);
     for (int task; (task = gs_take_task(worker, tasks)) >= 0;) {
@@ -102,6 +105,22 @@ void gs_multiply(const gs_product *p, const gs_frame *frame, gs_worker *worker, 
             part++;
         }
         compute_rows(&j, part, column, first, GS_MIN(size, parts[part].rows - first));
+    }
+}
+
+/* A worker's share is then whole matrices, each one long stream from memory. */
+void gs_multiply_bundles(const gs_bundle *bundles, int count, const gs_frame *frame, gs_worker *worker) {
+    const int rows = bundles->product.parts->rows, size = panel_rows(count * rows, worker);
+    const int panels = GS_CEIL_DIV(rows, size);
+    job j = {0};
+    for (int task; (task = gs_take_task(worker, count * panels)) >= 0;) {
+        const gs_bundle *bundle = &bundles[task / panels];
+        if (j.product != &bundle->product) {
+            j = (job){&bundle->product, gs_own_scratch(frame, worker), bundle->in, bundle->out, bundle->tokens};
+            prepare_operands(&j, frame, worker);
+        }
+        const int first = task % panels * size;
+        compute_rows(&j, 0, 0, first, GS_MIN(size, rows - first));
     }
 }
 

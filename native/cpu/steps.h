@@ -11,6 +11,7 @@ GS_EACH_OP(DECLARE_KERNEL)
 
 #define gs_norm_row PER_VARIANT(gs_norm_row)
 #define gs_multiply PER_VARIANT(gs_multiply)
+#define gs_multiply_bundles PER_VARIANT(gs_multiply_bundles)
 #define gs_product_scratch PER_VARIANT(gs_product_scratch)
 
 typedef struct {
@@ -25,6 +26,17 @@ void gs_norm_row(const gs_norm *norm, const float *in, float *out, int width);
 /* All workers call it. It uses the start of both scratch areas. */
 void gs_multiply(const gs_product *product, const gs_frame *frame, gs_worker *worker, gs_rows in, gs_rows out,
                  int tokens);
+
+/* One expert's product, with the tokens that go to it. */
+typedef struct {
+    gs_product product;
+    gs_rows in, out;
+    int tokens;
+} gs_bundle;
+
+/* As gs_multiply for each, with no barrier between them. They have one shape, and at most FEW_TOKENS tokens each. */
+void gs_multiply_bundles(const gs_bundle *bundles, int count, const gs_frame *frame, gs_worker *worker);
+
 gs_scratch gs_product_scratch(const gs_step *step);
 
 static inline void *gs_own_scratch(const gs_frame *frame, const gs_worker *worker) {
