@@ -53,8 +53,11 @@ class Adaptation:
 
     def _refuse_lost_rows(self, weights: Weights) -> None:
         sides = [weights[name] for name in (self._decoder.embedding_name, self._decoder.output_name) if name in weights]
-        if len({side.rows for side in sides}) > 1:
-            short, long = sorted(sides, key=lambda side: side.rows)
+        tables = [weights[name] for name in self._decoder.family.token_tables if name in weights]
+        if not sides:
+            return
+        short, long = min([*sides, *tables], key=lambda each: each.rows), max(sides, key=lambda each: each.rows)
+        if short.rows < long.rows:
             raise Error(
                 f"{self._adapter.config.path.parent} grows the vocabulary to {long.rows} tokens, but lacks the new "
                 f"rows of {short.name}. Add that module to modules_to_save, and train the adapter again."

@@ -8,7 +8,7 @@ from typing import Any
 from .._errors import Error
 from .checkpoint.adapter import FUSED_EXPERTS, Adapter
 from .checkpoint.config import Config, explained
-from .checkpoint.rearrange import split_rows
+from .checkpoint.rearrange import row_range, split_rows
 from .checkpoint.source import REMEDY_MISWRITTEN
 from .checkpoint.tensor import FLOATS, Stored, Tensor, Weights
 from .families import FAMILIES, MODEL_TYPES
@@ -33,7 +33,8 @@ def _family_of(config: Config, other_types: Iterable[str]) -> tuple[Family, Conf
             outer = {
                 name: value for name, value in config.fields.items() if name.endswith(("_token_id", "_embeddings"))
             }
-            return family, Config(config.path, config.section("text_config").fields | outer | UNCAPPED_LOGITS)
+            outer |= {} if family.wrapper_caps_logits else UNCAPPED_LOGITS
+            return family, Config(config.path, config.section("text_config").fields | outer)
     raise config.refusal("model_type", f"Use a model of a supported type: {', '.join([*MODEL_TYPES, *other_types])}.")
 
 
@@ -42,6 +43,7 @@ def _completed(config: Config, family: Family, adapter: Adapter | None) -> Confi
     fields = {**family.defaults, **{name: value for name, value in config.fields.items() if name not in family.unread}}
     aliases = {name: alias for name, alias in family.aliases.items() if alias in fields}
     fields |= {name: fields[alias] for name, alias in aliases.items()}
+    fields = family.prepared(Config(config.path, fields, aliases)).fields
     if adapter:
         rows = adapter.vocab_size or Config(config.path, fields).count("vocab_size", MAX_VOCAB)
         fields["vocab_size"] = max(rows, adapter.least_vocab_size)
@@ -85,12 +87,14 @@ class Decoder:
         self._renames = [*renames.items(), *self.family.renames.items()]
         self.config = _completed(config, self.family, adapter)
         self._refuse_inexpressible()
-        self.sizes = Sizes.of(self.config, self.family.has_experts)
+        experts = self.family.has_experts
+        self.sizes = Sizes.of(self.config, self.config.flag(experts, False) if isinstance(experts, str) else experts)
         keys, self._computed = self.family.describe(self.sizes)
         architecture = self.family.architecture
         self.metadata: Metadata = {"general.architecture": architecture}
         self.metadata |= {f"{architecture}.{key}": value for key, value in (self.sizes.keys() | keys).items()}
         self._wanted = _all_weights(self.family, self.sizes)
+        self._unused = tuple(f"{name}." for name in self.family.unused_modules(self.sizes))
         self.embedding_name, self.output_name = f"{self.family.embedding}.weight", f"{OUTPUT}.weight"
         self.is_tied = self.config.flag("tie_word_embeddings", False)
 
@@ -110,7 +114,7 @@ class Decoder:
         return name if name.startswith(("model.", "transformer.", f"{OUTPUT}.")) else f"model.{name}"
 
     def ignores(self, name: str) -> bool:
-        return bool(re.search(self.family.ignored, name))
+        return bool(re.search(self.family.ignored, name)) or self.usual_name(name).startswith(self._unused)
 
     def is_mtp(self, usual_name: str) -> bool:
         """Whether it is in a layer for multi-token prediction, which mtp.py converts."""
@@ -185,6 +189,9 @@ class Decoder:
     def tensors(self, weights: Weights) -> Weights:
         """The file's tensors by GGUF's names, from those in the usual form."""
         own = {name: tensor for name, tensor in weights.items() if not self.is_mtp(name)}
+        for name in own.keys() & self.family.token_tables:
+            if own[name].rows > self.sizes.vocab:
+                own[name] = row_range(own[name], 0, self.sizes.vocab)
         tensors = self._computed | self.matched(self._wanted, own)
         if self.is_tied and tensors["token_embd.weight"].equals(tensors["output.weight"]):  # two that differ stay apart
             del tensors["output.weight"]

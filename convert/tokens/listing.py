@@ -9,6 +9,7 @@ from ..._errors import Error
 from ..checkpoint.source import REMEDY_MISWRITTEN
 from ..gguf.writer import Metadata
 from .added_tokens import AddedTokens
+from .gemma4 import MARKERS
 from .tokenizer import Added, Tokenizer
 
 
@@ -17,7 +18,8 @@ def _texts(tokenizer: Tokenizer, added: dict[int, Added], rows: int) -> tuple[li
     texts = {id_: text for text, id_ in tokenizer.ids.items()} | {id_: token.text for id_, token in added.items()}
     kinds = [tokenizer.kinds.get(id_, TokenType.NORMAL if id_ in texts else TokenType.UNUSED) for id_ in range(rows)]
     for id_, token in added.items():
-        kinds[id_] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+        is_marker = tokenizer.is_gemma4 and token.text in MARKERS
+        kinds[id_] = TokenType.CONTROL if token.special and not is_marker else TokenType.USER_DEFINED
     for id_ in set(range(rows)) - texts.keys():
         texts[id_] = f"[PAD{id_}]"
         while texts[id_] in tokenizer.ids:
@@ -57,7 +59,9 @@ def describe_tokens(tokenizer: Tokenizer, rows: int, control_ids: set[int]) -> M
     texts, kinds = _texts(tokenizer, added.typed, rows)
     keys: Metadata = {"model": "gpt2" if tokenizer.splitter else "llama", "pre": tokenizer.splitter or "default"}
     keys |= {"tokens": texts, "token_type": kinds}
-    if not tokenizer.splitter:
+    if tokenizer.is_gemma4:
+        keys |= {"model": "gemma4", "pre": "gemma4", "add_space_prefix": False}
+    elif not tokenizer.splitter:
         keys |= {
             "scores": [tokenizer.scores.get(id_, 0.0) for id_ in range(rows)],
             "add_space_prefix": tokenizer.adds_space,

@@ -40,6 +40,7 @@ class Tokenizer:
     uses_nfc: bool = False
     adds_space: bool = False
     metaspace: str | None = None  # the prepend_scheme, if spaces are marked by that step and not by the normalizer
+    is_gemma4: bool = False  # whether it is written as GGUF's tokenizer model of that name
     as_json: dict[str, Any] | None = None  # in the format of `tokenizers`
 
     def normalize(self, text: str) -> str:

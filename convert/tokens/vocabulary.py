@@ -7,6 +7,7 @@ from ..checkpoint.config import Config, optional_config
 from ..checkpoint.source import Folder, expecting_layout
 from ..decoder import Decoder
 from ..gguf.writer import Metadata
+from . import gemma4
 from .end_tokens import END_KEYS, listed_ids, named_ends, with_turn_ends
 from .listing import check_ids, describe_tokens
 from .sentencepiece_model import read_sentencepiece
@@ -50,6 +51,9 @@ class Vocabulary:
         self._named = tokenizer.named | self._read_roles(older) | self._read_roles(self._settings)
         if tokenizer.wrapping is None:
             self._complete_older_files(optional_config(source, "added_tokens.json"), older)
+        if decoder.family.has_gemma4_tokenizer and gemma4.is_expressible(tokenizer):
+            tokenizer.is_gemma4 = True
+            gemma4.warn_of_forced_bos(tokenizer)
         with expecting_layout(tokenizer.path):
             self._texts = {id_: text for text, id_ in tokenizer.ids.items()}
             # As transformers gives them to a template.

@@ -17,8 +17,13 @@ static bool load_kind(gs_vocab *vocab, gs_gguf *file) {
         vocab->prefix = prefix_of(file, metaspace);
         return !file->failed;
     }
+    if (gs_text_is(model, "gemma4")) { /* llama's without a prefix. Only llama.cpp merges the two in different ways */
+        vocab->is_metaspace = gs_gguf_string(file, "tokenizer.ggsmith.metaspace", "").length;
+        vocab->prefix = GS_PREFIX_NEVER;
+        return gs_gguf_array(file, "tokenizer.ggml.merges", true, true);
+    }
     if (!gs_text_is(model, "gpt2"))
-        return gs_gguf_fail(file, "the tokenizer \"%.*s\" is not supported. Use a model with BPE (gpt2 or llama).",
+        return gs_gguf_fail(file, "the tokenizer \"%.*s\" is not supported. Use one with BPE: gpt2, llama or gemma4.",
                             GS_SHOW(model));
     const gs_text splitter = gs_gguf_string(file, "tokenizer.ggml.pre", NULL);
     vocab->splitter = gs_find_splitter(splitter);
@@ -138,8 +143,9 @@ static void load_end_tokens(gs_vocab *vocab, gs_gguf *file) {
     for (size_t i = 0; i < count_of(all); i++) mark_end(vocab, gs_entry_number(all, i));
     if (all) return;
     /* Files without the full list rely on llama.cpp knowing these by name. */
-    static const char *const USUAL[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>",   "<|eot_id|>",
-                                        "<|eom_id|>",    "<|end|>",         "<end_of_turn>"};
+    static const char *const USUAL[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>",    "<|eot_id|>",
+                                        "<|eom_id|>",    "<|end|>",         "<end_of_turn>", "<eos>",
+                                        "<turn|>",       "<|tool_response>"};
     for (int i = 0; i < GS_COUNT(USUAL); i++) mark_end(vocab, gs_find_token(&vocab->raw.names, gs_text_of(USUAL[i])));
 }
 

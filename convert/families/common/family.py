@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...checkpoint.config import Config
 from ...checkpoint.tensor import Weights
 from ...gguf.writer import Metadata
 from .sizes import Sizes
@@ -24,22 +25,26 @@ class Family:
     architecture: str  # GGUF's name
     model_type: str  # transformers' name
     wrapper_type: str | None = None  # of a multimodal model that has this one as its text_config
+    wrapper_caps_logits: bool = False  # whether that model, too, applies final_logit_softcapping
 
     # The config
     defaults: Mapping[str, Any]  # what transformers assumes for a field that config.json lacks
     fixed: Mapping[str, tuple[Any, ...]]  # fields that change the answer, and the only values that GGUF can express
     aliases: Mapping[str, str] = field(default_factory=dict)  # Llama's name of a field: this family's
     unread: tuple[str, ...] = ()  # fields that the shared code reads, but not this family's forward pass
-    has_experts: bool = False
+    prepared: Callable[[Config], Config] = lambda config: config  # turns other layouts of the fields into one
+    has_experts: bool | str = False  # or the field that says so
 
     # The keys
     describe: Callable[[Sizes], Description]  # beyond the sizes, whose keys it may also replace
     assumed: Callable[[Sizes], Metadata] = lambda sizes: {}  # what an absent key means, beyond those in meaning.py
     settle: Callable[[dict[str, Any], Sizes], None] = lambda keys, sizes: None  # gives a file's keys one spelling
     llama_cpp_has_window: bool = False
+    has_gemma4_tokenizer: bool = False  # whether to write that tokenizer model, if it can express the tokenizer
 
     # The weights, in the file's order
     embedding: str = "model.embed_tokens"
+    token_tables: tuple[str, ...] = ()  # other tensors with a row for each token. Any further rows are dropped
     before_layers: Callable[[Sizes], list[Weight]] = lambda sizes: []
     layer: Callable[[Sizes, int], list[Weight]]  # for a layer's index, by their names within that layer
     after_layers: Callable[[Sizes], list[Weight]] = _final_norm
@@ -50,4 +55,5 @@ class Family:
     # Patterns for the names of stored tensors
     renames: Mapping[str, str] = field(default_factory=dict)  # other spellings that transformers takes
     ignored: str = r"\.rotary_emb\.inv_freq$"
+    unused_modules: Callable[[Sizes], list[str]] = lambda sizes: []  # ignored too; by their usual names
     transposed: str | None = None  # stored as [inputs, outputs]
