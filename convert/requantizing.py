@@ -71,7 +71,7 @@ def plan(
     recipe = Recipe(path, file.metadata, entries, file.tensors, mix, options)
     for name in recipe.matrices:
         had = file.tensors[name].type
-        may_change = recipe.types[name] != had or options.calibrate or options.size
+        may_change = (recipe.types[name] != had or options.calibrate or options.size) and not recipe.keeps_blocks(name)
         if file.tensors[name].block_size > 1 and may_change and not allow_requantize:
             raise Error(
                 f"{source} is quantized already: {name} is {had.name}, and quantizing twice adds up the errors. "

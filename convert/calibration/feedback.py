@@ -17,7 +17,8 @@ DOUBT, DOUBT_PER_SHORTAGE = 0.05, 1.5
 FLOOR = 0.01  # of the typical square, for inputs that the text hardly uses
 SMALLEST_BLOCK = 32
 
-_TABLE_TYPES = (Type.IQ4_NL, Type.IQ4_XS)
+_LEVELS = dict.fromkeys((Type.IQ4_NL, Type.IQ4_XS), sorted(gguf.quants.IQ4_NL.kvalues))
+_LEVELS[Type.MXFP4] = sorted(set(gguf.quants.MXFP4.kvalues))
 
 
 def raised(moments: Values, own_share: float, typical_share: float) -> Values:
@@ -83,10 +84,10 @@ class _Grid:
             return torch.tensor(gguf.dequantize(blocks, type_), device=like.device).view(like.shape).T[order]
 
         low, high, self._levels = end(-np.inf), end(np.inf), None
-        if type_ in _TABLE_TYPES:  # whose end farther from zero is the first level
-            self._levels = torch.tensor(gguf.quants.IQ4_NL.kvalues, dtype=like.dtype, device=like.device)
+        if type_ in _LEVELS:  # no level is farther from zero than the first
+            self._levels = torch.tensor(_LEVELS[type_], dtype=like.dtype, device=like.device)
             self._middles = (self._levels[1:] + self._levels[:-1]) / 2
-            self._low, self._step = torch.zeros_like(low), low.where(-low > high, high) / self._levels[0]
+            self._low, self._step = torch.zeros_like(low), low.where(-low >= high, high) / self._levels[0]
         else:
             self._last = 254 if type_ == Type.Q8_0 else 2 ** int(type_.name[1]) - 1
             self._low, self._step = low, (high - low) / self._last

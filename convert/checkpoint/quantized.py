@@ -1,4 +1,4 @@
-"""Turns a quantized checkpoint's packed weights and their scales back into floats."""
+"""Turns a quantized checkpoint's packed weights and their scales back into tensors of floats."""
 
 import json
 import re
@@ -9,12 +9,14 @@ import numpy as np
 
 from ..._errors import Error
 from .config import Config
-from .dtypes import FP8
+from .dtypes import FP8, IN_SAFETENSORS
+from .mxfp4 import BLOCK_BYTES, Mxfp4
 from .source import expecting_layout, whole_numbers
 from .tensor import F32, Array, Stored, Tensor, Weights, groups_in, in_groups
 
-_REMEDY = "Use the original checkpoint, or one in FP8, GPTQ, AWQ (GEMM) or bitsandbytes' 4 bits."
+_REMEDY = "Use the original checkpoint, or one in FP8, MXFP4, GPTQ, AWQ (GEMM) or bitsandbytes' 4 bits."
 _ACTIVATION_SCALES = re.compile(r"\.((input|output|activation|[qkv]|kv)_(scale|zero_point)|input_scale_ub)$")
+_METHODS = ("gptq", "awq", "bitsandbytes", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
 _FORMATS = ("gptq", "gptq_v2", "gemm", "float-quantized", "naive-quantized", "dense")
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of eight neighbouring rows, in their 32-bit word
 
@@ -171,6 +173,17 @@ def _scaled_floats(module: _Module, settings: Config) -> Tensor:
     return values.derive(read, F32)
 
 
+def _take_mxfp4(weights: Weights, name: str) -> Tensor:
+    """NAME_blocks and NAME_scales. Their rows are outputs, though gpt-oss's unquantized experts are transposed."""
+    blocks, scales = weights.pop(f"{name}_blocks"), weights.pop(f"{name}_scales", None)
+    if not scales:
+        raise Error(f"{blocks.origin} is quantized, but {name}_scales is missing. {_REMEDY}")
+    are_bytes = blocks.dtype == np.uint8 and scales.dtype in (blocks.dtype, IN_SAFETENSORS["F8_E8M0"])
+    if not (are_bytes and len(scales.shape) > 1 and scales.size and blocks.shape == (*scales.shape, BLOCK_BYTES)):
+        raise Error(f"{blocks.origin} does not fit its scales or quantization_config. {_REMEDY}")
+    return Mxfp4.of(blocks, scales)
+
+
 def _insist(settings: Config, name: str, *allowed: object) -> None:
     value = settings.get(name)
     if value and (value.lower() if isinstance(value, str) else value) not in allowed:
@@ -188,7 +201,7 @@ def quantization_of(config: Config) -> Config:
 def check_method(config: Config) -> None:
     """Refuses the layouts that are not known, which must never be mistaken for those that are."""
     settings = quantization_of(config)
-    _insist(settings, "quant_method", "gptq", "awq", "bitsandbytes", "fp8", "fbgemm_fp8", "compressed-tensors")
+    _insist(settings, "quant_method", *_METHODS)
     for name in ("load_in_8bit", "is_marlin_format", "rotation", "adapter"):
         _insist(settings, name)
     if settings.section("transform_config").fields not in ({}, {"config_groups": {}}):
@@ -209,10 +222,13 @@ def dequantize(weights: Weights, config: Config) -> Weights:
     settings = quantization_of(config)
     if not settings.fields:
         return weights
-    has_integers = str(settings.get("quant_method")).lower() in ("gptq", "awq")
+    method = str(settings.get("quant_method")).lower()
     weights = {name: tensor for name, tensor in weights.items() if not _ACTIVATION_SCALES.search(name)}
+    if method == "mxfp4":
+        for name in [name.removesuffix("_blocks") for name in weights if name.endswith("_blocks")]:
+            weights[name.removesuffix("_blocks")] = _take_mxfp4(weights, name)  # some tools add the ending twice
     for name, tensor in list(weights.items()):
-        if name.endswith(".qweight") and has_integers:
+        if name.endswith(".qweight") and method in ("gptq", "awq"):
             decode = _integers
         elif name.endswith(".weight") and f"{name}.absmax" in weights:
             decode = _four_bit_codes

@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ..._binding import arrays, library
 from ..._errors import Error, naming_files
+from ..checkpoint.mxfp4 import Mxfp4
 from ..checkpoint.tensor import BF16, F16, F32, SLAB_VALUES, Array, Tensor
 from ..gguf.reader import Encoded
 from ..gguf.writer import Layout, bytes_of
@@ -42,7 +43,7 @@ class Slab:
     @naming_files()
     def encode(self) -> Array:
         tensor = self.tensor
-        if isinstance(tensor, Encoded) and tensor.type == self.type:
+        if isinstance(tensor, Encoded | Mxfp4) and tensor.type == self.type:
             return tensor.blocks(self.first, self.count)
         with np.errstate(all="ignore"):  # the quantizer refuses what is not finite
             values = tensor.read(self.first, self.count)

@@ -13,7 +13,7 @@ from ..._errors import Error
 
 FLOATS = (Type.F32, Type.F16, Type.BF16)
 QUANTIZED = (  # from the smallest up
-    *(Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.IQ4_NL, Type.Q4_0, Type.Q4_K),
+    *(Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.MXFP4, Type.IQ4_NL, Type.Q4_0, Type.Q4_K),
     *(Type.Q4_1, Type.Q5_0, Type.Q5_K, Type.Q5_1, Type.Q6_K, Type.Q8_0),
 )
 # For rows that are not whole blocks of 256. What then is not whole blocks of 32 stays F16.
@@ -25,6 +25,7 @@ _KEPT = re.compile(
     r"|(^|\.)position_embd\.|^token_types\.|attn_rel_b\.weight|ssm_conv1d|shortconv\.conv\.weight"
     r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
 )
+_EXPERTS = re.compile(r"_(ch)?exps\.")
 # The parts of a layer that a mix may have a rule for. A joined matrix counts as the values that it holds.
 _PARTS = {
     "attn_v": re.compile(r"attn_(v|qkv|kv_b)\.weight"),
@@ -131,6 +132,8 @@ class Mix:
         types = dict.fromkeys(matrices, self.usual)
         if self.usual in FLOATS:
             return types
+        if self.usual == Type.MXFP4:  # which is only for experts
+            return {name: self.usual if _EXPERTS.search(name) else Type.Q8_0 for name in matrices}
         for part in _PARTS:
             places = model.of_each(part, [name for name in matrices if _part_of(name) == part])
             types |= {name: self._in_layer(part, place) for name, place in places.items()}
@@ -166,6 +169,7 @@ MIXES = dict(
         _mix("q4_0", "Q4_0", ffn_down=_raised(Type.Q4_1, lambda place: place.is_early and place.has_importance)),
         _mix("iq4_nl", "IQ4_NL", **_WITH_TABLE),
         _mix("iq4_xs", "IQ4_XS", **_WITH_TABLE),
+        _mix("mxfp4_moe", "MXFP4"),
         _mix("q3_k_l", "Q3_K", **dict.fromkeys(("attn_v", "attn_output", "ffn_down"), _raised(Type.Q5_K))),
         _mix(
             "q3_k_m",

@@ -10,6 +10,7 @@ from typing import Any
 from gguf import GGMLQuantizationType as Type
 
 from ..._errors import Error
+from ..checkpoint.mxfp4 import Mxfp4
 from ..checkpoint.tensor import Array, Tensor
 from ..gguf.reader import Encoded
 from ..gguf.splits import PART_OVERHEAD, lay_out_parts
@@ -20,11 +21,12 @@ from .importance import guessed_from_columns, guessed_from_gains, read_imatrix
 from .mixes import FLOATS, MIXES, QUANTIZED, Mix, Place, fits, fitted, is_matrix, output_matrix, tensor_type
 
 CALIBRATED_KEY = "quantize.ggsmith.calibrated"
+_FOR_A_SIZE = [type_ for type_ in QUANTIZED if type_ != Type.MXFP4]  # which rounds far worse than others of its size
 
 
 def stored_type(name: str, tensor: Tensor) -> Type:
     """The one that keeps its values."""
-    if isinstance(tensor, Encoded):
+    if isinstance(tensor, Encoded | Mxfp4):
         return tensor.type
     return FLOAT_TYPES[tensor.dtype] if is_matrix(name, tensor.shape) else Type.F32
 
@@ -65,7 +67,9 @@ class Recipe:
         wanted: dict[str, Type] = {}
         if mix:
             wanted = dict.fromkeys(self.matrices, mix.usual) if options.pure else mix.types_of(self.matrices, place)
-        self._pinned = self._types_by_pattern()
+        # A model that comes in MXFP4 was trained for it. Any other type would add either errors or bytes.
+        self._in_mxfp4 = {name: Type.MXFP4 for name in self.matrices if self.types[name] == Type.MXFP4}
+        self._pinned = ({} if options.pure else self._in_mxfp4) | self._types_by_pattern()
         wanted |= self._pinned
         self.types |= {name: fitted(type_, tensors[name].row_size) for name, type_ in wanted.items()}
         self.warnings = fallback_warnings(path, wanted if options.size is None else self._pinned, self.types)
@@ -97,7 +101,7 @@ class Recipe:
     def choices(self) -> dict[str, list[Type]]:
         """What --size may give each matrix, from the smallest up. The last keeps 16 bits."""
         return {
-            name: [*(type_ for type_ in QUANTIZED if fits(type_, self.tensors[name].row_size)), self._wide_type(name)]
+            name: [*(type_ for type_ in _FOR_A_SIZE if fits(type_, self.tensors[name].row_size)), self._wide_type(name)]
             for name in self.matrices
             if name not in self._pinned
         }
@@ -125,9 +129,15 @@ class Recipe:
         label = next(mix.file_type for mix in MIXES.values() if mix.usual == weights.most_common(1)[0][0])
         self.entries["general.file_type"] = entry("general.file_type", int(label))
 
+    def keeps_blocks(self, name: str) -> bool:
+        """Whether a matrix is copied as it is, even with --calibrate or --size."""
+        return name in self._in_mxfp4 and self.types[name] == Type.MXFP4
+
     @property
     def quantized_types(self) -> dict[str, Type]:
-        return {name: self.types[name] for name in self.matrices if self.types[name] not in FLOATS}
+        """Of the matrices that go through a quantizer."""
+        changed = (name for name in self.matrices if not self.keeps_blocks(name))
+        return {name: self.types[name] for name in changed if self.types[name] not in FLOATS}
 
     def _guess(self, name: str) -> Array | None:
         """A guess trades plain error for better answers. Q4_K and Q5_K have none to spare against llama-quantize, and

@@ -4,6 +4,7 @@
 
 #include "cpu/decoders/iq4.h"
 #include "cpu/decoders/k_quants.h"
+#include "cpu/decoders/mxfp4.h"
 #include "cpu/decoders/small_blocks.h"
 
 enum { LARGEST_SPAN_BYTES = SPAN_RUNS * sizeof(gs_q8_0), CACHE_LINE = 64 };

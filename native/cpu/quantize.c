@@ -163,6 +163,7 @@ GS_INLINE grid search_multiples(const group *g, int farthest, grid wanted, grid 
 /* LANES blocks, in the terms of gs_block_fields. */
 typedef struct {
     grid unit, multiples[SPAN / 16];
+    vint exponent; /* MXFP4's, whose unit is left 0 */
     vint codes[SPAN];
 } encoded;
 
@@ -207,6 +208,48 @@ static void round_q8_0(const vfloat *x, const vfloat *importance, encoded *e) {
     for (int i = 0; i < RUN; i++) e->codes[i] = nearest_int(clamp(x[i] * inverse_scale, -127, 127));
 }
 
+/* The level nearest to a size. With `as_level` false, its code. */
+GS_INLINE vint nearest_fp4(vfloat size, bool as_level) {
+    vint found = {0};
+    GS_UNROLL
+    for (int i = 1; i < GS_FP4_SIGN; i++) {
+        const int low = gs_fp4_level(i - 1), high = gs_fp4_level(i);
+        found += (size > (float)(low + high) / 2) & (as_level ? high - low : 1);
+    }
+    return found;
+}
+
+/* The inverse of gs_mxfp4_scale, for exponents from 2 to 254. */
+GS_INLINE vfloat inverse_mxfp4_scale(vint exponent) { return (vfloat)shift_left(255 - exponent, 23); }
+
+/* A scale is a power of two. The usual one puts the largest value between 8 and 16, where the levels end at 12, so
+ * its two neighbours are tried too. Values that are MXFP4 already come back exactly. */
+static void round_mxfp4(const vfloat *x, const vfloat *importance, encoded *e) {
+    vfloat largest = splat(0), least = splat(INFINITY);
+    for (int i = 0; i < RUN; i++) largest = larger(largest, magnitude(x[i]));
+    const vint usual = shift_right((vint)larger(largest, splat(0x1p-122f)), 23) - 2; /* from 3 to 252 */
+    e->exponent = usual;
+    static const int SHIFTS[] = {0, 1, -1};
+    for (int k = 0; k < GS_COUNT(SHIFTS); k++) {
+        const vint exponent = usual + SHIFTS[k];
+        const vfloat inverse_scale = inverse_mxfp4_scale(exponent);
+        const vfloat in_usual_steps = inverse_mxfp4_scale(usual) / inverse_scale;
+        vfloat error = splat(0);
+        for (int i = 0; i < RUN; i++) {
+            const vfloat size = magnitude(x[i]) * inverse_scale;
+            const vfloat off = (size - to_float(nearest_fp4(size, true))) * in_usual_steps;
+            error += importance ? off * off * importance[i] : off * off;
+        }
+        const vint better = (error < least) & (exponent < 253); /* from there on, a level may be past any float */
+        e->exponent = pick_bits(better, exponent, e->exponent);
+        least = pick(better, error, least);
+    }
+    e->unit = e->multiples[0] = (grid){splat(0), splat(0)};
+    for (int i = 0; i < RUN; i++)
+        e->codes[i] =
+            nearest_fp4(magnitude(x[i]) * inverse_mxfp4_scale(e->exponent), false) | ((x[i] < 0) & GS_FP4_SIGN);
+}
+
 static bool pack_lanes(gs_type type, const encoded *e, int blocks, uint8_t *target) {
     const gs_layout layout = gs_layout_of(type);
     gs_block_fields fields[LANES];
@@ -223,6 +266,7 @@ static bool pack_lanes(gs_type type, const encoded *e, int blocks, uint8_t *targ
         if (!isfinite(e->unit.scale[lane]) || !isfinite(e->unit.min[lane])) return false;
         fields[lane].d = gs_half_from_float(e->unit.scale[lane]);
         fields[lane].dmin = gs_half_from_float(e->unit.min[lane]);
+        if (type == GS_MXFP4) fields[lane].exponent = (uint8_t)e->exponent[lane];
         for (int i = 0; i < layout.values / layout.group; i++) {
             fields[lane].scales[i] = (int8_t)e->multiples[i].scale[lane];
             fields[lane].mins[i] = (int8_t)e->multiples[i].min[lane];
@@ -263,6 +307,7 @@ static bool encode_blocks(gs_type type, const float *values, int count, gs_impor
     const vfloat *w = importance.values ? weights : NULL;
     encoded e;
     if (type == GS_Q8_0) round_q8_0(x, w, &e);
+    else if (type == GS_MXFP4) round_mxfp4(x, w, &e);
     else if (layout.has_table) search_block(of_kind(layout, true, false), x, w, &e);
     else if (layout.has_mins) search_block(of_kind(layout, false, true), x, w, &e);
     else search_block(of_kind(layout, false, false), x, w, &e);

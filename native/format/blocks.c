@@ -221,6 +221,16 @@ static void pack_iq4_xs(const gs_block_fields *fields, gs_iq4_xs *block) {
     }
 }
 
+static void unpack_mxfp4(const gs_mxfp4 *block, gs_block_fields *fields) {
+    fields->exponent = block->exponent;
+    unpack_nibbles(block->low, fields->codes);
+}
+
+static void pack_mxfp4(const gs_block_fields *fields, gs_mxfp4 *block) {
+    block->exponent = fields->exponent;
+    pack_nibbles(fields->codes, block->low);
+}
+
 /* Blocks are copied through this, since a caller's bytes may not be aligned. */
 typedef union {
     gs_q4_0 q4_0;
@@ -234,6 +244,7 @@ typedef union {
     gs_q5_k q5_k;
     gs_q6_k q6_k;
     gs_iq4_xs iq4_xs;
+    gs_mxfp4 mxfp4;
 } any_block;
 
 static void unpack_block(gs_type type, const void *bytes, gs_block_fields *fields) {
@@ -253,6 +264,7 @@ static void unpack_block(gs_type type, const void *bytes, gs_block_fields *field
     case GS_Q5_K: unpack_q5_k(&copy.q5_k, fields); break;
     case GS_Q6_K: unpack_q6_k(&copy.q6_k, fields); break;
     case GS_IQ4_XS: unpack_iq4_xs(&copy.iq4_xs, fields); break;
+    case GS_MXFP4: unpack_mxfp4(&copy.mxfp4, fields); break;
     default: break;
     }
 }
@@ -273,12 +285,19 @@ void gs_pack_block(gs_type type, const gs_block_fields *fields, void *block) {
     case GS_Q5_K: pack_q5_k(fields, &packed.q5_k); break;
     case GS_Q6_K: pack_q6_k(fields, &packed.q6_k); break;
     case GS_IQ4_XS: pack_iq4_xs(fields, &packed.iq4_xs); break;
+    case GS_MXFP4: pack_mxfp4(fields, &packed.mxfp4); break;
     default: break;
     }
     memcpy(block, &packed, gs_layout_of(type).bytes);
 }
 
-static float level_of(gs_layout layout, int code) {
+static float scale_of(gs_type type, const gs_block_fields *fields, int group) {
+    return type == GS_MXFP4 ? gs_mxfp4_scale(fields->exponent) : gs_half_to_float(fields->d) * fields->scales[group];
+}
+
+static float level_of(gs_type type, int code) {
+    const gs_layout layout = gs_layout_of(type);
+    if (type == GS_MXFP4) return (float)gs_fp4_level(code);
     return (float)(layout.has_table ? gs_table_level(code) : code - layout.zero);
 }
 
@@ -288,10 +307,10 @@ static void dequantize_blocks(gs_type type, const void *blocks, size_t count, fl
         gs_block_fields fields;
         unpack_block(type, (const uint8_t *)blocks + gs_bytes_of(type, at), &fields);
         for (int g = 0; g < layout.values / layout.group; g++) {
-            float scale = gs_half_to_float(fields.d) * fields.scales[g];
+            float scale = scale_of(type, &fields, g);
             float min = gs_half_to_float(fields.dmin) * fields.mins[g];
             for (int i = g * layout.group; i < (g + 1) * layout.group; i++)
-                values[at + i] = scale * level_of(layout, fields.codes[i]) - min;
+                values[at + i] = scale * level_of(type, fields.codes[i]) - min;
         }
     }
 }
@@ -309,14 +328,21 @@ void gs_dequantize(gs_type type, const void *blocks, size_t count, float *values
     }
 }
 
+/* Among the codes from 0 to `highest`, whose levels rise. */
+static int midpoints_below(gs_type type, int highest, float level) {
+    int count = 0;
+    for (int i = 1; i <= highest; i++) count += 2 * level > level_of(type, i - 1) + level_of(type, i);
+    return count;
+}
+
 /* Q8_0 stops at -127, since some of llama.cpp's kernels negate its codes. A NaN gets the lowest. */
-static int code_near(gs_layout layout, float level) {
+static int code_near(gs_type type, float level) {
+    const gs_layout layout = gs_layout_of(type);
     const int lowest = layout.bits == 8 ? -127 : 0, highest = layout.bits == 8 ? 127 : (1 << layout.bits) - 1;
-    if (layout.has_table) {
-        int midpoints_below = 0;
-        for (int i = 1; i <= highest; i++) midpoints_below += 2 * level > level_of(layout, i - 1) + level_of(layout, i);
-        return midpoints_below;
-    }
+    if (layout.has_table) return midpoints_below(type, highest, level);
+    if (type == GS_MXFP4)
+        return level < 0 ? GS_FP4_SIGN + midpoints_below(type, GS_FP4_SIGN - 1, -level)
+                         : midpoints_below(type, GS_FP4_SIGN - 1, level);
     const float above_lowest = GS_MIN(GS_MAX(level + (float)(layout.zero - lowest), 0), (float)(highest - lowest));
     return lowest + (int)(above_lowest + 0.5f);
 }
@@ -328,10 +354,10 @@ void gs_round_onto_blocks(gs_type type, const float *values, size_t count, void 
         gs_block_fields fields;
         unpack_block(type, block, &fields);
         for (int g = 0; g < layout.values / layout.group; g++) {
-            const float scale = gs_half_to_float(fields.d) * fields.scales[g], inverse = scale ? 1 / scale : 0;
+            const float scale = scale_of(type, &fields, g), inverse = scale ? 1 / scale : 0;
             const float min = gs_half_to_float(fields.dmin) * fields.mins[g];
             for (int i = g * layout.group; i < (g + 1) * layout.group; i++)
-                fields.codes[i] = (int8_t)code_near(layout, (values[at + i] + min) * inverse);
+                fields.codes[i] = (int8_t)code_near(type, (values[at + i] + min) * inverse);
         }
         gs_pack_block(type, &fields, block);
     }

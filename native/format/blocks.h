@@ -2,7 +2,8 @@
  *
  * Every quantized type that we run is one formula over groups of 16 or 32 values:
  *     value = d * scales[group] * (code - zero) - dmin * mins[group]
- * The IQ4 types have gs_table_level(code) in place of code - zero. */
+ * The IQ4 types have gs_table_level(code) in place of code - zero. MXFP4 has gs_fp4_level(code), and a power of two
+ * for d. */
 #pragma once
 
 #include <stdbool.h>
@@ -27,6 +28,7 @@ typedef enum {
     GS_IQ4_NL = 20,
     GS_IQ4_XS = 23,
     GS_BF16 = 30,
+    GS_MXFP4 = 39,
 } gs_type;
 
 /* Kernels expand these into a switch, so that each type gets its own specialized copy. */
@@ -34,7 +36,8 @@ typedef enum {
 #define GS_EACH_QUANTIZED_TYPE(X)                                                                                      \
     X(GS_Q4_0)                                                                                                         \
     X(GS_Q4_1)                                                                                                         \
-    X(GS_Q5_0) X(GS_Q5_1) X(GS_Q8_0) X(GS_Q2_K) X(GS_Q3_K) X(GS_Q4_K) X(GS_Q5_K) X(GS_Q6_K) X(GS_IQ4_NL) X(GS_IQ4_XS)
+    X(GS_Q5_0)                                                                                                         \
+    X(GS_Q5_1) X(GS_Q8_0) X(GS_Q2_K) X(GS_Q3_K) X(GS_Q4_K) X(GS_Q5_K) X(GS_Q6_K) X(GS_IQ4_NL) X(GS_IQ4_XS) X(GS_MXFP4)
 
 /* Blocks of 32. low[i] holds value i in its low nibble and value i + 16 in its high one. Bit i of `high` is value
  * i's fifth bit. `base` is the value of code 0. */
@@ -118,6 +121,25 @@ GS_ANYWHERE int gs_table_level(int code) {
     return (int8_t)((code < 8 ? GS_LOW_LEVELS : GS_HIGH_LEVELS) >> code % 8 * 8);
 }
 
+/* The nibbles lie as Q4_0's. Each is a float with a sign, two bits of exponent and one of mantissa. */
+typedef struct {
+    uint8_t exponent, low[16];
+} gs_mxfp4;
+
+/* Twice the values of codes 0 to 7, which makes them whole: 0, 1, 2, 3, 4, 6, 8 and 12, a byte each. */
+#define GS_FP4_SIZES UINT64_C(0x0c08060403020100)
+enum { GS_FP4_SIGN = 8, GS_LARGEST_FP4_LEVEL = 12 };
+
+GS_ANYWHERE int gs_fp4_level(int code) {
+    const int size = (uint8_t)(GS_FP4_SIZES >> code % GS_FP4_SIGN * 8);
+    return code & GS_FP4_SIGN ? -size : size;
+}
+
+/* 2^(exponent - 127), and halved for the doubled levels. The two smallest are subnormal. */
+GS_ANYWHERE float gs_mxfp4_scale(uint32_t exponent) {
+    return gs_float_from_bits(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1) << 23);
+}
+
 typedef struct {
     int values, bytes; /* per block; 0 for a type that we do not run */
     int bits, group, zero;
@@ -143,6 +165,7 @@ GS_ANYWHERE gs_layout gs_layout_of(gs_type type) {
     case GS_Q6_K: return (gs_layout){256, sizeof(gs_q6_k), 6, 16, 32, false, -128, false};
     case GS_IQ4_NL: return (gs_layout){32, sizeof(gs_q4_0), 4, 32, 0, false, 1, true};
     case GS_IQ4_XS: return (gs_layout){256, sizeof(gs_iq4_xs), 4, 32, 0, false, -32, true};
+    case GS_MXFP4: return (gs_layout){32, sizeof(gs_mxfp4), 4, 32, 0, false, 1, false};
     }
     return (gs_layout){0};
 }
@@ -157,6 +180,7 @@ GS_ANYWHERE size_t gs_bytes_of(gs_type type, size_t count) {
 /* A quantized block of any type, as the terms of the formula. Blocks of 32 have one group, with scale and min 1. */
 typedef struct {
     gs_half d, dmin;
+    uint8_t exponent; /* MXFP4's, in place of d */
     int8_t scales[16], mins[16], codes[256];
 } gs_block_fields;
 

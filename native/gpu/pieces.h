@@ -127,6 +127,16 @@ GS_DEVICE Codes decode_iq4_xs(const uint8_t *row, int index) {
     return piece;
 }
 
+/* Blocks of 17 bytes are not aligned at all, so these are read a byte at a time. */
+GS_DEVICE Codes decode_mxfp4(const uint8_t *row, int index) {
+    const gs_mxfp4 &block = ((const gs_mxfp4 *)row)[index / 2];
+    Codes piece = {{}, gs_mxfp4_scale(block.exponent), 0};
+    GS_UNROLL
+    for (int i = 0; i < Codes::VALUES; i++)
+        piece.words[i / 4] |= (uint32_t)(uint8_t)gs_fp4_level(block.low[i] >> index % 2 * 4 & 15) << i % 4 * 8;
+    return piece;
+}
+
 /* Piece `index` of a row, which it must not start past. A constant type leaves one case. */
 template <class Piece> GS_DEVICE Piece decode(gs_type type, const uint8_t *row, int columns, int index);
 
@@ -138,6 +148,7 @@ template <> GS_DEVICE Codes decode(gs_type type, const uint8_t *row, int, int in
     case GS_Q5_1: return decode_32<GS_Q5_1, gs_q5_1>(row, index);
     case GS_IQ4_NL: return decode_32<GS_IQ4_NL, gs_q4_0>(row, index);
     case GS_IQ4_XS: return decode_iq4_xs(row, index);
+    case GS_MXFP4: return decode_mxfp4(row, index);
     case GS_Q2_K: return decode_q2_k(row, index);
     case GS_Q3_K: return decode_q3_k(row, index);
     case GS_Q4_K: return decode_8x32<GS_Q4_K, gs_q4_k>(row, index);

@@ -110,8 +110,8 @@ BLOCKS = {
 @pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.parametrize("type_", QUANTIZED, ids=lambda type_: type_.name)
 def test_degenerate_blocks_come_back_finite_and_close(type_, block):
-    """Within one step of four bits, or of the type's own if it has fewer."""
-    values, steps = BLOCKS[block].astype(np.float32), {"Q2_K": 2, "Q3_K": 4}.get(type_.name, 8)
+    """Within one step of four bits, or of the type's own if it has fewer. MXFP4 has nothing between 8 and 12."""
+    values, steps = BLOCKS[block].astype(np.float32), {"Q2_K": 2, "Q3_K": 4, "MXFP4": 5}.get(type_.name, 8)
     plain, weighted = (
         gguf.dequantize(quantized(values, type_, w, "it"), type_) for w in (None, np.zeros(256, np.float32))
     )

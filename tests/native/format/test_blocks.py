@@ -10,5 +10,5 @@ from tests.support.commands import output_of
 def test_random_blocks_decode_as_the_gguf_library_decodes_them(build, type_):
     blocks = np.random.default_rng(1).integers(0, 256, (2000, gguf.GGML_QUANT_SIZES[type_][1]), np.uint8)
     got = output_of(build / "lib/dequantize", int(type_), input=blocks.tobytes(), encoding=None, errors=None)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         np.testing.assert_array_equal(np.frombuffer(got, np.float32), gguf.dequantize(blocks, type_).ravel())

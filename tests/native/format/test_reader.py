@@ -119,7 +119,7 @@ def test_what_is_not_a_file_is_refused(tmp_path, make):
         ({"tokenizer.ggml.pre": "falcon"}, {}, 'pre-tokenizer "falcon"'),
         ({"tokenizer.ggml.eos_token_id": 448}, {}, "is 448; it must be a whole number from 0 to 447"),
         ({}, {"blk.1.ffn_up.weight": None}, "blk.1.ffn_up.weight is missing"),
-        ({}, {"blk.1.ffn_up.weight": (np.zeros((96, 34), np.uint8), Type.MXFP4)}, "type MXFP4"),
+        ({}, {"blk.1.ffn_up.weight": (np.zeros((96, 36), np.uint8), Type.NVFP4)}, "type NVFP4"),
     ],
 )
 def test_a_model_that_we_cannot_run_right_is_refused_by_name(tiny_as, tmp_path, metadata, tensors, cause):

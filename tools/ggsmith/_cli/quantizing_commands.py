@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from .._convert.options import Options
     from .._convert.pipeline import Conversion
 
-TYPE_NAMES = "f32, f16, bf16, q8_0, q6_k, q5_k_s/m, q5_0/1, q4_k_s/m, q4_0/1, iq4_nl, iq4_xs, q3_k_s/m/l, q2_k"
+TYPE_NAMES = (
+    "f32, f16, bf16, q8_0, q6_k, q5_k_s/m, q5_0/1, q4_k_s/m, q4_0/1, iq4_nl, iq4_xs, q3_k_s/m/l, q2_k, mxfp4_moe"
+)
 
 
 def add_quantizing_options(command: argparse.ArgumentParser) -> None:
