@@ -66,15 +66,14 @@ class _Calibration:
             self._save(part._replace(first=part.first + at), blocks.tobytes())
         return weights
 
-    def embedding(self, part: Part) -> Values:
-        """One that is the output matrix too waits for the end."""
-        weights = self._network.weights(part)
-        if part.name in self._types and part != self._network.output:
-            type_ = self._types[part.name]
-            blocks = quantized(weights.cpu().numpy(), type_, None, part.name)
-            self._save(part, blocks.tobytes())
-            return torch.tensor(gguf.dequantize(blocks, type_), device=weights.device).view(weights.shape)
-        return weights
+    def table_rows(self, table: Part, numbers: Values) -> Values:
+        """As they will be in the file, where a table is rounded plainly. One that is the output matrix too waits."""
+        if table.name not in self._types or table == self._network.output:
+            return self._network.rows(table, numbers)
+        type_, (distinct, places) = self._types[table.name], numbers.unique(return_inverse=True)
+        rows = self._network.rows(table, distinct)
+        blocks = quantized(rows.cpu().numpy(), type_, None, table.name)
+        return torch.tensor(gguf.dequantize(blocks, type_), device=rows.device).view(rows.shape)[places]
 
     def run_step(self, step: Step, exact: Memory, rounded: Memory) -> None:
         network = self._network
@@ -117,20 +116,26 @@ class _Calibration:
 def quantize_layers(
     network: Network, chunks: list[list[int]], types: Mapping[str, Type], folder: Path, progress: Progress
 ) -> None:
-    """Leaves each tensor's blocks in the folder, and goes on from any layer that an earlier run finished there."""
-    calibration, saved, total = _Calibration(network, types, folder), folder / "state", len(network.layers) + 1
-    exact, rounded, done = network.begin(chunks), network.begin(chunks, calibration.embedding), 0
+    """Leaves the blocks of each matrix that multiplies in the folder, and goes on from any layer that an earlier run
+    finished there."""
+    calibration, saved, total = _Calibration(network, types, folder), folder / "memories", len(network.layers) + 1
+    exact, rounded, done = network.begin(chunks), network.begin(chunks, calibration.table_rows), 0
     if saved.exists():
-        done, exact[network.residual], rounded[network.residual] = torch.load(saved, network.device, weights_only=True)
+        done, saved_exact, saved_rounded = torch.load(saved, network.device, weights_only=True)
+        exact, rounded = exact | saved_exact, rounded | saved_rounded
     for steps in network.layers[done:]:
         progress("calibrating", done, total)
-        kept = list(exact)
         for step in steps:
             calibration.run_step(step, exact, rounded)
-        exact, rounded = ({key: memory[key] for key in kept} for memory in (exact, rounded))
+        exact, rounded = network.passed_on(exact, done), network.passed_on(rounded, done)
         done += 1
+        # The rest, which may be many times larger, is as `begin` gives it.
+        written = {
+            key for layer in network.layers[:done] for step in layer for key in (step.out.buffer, *step.cache_keys)
+        }
+        changes = ({key: memory[key] for key in written & memory.keys()} for memory in (exact, rounded))
         with saved.with_suffix(".partial").open("wb") as file:
-            torch.save((done, exact[network.residual], rounded[network.residual]), file)
+            torch.save((done, *changes), file)
             file.flush()
             os.fsync(file.fileno())
         saved.with_suffix(".partial").replace(saved)

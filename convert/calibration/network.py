@@ -1,15 +1,14 @@
 """Runs the engine's own plan of a model in torch, one step at a time, reading each matrix when it is needed."""
 
 import itertools
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from ..._generate.loaded_model import LoadedModel
 from ..gguf.reader import GgufFile
-from .ops import IDS, Memory, Multiply, Ops, Values, read, write
-from .plan import Part, Step, read_steps
+from .ops import IDS, LookUp, Memory, Multiply, Ops, Values, read, write
+from .plan import Part, Step, needed_later, read_steps
 
 
 class Network:
@@ -20,7 +19,8 @@ class Network:
         self._short_context = described["short_context"]
         by_layer = itertools.groupby(read_steps(described), lambda step: step.layer)
         self.start, *self.layers, self.end = (list(steps) for _, steps in by_layer)
-        self.residual = self.start[0].out.buffer
+        # By the layer before. The residual is among them, and so are the angles, shared caches and per-layer inputs.
+        self._passed_on = dict(enumerate(needed_later([*self.layers, self.end]), -1))
         self.embedding = self.start[0].weights["table"]
         self.output = self.end[-1].weights["first"]
 
@@ -29,38 +29,44 @@ class Network:
         values = tensor.floats(part.first, part.rows) if len(tensor.shape) > 1 else tensor.floats().T
         return torch.tensor(values, device=self.device)
 
+    def rows(self, table: Part, numbers: Values) -> Values:
+        """Only these are read, since a table may be larger than memory."""
+        distinct, places = numbers.unique(return_inverse=True)
+        return torch.cat([self.weights(Part(table.name, table.first + row, 1)) for row in distinct.tolist()])[places]
+
     def exactly(self, part: Part, inputs: Values) -> Values:
         return inputs @ self.weights(part).T
 
-    def begin(self, chunks: list[list[int]], embedding: Callable[[Part], Values] | None = None) -> Memory:
-        """The memory before the first layer. `embedding` gives that table in place of the file's."""
-        memory: Memory = {IDS: torch.tensor(chunks, device=self.device)}
-        first, *others = self.start
-        self._run_step(first, memory, self.exactly, embedding or self.weights)
-        for step in others:
-            self.run_step(step, memory, self.exactly)
-        return memory
+    def passed_on(self, memory: Memory, layer: int) -> Memory:
+        """What later steps need of the memory after this layer, or with -1 before the first."""
+        return {key: values for key, values in memory.items() if key == IDS or key in self._passed_on[layer]}
 
-    def run(self, steps: list[Step], memory: Memory, multiply: Multiply) -> Memory:
-        """Gives a new memory, with only the buffers that pass from layer to layer, and the last step's."""
-        later = dict(memory)
-        for step in steps:
-            self.run_step(step, later, multiply)
-        return {key: later[key] for key in (*memory, steps[-1].out.buffer)}
+    def begin(self, chunks: list[list[int]], look_up: LookUp | None = None) -> Memory:
+        """The memory before the first layer. `look_up` gives a table's rows in place of the file's."""
+        memory: Memory = {IDS: torch.tensor(chunks, device=self.device)}
+        return self.passed_on(self._after(self.start, memory, self.exactly, look_up), -1)
+
+    def run(self, layer: list[Step], memory: Memory, multiply: Multiply) -> Memory:
+        """Gives a new memory."""
+        return self.passed_on(self._after(layer, memory, multiply), layer[0].layer)
 
     def output_inputs(self, memory: Memory) -> Values:
         """What the output matrix multiplies, [tokens, columns], from the memory after the last layer."""
         *norms, output = self.end
-        return read(self.run(norms, memory, self.exactly), output.inputs[0]).flatten(0, 1)
+        return read(self._after(norms, memory, self.exactly), output.inputs[0]).flatten(0, 1)
 
     def logits(self, memory: Memory, multiply: Multiply) -> Values:
-        return read(self.run(self.end, memory, multiply), self.end[-1].out)
+        return read(self._after(self.end, memory, multiply), self.end[-1].out)
 
-    def run_step(self, step: Step, memory: Memory, multiply: Multiply) -> None:
-        self._run_step(step, memory, multiply, self.weights)
+    def _after(self, steps: list[Step], memory: Memory, multiply: Multiply, look_up: LookUp | None = None) -> Memory:
+        later = dict(memory)
+        for step in steps:
+            self.run_step(step, later, multiply, look_up)
+        return later
 
-    def _run_step(self, step: Step, memory: Memory, multiply: Multiply, load: Callable[[Part], Values]) -> None:
-        result = getattr(Ops(step, memory, load, multiply, self._short_context), step.op)()
+    def run_step(self, step: Step, memory: Memory, multiply: Multiply, look_up: LookUp | None = None) -> None:
+        ops = Ops(step, memory, self.weights, look_up or self.rows, multiply, self._short_context)
+        result = getattr(ops, step.op)()
         if step.scale != 1:
             result = result * step.scale
         write(memory, step.out, read(memory, step.out) + result if step.accumulates else result)

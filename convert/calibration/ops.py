@@ -13,6 +13,7 @@ from .plan import Part, Step, View
 Values: TypeAlias = torch.Tensor
 Memory = dict[int | str, Values]  # the plan's buffers by number, each [chunks, length, width]; the ids; the caches
 Multiply = Callable[[Part, Values], Values]  # from [tokens, columns] to [tokens, rows]
+LookUp = Callable[[Part, Values], Values]  # from row numbers of any shape to those rows of a table
 IDS = "ids"
 
 _ACTIVATIONS: dict[str, Callable[[Values], Values]] = {
@@ -39,6 +40,7 @@ class Ops:
     step: Step
     memory: Memory
     load: Callable[[Part], Values]
+    look_up: LookUp
     product: Multiply
     short_context: int  # a longer chunk has LongRoPE's long frequencies; 0 for other models
 
@@ -54,7 +56,7 @@ class Ops:
 
     def gather(self) -> Values:
         rows = self._positions() if self.step.args["by_position"] else self.memory[IDS]
-        return self.load(self.step.weights["table"])[rows] * self.step.args["table_scale"]
+        return self.look_up(self.step.weights["table"], rows) * self.step.args["table_scale"]
 
     def angles(self) -> Values:
         """A text's position is the same on every axis."""

@@ -1,6 +1,6 @@
 """The engine's plan of a model, as gs_describe_plan gives it. native/plan/ops.h says what each op means."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,6 +48,11 @@ class Step:
     scale: float
     accumulates: bool
 
+    @property
+    def cache_keys(self) -> set[int | str]:
+        """Under which a memory has the step's cache."""
+        return {f"{side} {self.state.number}" for side in ("keys", "values")} if self.state else set()
+
 
 def read_steps(described: Mapping[str, Any]) -> list[Step]:
     states = {number: State(number, **state) for number, state in enumerate(described["states"])}
@@ -66,3 +71,20 @@ def read_steps(described: Mapping[str, Any]) -> list[Step]:
         )
         for step in described["steps"]
     ]
+
+
+def needed_later(parts: Sequence[Sequence[Step]]) -> list[set[int | str]]:
+    """For the start of each part of a plan, the buffers and caches whose values there are still to be read."""
+    needed: set[int | str] = set()
+    first_use = {step.state: step for steps in reversed(parts) for step in reversed(steps)}
+    at_starts = []
+    for steps in reversed(parts):
+        for step in reversed(steps):
+            if step.accumulates or step.out.width < step.out.stride:
+                needed.add(step.out.buffer)
+            else:
+                needed.discard(step.out.buffer)
+            needed |= {view.buffer for view in step.inputs.values()}
+            needed = needed - step.cache_keys if step is first_use[step.state] else needed | step.cache_keys
+        at_starts.append(set(needed))
+    return at_starts[::-1]

@@ -18,7 +18,7 @@ from ..quantize.importance import relative
 from ..quantize.mixes import FLOATS
 from .feedback import Curvature
 from .network import Network
-from .ops import IDS, Memory, Multiply, Values
+from .ops import IDS, Memory, Values
 from .plan import Part
 
 SAMPLED_ROWS = 96
@@ -46,19 +46,17 @@ class _Survey:
     def draw(self, logits: Values) -> Values:
         return torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=self._chance)[:, 0].to(logits.device)
 
-    def add(self, part: Part, by_row: Values, by_column: Values) -> None:
+    def add(self, name: str, weights: Values, by_row: Values, by_column: Values) -> None:
         """An error costs its square times its row's factor and its column's. Rows are sampled by their likely cost."""
-        weights, by_row, by_column = self._network.weights(part).cpu(), by_row.cpu().double(), by_column.cpu().double()
+        weights, by_row, by_column = weights.cpu(), by_row.cpu().double(), by_column.cpu().double()
         if not (likely := by_row * weights.square().mean(1)).sum() > 0:
             return
         rows = torch.multinomial(likely, SAMPLED_ROWS, replacement=True, generator=self._chance)
         shares, sample = by_row[rows] * likely.sum() / likely[rows] / SAMPLED_ROWS, weights[rows].numpy()
         importance = relative(by_column.numpy()) if self._has_feedback else None
-        for type_ in (type_ for type_ in self._choices[part.name] if type_ not in FLOATS):
-            errors = (
-                gguf.dequantize(quantized(sample, type_, importance, part.name), type_).reshape(sample.shape) - sample
-            )
-            self.costs[part.name][type_] += float(shares @ torch.tensor(errors).double().square() @ by_column)
+        for type_ in (type_ for type_ in self._choices[name] if type_ not in FLOATS):
+            errors = gguf.dequantize(quantized(sample, type_, importance, name), type_).reshape(sample.shape) - sample
+            self.costs[name][type_] += float(shares @ torch.tensor(errors).double().square() @ by_column)
 
     def settle(self) -> None:
         """A token's inputs count by the size of its gradient."""
@@ -68,52 +66,67 @@ class _Survey:
             by_column = (
                 Curvature(inputs.T @ inputs, len(inputs)).costs if self._has_feedback else inputs.square().sum(0)
             )
-            self.add(part, by_row / by_row.sum().clamp(min=1e-30), by_column)
+            self.add(part.name, self._network.weights(part), by_row / by_row.sum().clamp(min=1e-30), by_column)
         self._seen.clear()
 
 
-def _gradient_before(
-    run: Callable[[Memory, Multiply], Values], memory: Memory, residual: int, survey: _Survey
-) -> Values:
-    given = memory[residual].detach().requires_grad_()
-    run(memory | {residual: given}, survey.watching).backward()
-    return given.grad
+def _watched(memory: Memory) -> Memory:
+    """A copy whose values collect their gradients. The angles, which all chunks share, depend on no weight."""
+    return {key: values.detach().requires_grad_(values.ndim > 2) for key, values in memory.items()}
+
+
+def _gradients(watched: Memory) -> Memory:
+    return {key: values.grad for key, values in watched.items() if values.grad is not None}
+
+
+def _pass_back(memory: Memory, gradients: Memory) -> None:
+    torch.autograd.backward([memory[key] for key in gradients], list(gradients.values()))
+
+
+def _survey_output(network: Network, memory: Memory, survey: _Survey) -> Memory:
+    """Gives the gradients after the last layer. Logits are large, so it takes one chunk at a time."""
+    watched = _watched(memory)
+    for chunk in range(len(memory[IDS])):
+        logits = network.logits({key: values[chunk : chunk + 1] for key, values in watched.items()}, survey.watching)[0]
+        torch.nn.functional.cross_entropy(logits, survey.draw(logits), reduction="sum").backward()
+    return _gradients(watched)
+
+
+def _survey_tables(network: Network, chunks: list[list[int]], gradients: Memory, survey: _Survey) -> None:
+    looked_up: list[tuple[Part, Values, Values]] = []
+
+    def look_up(table: Part, numbers: Values) -> Values:
+        looked_up.append((table, numbers, rows := network.rows(table, numbers).requires_grad_()))
+        return rows
+
+    _pass_back(network.begin(chunks, look_up), gradients)
+    for table, numbers, rows in looked_up:
+        if table.name in survey.costs:
+            squares = rows.grad.square().flatten(0, -2)
+            distinct, places = numbers.flatten().unique(return_inverse=True)
+            by_row = squares.new_zeros(len(distinct)).index_add_(0, places, squares.sum(1))
+            survey.add(table.name, network.rows(table, distinct), by_row, squares.sum(0) / squares.sum())
 
 
 def measure_costs(
     network: Network, chunks: list[list[int]], choices: Mapping[str, list[Type]], has_feedback: bool, progress: Progress
 ) -> Costs:
     """In units that are the same for all matrices. Only one layer's weights and gradients are held at a time."""
-    survey, residual, total = _Survey(network, choices, has_feedback), network.residual, 3 * len(network.layers)
+    survey, total = _Survey(network, choices, has_feedback), 3 * len(network.layers)
     memories = [network.begin(chunks)]
     with torch.no_grad():
         for steps in network.layers:
             progress("measuring", len(memories) - 1, total)
             memories.append(network.run(steps, memories[-1], network.exactly))
-
-    def surprise(memory: Memory, multiply: Multiply) -> Values:
-        logits = network.logits(memory, multiply)[0]
-        return torch.nn.functional.cross_entropy(logits, survey.draw(logits), reduction="sum")
-
-    last = memories.pop()
-    each_chunk: list[Memory] = [
-        {IDS: last[IDS][i : i + 1], residual: last[residual][i : i + 1]} for i in range(len(chunks))
-    ]
-    gradient = torch.cat([_gradient_before(surprise, memory, residual, survey) for memory in each_chunk])
+    gradients = _survey_output(network, memories.pop(), survey)
     for steps in reversed(network.layers):
         survey.settle()
-
-        def onward(memory: Memory, multiply: Multiply) -> Values:
-            return (network.run(steps, memory, multiply)[residual] * gradient).sum()  # noqa: B023 - called at once
-
-        gradient = _gradient_before(onward, memories.pop(), residual, survey)
+        watched = _watched(memories.pop())
+        _pass_back(network.run(steps, watched, survey.watching), gradients)
+        gradients = _gradients(watched)
         progress("measuring", total - 2 * len(memories), total)
     survey.settle()
-    table, gather = network.embedding, network.start[0]
-    if table.name in choices:
-        squares = (gradient * gather.scale * gather.args["table_scale"]).square().flatten(0, 1)
-        by_row = squares.new_zeros(table.rows).index_add_(0, last[IDS].flatten(), squares.sum(1))
-        survey.add(table, by_row, squares.sum(0) / squares.sum())
+    _survey_tables(network, chunks, gradients, survey)
     return survey.costs
 
 

@@ -18,6 +18,7 @@ from ..._generate.sampling import Sampler, Sampling
 from ..._generate.session import Session
 from ..checkpoint.tensor import F32
 from ..gguf.reader import Encoded
+from ..gguf.writer import bytes_of
 from ..options import Progress
 from ..quantize.encoding import write_file
 from ..quantize.recipe import Recipe
@@ -95,7 +96,10 @@ def _improve(recipe: Recipe, folder: Path, threads: int | None, progress: Progre
     if options.calibrate:
         quantize_layers(network, chunks, types := recipe.quantized_types, work, progress)
         for name, type_ in types.items():
-            recipe.tensors[name] = Encoded(name, blocks_path(work, name), F32, recipe.tensors[name].shape, type_, 0)
+            path, tensor = blocks_path(work, name), recipe.tensors[name]
+            # A table, or a matrix with rows that multiply nothing, is rounded as usual.
+            if path.exists() and path.stat().st_size == bytes_of(type_, tensor.size):
+                recipe.tensors[name] = Encoded(name, path, F32, tensor.shape, type_, 0)
 
 
 @contextmanager
