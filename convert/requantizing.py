@@ -16,7 +16,7 @@ from .gguf.writer import entry
 from .options import FilePath, Options
 from .output import output_path
 from .pipeline import Conversion
-from .quantize.mixes import MIXES, check_type_name
+from .quantize.mixes import MIXES, PER_LAYER_TABLE, check_type_name
 from .quantize.recipe import Recipe
 
 
@@ -63,7 +63,10 @@ def plan(
         for name, type_ in (("output", output_type), ("token_embd", embedding_type))
         if type_
     ]
-    options = replace(options, tensor_types=[*rules, *options.tensor_types])
+    rules += options.tensor_types
+    if embedding_type and PER_LAYER_TABLE in file.tensors:  # last, so that a --tensor-type for it wins
+        rules.append(f"^{PER_LAYER_TABLE}={embedding_type}")
+    options = replace(options, tensor_types=rules)
     path = source.with_name(f"ggml-model-{type_name.upper()}.gguf")
     if output:
         label = options.size_label or (type_name if mix else file.type_name)

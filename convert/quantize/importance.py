@@ -93,9 +93,20 @@ def _read(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
     return {name.removesuffix(".in_sum2"): t.floats() for name, t in file.tensors.items() if name.endswith(".in_sum2")}
 
 
+def _in_layout_of(tensors: Mapping[str, Tensor], found: Mapping[str, Array]) -> dict[str, Array]:
+    """A file has the experts' gate and up fused or apart, and both have the same inputs either way."""
+    fused, apart = "ffn_gate_up_exps.weight", ("ffn_gate_exps.weight", "ffn_up_exps.weight")
+    renamed: dict[str, Array] = {}
+    for name, squares in found.items():
+        layer = name.rpartition("ffn_")[0]
+        others = apart if name.endswith(fused) else [fused] if name.endswith(apart) else []
+        renamed |= dict.fromkeys([layer + each for each in others if layer + each in tensors] or [name], squares)
+    return renamed
+
+
 def read_imatrix(path: Path, tensors: Mapping[str, Tensor], options: Options) -> dict[str, Array]:
     """For each matrix that it covers, [experts, columns]."""
-    if not (found := _read(path, tensors)):
+    if not (found := _in_layout_of(tensors, _read(path, tensors))):
         raise Error(f"{path} is not an importance matrix: it has no entries. {_REMEDY}")
     for name, squares in found.items():
         tensor = tensors.get(output_matrix(tensors) if name == "output.weight" else name)

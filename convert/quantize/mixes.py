@@ -16,6 +16,7 @@ QUANTIZED = (  # from the smallest up
     *(Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.MXFP4, Type.IQ4_NL, Type.Q4_0, Type.Q4_K),
     *(Type.Q4_1, Type.Q5_0, Type.Q5_K, Type.Q5_1, Type.Q6_K, Type.Q8_0),
 )
+PER_LAYER_TABLE = "per_layer_token_embd.weight"
 # For rows that are not whole blocks of 256. What then is not whole blocks of 32 stays F16.
 _FALLBACKS = {Type.Q2_K: Type.Q4_0, Type.Q3_K: Type.Q4_0, Type.IQ4_XS: Type.IQ4_NL}
 _FALLBACKS |= {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
@@ -139,6 +140,8 @@ class Mix:
             types |= {name: self._in_layer(part, place) for name, place in places.items()}
         if self.usual != Type.Q8_0 and (output := output_matrix(matrices)) in types:
             types[output] = Type.Q6_K
+            if output == "token_embd.weight" and PER_LAYER_TABLE in types:  # it goes with the embedding
+                types[PER_LAYER_TABLE] = Type.Q6_K
         return types
 
 

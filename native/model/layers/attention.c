@@ -44,8 +44,11 @@ const gs_state *gs_new_cache(gs_builder *b, gs_heads heads, int window) {
 /* Of the first `count` among Q, K and V. */
 static gs_value project_qkv(gs_builder *b, gs_value x, const int widths[3], int count) {
     static const char *const NAMES[] = {"attn_q", "attn_k", "attn_v"};
-    if (count == 3 && gs_find_weight(b->weights, "attn_qkv"))
-        return gs_linear(b, x, "attn_qkv", widths[0] + widths[1] + widths[2], GS_IDENTITY);
+    if (gs_find_weight(b->weights, "attn_qkv")) {
+        gs_linear_weights all = gs_take_linear(b, "attn_qkv", widths[0] + widths[1] + widths[2], x.width);
+        if (count == 1) all.matrix = gs_weight_rows(all.matrix, 0, widths[0]);
+        return gs_products(b, x, &all, 1, (gs_product_args){GS_IDENTITY});
+    }
     gs_linear_weights parts[3];
     for (int i = 0; i < count; i++) parts[i] = gs_take_linear(b, NAMES[i], widths[i], x.width);
     return gs_products(b, x, parts, count, (gs_product_args){GS_IDENTITY});
