@@ -103,6 +103,8 @@ def save_checkpoint(folder, tokenizer=None, dtype=torch.bfloat16, shard_size="1G
     with torch.no_grad():
         for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
             vector.add_(torch.randn_like(vector), alpha=0.2)
+        for scale in (buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")):
+            scale.uniform_(0.5, 1.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     (tokenizer or train_tokenizer()).save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<|start|>", "eos_token": "<|end|>", "chat_template": TEMPLATE}

@@ -123,7 +123,8 @@ def test_each_option_matches_peft(family, tmp_path, monkeypatch, model_type, opt
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", EVERY_FEATURE)
 def test_a_grown_vocabulary_on_every_family_matches_peft_and_is_verified(family, tmp_path, model_type):
-    sides = ["wte", "lm_head"] if model_type == "gpt2" else BOTH_SIDES
+    others = {"gpt2": ["wte", "lm_head"], "gemma4_text": [*BOTH_SIDES, "embed_tokens_per_layer"]}
+    sides = others.get(model_type, BOTH_SIDES)
     assert_matches_peft(family(model_type), tmp_path, verify=True, resized_to=GROWN, modules_to_save=sides)
 
 
