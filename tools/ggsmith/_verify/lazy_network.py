@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,10 +21,10 @@ class LazyNetwork(Network):
     def __init__(self, path: Path, model: LoadedModel, tensors: Mapping[str, Tensor]) -> None:
         super().__init__(path, model)
         self.device = torch.device("cpu")
-        self._tensors = tensors
+        self.file.tensors = cast(Any, tensors)  # only their values are read
 
     def weights(self, part: Part) -> Values:
-        tensor = self._tensors[part.name]
+        tensor = self.file.tensors[part.name]
         if len(tensor.shape) == 1:
             return lazy_weight(tensor)[None]
         return lazy_weight(row_range(tensor, part.first, part.rows))
