@@ -5,7 +5,7 @@ import shutil
 import torch
 import transformers
 
-from .checkpoints import pieces_tokenizer, save_checkpoint
+from .checkpoints import VOCAB, pieces_tokenizer, save_checkpoint
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -60,8 +60,21 @@ EVERY_FEATURE = {
     | _TIED_WITH_OWN_HEADS
     | rope(LLAMA3),
     "smollm3": _TIED_WITH_OWN_HEADS | {"num_hidden_layers": 5} | rope(YARN),
+    "gemma4_text": _TIED_WITH_OWN_HEADS
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 24}
+    | {"head_dim": 8, "global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 5.0}
+    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 3, "moe_intermediate_size": 32}
+    | {
+        "rope_parameters": {
+            "full_attention": LINEAR | {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 5e2},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        }
+    },
 }
 _SPACES = {"mistral": "first", "mixtral": "normalizer", "gemma3_text": "gemma", "phi3": "normalizer"}
+_SPACES |= {"gemma4_text": "gemma"}
 
 
 def save_family(folder, model_type, **changes):

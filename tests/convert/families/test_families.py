@@ -33,7 +33,7 @@ def random_ids(count):
 
 def test_every_family_has_a_config_here():
     elsewhere = ["qwen2_vl_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
-    elsewhere += ["gemma4_text", "gemma4_unified_text"]
+    elsewhere += ["gemma4_unified_text"]
     assert sorted([*EVERY_FEATURE, *elsewhere]) == sorted(family.model_type for family in families.FAMILIES)
 
 
