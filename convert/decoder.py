@@ -20,7 +20,8 @@ from .gguf.writer import Metadata
 
 OUTPUT = "lm_head"
 MTP_PREFIX = "model.mtp."
-_FIXED_EVERYWHERE: dict[str, tuple[object, ...]] = {"is_causal": (True,), "per_layer_config": ({}, [])}
+_FIXED_EVERYWHERE: dict[str, tuple[object, ...]] = {"is_causal": (True,)}
+_SAME_LAYERS: dict[str, tuple[object, ...]] = {"per_layer_config": ({}, [])}
 
 
 def _family_of(config: Config, other_types: Iterable[str]) -> tuple[Family, Config]:
@@ -47,6 +48,7 @@ def _completed(config: Config, family: Family, adapter: Adapter | None) -> Confi
     if adapter:
         rows = adapter.vocab_size or Config(config.path, fields).count("vocab_size", MAX_VOCAB)
         fields["vocab_size"] = max(rows, adapter.least_vocab_size)
+    fields |= dict.fromkeys(family.token_tables.values(), fields.get("vocab_size"))
     return Config(config.path, fields, aliases)
 
 
@@ -99,7 +101,8 @@ class Decoder:
         self.is_tied = self.config.flag("tie_word_embeddings", False)
 
     def _refuse_inexpressible(self) -> None:
-        for name, allowed in {**_FIXED_EVERYWHERE, **self.family.fixed}.items():
+        same_layers = {} if self.family.has_per_layer_config else _SAME_LAYERS
+        for name, allowed in {**_FIXED_EVERYWHERE, **same_layers, **self.family.fixed}.items():
             if self.config.get(name) not in (None, *allowed):
                 remedy = f"Use a model where it is {allowed[0]}." if allowed else "Use a model without it."
                 raise self.config.refusal(name, f"GGUF's {self.family.architecture} cannot express that. {remedy}")
@@ -135,6 +138,8 @@ class Decoder:
             usual_name = self.usual_name(name)
             if usual_name in weights:
                 raise Error(f"{weights[usual_name].origin} is also stored as {name}. {REMEDY_MISWRITTEN}")
+            if usual_name in self.family.token_tables and tensor.rows > self.sizes.vocab:
+                tensor = row_range(tensor, 0, self.sizes.vocab)  # no token has the other rows
             weights[usual_name] = tensor
         return weights
 
@@ -189,9 +194,6 @@ class Decoder:
     def tensors(self, weights: Weights) -> Weights:
         """The file's tensors by GGUF's names, from those in the usual form."""
         own = {name: tensor for name, tensor in weights.items() if not self.is_mtp(name)}
-        for name in own.keys() & self.family.token_tables:
-            if own[name].rows > self.sizes.vocab:
-                own[name] = row_range(own[name], 0, self.sizes.vocab)
         tensors = self._computed | self.matched(self._wanted, own)
         if self.is_tied and tensors["token_embd.weight"].equals(tensors["output.weight"]):  # two that differ stay apart
             del tensors["output.weight"]

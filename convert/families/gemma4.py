@@ -53,7 +53,7 @@ def _prepared(config: Config) -> Config:
     vocab = config.count("vocab_size", MAX_VOCAB)
     if _per_layer_width(config) and config.count("vocab_size_per_layer_input", MAX_VOCAB) < vocab:
         raise config.refusal("vocab_size_per_layer_input", f"Use a model with a row for each of its {vocab} tokens.")
-    return replace(config, fields=config.fields | _full_layer_fields(config) | {"per_layer_config": None})
+    return replace(config, fields=config.fields | _full_layer_fields(config))
 
 
 def _own_caches(sizes: Sizes) -> int:
@@ -248,8 +248,9 @@ GEMMA4 = Family(
     wrapper_type="gemma4",
     wrapper_caps_logits=True,
     prepared=_prepared,
+    has_per_layer_config=True,
     has_experts="enable_moe_block",
-    token_tables=("model.embed_tokens_per_layer.weight",),
+    token_tables={"model.embed_tokens_per_layer.weight": "vocab_size_per_layer_input"},
     before_layers=_per_layer_embeddings,
     layer=_layer,
     describe=_describe,

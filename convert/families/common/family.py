@@ -33,6 +33,7 @@ class Family:
     aliases: Mapping[str, str] = field(default_factory=dict)  # Llama's name of a field: this family's
     unread: tuple[str, ...] = ()  # fields that the shared code reads, but not this family's forward pass
     prepared: Callable[[Config], Config] = lambda config: config  # turns other layouts of the fields into one
+    has_per_layer_config: bool = False  # whether it honours that field
     has_experts: bool | str = False  # or the field that says so
 
     # The keys
@@ -44,7 +45,7 @@ class Family:
 
     # The weights, in the file's order
     embedding: str = "model.embed_tokens"
-    token_tables: tuple[str, ...] = ()  # other tensors with a row for each token. Any further rows are dropped
+    token_tables: Mapping[str, str] = field(default_factory=dict)  # others with a row for each token: their rows' field
     before_layers: Callable[[Sizes], list[Weight]] = lambda sizes: []
     layer: Callable[[Sizes, int], list[Weight]]  # for a layer's index, by their names within that layer
     after_layers: Callable[[Sizes], list[Weight]] = _final_norm
