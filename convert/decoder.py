@@ -8,7 +8,7 @@ from typing import Any
 from .._errors import Error
 from .checkpoint.adapter import FUSED_EXPERTS, Adapter
 from .checkpoint.config import Config, explained
-from .checkpoint.rearrange import row_range, split_rows
+from .checkpoint.rearrange import row_range, split_rows, transposed
 from .checkpoint.source import REMEDY_MISWRITTEN
 from .checkpoint.tensor import FLOATS, Stored, Tensor, Weights
 from .families import FAMILIES, MODEL_TYPES
@@ -129,12 +129,12 @@ class Decoder:
     def in_usual_form(self, stored: Weights) -> Weights:
         """One name and one layout for each tensor, and none that transformers would ignore."""
         weights = Weights()
-        for name, tensor in _with_experts_apart(stored):
+        for name, tensor in stored.items() if self.family.keeps_experts_stacked else _with_experts_apart(stored):
             if self.ignores(name):
                 continue
             # A dequantized tensor is no longer stored, and has the usual layout in every family.
-            if isinstance(tensor, Stored) and self.is_stored_transposed(name):
-                tensor = tensor.transposed()
+            if isinstance(tensor, Stored) and tensor.size and self.is_stored_transposed(name):
+                tensor = transposed(tensor)
             usual_name = self.usual_name(name)
             if usual_name in weights:
                 raise Error(f"{weights[usual_name].origin} is also stored as {name}. {REMEDY_MISWRITTEN}")
@@ -152,7 +152,9 @@ class Decoder:
 
     def _find(self, weights: Weights, source: Source) -> Tensor:
         if not (tensor := weights.get(source.name)):
-            if packed := weights.get(source.name.replace(".weight", ".qweight")):
+            if packed := weights.get(source.name.replace(".weight", ".qweight")) or weights.get(
+                f"{source.name}_blocks"
+            ):
                 raise Error(
                     f"{packed.origin} is quantized, but {self.config.path} does not say how. "
                     "Add its quantization_config."
@@ -195,6 +197,7 @@ class Decoder:
         """The file's tensors by GGUF's names, from those in the usual form."""
         own = {name: tensor for name, tensor in weights.items() if not self.is_mtp(name)}
         tensors = self._computed | self.matched(self._wanted, own)
-        if self.is_tied and tensors["token_embd.weight"].equals(tensors["output.weight"]):  # two that differ stay apart
+        may_share = self.is_tied and self.family.llama_cpp_has_tie
+        if may_share and tensors["token_embd.weight"].equals(tensors["output.weight"]):  # two that differ stay apart
             del tensors["output.weight"]
         return tensors

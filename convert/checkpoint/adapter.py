@@ -18,7 +18,7 @@ from . import lora
 from .adapter_config import REMEDY_UNMERGEABLE, AdapterConfig
 from .config import optional_config
 from .files import ADAPTER_FILES, read_first
-from .rearrange import reshaped
+from .rearrange import reshaped, split_rows, stacked
 from .source import Folder
 from .tensor import FLOATS, Tensor, Weights
 
@@ -162,6 +162,18 @@ class Adapter:
             for index, name in enumerate(names):
                 weights[name] = update.of_rows(index * first.rows, first.rows).added_to(weights[name])
 
+    def _merge_stack(self, weights: Weights, name: str, target: str, parts: Weights) -> None:
+        """For experts that stay in one tensor. The base stores them transposed, so every PEFT has the outputs in B."""
+        stack = weights[name]
+        whole = self._update(target, parts, experts := stack.shape[0])
+        if whole.shape != stack.shape[1:]:
+            raise Error(
+                f"{whole.left.origin} is for experts of {list(whole.shape)}, but the base's are "
+                f"{list(stack.shape[1:])}. {_REMEDY_BASE}"
+            )
+        matrices = enumerate(split_rows(stack, experts))
+        weights[name] = stacked([whole.of_expert(expert, experts).added_to(matrix) for expert, matrix in matrices])
+
     def _merge_module(self, weights: Weights, module: str, owner: str, wrappers: list[Weights]) -> None:
         """`owner` is the module's usual name, and `wrappers` has the innermost first."""
         are_experts = owner.endswith(".experts")
@@ -176,7 +188,9 @@ class Adapter:
             self._merge_matrix(weights, f"{owner}.{present[0]}", module, wrappers[0])
             return
         for name, parts in zip(targeted, wrappers, strict=True):
-            if are_experts:
+            if are_experts and f"{owner}.{name}" in weights:
+                self._merge_stack(weights, f"{owner}.{name}", f"{module}.{name}", parts)
+            elif are_experts:
                 self._merge_experts(weights, owner, f"{module}.{name}", parts)
             else:
                 self._merge_matrix(weights, f"{owner}.{name}", f"{module}.{name}", parts)

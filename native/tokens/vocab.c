@@ -135,6 +135,10 @@ static void mark_end(gs_vocab *vocab, double id) {
     if (id >= 0 && id < vocab->size) vocab->tokens[(int32_t)id].is_end = true;
 }
 
+static int32_t added_id(const gs_vocab *vocab, const char *text) {
+    return gs_find_token(&vocab->raw.names, gs_text_of(text));
+}
+
 static void load_end_tokens(gs_vocab *vocab, gs_gguf *file) {
     mark_end(vocab, vocab->eos);
     mark_end(vocab, token_id(vocab, file, "tokenizer.ggml.eot_token_id"));
@@ -143,10 +147,12 @@ static void load_end_tokens(gs_vocab *vocab, gs_gguf *file) {
     for (size_t i = 0; i < count_of(all); i++) mark_end(vocab, gs_entry_number(all, i));
     if (all) return;
     /* Files without the full list rely on llama.cpp knowing these by name. */
-    static const char *const USUAL[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>",    "<|eot_id|>",
-                                        "<|eom_id|>",    "<|end|>",         "<end_of_turn>", "<eos>",
-                                        "<turn|>",       "<|tool_response>"};
-    for (int i = 0; i < GS_COUNT(USUAL); i++) mark_end(vocab, gs_find_token(&vocab->raw.names, gs_text_of(USUAL[i])));
+    static const char *const USUAL[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>",      "<|eot_id|>",
+                                        "<|eom_id|>",    "<|return|>",      "<|call|>",        "<end_of_turn>",
+                                        "<eos>",         "<turn|>",         "<|tool_response>"};
+    for (int i = 0; i < GS_COUNT(USUAL); i++) mark_end(vocab, added_id(vocab, USUAL[i]));
+    /* In gpt-oss's format, a reply goes on after the <|end|> of its reasoning. */
+    if (added_id(vocab, "<|return|>") == GS_NO_TOKEN) mark_end(vocab, added_id(vocab, "<|end|>"));
 }
 
 bool gs_vocab_load(gs_vocab *vocab, gs_gguf *file) {

@@ -101,7 +101,7 @@ def save_checkpoint(folder, tokenizer=None, dtype=torch.bfloat16, shard_size="1G
         transformers.AutoConfig.for_model(model_type, **copy.deepcopy(shape | rest | config))
     )
     with torch.no_grad():
-        for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
+        for vector in (each for name, each in model.named_parameters() if each.ndim == 1 or name.endswith("proj_bias")):
             vector.add_(torch.randn_like(vector), alpha=0.2)
         for scale in (buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")):
             scale.uniform_(0.5, 1.5)

@@ -59,6 +59,9 @@ EVERY_FEATURE = {
     | {"logits_scaling": 2.0, "attention_bias": True, "mlp_bias": True}
     | _TIED_WITH_OWN_HEADS
     | rope(LLAMA3),
+    "gpt_oss": {"num_local_experts": 5, "num_experts_per_tok": 2, "num_hidden_layers": 3, "sliding_window": 24}
+    | _TIED_WITH_OWN_HEADS
+    | rope(YARN),
     "smollm3": _TIED_WITH_OWN_HEADS | {"num_hidden_layers": 5} | rope(YARN),
     "gemma4_text": _TIED_WITH_OWN_HEADS
     | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 24}

@@ -41,6 +41,7 @@ class Family:
     assumed: Callable[[Sizes], Metadata] = lambda sizes: {}  # what an absent key means, beyond those in meaning.py
     settle: Callable[[dict[str, Any], Sizes], None] = lambda keys, sizes: None  # gives a file's keys one spelling
     llama_cpp_has_window: bool = False
+    llama_cpp_has_tie: bool = True  # or else a tied output matrix is stored again
     has_gemma4_tokenizer: bool = False  # whether to write that tokenizer model, if it can express the tokenizer
 
     # The weights, in the file's order
@@ -50,6 +51,7 @@ class Family:
     layer: Callable[[Sizes, int], list[Weight]]  # for a layer's index, by their names within that layer
     after_layers: Callable[[Sizes], list[Weight]] = _final_norm
     layer_prefix: str = "model.layers"
+    keeps_experts_stacked: bool = False  # `layer` names gate_up_proj and down_proj whole, and not expert by expert
     mtp_layer: Callable[[Sizes, int], list[Weight]] | None = None  # for multi-token prediction, by names after `mtp.`
     llama_cpp_has_mtp: bool = True  # whether build 9222 loads a file with those
 

@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
+from .._convert.checkpoint.mxfp4 import Mxfp4
 from .._convert.checkpoint.rearrange import row_range
 from .._convert.checkpoint.tensor import Array, Tensor, Weights
 from .._convert.gguf.reader import Encoded, GgufFile
@@ -74,10 +75,15 @@ class _Errors:
         return np.flatnonzero(~(self.found <= ROW_LIMIT**2 * np.maximum(self.expected, self.expected.mean() / 4)))
 
 
+def _is_lossless(stored: Encoded, source: Tensor) -> bool:
+    return isinstance(source, Mxfp4) and stored.type == source.type
+
+
 def _slab_errors(stored: Encoded, source: Tensor, first: int, count: int) -> Array:
     want = source.floats(first, count)
     with np.errstate(all="ignore"):
-        parts = (stored.read(first, count) - want, _steps(want, stored.type) / 12**0.5, want)
+        steps = np.zeros((count, 1)) if _is_lossless(stored, source) else _steps(want, stored.type)
+        parts = (stored.read(first, count) - want, steps / 12**0.5, want)
         return np.stack([np.einsum("ij,ij->i", part, part, dtype=np.float64) / part.shape[1] for part in parts])
 
 
@@ -140,7 +146,7 @@ def check_tensors(
                 continue
             errors, type_name = _errors(stored, source, pool), stored.type.name
             is_calibrated = file.metadata.get(CALIBRATED_KEY) and stored.type not in FLOATS
-            is_moved = is_calibrated and name.startswith("blk.")
+            is_moved = is_calibrated and name.startswith("blk.") and not _is_lossless(stored, source)
             if is_moved:
                 errors = errors.with_share(CALIBRATION_SHARE)
             elif is_calibrated and name == output_matrix(wanted):

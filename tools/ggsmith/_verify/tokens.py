@@ -26,6 +26,8 @@ _ENDS_BY_NAME = {
     "<|im_end|>",
     "<|eot_id|>",
     "<|eom_id|>",
+    "<|return|>",
+    "<|call|>",
     "<|end|>",
     "<end_of_turn>",
 }
