@@ -52,7 +52,14 @@ def _completed(config: Config, family: Family, adapter: Adapter | None) -> Confi
     return Config(config.path, fields, aliases)
 
 
-def _with_experts_apart(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+def _with_outputs_first(matrices: list[Tensor], last_name: str, width: int) -> list[Tensor]:
+    """Qwen3-VL's experts are published as [inputs, outputs]. As in transformers, only their shape tells."""
+    rows, columns = matrices[0].shape
+    usual_side, other_side = (rows, columns) if last_name == "down_proj" else (columns, rows)
+    return list(map(transposed, matrices)) if usual_side != width == other_side else matrices
+
+
+def _with_experts_apart(weights: Weights, width: int) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in weights.items():
         owner, _, last_name = name.rpartition(".")
         is_fused = owner.endswith(".experts") and last_name in FUSED_EXPERTS and len(tensor.shape) == 3
@@ -64,7 +71,7 @@ def _with_experts_apart(weights: Weights) -> Iterator[tuple[str, Tensor]]:
             raise Error(
                 f"{tensor.origin} has the shape {list(tensor.shape)}, which no experts have. {REMEDY_MISWRITTEN}"
             )
-        for expert, matrix in enumerate(split_rows(tensor, tensor.shape[0])):
+        for expert, matrix in enumerate(_with_outputs_first(split_rows(tensor, tensor.shape[0]), last_name, width)):
             for part_name, part in zip(part_names, split_rows(matrix, len(part_names)), strict=True):
                 yield f"{owner}.{expert}.{part_name}.weight", part
 
@@ -129,7 +136,8 @@ class Decoder:
     def in_usual_form(self, stored: Weights) -> Weights:
         """One name and one layout for each tensor, and none that transformers would ignore."""
         weights = Weights()
-        for name, tensor in stored.items() if self.family.keeps_experts_stacked else _with_experts_apart(stored):
+        named = stored.items() if self.family.keeps_experts_stacked else _with_experts_apart(stored, self.sizes.width)
+        for name, tensor in named:
             if self.ignores(name):
                 continue
             # A dequantized tensor is no longer stored, and has the usual layout in every family.

@@ -55,6 +55,9 @@ class Ops:
         return torch.arange(ids.shape[1], device=ids.device)
 
     def gather(self) -> Values:
+        if "table" not in self.step.weights:
+            ids = self.memory[IDS]
+            return torch.zeros(*ids.shape, self.step.out.width, device=ids.device)
         rows = self._positions() if self.step.args["by_position"] else self.memory[IDS]
         return self.look_up(self.step.weights["table"], rows) * self.step.args["table_scale"]
 

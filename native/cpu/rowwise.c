@@ -6,14 +6,15 @@
 static void gather_row(const gs_step *step, const gs_row *row, float *out) {
     const gs_weight *table = &step->weights[GS_TABLE];
     const gs_gather_args args = step->args.gather;
-    const bool is_given = step->takes_embeddings && row->embedding;
-    const uint8_t *data = gs_weight_row(table, args.by_position ? row->position[0] : row->token);
-    const float scale = is_given ? step->scale : step->scale * args.table_scale;
-    for (int first = 0; first < table->columns; first += SPAN) {
-        const int count = GS_MIN(SPAN, table->columns - first);
+    const float *embedding = gs_embedding_for(step, row);
+    const uint8_t *data = table->rows ? gs_weight_row(table, args.by_position ? row->position[0] : row->token) : NULL;
+    const float scale = embedding ? step->scale : step->scale * args.table_scale;
+    for (int first = 0; first < step->out.width; first += SPAN) {
+        const int count = GS_MIN(SPAN, step->out.width - first);
         float values[SPAN];
-        if (is_given) memcpy(values, row->embedding + first, count * sizeof *values);
-        else gs_dequantize(table->type, data + gs_bytes_of(table->type, first), count, values);
+        if (embedding) memcpy(values, embedding + first, count * sizeof *values);
+        else if (data) gs_dequantize(table->type, data + gs_bytes_of(table->type, first), count, values);
+        else memset(values, 0, count * sizeof *values);
         for (int i = 0; i < count; i++) out[first + i] = values[i] * scale + (step->accumulates ? out[first + i] : 0);
     }
 }

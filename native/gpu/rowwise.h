@@ -14,6 +14,7 @@ struct Gather {
     bool accumulates, takes_embeddings;
     const gs_row *rows;
     gs_rows out;
+    int width;
 
     template <class Piece> GS_DEVICE void expand(const uint8_t *row, float *to) const {
         for (int first = thread_index() * Piece::VALUES; first < table.columns; first += THREADS * Piece::VALUES) {
@@ -27,7 +28,11 @@ struct Gather {
         const gs_row &row = rows[group_x()];
         float *to = gs_row_at(out, group_x());
         if (takes_embeddings && row.embedding) { /* the runner has put it there */
-            for (int i = thread_index(); i < table.columns; i += THREADS) to[i] *= scale;
+            for (int i = thread_index(); i < width; i += THREADS) to[i] *= scale;
+            return;
+        }
+        if (!table.rows) {
+            for (int i = thread_index(); i < width; i += THREADS) to[i] = accumulates ? to[i] : 0;
             return;
         }
         const uint8_t *data = gs_weight_row(&table, args.by_position ? row.position[0] : row.token);
@@ -143,7 +148,7 @@ struct Select {
 
 inline void start_gather(Launcher &launch, const gs_step &step) {
     launch(Gather{step.weights[GS_TABLE], step.args.gather, step.scale, step.accumulates, step.takes_embeddings,
-                  launch.frame.rows, launch.rows(step.out)},
+                  launch.frame.rows, launch.rows(step.out), step.out.width},
            launch.frame.count);
 }
 

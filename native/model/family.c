@@ -45,6 +45,7 @@ bool gs_load_text_model(gs_model *model) {
     model->trained_context = gs_count(&settings, "context_length", GS_MAX_CONTEXT, GS_REQUIRED);
     model->longest_context = GS_MAX_CONTEXT;
     model->width = gs_count(&settings, "embedding_length", GS_MAX_WIDTH, GS_REQUIRED);
+    model->image_width = model->width;
     model->plan.layer_count = gs_count(&settings, "block_count", GS_MAX_LAYERS, GS_REQUIRED);
     gs_weights weights = gs_weights_of(file);
     if (file->failed || !gs_vocab_load(&model->vocab, file)) return false;

@@ -12,7 +12,8 @@ struct gs_model {
     int32_t longest_context; /* learned positions end with their table */
     int32_t short_context;   /* a longer sequence has LongRoPE's long frequencies throughout; 0 for other models */
     int32_t width;
-    bool has_sections; /* a picture's tokens have their row and column in their positions */
+    int32_t image_width; /* of a picture's token: the width, and as much again for each layer that it adds to */
+    bool has_sections;   /* a picture's tokens have their row and column in their positions */
     const char *warning;
 };
 

@@ -70,7 +70,7 @@ static void build_plans(gs_projector *projector, gs_settings *s, gs_weights *wei
 
     gs_builder head = start_plan(projector, &projector->head, s, weights);
     const gs_value merged = gs_input_value(&head, GS_FEATURES, projector->width * merge * merge);
-    gs_finish_plan(&head, projector->kind->project(&head, projector, merged), "tokens");
+    gs_finish_plan(&head, projector->kind->project(&head, projector, merged), GS_TOKENS);
 }
 
 static gs_text pair_name(const gs_gguf *file) {
@@ -88,8 +88,9 @@ static void check_pair(gs_projector *projector) {
     const gs_tower *kind = projector->kind;
     const int width = projector->head.buffers[projector->head.output].width;
     const gs_text own = pair_name(file), wanted = pair_name(&model->file);
-    if (width != model->width)
-        gs_gguf_fail(file, "gives tokens of width %d, but %s takes %d." REMEDY, width, model->file.path, model->width);
+    if (width != model->image_width)
+        gs_gguf_fail(file, "gives tokens of width %d, but %s takes %d." REMEDY, width, model->file.path,
+                     model->image_width);
     if (own.length && wanted.length && gs_text_compare(own, wanted))
         gs_gguf_fail(file, "belongs to the model %.*s, but %s is %.*s." REMEDY, GS_SHOW(own), model->file.path,
                      GS_SHOW(wanted));
@@ -100,8 +101,8 @@ static void check_pair(gs_projector *projector) {
 }
 
 static void take_row_end(gs_projector *projector, gs_weights *weights) {
-    gs_weight row_end = gs_take_bare_vector(weights, "model.image_newline", projector->model->width);
-    if (!row_end.rows) row_end = gs_take_bare_vector(weights, "v.image_newline", projector->model->width);
+    gs_weight row_end = gs_take_bare_vector(weights, "model.image_newline", projector->model->image_width);
+    if (!row_end.rows) row_end = gs_take_bare_vector(weights, "v.image_newline", projector->model->image_width);
     projector->row_end = gs_floats_of(&row_end);
     projector->processor.ends_rows = projector->row_end && projector->processor.scheme == GS_BEST_GRID;
 }

@@ -6,10 +6,12 @@
 #include "model/model.h"
 #include "pictures/arrange.h"
 
-/* The plans' inputs. The features are also the tower's output: it adds to what the caller puts there. */
+/* The plans' named buffers. The features are also the tower's output: it adds to what the caller puts there. Any other
+ * input of the head's that the tower has too is copied from there. */
 #define GS_PATCHES "patches"       /* the tower's: [channel][row][column] of each patch's pixels */
 #define GS_FEATURES "features"     /* in the head, a row is a token's patches, side by side */
 #define GS_SINUSOIDAL "sinusoidal" /* a resampler's: sines and cosines of each patch's column and row */
+#define GS_TOKENS "tokens"         /* the head's output */
 
 /* A kind of projector. The build lists each `const gs_tower gs_tower_NAME =` that it finds in towers/. */
 typedef struct {
@@ -28,10 +30,11 @@ struct gs_projector {
     const gs_tower *kind;
     gs_processor_settings processor;
     gs_plan tower, head;
-    int width;                /* the tower's */
-    int table_side;           /* learned positions along a view */
-    int window;               /* tokens along a window of attention; 0 if there are none */
-    const float *class_token; /* [width], or NULL. It is the tower's last row, and the first of the positions */
-    const float *row_end;     /* [the model's width], or NULL */
+    int width;                        /* the tower's */
+    int table_side;                   /* learned positions along a view */
+    int window;                       /* tokens along a window of attention; 0 if there are none */
+    const float *class_token;         /* [width], or NULL. It is the tower's last row, and the first of the positions */
+    const float *row_end;             /* [the model's width], or NULL */
+    gs_weight interpolated_positions; /* a table that is stretched over a view before the tower runs; may be absent */
     const char *warning;
 };

@@ -14,7 +14,7 @@ static const char *const MASKS[] = {GS_EACH_MASK(NAME_OF)};
 static const gs_op_description OF_GATHER = {
     .can_accumulate = true,
     .weights = {"table"},
-    .args = {FLAG(gather, by_position), REAL(gather, table_scale)},
+    .args = {FLAG(gather, by_position), REAL(gather, table_scale), INTEGER(gather, embedding_part)},
 };
 
 static const gs_op_description OF_ANGLES = {

@@ -24,12 +24,13 @@ typedef enum { GS_EACH_OP(GS_OP_CONSTANT) GS_OP_COUNT } gs_op;
 
 enum { GS_MAX_INPUTS = 4, GS_MAX_WEIGHTS = 8 };
 
-/* gather: out = table_scale * the table's row that the token, or its position, names. */
+/* gather: out = table_scale * the table's row that the token, or its position, names. Without a table it is 0. */
 enum { GS_TABLE };
 
 typedef struct {
     bool by_position;
     float table_scale;
+    int embedding_part; /* for a step that takes embeddings: which of a row's, each as wide as `out` */
 } gs_gather_args;
 
 /* angles: out = magnitude * the cosine and the sine of each RoPE pair's angle, interleaved. The weights have a value

@@ -53,6 +53,12 @@ static inline int gs_step_rows(const gs_step *step, const gs_batch *batch) {
     return step->selected ? batch->selected_count : batch->count;
 }
 
+/* What stands for a step's result in this row, or NULL. */
+static inline const float *gs_embedding_for(const gs_step *step, const gs_row *row) {
+    if (!step->takes_embeddings || !row->embedding) return NULL;
+    return row->embedding + (size_t)step->args.gather.embedding_part * step->out.width;
+}
+
 static inline gs_view gs_columns(gs_view view, int first, int width) {
     return (gs_view){view.buffer, view.column + first, width, view.stride};
 }

@@ -22,11 +22,12 @@ static void put(const task *t, int column, double value) {
 static void run_gather(const task *t) {
     const gs_weight *table = &t->step->weights[GS_TABLE];
     const gs_gather_args *args = &t->step->args.gather;
-    const float *embedding = t->step->takes_embeddings ? t->row->embedding : NULL;
-    float *values = malloc(table->columns * sizeof *values);
-    gs_dequantize(table->type, gs_weight_row(table, args->by_position ? t->row->position[0] : t->row->token),
-                  table->columns, values);
-    for (int i = 0; i < table->columns; i++)
+    const float *embedding = gs_embedding_for(t->step, t->row);
+    float *values = calloc(t->step->out.width, sizeof *values);
+    if (table->rows)
+        gs_dequantize(table->type, gs_weight_row(table, args->by_position ? t->row->position[0] : t->row->token),
+                      table->columns, values);
+    for (int i = 0; i < t->step->out.width; i++)
         put(t, i, embedding ? embedding[i] : (double)values[i] * args->table_scale);
     free(values);
 }

@@ -99,7 +99,7 @@ bool gs_copy_sequence(gs_context *context, int32_t from, int32_t to, int32_t len
     if (from == to) return gs_truncate(context, to, length);
     gs_truncate(context, to, 0);
     if (copy_history(&context->sequences[to], &context->sequences[from], length,
-                     context->model->width * sizeof(float)) &&
+                     context->model->image_width * sizeof(float)) &&
         gs_states_copy(&context->runner.states, from, to, length))
         return true;
     gs_truncate(context, to, 0);

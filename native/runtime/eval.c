@@ -56,7 +56,7 @@ static bool remember(gs_context *context, const gs_input *input, gs_image_token 
     if (image.embedding && context->model->has_sections)
         past = (gs_past_token){input->token, {start, start + image.row, start + image.column}, start + image.advance};
     if (image.embedding && context->runner.states.may_replay) {
-        const size_t bytes = context->model->width * sizeof(float);
+        const size_t bytes = context->model->image_width * sizeof(float);
         past.embedding = malloc(bytes);
         if (!past.embedding) return gs_fail("out of memory. Give fewer pictures.");
         memcpy(past.embedding, image.embedding, bytes);

@@ -91,14 +91,16 @@ static bool prepare_buffers(gs_runner *r, const gs_step *step, int side, int row
     return true;
 }
 
-/* A picture's rows lie together, so they go in one piece. */
-static bool send_embeddings(gs_runner *r, gs_view out, int rows) {
+/* A picture's rows go in one piece if they lie together, as they do unless each has several parts. */
+static bool send_embeddings(gs_runner *r, const gs_step *step, int rows) {
+    const gs_view out = step->out;
     const gs_rows to = gs_rows_in(r->frame.buffers, out, 0);
     for (int first = 0, end; first < rows; first = end) {
-        const float *from = r->rows[first].embedding;
+        const float *from = gs_embedding_for(step, &r->rows[first]);
         end = first + 1;
         if (!from) continue;
-        while (end < rows && out.width == out.stride && r->rows[end].embedding == from + (end - first) * to.stride)
+        while (end < rows && out.width == out.stride &&
+               gs_embedding_for(step, &r->rows[end]) == from + (end - first) * to.stride)
             end++;
         if (!gs_device_copy(&r->memory, gs_row_at(to, first), from, sizeof(float) * (end - first) * out.width))
             return false;
@@ -124,7 +126,7 @@ static bool touches(const gs_step *step, int buffer) {
 static bool run_on_device(gs_runner *r, const gs_step *step, int rows) {
     if (touches(step, r->plan->output) && !make_room_for_output(r, rows)) return false;
     if (!prepare_buffers(r, step, DEVICE, rows)) return false;
-    if (step->takes_embeddings && !send_embeddings(r, step->out, rows)) return false;
+    if (step->takes_embeddings && !send_embeddings(r, step, rows)) return false;
     const gs_device *device = r->placed->device;
     r->frame.count = rows;
     return gs_device_did(device, device->backend->run(r->memory.queue, step, &r->frame));

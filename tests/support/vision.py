@@ -36,6 +36,12 @@ _SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "m
 _QWEN_SIZES = {"size": {"shortest_edge": 56 * 56, "longest_edge": 280 * 280}}
 _QWEN_TOKENS = {"image_token_id": "<|image_pad|>", "vision_start_token_id": "<|vision_start|>"}
 _QWEN_TOKENS |= {"vision_end_token_id": "<|vision_end|>", "video_token_id": "<|video_pad|>"}
+_INTERLEAVED = {"rope_type": "default", "rope_theta": 300.0, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
+_QWEN3_TEXT = _TEXT | {"num_hidden_layers": 3, "head_dim": 16, "rope_parameters": _INTERLEAVED}
+_QWEN3_TOWER = {"depth": 3, "hidden_size": 32, "intermediate_size": 52, "out_hidden_size": 64, "num_heads": 2}
+_QWEN3_TOWER |= {"num_position_embeddings": 8 * 8}
+_QWEN3_PROCESSOR = {"size": {"shortest_edge": 64 * 64, "longest_edge": 320 * 320}, "patch_size": 16}
+_QWEN3_PROCESSOR |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _TILE_TOKENS = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 _TILE_TOKENS += ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 
@@ -65,6 +71,25 @@ KINDS = {
         },
         "Qwen2VL",
         _QWEN_SIZES,
+    ),
+    "qwen3-vl": (
+        "qwen3_vl",
+        {
+            "tie_word_embeddings": True,
+            "text_config": _QWEN3_TEXT,
+            "vision_config": _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]},
+        },
+        "Qwen2VL",
+        _QWEN3_PROCESSOR,
+    ),
+    "qwen3-vl-moe": (
+        "qwen3_vl_moe",
+        {
+            "text_config": _QWEN3_TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
+            "vision_config": _QWEN3_TOWER | {"deepstack_visual_indexes": [2, 0]},
+        },
+        "Qwen2VL",
+        _QWEN3_PROCESSOR,
     ),
     "smolvlm": (
         "idefics3",
@@ -171,6 +196,10 @@ def embedding_error(got, want):
     """Of the worst token, over the size of that token."""
     assert got.shape == want.shape
     return (np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)).max()
+
+
+def stock_error(log_probabilities, logits):
+    return logit_error(log_probabilities - log_probabilities.mean() + logits.mean(), logits)
 
 
 def in_f32(folder, output):

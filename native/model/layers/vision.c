@@ -21,9 +21,9 @@ static gs_activation read_activation(gs_gguf *file) {
     return gs_gguf_integer(file, "clip.use_silu", 0, 1, false) ? GS_SILU : GS_QUICK_GELU;
 }
 
-static gs_value feed_forward(gs_builder *b, gs_value x) {
+static gs_value feed_forward(gs_builder *b, gs_value x, bool is_never_swapped) {
     /* Old files have the two names swapped, which llama.cpp also tells by the shape. */
-    const bool is_swapped = gs_weight_length(b, "ffn_down", 0) == b->width;
+    const bool is_swapped = !is_never_swapped && gs_weight_length(b, "ffn_down", 0) == b->width;
     const char *up = is_swapped ? "ffn_down" : "ffn_up", *down = is_swapped ? "ffn_up" : "ffn_down";
     const int width = gs_weight_length(b, up, 1);
     const gs_activation activation = read_activation(b->file);
@@ -61,7 +61,8 @@ void gs_vision_encoder(gs_builder *b, gs_value x, gs_encoder_options options) {
         const bool has_window = options.window_period && (b->layer + 1) % options.window_period;
         attention.mask = has_window ? GS_MASK_IMAGE_WINDOW : GS_MASK_WHOLE_IMAGE;
         gs_add(b, x, gs_attention(b, norm(b, x, "ln1"), attention));
-        gs_add(b, x, feed_forward(b, norm(b, x, "ln2")));
+        gs_add(b, x, feed_forward(b, norm(b, x, "ln2"), options.is_never_swapped));
+        if (options.after_layer) options.after_layer(b, x);
     }
     if (gs_find_weight(b->weights, "v.post_ln")) gs_assign(b, x, norm(b, x, "v.post_ln"));
 }

@@ -16,8 +16,10 @@ void gs_add_learned_positions(gs_builder *b, gs_projector *projector, gs_value x
 typedef struct {
     gs_value angles; /* absent for no RoPE */
     bool norms_by_rms;
-    int layers;        /* that are used, from the first. The file may hold more */
-    int window_period; /* each such layer sees the whole image, and the others a window. 0 is no windows */
+    int layers;            /* that are used, from the first. The file may hold more */
+    int window_period;     /* each such layer sees the whole image, and the others a window. 0 is no windows */
+    bool is_never_swapped; /* the kind is too new for files with the names of ffn_up and ffn_down swapped */
+    void (*after_layer)(gs_builder *b, gs_value x); /* or NULL */
 } gs_encoder_options;
 
 /* The layers of a vision transformer, in place, with the norms before and after them that the file has. */

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "format/finite.h"
 #include "runtime/eval.h"
+#include "runtime/images/positions.h"
 
 typedef struct {
     const gs_projector *projector;
@@ -90,13 +91,33 @@ static void prepare_resampler(const encoder *e, int patches) {
     }
 }
 
+/* Patches lie token by token, so the head's wider rows are the same floats in the same order. */
+static bool hand_over_to_head(encoder *e, int patches) {
+    const gs_plan *tower = &e->projector->tower;
+    for (int i = 0; i < tower->buffer_count; i++) {
+        const gs_buffer *buffer = &tower->buffers[i];
+        float *input = buffer->name && i != tower->output ? gs_runner_input(&e->head, buffer->name).first : NULL;
+        if (!input) continue;
+        if (!gs_runner_fetch(&e->tower, i)) return false;
+        memcpy(input, gs_runner_input(&e->tower, buffer->name).first, (size_t)patches * buffer->width * sizeof(float));
+    }
+    return true;
+}
+
 static bool encode_view(encoder *e, const gs_picture_view *v) {
     const gs_projector *p = e->projector;
     const int patches = add_patches(e, v);
     float *features = gs_runner_input(&e->head, GS_FEATURES).first;
     memset(features, 0, (size_t)patches * p->width * sizeof(float));
     if (p->class_token) memcpy(features + (size_t)patches * p->width, p->class_token, p->width * sizeof(float));
-    if (!run(e, &e->tower, patches + !!p->class_token, features)) return false;
+    if (p->interpolated_positions.rows) {
+        for (int i = 0; i < patches; i++) {
+            const int32_t *position = row_at(e, i)->position;
+            gs_add_interpolated_position(p, patches_of(e, v->size), position[2], position[1],
+                                         features + (size_t)i * p->width);
+        }
+    }
+    if (!run(e, &e->tower, patches + !!p->class_token, features) || !hand_over_to_head(e, patches)) return false;
     if (e->processor->queries) prepare_resampler(e, patches);
     return run(e, &e->head, patches / (e->processor->merge * e->processor->merge), e->tokens);
 }
@@ -114,7 +135,7 @@ static bool take_memory(encoder *e, gs_context *context) {
     e->patches = gs_runner_input(&e->tower, GS_PATCHES);
     e->batches = GS_NEW(&e->arena, gs_batch, GS_CEIL_DIV(patches, GS_MAX_BATCH));
     e->places = GS_NEW(&e->arena, int, tokens);
-    e->tokens = GS_NEW(&e->arena, float, (size_t)tokens * p->model->width);
+    e->tokens = GS_NEW(&e->arena, float, (size_t)tokens * p->model->image_width);
     return e->batches && e->places && e->tokens;
 }
 
@@ -122,7 +143,7 @@ static bool take_memory(encoder *e, gs_context *context) {
 static bool add_view(encoder *e, gs_views *views, int index) {
     const gs_picture_view v = gs_view_at(views, index);
     if (!encode_view(e, &v)) return false;
-    const size_t width = e->projector->model->width;
+    const size_t width = e->projector->model->image_width;
     const gs_size grid = gs_token_grid(e->processor, v.size);
     for (int i = 0; i < grid.width * grid.height; i++) {
         const int place = gs_place_of(views, index, e->places[i]);
@@ -145,7 +166,7 @@ bool gs_encode_tokens(gs_context *context, gs_views *views, gs_range wanted) {
     gs_runner_close(&e.head);
     gs_arena_free(&e.arena);
     if (!done) return false;
-    const size_t width = views->projector->model->width;
+    const size_t width = views->projector->model->image_width;
     return gs_are_finite(views->embeddings + wanted.first * width, (wanted.end - wanted.first) * width) ||
            gs_fail("%s: a picture's tokens are not finite, so its weights are damaged." GS_REMEDY_DAMAGED,
                    views->projector->file.path);
@@ -161,7 +182,13 @@ bool gs_encode_bitmap(gs_context *context, const gs_projector *projector, const 
 }
 
 bool gs_encode_image(gs_context *context, const gs_projector *projector, const gs_bitmap *image, float *embeddings) {
-    gs_image_shape shape;
-    return gs_check_projector(context, projector) && gs_measure_image(projector, image->width, image->height, &shape) &&
-           gs_encode_bitmap(context, projector, image, (gs_range){0, shape.tokens}, embeddings);
+    gs_views *views = gs_check_projector(context, projector) ? gs_views_create(projector, image) : NULL;
+    const bool done = views && gs_encode_tokens(context, views, (gs_range){0, views->shape.tokens});
+    if (done) {
+        const size_t width = projector->model->width, stride = projector->model->image_width;
+        for (int i = 0; i < views->shape.tokens; i++)
+            memcpy(embeddings + i * width, views->embeddings + i * stride, width * sizeof(float));
+    }
+    gs_views_free(views);
+    return done;
 }

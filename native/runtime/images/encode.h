@@ -6,6 +6,6 @@
 /* Encodes the views that these tokens still lack. */
 bool gs_encode_tokens(gs_context *context, gs_views *views, gs_range wanted);
 
-/* As gs_encode_image, but only the tokens in `wanted` are sure to be written. */
+/* Into [tokens][the model's image_width]. Only the tokens in `wanted` are sure to be written. */
 bool gs_encode_bitmap(gs_context *context, const gs_projector *projector, const gs_bitmap *image, gs_range wanted,
                       float *embeddings);

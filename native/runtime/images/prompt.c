@@ -122,7 +122,7 @@ static gs_image_token image_token_at(const gs_image_shape *shape, int index, con
 
 /* `image_tokens` has an entry for each token of the prompt. */
 static bool encode_images(layout *l, gs_context *context, size_t first, size_t end, gs_image_token *image_tokens) {
-    const size_t width = l->projector->model->width;
+    const size_t width = l->projector->model->image_width;
     size_t at = 0;
     for (size_t number = 0; number < l->prompt.image_count; number++) {
         const gs_bitmap *image = &l->prompt.images[number];
@@ -180,7 +180,7 @@ static int32_t append_ready_tokens(gs_context *context, gs_views *views, int32_t
     gs_input *inputs = GS_NEW(arena, gs_input, count);
     gs_image_token *image_tokens = GS_NEW(arena, gs_image_token, count);
     if (!inputs || !image_tokens) return -1;
-    const size_t width = views->projector->model->width;
+    const size_t width = views->projector->model->image_width;
     for (int i = 0; i < count; i++) {
         const int index = wanted.first + i;
         inputs[i] = (gs_input){0, sequence, logits && i == count - 1};

@@ -69,7 +69,7 @@ bool gs_views_prepare_tokens(gs_views *views, float *embeddings) {
         }
     }
     if (!projector->processor.ends_rows) return true;
-    const size_t width = projector->model->width;
+    const size_t width = projector->model->image_width;
     for (int i = 0; i < views->shape.tokens; i++) /* the rows' ends are the tokens that no view fills */
         if (views->missing_view[i] == GS_NO_VIEW)
             memcpy(embeddings + i * width, projector->row_end, width * sizeof(float));
@@ -83,7 +83,8 @@ gs_views *gs_views_create(const gs_projector *projector, const gs_bitmap *image)
         return NULL;
     }
     if (gs_views_open(views, projector, image)) {
-        float *embeddings = gs_arena_alloc(&views->arena, views->shape.tokens, projector->model->width * sizeof(float));
+        float *embeddings =
+            gs_arena_alloc(&views->arena, views->shape.tokens, projector->model->image_width * sizeof(float));
         if (embeddings && gs_views_prepare_tokens(views, embeddings)) return views;
     }
     gs_views_free(views);

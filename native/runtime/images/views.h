@@ -10,7 +10,7 @@ struct gs_views {
     gs_arrangement arrangement;
     gs_bitmap overview, tiled;
     gs_image_shape shape;
-    float *embeddings; /* [tokens][the model's width] */
+    float *embeddings; /* [tokens][the model's image_width] */
     int *missing_view; /* for each token, the view that has yet to give it; GS_NO_VIEW once it is there */
     gs_arena arena;
 };

@@ -20,6 +20,7 @@ from tests.support.vision import (
     in_f32,
     picture,
     save_vision,
+    stock_error,
 )
 
 ALL_KINDS = [*KINDS, "minicpm"]
@@ -52,10 +53,6 @@ def test_granites_embedding_multiplier_scales_a_pictures_tokens_too(tmp_path):
     assert logit_error(logits, Source(folder).answer(text, pictures)[2]) < F32_VISION_BOUND
 
 
-def stock_error(log_probabilities, logits):
-    return logit_error(log_probabilities - log_probabilities.mean() + logits.mean(), logits)
-
-
 def ramps(width, height):
     """Smooth, so that any filter gives the same overview."""
     x, y = np.meshgrid(np.linspace(0, 255, width), np.linspace(0, 255, height))
@@ -63,11 +60,14 @@ def ramps(width, height):
 
 
 # llama.cpp resizes in its own way, so only an overview needs that here. With CLIP it misplaces the class token, and for
-# LLaVA 1.6 it leaves out the ends of rows.
+# LLaVA 1.6 it leaves out the ends of rows. It stretches Qwen3-VL's table of positions in another way.
+TABLE_SIZED = [picture(128, 128), picture(128, 128, seed=1)]
 FOR_STOCK = {
     "llava-siglip": [picture(56, 56), picture(56, 56, seed=1)],
     "qwen2-vl": [picture(140, 252), picture(196, 84)],
     "qwen2.5-vl": [picture(140, 252), picture(336, 84)],
+    "qwen3-vl": TABLE_SIZED,
+    "qwen3-vl-moe": TABLE_SIZED,
     "smolvlm": [ramps(168, 168), ramps(168, 168).rotate(90)],
     "minicpm": [picture(448, 448), ramps(896, 896)],
 }

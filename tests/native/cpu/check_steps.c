@@ -403,7 +403,7 @@ static void check_row_steps(gs_type type, int tokens) {
     batch = (gs_batch){.count = tokens};
     for (int t = 0; t < tokens; t++) {
         batch.rows[t].token = random_below(10);
-        batch.rows[t].embedding = random_below(4) ? NULL : random_floats(width);
+        batch.rows[t].embedding = random_below(4) ? NULL : random_floats(2 * width);
         batch.rows[t].position[0] = batch.rows[t].index = random_below(10);
         if (random_below(2) || t == tokens - 1) batch.selected[batch.selected_count++] = t;
     }
@@ -418,11 +418,16 @@ static void check_row_steps(gs_type type, int tokens) {
     centered.weights[GS_GAIN] = random_vector(width);
     centered.weights[GS_SHIFT] = random_vector(width);
     add_step(p, centered);
+    const gs_view part = new_view(p, width);
+    add_step(p, (gs_step){GS_OP_GATHER, .out = part, .args.gather.embedding_part = 1, .takes_embeddings = true});
+    add_step(p,
+             (gs_step){GS_OP_GATHER, .out = part, .weights = {table}, .args.gather = {true, 1}, .accumulates = true});
     add_step(p, (gs_step){GS_OP_GATHER, .out = kept, .weights = {table}, .args.gather.table_scale = 1});
     add_step(p, (gs_step){GS_OP_SELECT, .in = {kept}, .out = kept, .selected = true});
     open_pair(p);
     run_both(p);
     judge(p, "gather and norm", out, tokens, 1e-6);
+    judge(p, "gather without a table", part, tokens, 1e-6);
     judge(p, "select", kept, batch.selected_count, 1e-6);
     close_pair(p);
     free((void *)table.data);

@@ -101,12 +101,12 @@ def test_experts_split_in_any_way_match_the_cpu(assert_as_the_cpu, family, devic
     assert_as_the_cpu(file, list(range(5, 105)), placements(device, rules))
 
 
-@pytest.mark.parametrize("kind", ["qwen2.5-vl", "llava-clip", "smolvlm", "minicpm"])
+@pytest.mark.parametrize("kind", ["qwen2.5-vl", "qwen3-vl", "llava-clip", "smolvlm", "minicpm"])
 def test_pictures_match_the_cpu(in_gpu_process, vision_model, kind, device):
     given = vision_model(kind).text, vision_model(kind).mmproj, [picture(170, 120), picture(30, 50)]
     want = in_gpu_process(gpus.image_outputs, *given, device="CPU")
     split = [(-1, r"v\.blk\.1\.|token_embd|ln2=CPU"), (0, r"^(mm|resampler)\.={0};attn_out={0}")]
-    for placement in placements(device, split)[:: 1 if kind == "qwen2.5-vl" else 3]:
+    for placement in placements(device, split)[:: 1 if kind.startswith("qwen") else 3]:
         embeddings, logits = in_gpu_process(gpus.image_outputs, *given, **placement)
         assert 0 < embedding_error(embeddings, want[0]) < 1e-4, placement
         assert logit_error(np.concatenate(logits), np.concatenate(want[1])) < AS_THE_CPU, placement

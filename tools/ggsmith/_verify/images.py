@@ -31,6 +31,8 @@ _PROCESSORS = {
     "smolvlm": "SmolVLM",
     "qwen2_vl": "Qwen2VL",
     "qwen2_5_vl": "Qwen2VL",
+    "qwen3_vl": "Qwen2VL",
+    "qwen3_vl_moe": "Qwen2VL",
 }
 _MODEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw")
 

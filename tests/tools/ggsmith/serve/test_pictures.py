@@ -16,6 +16,7 @@ from ggsmith._generate.loaded_model import LoadedModel
 from ggsmith._generate.prompts import bitmap_of
 from tests.support.checkpoints import edit_json
 from tests.support.judges import F16_BOUND, logit_error
+from tests.support.marks import slow
 from tests.support.servers import CHAT, assistant, image_part, serving, user, wait_until
 from tests.support.vision import MARKER, picture, save_vision
 
@@ -44,7 +45,7 @@ def test_smolvlm_sees_pictures_in_any_turn(smolvlm, tmp_path):
         assert "cat" in server.say(first, assistant("The animal is a"), max_tokens=3).lower()
 
 
-@pytest.mark.parametrize("kind", ["qwen2.5-vl", "smolvlm", "llava-1.6-clip"])
+@pytest.mark.parametrize("kind", ["qwen2.5-vl", "smolvlm", "llava-1.6-clip", slow("qwen3-vl")])
 def test_a_cached_prefix_changes_no_bit_and_never_stands_for_another_picture(vision_model, kind, tmp_path):
     """With a quantized file, since float weights add in another order in a batch of up to four tokens."""
     file, mmproj = ggsmith.quantize(vision_model(kind).text, tmp_path / "m.gguf", "q8_0"), vision_model(kind).mmproj
