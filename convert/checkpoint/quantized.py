@@ -11,6 +11,7 @@ from ..._errors import Error
 from .config import Config
 from .dtypes import FP8, IN_SAFETENSORS
 from .mxfp4 import BLOCK_BYTES, Mxfp4
+from .rearrange import split_rows, stacked
 from .source import expecting_layout, whole_numbers
 from .tensor import F32, Array, Stored, Tensor, Weights, groups_in, in_groups
 
@@ -184,6 +185,17 @@ def _take_mxfp4(weights: Weights, name: str) -> Tensor:
     return Mxfp4.of(blocks, scales)
 
 
+def _scaled_stack(values: Tensor, scales: Tensor, settings: Config) -> Tensor:
+    """FP8 experts in one tensor, as Qwen3-VL's are. Each has the scales of a linear layer."""
+    _Module({}, values).require(values.size and scales.size and scales.shape[:1] == values.shape[:1])
+    owner, experts = values.name.rpartition(".")[0], values.shape[0]
+    modules = (
+        _Module({f"{owner}.weight": matrix, f"{owner}.weight_scale": own_scales}, values)
+        for matrix, own_scales in zip(split_rows(values, experts), split_rows(scales, experts), strict=True)
+    )
+    return stacked([_scaled_floats(module, settings) for module in modules])
+
+
 def _insist(settings: Config, name: str, *allowed: object) -> None:
     value = settings.get(name)
     if value and (value.lower() if isinstance(value, str) else value) not in allowed:
@@ -228,6 +240,9 @@ def dequantize(weights: Weights, config: Config) -> Weights:
         for name in [name.removesuffix("_blocks") for name in weights if name.endswith("_blocks")]:
             weights[name.removesuffix("_blocks")] = _take_mxfp4(weights, name)  # some tools add the ending twice
     for name, tensor in list(weights.items()):
+        if len(tensor.shape) == 3 and tensor.dtype in FP8 and f"{name}_scale_inv" in weights:
+            weights[name] = _scaled_stack(tensor, weights.pop(f"{name}_scale_inv"), settings)
+            continue
         if name.endswith(".qweight") and method in ("gptq", "awq"):
             decode = _integers
         elif name.endswith(".weight") and f"{name}.absmax" in weights:

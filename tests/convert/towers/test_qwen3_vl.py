@@ -6,6 +6,8 @@ import shutil
 import gguf
 import numpy as np
 import pytest
+import torch
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 import ggsmith
 from ggsmith._generate.context import Piece
@@ -103,6 +105,22 @@ def test_the_published_config_and_transposed_experts_give_the_same_files(vision_
     assert (folder / "model.safetensors").read_bytes() != (made.folder / "model.safetensors").read_bytes()
     assert ggsmith.convert(folder, tmp_path / "m.gguf", type="f16").read_bytes() == made.text.read_bytes()
     assert (tmp_path / "mmproj-m.gguf").read_bytes() == made.mmproj.read_bytes()
+
+
+def test_the_published_fp8_experts_are_read_as_transformers_dequantizes_them(vision_model, tmp_path):
+    def quantize(weights):
+        for name in [name for name in weights if ".experts." in name]:
+            values = (weights[name].mT.contiguous() * 100).to(torch.float8_e4m3fn)
+            scales = torch.rand(len(values), values.shape[1] // 32, values.shape[2] // 32) / 100 + 0.01
+            weights |= {name: values, f"{name}_scale_inv": scales}
+            plain[name] = torch.stack(list(map(Fp8Dequantize(None)._dequantize_one, values, scales)))
+
+    folders, plain = [shutil.copytree(vision_model("qwen3-vl-moe").folder, tmp_path / name) for name in "ab"], {}
+    edit_weights(folders[0], quantize)
+    edit_json(folders[0] / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    edit_weights(folders[1], lambda weights: weights.update(plain))
+    got, want = (weights_of(ggsmith.convert(each, each / "m.gguf", type="f32", mmproj=False)) for each in folders)
+    assert plain and all(np.array_equal(got[name], want[name]) for name in want)
 
 
 @pytest.mark.parametrize(
