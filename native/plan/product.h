@@ -26,10 +26,10 @@ static inline gs_matrix gs_matrix_of(const gs_step *step, int slot, int expert) 
 }
 
 /* The first or the second half of its rows. */
-static inline gs_matrix gs_half_of(gs_matrix matrix, int half) {
+static inline gs_matrix gs_half_of(gs_matrix matrix, int which) {
     matrix.rows /= 2;
-    matrix.data += half * matrix.rows * gs_row_bytes(&matrix);
-    if (matrix.bias) matrix.bias += half * matrix.rows;
+    matrix.data += which * matrix.rows * gs_row_bytes(&matrix);
+    if (matrix.bias) matrix.bias += which * matrix.rows;
     return matrix;
 }
 
