@@ -188,6 +188,7 @@ SHORTER = {
     "scaling": "--rounds 1 --width 64 --layers 2",
     "variants": "--rounds 1 --prompt 8 --generate 2",
     "divergence": "--chunks 2",
+    "load": "--shrink 16",
     "build_time": "ceilings",
 }
 
