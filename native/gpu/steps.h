@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/attention.h"
+#include "gpu/clamp.h"
 #include "gpu/experts.h"
 
 namespace gpu {

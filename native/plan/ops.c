@@ -30,6 +30,11 @@ static const gs_op_description OF_NORM = {
 
 static const gs_op_description OF_MULTIPLY = {.can_accumulate = true, .args = PRODUCT_ARGS};
 
+static const gs_op_description OF_CLAMP = {
+    .weights = {"offset", "gain"},
+    .args = {REAL(clamp, lowest), REAL(clamp, highest)},
+};
+
 static const gs_op_description OF_MATMUL = {
     .can_accumulate = true,
     .weights = {"first", "second", "third", "first_bias", "second_bias", "third_bias"},

@@ -11,6 +11,7 @@
     X(ANGLES, angles)                                                                                                  \
     X(NORM, norm)                                                                                                      \
     X(MULTIPLY, multiply)                                                                                              \
+    X(CLAMP, clamp)                                                                                                    \
     X(MATMUL, matmul)                                                                                                  \
     X(GATED, gated)                                                                                                    \
     X(ROPE, rope)                                                                                                      \
@@ -49,6 +50,14 @@ typedef struct {
     bool centers; /* takes off the mean first, as LayerNorm does */
     int group;    /* each run of this many columns is normed by itself, with the same gain; 0 is the whole row */
 } gs_norm_args;
+
+/* clamp: out = (in - offset) * gain, held between the bounds. The two weights may both be absent, and `in` may be
+ * `out`. */
+enum { GS_CLAMP_OFFSET, GS_CLAMP_GAIN };
+
+typedef struct {
+    float lowest, highest;
+} gs_clamp_args;
 
 /* matmul:  out = activation(matrix * in + bias) for up to three matrices, side by side.
  * gated:   out = activation(gate * in + bias) * (up * in + bias).
@@ -108,6 +117,7 @@ typedef union {
     gs_gather_args gather;
     gs_angles_args angles;
     gs_norm_args norm;
+    gs_clamp_args clamp;
     gs_product_args product;
     gs_rope_args rope;
     gs_attention_args attention;

@@ -63,6 +63,16 @@ static void run_norm(const task *t) {
     }
 }
 
+static void run_clamp(const task *t) {
+    const float *offset = gs_floats_of(&t->step->weights[GS_CLAMP_OFFSET]);
+    const float *gain = gs_floats_of(&t->step->weights[GS_CLAMP_GAIN]);
+    const gs_clamp_args bounds = t->step->args.clamp;
+    for (int i = 0; i < t->step->out.width; i++) {
+        const double value = offset ? ((double)t->in[0][i] - offset[i]) * gain[i] : t->in[0][i];
+        t->out[i] = value < bounds.lowest ? bounds.lowest : value > bounds.highest ? bounds.highest : value;
+    }
+}
+
 static double dot(const gs_matrix *matrix, int row, const float *in) {
     double sum = matrix->bias ? matrix->bias[row] : 0;
     float weights[256];

@@ -453,6 +453,21 @@ static void check_multiplying(void) {
     close_pair(p);
 }
 
+static void check_clamping(void) {
+    enum { WIDTH = 45 };
+    batch = (gs_batch){.count = 7};
+    pair *p = new_pair();
+    const gs_view in = new_view(p, WIDTH), out = new_view(p, WIDTH);
+    add_step(p, (gs_step){GS_OP_CLAMP, .in = {in}, .out = out, .weights = {random_vector(WIDTH), random_vector(WIDTH)},
+                          .args.clamp = {-INFINITY, 0.3f}});
+    const gs_view part = gs_columns(out, 3, 21);
+    add_step(p, (gs_step){GS_OP_CLAMP, .in = {part}, .out = part, .args.clamp = {-0.1f, 0.2f}});
+    open_pair(p);
+    run_both(p);
+    judge(p, "clamp", out, batch.count, 1e-6);
+    close_pair(p);
+}
+
 /* Every variant of every build must print the same one. The values run from subnormal to large, with runs of zeros. */
 static uint32_t digest_of_quantizers(void) {
     enum { COUNT = 256 * 37 };
@@ -493,6 +508,7 @@ int main(int argc, char **argv) {
     check_experts(GS_Q6_K, 3, 4, 3, false, IS_FUSED);
     check_experts(GS_Q8_0, 17, 3, 2, true, IS_FUSED);
     check_multiplying();
+    check_clamping();
     for (int i = 0; i < GS_COUNT(TYPES); i++) check_row_steps(TYPES[i], 1 + 3 * i);
     const unsigned digest = digest_of_quantizers();
     printf("%s: %d checks, %d failed, quantizers %08x\n", device ? device->name : gs_variant(), checks, failures,
