@@ -38,6 +38,9 @@ enum {
     GS_MAX_EXPERTS = 1024,
     GS_MAX_VIEW_SIDE = 4096, /* pixels along the square that a vision tower sees */
     GS_MAX_PATCH_SIDE = 64,
+    GS_MAX_POOLING = 16,  /* patches along the square that becomes one token */
+    GS_MAX_CROPS = 64,    /* of a picture in Gemma 3's pan and scan */
+    GS_MAX_BUDGET = 4096, /* tokens of a picture in Gemma 4 */
     GS_MAX_GRIDS = 64,    /* that LLaVA 1.6 chooses from */
     GS_MAX_SLICES = 64,   /* of a picture in MiniCPM-V */
     GS_MAX_QUERIES = 512, /* of a resampler */
@@ -185,6 +188,10 @@ GS_API bool gs_copy_sequence(gs_context *context, int32_t from, int32_t to, int3
 GS_API gs_projector *gs_projector_open(const gs_model *model, const char *path);
 GS_API void gs_projector_close(gs_projector *projector);
 GS_API const char *gs_projector_warning(const gs_projector *projector); /* as gs_model_warning */
+
+/* False if the tokens of a view see each other in the text model, as Gemma's do. A call that appends some of them then
+ * computes them all, so cut prompts elsewhere. Above 512 of them, a context's placement must have the projector. */
+GS_API bool gs_projector_is_causal(const gs_projector *projector);
 
 enum { GS_IMAGE_TOKEN = -1 };
 

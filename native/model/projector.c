@@ -19,7 +19,9 @@ static bool find_kind(gs_projector *projector) {
     gs_gguf *file = &projector->file;
     if (!gs_text_is(gs_gguf_string(file, "general.architecture", NULL), "clip"))
         return gs_gguf_fail(file, "is not a projector. Give the file whose name starts with mmproj.");
-    const gs_text name = gs_gguf_string(file, "clip.projector_type", NULL);
+    const bool is_one_of_two = gs_gguf_entry(file, "clip.vision.projector_type"); /* beside an audio tower's */
+    const gs_text name =
+        gs_gguf_string(file, is_one_of_two ? "clip.vision.projector_type" : "clip.projector_type", NULL);
     for (int i = 0; i < GS_COUNT(KINDS); i++)
         if (gs_text_is(name, KINDS[i]->name)) projector->kind = KINDS[i];
     return projector->kind ||
@@ -59,7 +61,7 @@ static gs_builder start_plan(const gs_projector *projector, gs_plan *plan, gs_se
 
 static void build_plans(gs_projector *projector, gs_settings *s, gs_weights *weights) {
     const int patch = projector->processor.patch, merge = projector->processor.merge;
-    projector->tower.layer_count = gs_count(s, "block_count", GS_MAX_LAYERS, GS_REQUIRED);
+    projector->tower.layer_count = gs_gguf_integer(s->file, gs_key(s, "block_count"), 0, GS_MAX_LAYERS, GS_REQUIRED);
     projector->width = gs_count(s, "embedding_length", GS_MAX_WIDTH, GS_REQUIRED);
 
     gs_builder tower = start_plan(projector, &projector->tower, s, weights);

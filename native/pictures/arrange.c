@@ -138,6 +138,34 @@ static void in_slices(settings *s, gs_size size, gs_arrangement *a) {
     a->tiled = stretched(size_of((double)slice.width * a->columns, (double)slice.height * a->rows));
 }
 
+static void with_crops(settings *s, gs_size size, gs_arrangement *a) {
+    const int longer = GS_MAX(size.width, size.height), shorter = GS_MIN(size.width, size.height);
+    const double ratio = (double)longer / shorter;
+    if (!s->most_tiles || (float)ratio < s->cropped_ratio) return; /* the file's ratio is rounded to a float too */
+    const int ideal = GS_MIN((int)floor(ratio + 0.5), longer / s->smallest_crop);
+    const int count = GS_MIN(GS_MAX(ideal, 2), s->most_tiles), length = GS_CEIL_DIV(longer, count);
+    const bool last_is_empty = (count - 1) * length >= longer;
+    if (GS_MIN(length, shorter) < s->smallest_crop || last_is_empty) return;
+    const bool is_wide = size.width >= size.height;
+    a->columns = is_wide ? count : 1;
+    a->rows = is_wide ? 1 : count;
+    a->crop = is_wide ? (gs_size){length, shorter} : (gs_size){shorter, length};
+    a->tiled = stretched(size_of((double)a->columns * s->side, (double)a->rows * s->side));
+}
+
+static void within_budget(settings *s, gs_size size, gs_arrangement *a) {
+    const double unit = s->patch * s->merge, factor = sqrt(s->most_tokens * unit * unit / area(size));
+    double columns = floor(factor * size.width / unit), rows = floor(factor * size.height / unit);
+    if (!rows) {
+        rows = 1;
+        columns = GS_MIN(size.width / size.height, s->most_tokens);
+    } else if (!columns) {
+        columns = 1;
+        rows = GS_MIN(size.height / size.width, s->most_tokens);
+    }
+    a->overview = stretched(size_of(fmax(columns, 1) * unit, fmax(rows, 1) * unit));
+}
+
 bool gs_arrange(settings *s, gs_size size, gs_arrangement *a) {
     const int longer = GS_MAX(size.width, size.height), shorter = GS_MIN(size.width, size.height);
     if (shorter < 1 || area(size) > GS_MAX_PIXELS)
@@ -150,10 +178,13 @@ bool gs_arrange(settings *s, gs_size size, gs_arrangement *a) {
     case GS_ONE_WHOLE: as_one_whole(s, size, a); break;
     case GS_TILES: in_tiles(s, size, a); break;
     case GS_SLICES: in_slices(s, size, a); break;
+    case GS_CROPS: with_crops(s, size, a); break;
+    case GS_BUDGETED: within_budget(s, size, a); break;
     }
+    const int longest_side = GS_MAX(a->overview.resized.width, a->overview.resized.height);
     const double largest = fmax(area(a->first->canvas), fmax(area(a->overview.canvas), area(a->tiled.canvas)));
-    if (largest > GS_MAX_PIXELS || GS_MAX(a->overview.resized.width, a->overview.resized.height) == HUGE_SIDE ||
-        (double)a->columns * a->rows > GS_MAX_TILES ||
+    if (largest > GS_MAX_PIXELS || longest_side == HUGE_SIDE ||
+        (s->most_patches && longest_side / s->patch > s->most_patches) || (double)a->columns * a->rows > GS_MAX_TILES ||
         (s->scheme == GS_ONE_WHOLE && longer > (double)MAX_ASPECT_RATIO * shorter))
         return gs_fail("a picture of %d x %d pixels is too long or too large for this model. Crop it.", size.width,
                        size.height);
@@ -201,6 +232,13 @@ int gs_write_markup(settings *s, const gs_arrangement *a, size_t number, char ma
         append(&out, "<image>" GS_RUN "</image>");
         for (int i = 0; i < gs_tile_count(a); i++)
             append(&out, "%s<slice>" GS_RUN "</slice>", i && i % a->columns == 0 ? "\n" : "");
+    } else if (s->scheme == GS_CROPS) {
+        static const char VIEW[] = "\n\n<start_of_image>" GS_RUN "<end_of_image>\n\n";
+        if (!a->columns) append(&out, "%s", VIEW);
+        else append(&out, "Here is the original image %s and here are some crops to help you see better", VIEW);
+        for (int i = 0; i < gs_tile_count(a); i++) append(&out, " %s", VIEW);
+    } else if (s->scheme == GS_BUDGETED) {
+        append(&out, "<|image>" GS_RUN "<image|>");
     } else {
         append(&out, "%s", s->scheme == GS_ONE_WHOLE ? "<|vision_start|>" GS_RUN "<|vision_end|>" : GS_RUN);
         return 1;

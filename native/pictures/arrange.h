@@ -11,6 +11,8 @@ typedef enum {
     GS_ONE_WHOLE,  /* Qwen: one view, of nearly the picture's own size */
     GS_TILES,      /* SmolVLM: tiles, then an overview */
     GS_SLICES,     /* MiniCPM-V: an overview, then slices of about a square's area */
+    GS_CROPS,      /* Gemma 3: an overview, then with pan and scan the parts of a long picture */
+    GS_BUDGETED,   /* Gemma 4: one view, as large as its number of tokens allows */
 } gs_scheme;
 
 typedef struct {
@@ -28,6 +30,12 @@ typedef struct {
     int grid_count;
     bool ends_rows;      /* each row of the tiles' tokens is cut to the picture, and ends in a token of its own */
     bool numbers_images; /* in the text before each */
+    int smallest_crop;   /* pixels along its shorter side */
+    float cropped_ratio; /* of the sides, from which on a picture has crops */
+    int most_tokens;     /* of a view, where that is what sizes it */
+    int most_patches;    /* along such a view: as many as have learned positions */
+    int longest_span;    /* of a view's tokens, if they see each other in the text model; else 0 */
+    int token_id;        /* that those have for the text model's other tables */
 } gs_processor_settings;
 
 typedef struct {
@@ -35,6 +43,7 @@ typedef struct {
     int first_count;
     gs_framing overview, tiled;
     int columns, rows; /* of the tiles; 0 for none */
+    gs_size crop;      /* if set, each tile is resized from a part of this size. The last may be cut short */
     gs_size margin;    /* the tiles' tokens that are dropped at each side */
 } gs_arrangement;
 

@@ -35,7 +35,9 @@ static bool take_memory(gs_context *context) {
     const gs_context_options *options = &context->options;
     const gs_placement *placement = options->placement;
     if (placement) strcpy(context->warning, placement->warning);
-    gs_extent extent = {options->sequences, options->length, GS_MAX_BATCH};
+    const int span = placement && placement->projector ? placement->projector->processor.longest_span : 0;
+    context->longest_pass = GS_MAX(GS_MAX_BATCH, GS_MIN(span, options->length));
+    gs_extent extent = {options->sequences, options->length, context->longest_pass};
     if (!find_cache_type(options->key_type, &extent.cache_types.of[GS_KEYS]) ||
         !find_cache_type(options->value_type, &extent.cache_types.of[GS_VALUES]))
         return false;
@@ -101,7 +103,7 @@ bool gs_copy_sequence(gs_context *context, int32_t from, int32_t to, int32_t len
     if (copy_history(&context->sequences[to], &context->sequences[from], length,
                      context->model->image_width * sizeof(float)) &&
         gs_states_copy(&context->runner.states, from, to, length))
-        return true;
+        return gs_truncate(context, to, length); /* which may end inside a span */
     gs_truncate(context, to, 0);
     return false;
 }

@@ -9,6 +9,7 @@ typedef struct {
     int32_t position[GS_POSITION_AXES];
     int32_t next_position;
     float *embedding; /* a copy, for a picture's token in a context that may replay */
+    gs_range span;    /* the indices of the picture's tokens that see each other; empty for others */
 } gs_past_token;
 
 typedef struct {
@@ -22,6 +23,7 @@ struct gs_context {
     gs_context_options options;
     gs_sequence sequences[GS_MAX_SEQUENCES];
     gs_batch batch;
+    int32_t longest_pass; /* in tokens: a batch, or the projector's longest span if that is more */
     gs_team *team;
     gs_runner runner;
     gs_arena arena;

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "format/finite.h"
+#include "runtime/images/spans.h"
 
 static bool check_sequence(const gs_context *context, int32_t sequence) {
     return gs_check_range("the sequence", sequence, 0, context->options.sequences - 1);
@@ -37,7 +38,7 @@ bool gs_check_inputs(const gs_context *context, const gs_input *inputs, size_t c
 static void cut(gs_context *context, int32_t sequence, int32_t length) {
     gs_sequence *own = &context->sequences[sequence];
     while (own->length > length) free(own->history[--own->length].embedding);
-    gs_states_truncate(&context->runner.states, sequence, length);
+    gs_states_truncate(&context->runner.states, sequence, gs_shorten_last_span(own));
 }
 
 bool gs_truncate(gs_context *context, int32_t sequence, int32_t length) {
@@ -65,10 +66,11 @@ static bool remember(gs_context *context, const gs_input *input, gs_image_token 
     return true;
 }
 
-static gs_row row_of(const gs_context *context, int32_t sequence, int32_t index) {
+gs_row gs_row_of(const gs_context *context, int32_t sequence, int32_t index) {
     const gs_sequence *own = &context->sequences[sequence];
     const gs_past_token *past = &own->history[index];
-    gs_row row = {past->token, sequence, index, .is_long = own->is_long, .embedding = past->embedding};
+    gs_row row = {past->token,           sequence, index, .is_long = own->is_long, .embedding = past->embedding,
+                  .groups = {past->span}};
     memcpy(row.position, past->position, sizeof row.position);
     return row;
 }
@@ -91,15 +93,21 @@ static void choose_frequencies(gs_context *context, int32_t sequence, size_t add
     own->is_long = is_long;
 }
 
-static bool catch_up(gs_context *context, int32_t sequence) {
+bool gs_catch_up(gs_context *context, int32_t sequence) {
+    const gs_past_token *history = context->sequences[sequence].history;
     const int32_t length = context->sequences[sequence].length;
     int32_t index = gs_states_resume(&context->runner.states, sequence, length);
     if (index < 0) return false;
     gs_batch *batch = &context->batch;
     while (index < length) {
-        batch->count = GS_MIN(length - index, GS_MAX_BATCH);
-        batch->selected_count = 0;
-        for (int i = 0; i < batch->count; i++) batch->rows[i] = row_of(context, sequence, index++);
+        if (history[index].span.end) {
+            if (!gs_replay_span(context, sequence, history[index].span)) return false;
+            index = history[index].span.end;
+            continue;
+        }
+        batch->count = batch->selected_count = 0;
+        while (index < length && batch->count < GS_MAX_BATCH && !history[index].span.end)
+            batch->rows[batch->count++] = gs_row_of(context, sequence, index++);
         if (!run_batch(context, NULL)) return false;
     }
     return true;
@@ -113,7 +121,7 @@ static bool fill_batch(gs_context *context, const gs_input *inputs, const gs_ima
         const gs_image_token image = image_tokens ? image_tokens[i] : (gs_image_token){0};
         const int32_t sequence = inputs[i].sequence, index = context->sequences[sequence].length;
         if (!remember(context, &inputs[i], image)) return false;
-        batch->rows[i] = row_of(context, sequence, index);
+        batch->rows[i] = gs_row_of(context, sequence, index);
         batch->rows[i].embedding = image.embedding;
         if (inputs[i].wants_logits) batch->selected[batch->selected_count++] = i;
     }
@@ -144,7 +152,7 @@ bool gs_eval_with_images(gs_context *context, const gs_input *inputs, const gs_i
         lengths[i] = context->sequences[i].length;
         if (!added[i]) continue;
         choose_frequencies(context, i, added[i]);
-        if (!catch_up(context, i)) return false;
+        if (!gs_catch_up(context, i)) return false;
     }
     if (append(context, inputs, image_tokens, count, logits)) return true;
     for (int32_t i = 0; i < context->options.sequences; i++)

@@ -16,3 +16,9 @@ bool gs_eval_with_images(gs_context *context, const gs_input *inputs, const gs_i
 
 /* The checks that gs_eval starts with. */
 bool gs_check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits);
+
+/* Runs again the tokens that the sequence has, and that its states have forgotten. */
+bool gs_catch_up(gs_context *context, int32_t sequence);
+
+/* For a token of the sequence's history. */
+gs_row gs_row_of(const gs_context *context, int32_t sequence, int32_t index);

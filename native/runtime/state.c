@@ -40,12 +40,13 @@ static bool is_empty(reach r) { return r.earliest > r.latest; }
 
 static int pages_for(int64_t tokens) { return (int)GS_CEIL_DIV(tokens, GS_PAGE_TOKENS); }
 
-/* A ring has room for a batch beside the window of its first token, which need not start on a page. One that would
+/* A ring has room for a pass beside the window of its first token, which need not start on a page. One that would
  * save no memory is a full cache. */
-static pool pool_for(const gs_state *state, int length) {
+static pool pool_for(const gs_state *state, int length, int rows) {
     if (state->kind == GS_RECURRENT) return (pool){GS_RECURRENT, .pages.count = 1, .snapshot_pages = 1};
     if (state->kind == GS_RING_CACHE) {
-        const int window_pages = pages_for(state->window - 1) + 1, ring_pages = window_pages + pages_for(GS_MAX_BATCH);
+        const int window_pages = pages_for(state->window - 1) + 1,
+                  ring_pages = window_pages + pages_for(GS_MAX(rows, GS_MAX_BATCH));
         if (ring_pages + SNAPSHOTS * window_pages < pages_for(length))
             return (pool){GS_RING_CACHE, state->window, .pages.count = ring_pages, .snapshot_pages = window_pages};
     }
@@ -73,7 +74,7 @@ typedef struct {
 } member;
 
 static member join_pool(gs_states *states, const gs_state *state, gs_extent extent, const gs_device *device) {
-    pool wanted = pool_for(state, extent.length);
+    pool wanted = pool_for(state, extent.length, extent.rows);
     wanted.on_device = device != NULL;
     pool *p = find_or_add_pool(states, wanted);
     const member joined = {p, p->pages.page_stride};
@@ -256,6 +257,14 @@ bool gs_states_begin_batch(gs_states *states, const gs_batch *batch) {
         if (own->rows) done = done && begin_rows(states, row->sequence);
         own->rows = 0;
     }
+    return done;
+}
+
+bool gs_states_begin_span(gs_states *states, int sequence, int rows) {
+    if (!states->may_replay) return true;
+    states->sequences[sequence].rows = rows;
+    const bool done = begin_rows(states, sequence);
+    states->sequences[sequence].rows = 0;
     return done;
 }
 

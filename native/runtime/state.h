@@ -44,3 +44,6 @@ int32_t gs_states_resume(gs_states *states, int sequence, int32_t length);
 /* Around each batch. Only a batch that succeeded is ended. */
 bool gs_states_begin_batch(gs_states *states, const gs_batch *batch);
 void gs_states_end_batch(gs_states *states, const gs_batch *batch);
+
+/* In place of gs_states_begin_batch, for a pass of one sequence's rows that may fill several batches. */
+bool gs_states_begin_span(gs_states *states, int sequence, int rows);

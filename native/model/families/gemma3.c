@@ -7,7 +7,7 @@ static gs_value gemma3(gs_builder *b) {
     const gs_value x = gs_token_embedding(b, sqrtf((float)b->width));
     const gs_value full_angles = gs_rope_angles(b);
     const gs_value window_angles = gs_unscaled_rope_angles(b, gs_positive(b->settings, "rope.freq_base_swa", 10000));
-    gs_attention_options attention = {.neox_rope = true, .qk_norm = true};
+    gs_attention_options attention = {.neox_rope = true, .qk_norm = true, .mask = GS_MASK_CAUSAL_OUTSIDE_IMAGES};
     /* llama.cpp tells the 27B by its depth, and scales its scores by width / heads in place of the head size. */
     if (b->plan->layer_count == LAYERS_OF_27B)
         attention.score_scale = 1 / sqrtf((float)GS_MAX(b->width / gs_read_heads(b).heads, 1));

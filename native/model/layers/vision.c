@@ -15,10 +15,11 @@ void gs_add_learned_positions(gs_builder *b, gs_projector *projector, gs_value x
     gs_add(b, x, gs_table_rows(b, gs_take_matrix(b->weights, "v.position_embd", rows, b->width)));
 }
 
-static gs_activation read_activation(gs_gguf *file) {
+gs_activation gs_tower_activation(gs_builder *b, gs_activation fallback) {
+    gs_gguf *file = b->file;
     if (gs_gguf_integer(file, "clip.use_gelu", 0, 1, false))
         return gs_gguf_integer(file, "clip.ggsmith.exact_gelu", 0, 1, false) ? GS_EXACT_GELU : GS_GELU;
-    return gs_gguf_integer(file, "clip.use_silu", 0, 1, false) ? GS_SILU : GS_QUICK_GELU;
+    return gs_gguf_integer(file, "clip.use_silu", 0, 1, false) ? GS_SILU : fallback;
 }
 
 static gs_value feed_forward(gs_builder *b, gs_value x, bool is_never_swapped) {
@@ -26,7 +27,7 @@ static gs_value feed_forward(gs_builder *b, gs_value x, bool is_never_swapped) {
     const bool is_swapped = !is_never_swapped && gs_weight_length(b, "ffn_down", 0) == b->width;
     const char *up = is_swapped ? "ffn_down" : "ffn_up", *down = is_swapped ? "ffn_up" : "ffn_down";
     const int width = gs_weight_length(b, up, 1);
-    const gs_activation activation = read_activation(b->file);
+    const gs_activation activation = gs_tower_activation(b, GS_QUICK_GELU);
     gs_value hidden;
     if (gs_find_weight(b->weights, "ffn_gate")) {
         const gs_linear_weights gate = gs_take_linear(b, "ffn_gate", width, x.width);
@@ -65,6 +66,21 @@ void gs_vision_encoder(gs_builder *b, gs_value x, gs_encoder_options options) {
         if (options.after_layer) options.after_layer(b, x);
     }
     if (gs_find_weight(b->weights, "v.post_ln")) gs_assign(b, x, norm(b, x, "v.post_ln"));
+}
+
+void gs_siglip(gs_builder *b, gs_projector *projector, gs_value patches, gs_value x) {
+    gs_add(b, x, gs_linear(b, patches, "v.patch_embd", b->width, GS_IDENTITY));
+    gs_add_learned_positions(b, projector, x, projector->processor.side / projector->processor.patch);
+    gs_vision_encoder(b, x, (gs_encoder_options){.layers = b->plan->layer_count});
+}
+
+gs_value gs_pooled(gs_builder *b, gs_value features, float scale) {
+    const int patches = features.width / b->width;
+    const float share = scale / (float)patches;
+    const gs_value mean = gs_scaled(b, gs_copy(b, gs_columns(features, 0, b->width)), share);
+    for (int i = 1; i < patches; i++)
+        gs_add(b, mean, gs_scaled(b, gs_copy(b, gs_columns(features, i * b->width, b->width)), share));
+    return mean;
 }
 
 gs_value gs_mlp_head(gs_builder *b, gs_projector *projector, gs_value features) {

@@ -25,5 +25,14 @@ typedef struct {
 /* The layers of a vision transformer, in place, with the norms before and after them that the file has. */
 void gs_vision_encoder(gs_builder *b, gs_value x, gs_encoder_options options);
 
+/* A whole SigLIP tower, on a square view. */
+void gs_siglip(gs_builder *b, gs_projector *projector, gs_value patches, gs_value x);
+
+/* `fallback` is the family's, for a file that names none. */
+gs_activation gs_tower_activation(gs_builder *b, gs_activation fallback);
+
+/* The mean of a token's patches, which lie side by side in `features`, times `scale`. */
+gs_value gs_pooled(gs_builder *b, gs_value features, float scale);
+
 /* Two products with an exact GELU between them. */
 gs_value gs_mlp_head(gs_builder *b, gs_projector *projector, gs_value features);

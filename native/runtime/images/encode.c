@@ -34,7 +34,8 @@ static void add_patch(const encoder *e, const gs_picture_view *v, gs_row row, in
     /* Learned positions are stretched over a view of any shape. */
     row.token = (int)((int64_t)y * side / patches.height * side + (int64_t)x * side / patches.width) +
                 !!e->projector->class_token;
-    row.position[1] = y;
+    if (!side) row.token = x; /* Gemma 4 has one table for a patch's column, and one for its row */
+    row.position[0] = row.position[1] = y;
     row.position[2] = x;
     *row_at(e, row.index) = row;
     gs_normalize(e->processor, v, x * patch, y * patch, (gs_size){patch, patch}, gs_row_at(e->patches, row.index));

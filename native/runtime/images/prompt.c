@@ -4,6 +4,7 @@
 #include "model/projector.h"
 #include "runtime/eval.h"
 #include "runtime/images/encode.h"
+#include "runtime/images/spans.h"
 #include "runtime/options.h"
 #include "tokens/unicode.h"
 
@@ -143,6 +144,39 @@ static bool encode_images(layout *l, gs_context *context, size_t first, size_t e
     return true;
 }
 
+/* The longest run around `at` of only text or only a picture's tokens. */
+static gs_range run_around(const layout *l, int at) {
+    const bool is_image = l->ids[at] == GS_IMAGE_TOKEN;
+    gs_range run = {at, at};
+    while (run.first > 0 && (l->ids[run.first - 1] == GS_IMAGE_TOKEN) == is_image) run.first--;
+    while ((size_t)run.end < l->count && (l->ids[run.end] == GS_IMAGE_TOKEN) == is_image) run.end++;
+    return run;
+}
+
+/* Texts and spans take turns. `inputs` are those of the part, and `image_tokens` those of the whole prompt. */
+static bool eval_with_spans(const layout *l, gs_context *context, const gs_input *inputs,
+                            const gs_image_token *image_tokens, gs_range part, float *logits) {
+    const int32_t sequence = inputs->sequence, length = context->sequences[sequence].length;
+    for (int at = part.first; at < part.end;) {
+        const gs_range run = run_around(l, at);
+        const int count = GS_MIN(run.end, part.end) - at, skipped = at - run.first;
+        int wanted = 0;
+        for (int i = 0; i < count; i++) wanted += inputs[i].wants_logits;
+        const gs_span span = {image_tokens[run.first].embedding, run.end - run.first, l->projector->processor.token_id};
+        const bool done = span.embeddings ? gs_eval_span(context, sequence, &span, (gs_range){skipped, skipped + count},
+                                                         wanted, logits)
+                                          : gs_eval(context, inputs, count, logits);
+        if (!done) {
+            gs_truncate(context, sequence, GS_MIN(length, context->sequences[sequence].length));
+            return false;
+        }
+        if (wanted) logits += (size_t)wanted * context->model->vocab.size;
+        inputs += count;
+        at += count;
+    }
+    return true;
+}
+
 static bool evaluate(layout *l, gs_context *context, int32_t sequence, size_t first, size_t end, size_t wanted,
                      float *logits) {
     if (first > end || end > l->count)
@@ -152,11 +186,16 @@ static bool evaluate(layout *l, gs_context *context, int32_t sequence, size_t fi
     gs_input *inputs = GS_NEW(&l->arena, gs_input, count);
     gs_image_token *image_tokens = GS_NEW(&l->arena, gs_image_token, l->count);
     if (!inputs || !image_tokens) return false;
+    const gs_processor_settings *processor = &l->projector->processor;
     for (size_t i = 0; i < count; i++)
-        inputs[i] = (gs_input){GS_MAX(l->ids[first + i], 0), sequence, i >= count - wanted};
-    return gs_check_inputs(context, inputs, count, logits) && /* before the long work */
-           encode_images(l, context, first, end, image_tokens) &&
-           gs_eval_with_images(context, inputs, image_tokens + first, count, logits);
+        inputs[i] = (gs_input){l->ids[first + i] == GS_IMAGE_TOKEN ? processor->token_id : l->ids[first + i], sequence,
+                               i >= count - wanted};
+    if (!gs_check_inputs(context, inputs, count, logits) || /* before the long work */
+        !encode_images(l, context, first, end, image_tokens))
+        return false;
+    if (count && processor->longest_span)
+        return eval_with_spans(l, context, inputs, image_tokens, (gs_range){(int)first, (int)end}, logits);
+    return gs_eval_with_images(context, inputs, image_tokens + first, count, logits);
 }
 
 bool gs_eval_prompt_part(gs_context *context, const gs_projector *projector, int32_t sequence, const gs_prompt *prompt,
@@ -174,6 +213,17 @@ bool gs_eval_prompt(gs_context *context, const gs_projector *projector, int32_t 
     return count >= 0 && gs_eval_prompt_part(context, projector, sequence, prompt, 0, count, wanted, logits);
 }
 
+/* Of the view that has the first wanted token. */
+static int32_t append_span(gs_context *context, const gs_views *views, int32_t sequence, gs_range wanted,
+                           float *logits) {
+    const int count = views->shape.columns * views->shape.rows, start = wanted.first / count * count;
+    const int end = GS_MIN(wanted.end, start + count);
+    const gs_span span = {views->embeddings + (size_t)start * views->projector->model->width, count,
+                          views->projector->processor.token_id};
+    const gs_range part = {wanted.first - start, end - start};
+    return gs_eval_span(context, sequence, &span, part, logits && end == wanted.end, logits) ? end : -1;
+}
+
 static int32_t append_ready_tokens(gs_context *context, gs_views *views, int32_t sequence, gs_range wanted,
                                    float *logits, gs_arena *arena) {
     const int count = wanted.end - wanted.first;
@@ -183,14 +233,17 @@ static int32_t append_ready_tokens(gs_context *context, gs_views *views, int32_t
     const size_t width = views->projector->model->image_width;
     for (int i = 0; i < count; i++) {
         const int index = wanted.first + i;
-        inputs[i] = (gs_input){0, sequence, logits && i == count - 1};
+        inputs[i] = (gs_input){views->projector->processor.token_id, sequence, logits && i == count - 1};
         image_tokens[i] = image_token_at(&views->shape, index, views->embeddings + index * width);
     }
     gs_range ready = {wanted.first, wanted.first + 1};
     if (!gs_check_inputs(context, inputs, count, logits) || !gs_encode_tokens(context, views, ready)) return -1;
+    if (views->projector->processor.longest_span) return append_span(context, views, sequence, wanted, logits);
     while (ready.end < wanted.end && views->missing_view[ready.end] == GS_NO_VIEW) ready.end++;
     return gs_eval_with_images(context, inputs, image_tokens, ready.end - ready.first, logits) ? ready.end : -1;
 }
+
+bool gs_projector_is_causal(const gs_projector *projector) { return !projector->processor.longest_span; }
 
 int32_t gs_eval_views(gs_context *context, gs_views *views, int32_t sequence, int32_t first, int32_t end,
                       float *logits) {

@@ -15,13 +15,42 @@ static bool keep_framed(gs_views *views, const gs_bitmap *picture, const gs_fram
     return true;
 }
 
+static void copy_rows(uint8_t *to, size_t to_stride, const uint8_t *from, size_t from_stride, gs_size size) {
+    for (int y = 0; y < size.height; y++) memcpy(to + y * to_stride, from + y * from_stride, 3 * (size_t)size.width);
+}
+
+/* Each crop is resized by itself, so the filter reads nothing of its neighbours. */
+static bool keep_crops(gs_views *views, const gs_bitmap *picture, gs_arena *scratch) {
+    const gs_arrangement *a = &views->arrangement;
+    const gs_size all = a->tiled.canvas, tile = gs_tile_size(a);
+    uint8_t *tiles = GS_NEW(&views->arena, uint8_t, 3 * (size_t)all.width * all.height);
+    uint8_t *part = GS_NEW(scratch, uint8_t, 3 * (size_t)a->crop.width * a->crop.height);
+    if (!tiles || !part) return false;
+    views->tiled = (gs_bitmap){all.width, all.height, tiles};
+    const size_t stride = 3 * (size_t)picture->width;
+    for (int i = 0; i < gs_tile_count(a); i++) {
+        const int left = i % a->columns * a->crop.width, top = i / a->columns * a->crop.height;
+        const gs_size size = {GS_MIN(a->crop.width, picture->width - left),
+                              GS_MIN(a->crop.height, picture->height - top)};
+        copy_rows(part, 3 * (size_t)size.width, picture->rgb + top * stride + 3 * (size_t)left, stride, size);
+        gs_bitmap resized;
+        if (!gs_frame_bitmap(&(gs_bitmap){size.width, size.height, part}, &(gs_framing){tile, tile},
+                             views->projector->processor.filter, scratch, &resized))
+            return false;
+        const gs_picture_view place = gs_view_at(views, i);
+        copy_rows(tiles + (place.corner - tiles), place.stride, resized.rgb, 3 * (size_t)tile.width, tile);
+    }
+    return true;
+}
+
 static bool resize(gs_views *views, gs_bitmap picture, gs_arena *scratch) {
     const gs_arrangement *a = &views->arrangement;
     for (int i = 0; i < a->first_count; i++)
         if (!gs_frame_bitmap(&picture, &a->first[i], views->projector->processor.filter, scratch, &picture))
             return false;
-    return keep_framed(views, &picture, &a->overview, scratch, &views->overview) &&
-           (!a->columns || keep_framed(views, &picture, &a->tiled, scratch, &views->tiled));
+    if (!keep_framed(views, &picture, &a->overview, scratch, &views->overview)) return false;
+    if (a->crop.width) return keep_crops(views, &picture, scratch);
+    return !a->columns || keep_framed(views, &picture, &a->tiled, scratch, &views->tiled);
 }
 
 bool gs_views_open(gs_views *views, const gs_projector *projector, const gs_bitmap *image) {

@@ -167,6 +167,7 @@ class ProjectorHandle(Handle):
             pointer = library().gs_projector_open(model.pointer, os.fsencode(path))
             super().__init__(model.path, pointer, library().gs_projector_close, [model])
             _log_warning(library().gs_projector_warning(self.pointer))
+            self.is_causal = bool(library().gs_projector_is_causal(self.pointer))
 
     def measure_image(self, width: int, height: int) -> dict[str, int]:
         """The fields of gs_image_shape."""

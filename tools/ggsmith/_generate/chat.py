@@ -20,7 +20,13 @@ from .prompts import MARKER
 # Marks a control token that came from a message. No valid text holds it, and it encodes as GS_PARSE_ESCAPES' byte.
 _FROM_MESSAGE = "\udcff"
 # What templates write for a picture. The engine writes all that goes around its tokens.
-_PLACEHOLDERS = ("<|vision_start|><|image_pad|><|vision_end|>", "(<image>./</image>)", "<image>")
+_PLACEHOLDERS = (
+    "<|vision_start|><|image_pad|><|vision_end|>",
+    "(<image>./</image>)",
+    "<image>",
+    "<start_of_image>",
+    "<|image|>",
+)
 _PLACEHOLDER = re.compile(f"(?<!{_FROM_MESSAGE})({'|'.join(map(re.escape, _PLACEHOLDERS))})")
 # Follows a message that is to be continued. No valid text holds it either.
 _CUT = "\udcfe"

@@ -178,7 +178,9 @@ class Scheduler:
         views = self._views_of(job, picture)
         if not views.done():
             return False
-        run, start = run[: self._prompt_budget], time.monotonic()
+        if self._model.projector.is_causal:  # tokens that see each other would all be computed for each part
+            run = run[: self._prompt_budget]
+        start = time.monotonic()
         logits = self._logits if first + len(run) == len(job.keys) else None
         try:
             self._context.append_view(slot.number, views.result(), picture.key, run, logits)
