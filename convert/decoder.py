@@ -1,6 +1,5 @@
 """Reads a decoder-only model's config as its family says, and matches the checkpoint's tensors to it."""
 
-import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -17,6 +16,7 @@ from .families.common.meaning import meaning_of
 from .families.common.sizes import MAX_EXPERTS, MAX_VOCAB, Sizes
 from .families.common.weight import Source, Weight, module, within
 from .gguf.writer import Metadata
+from .towers.common.family import IN_PROJECTOR
 
 OUTPUT = "lm_head"
 MTP_PREFIX = "model.mtp."
@@ -30,10 +30,11 @@ def _family_of(config: Config, other_types: Iterable[str]) -> tuple[Family, Conf
         if config.get("model_type") == family.model_type:
             return family, config
         if family.wrapper_type and config.get("model_type") == family.wrapper_type:
-            logging.getLogger("ggsmith").warning(f"{config.path}: the GGUF file holds the text model alone.")
             outer = {
                 name: value for name, value in config.fields.items() if name.endswith(("_token_id", "_embeddings"))
             }
+            if outer.get("pad_token_id") is None:  # Gemma 4 reads the text model's own
+                outer.pop("pad_token_id", None)
             outer |= {} if family.wrapper_caps_logits else UNCAPPED_LOGITS
             return family, Config(config.path, config.section("text_config").fields | outer)
     raise config.refusal("model_type", f"Use a model of a supported type: {', '.join([*MODEL_TYPES, *other_types])}.")
@@ -91,8 +92,9 @@ class Decoder:
     def __init__(
         self, config: Config, adapter: Adapter | None, renames: Mapping[str, str], other_types: Iterable[str]
     ) -> None:
-        """`renames` are those of a model around this one. `other_types` only complete a message."""
+        """`renames` are those of a vision model around this one. `other_types` only complete a message."""
         self.family, config = _family_of(config, other_types)
+        self._has_tower = bool(renames)
         self._renames = [*renames.items(), *self.family.renames.items()]
         self.config = _completed(config, self.family, adapter)
         self._refuse_inexpressible()
@@ -124,7 +126,10 @@ class Decoder:
         return name if name.startswith(("model.", "transformer.", f"{OUTPUT}.")) else f"model.{name}"
 
     def ignores(self, name: str) -> bool:
-        return bool(re.search(self.family.ignored, name)) or self.usual_name(name).startswith(self._unused)
+        usual_name = self.usual_name(name)
+        if self._has_tower and IN_PROJECTOR.match(usual_name):  # the text model by itself would ignore it
+            return False
+        return bool(re.search(self.family.ignored, name)) or usual_name.startswith(self._unused)
 
     def is_mtp(self, usual_name: str) -> bool:
         """Whether it is in a layer for multi-token prediction, which mtp.py converts."""

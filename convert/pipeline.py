@@ -95,7 +95,8 @@ def _projector_layout(checkpoint: Checkpoint, path: Path, mix: Mix) -> tuple[Lay
     tensors = checkpoint.projector_tensors
     entries = entries_of(checkpoint.projector.metadata | _general_keys(checkpoint, "mmproj", mix))
     types = {name: type_of(name, tensor, mix.usual) for name, tensor in tensors.items()}
-    warnings = fallback_warnings(path, {name: mix.usual for name, type_ in types.items() if type_ != Type.F32}, types)
+    wanted = {name: mix.usual for name, type_ in types.items() if type_ != Type.F32}
+    warnings = [*checkpoint.projector.warnings, *fallback_warnings(path, wanted, types)]
     return lay_out(entries, ((name, tensor, types[name]) for name, tensor in tensors.items())), warnings
 
 
@@ -117,7 +118,8 @@ def plan(source: Folder, request: Request) -> Conversion:
         check_output(_output_path(request.output, source.name, size or type_name), force)
     checkpoint = Checkpoint(source, request.base, request.vision_tower)
     has_projector = bool(checkpoint.vision) if request.mmproj is None else request.mmproj
-    if has_projector:
+    is_optional = request.mmproj is None and bool(checkpoint.vision and checkpoint.vision.is_optional)
+    if has_projector and not is_optional:
         _ = checkpoint.projector  # which checks the tower's config before any weights are downloaded
     if type_name == "auto":
         type_name = "bf16" if checkpoint.tensors["token_embd.weight"].dtype == BF16 else "f16"
@@ -127,7 +129,13 @@ def plan(source: Folder, request: Request) -> Conversion:
     warnings: list[str] = []
     if has_projector:
         path = path if request.mmproj and "mmproj" in path.name else projector_beside(path)
-        projector[path], warnings = _projector_layout(checkpoint, path, MIXES[projector_type])
+        try:
+            check_output(path, force)
+            projector[path], warnings = _projector_layout(checkpoint, path, MIXES[projector_type])
+        except Error as error:
+            if not is_optional:
+                raise
+            warnings = [f"only the text model was written, and no projector: {error}"]
     return Conversion(checkpoint, text, projector, options, checkpoint.files_used, force, warnings)
 
 

@@ -51,7 +51,8 @@ class Checkpoint:
         self.config = Config(path, read_json(path))
         extras.refuse_rotated_weights(self.base, self.config)
         quantized.check_method(self.config)
-        self.vision = VISION_TYPES.get(str(self.config.get("model_type")))
+        vision = VISION_TYPES.get(str(self.config.get("model_type")))
+        self.vision = vision if vision and vision.has_tower(self.config) else None
         self._tower = tower
         self._files = Overlay(source, self.base)
         self._projector: Projector | None = None
@@ -62,6 +63,10 @@ class Checkpoint:
         self.vocabulary = Vocabulary(self._files, [source, self.base], self.decoder, sees_images=bool(self.vision))
         if not self.vision:
             extras.warn_of_own_code(self.config)
+        if self.config.get("audio_config") is not None:
+            logging.getLogger("ggsmith").warning(
+                f"{path}: the audio tower of audio_config is left out, so the GGUF files take no sound."
+            )
         self._check_assumptions()
 
     def _check_assumptions(self) -> None:
@@ -78,11 +83,19 @@ class Checkpoint:
     @property
     def projector(self) -> Projector:
         """Checked only when it is asked for, so that the text model converts whatever its tower is."""
+        if not self.vision and self.config.get("model_type") in VISION_TYPES:
+            raise self.config.refusal("vision_config", "Use a checkpoint that has its tower.")
         if not self.vision:
             raise self.config.refusal("model_type", f"A projector comes only from: {', '.join(VISION_TYPES)}.")
         if not self._projector:
             projector = Projector(self.config, self._files, self.decoder.sizes.width, self._tower)
             self.vision.describe(projector)
+            tokenizer = self.vocabulary.tokenizer
+            if missing := [token for token in self.vision.tokens if token not in tokenizer.ids]:
+                raise Error(
+                    f"{tokenizer.path} has no token {missing[0]}, which goes beside a picture. "
+                    "Use the model's own tokenizer; --no-mmproj converts the text model alone."
+                )
             self._projector = projector
         return self._projector
 

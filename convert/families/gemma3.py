@@ -13,7 +13,7 @@ from .common.windows import PATTERN_KEY, WINDOW_KEY, all_but_every, sliding_laye
 USUAL_PERIOD, LAYERS_OF_27B = 6, 62
 
 
-def _norm(source: str, target: str, width: int, factor: float = 1) -> list[Weight]:
+def gemma_norm(source: str, target: str, width: int, factor: float = 1) -> list[Weight]:
     """Gemma's norms multiply by 1 + their weight."""
 
     def plus_one(tensor: Tensor) -> Tensor:
@@ -30,14 +30,14 @@ def _query_factor(sizes: Sizes) -> float:
 
 def _layer(sizes: Sizes, index: int) -> list[Weight]:
     return [
-        *_norm("input_layernorm", "attn_norm", sizes.width),
+        *gemma_norm("input_layernorm", "attn_norm", sizes.width),
         *attention(sizes),
-        *_norm("self_attn.q_norm", "attn_q_norm", sizes.head, _query_factor(sizes)),
-        *_norm("self_attn.k_norm", "attn_k_norm", sizes.head),
-        *_norm("post_attention_layernorm", "post_attention_norm", sizes.width),
-        *_norm("pre_feedforward_layernorm", "ffn_norm", sizes.width),
+        *gemma_norm("self_attn.q_norm", "attn_q_norm", sizes.head, _query_factor(sizes)),
+        *gemma_norm("self_attn.k_norm", "attn_k_norm", sizes.head),
+        *gemma_norm("post_attention_layernorm", "post_attention_norm", sizes.width),
+        *gemma_norm("pre_feedforward_layernorm", "ffn_norm", sizes.width),
         *feed_forward(sizes),
-        *_norm("post_feedforward_layernorm", "post_ffw_norm", sizes.width),
+        *gemma_norm("post_feedforward_layernorm", "post_ffw_norm", sizes.width),
     ]
 
 
@@ -73,7 +73,7 @@ GEMMA3 = Family(
     model_type="gemma3_text",
     wrapper_type="gemma3",
     layer=_layer,
-    after_layers=lambda sizes: _norm("model.norm", "output_norm", sizes.width),
+    after_layers=lambda sizes: gemma_norm("model.norm", "output_norm", sizes.width),
     describe=_describe,
     assumed=lambda sizes: {PATTERN_KEY: USUAL_PERIOD},
     llama_cpp_has_window=True,

@@ -56,7 +56,7 @@ def logits_after_going_back(file, **placement):
 
 def image_outputs(text, mmproj, images, **placement):
     """The first picture's tokens, and the logits of a prompt with all of them and of one more token."""
-    with ggsmith.Model(text, mmproj=mmproj, context=1024, **placement) as model:
+    with ggsmith.Model(text, mmproj=mmproj, context=2048, **placement) as model:
         prompt = model.prompt("one " + "<__media__> more" * len(images), images)
         return model.embed_image(images[0]), [model.eval(prompt), model.eval([7])]
 

@@ -44,6 +44,17 @@ _QWEN3_PROCESSOR = {"size": {"shortest_edge": 64 * 64, "longest_edge": 320 * 320
 _QWEN3_PROCESSOR |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _TILE_TOKENS = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 _TILE_TOKENS += ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+_GEMMA_TEXT = _TEXT | {"head_dim": 16, "sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA4_TEXT = _GEMMA_TEXT | {"global_head_dim": 32, "final_logit_softcapping": 30.0, "pad_token_id": 0}
+_GEMMA4_TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "patch_size": 4}
+_GEMMA4_TOWER |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 210}
+_GEMMA4_PROCESSOR = {"patch_size": 4, "max_soft_tokens": 70}
+_GEMMA_TOKENS = {
+    "Gemma3": {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
+    "Gemma4": {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"},
+}
+_CROPS = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 40, "pan_and_scan_max_num_crops": 4}
+_CROPS |= {"pan_and_scan_min_ratio_to_activate": 1.2}
 
 # The model type, the config, and the image processor with its settings.
 KINDS = {
@@ -91,11 +102,48 @@ KINDS = {
         "Qwen2VL",
         _QWEN3_PROCESSOR,
     ),
+    "gemma3": (  # its window is shorter than a picture
+        "gemma3",
+        {"text_config": _GEMMA_TEXT, "vision_config": _TOWER | {"patch_size": 7}, "mm_tokens_per_image": 16},
+        "Gemma3",
+        {"size": _SQUARE},
+    ),
+    "gemma4": (  # as in the 31B
+        "gemma4",
+        {
+            "text_config": _GEMMA4_TEXT | {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"},
+            "vision_config": _GEMMA4_TOWER | {"standardize": True},
+        },
+        "Gemma4",
+        _GEMMA4_PROCESSOR,
+    ),
     "smolvlm": (
         "idefics3",
         {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": _TOWER, "scale_factor": 2},
         "Idefics3",
         {"size": {"longest_edge": 168}, "max_image_size": {"longest_edge": 56}},
+    ),
+}
+# Other forms of those families, which only their own tests take.
+FORMS = {
+    "gemma3-crops": (*KINDS["gemma3"][:3], {"size": _SQUARE} | _CROPS),
+    "gemma4-small": (  # as in E2B
+        "gemma4",
+        {
+            "text_config": _GEMMA4_TEXT | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCAB},
+            "vision_config": _GEMMA4_TOWER | {"use_clipped_linears": True},
+        },
+        "Gemma4",
+        _GEMMA4_PROCESSOR,
+    ),
+    "gemma4-unified": (
+        "gemma4_unified",
+        {
+            "text_config": _GEMMA4_TEXT,
+            "vision_config": {"patch_size": 4, "mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 70},
+        },
+        "Gemma4",
+        _GEMMA4_PROCESSOR,
     ),
 }
 
@@ -107,6 +155,19 @@ def picture(width, height, seed=0):
     return Image.fromarray((blocks[:height, :width] + generator.integers(0, 66, (height, width, 3))).astype(np.uint8))
 
 
+def _randomize_gemmas_parts(model):
+    """Its bounds cut off a good share of the values, and differ from each other."""
+    for name, tensor in (*model.named_buffers(), *model.named_parameters()):
+        if name.endswith(("put_min", "put_max")):
+            tensor.uniform_(1, 2).mul_(-1 if name.endswith("min") else 1)
+        elif name.endswith(("std_bias", "std_scale")):
+            tensor.uniform_(0.5, 2)
+        elif name.endswith(("position_embedding_table", "embed_vision.pos_embedding")):
+            tensor.normal_(std=0.3)
+        elif name.endswith("q_norm.weight") and "Gemma4" in type(model).__name__:  # its scores have no other scale
+            tensor.mul_(0.25)
+
+
 def randomize(model, seed=7):
     """Every product keeps its input's size and every vector is uneven, so that each part moves the result."""
     torch.manual_seed(seed)
@@ -116,6 +177,7 @@ def randomize(model, seed=7):
                 parameter.add_(torch.randn_like(parameter), alpha=0.2)
             else:
                 parameter.normal_(std=parameter[0].numel() ** -0.5)
+        _randomize_gemmas_parts(model)
     return model.eval()
 
 
@@ -128,20 +190,40 @@ def save_tokenizer(folder, special_tokens):
     return tokenizer
 
 
-def save_vision(folder, kind, seed=7, **changes):
-    model_type, config, processor, settings = copy.deepcopy(KINDS[kind])
+def save_vision(folder, kind, seed=7, processor_changes=None, **changes):
+    model_type, config, processor, settings = copy.deepcopy((KINDS | FORMS)[kind])
     named = _QWEN_TOKENS if processor == "Qwen2VL" else {"image_token_id": "<image>"}
+    if processor in _GEMMA_TOKENS:
+        named = {f"{role}_id": text for role, text in _GEMMA_TOKENS[processor].items()}
+    if processor == "Gemma4":
+        named |= {"video_token_id": "<|video|>", "audio_token_id": "<|audio|>"}
     folder.mkdir(exist_ok=True)
     tokenizer = save_tokenizer(folder, [*named.values(), *(_TILE_TOKENS if processor == "Idefics3" else [])])
     config |= {name: tokenizer.token_to_id(text) for name, text in named.items()} | {"pad_token_id": None}
     for name, value in changes.items():
-        config[name] = config[name] | value if isinstance(value, dict) else value
+        config[name] = config.get(name, {}) | value if isinstance(value, dict) else value
     model = transformers.AutoModelForImageTextToText.from_config(
         transformers.AutoConfig.for_model(model_type, **config)
     )
     randomize(model, seed).to(torch.bfloat16).save_pretrained(folder)
-    getattr(transformers, f"{processor}ImageProcessorPil")(**settings).save_pretrained(folder)
+    getattr(transformers, f"{processor}ImageProcessorPil")(**settings | (processor_changes or {})).save_pretrained(
+        folder
+    )
     return folder
+
+
+def save_long_gemma(folder, kind):
+    """A picture has more tokens than a batch, and than a window."""
+    text = {"sliding_window": 100, "max_position_embeddings": 4096, "num_hidden_layers": 4}
+    text["layer_types"] = ["sliding_attention", "full_attention"] * 2
+    if kind == "gemma3":
+        tower = {"image_size": 96, "patch_size": 4, "num_hidden_layers": 1}
+        changes = {"mm_tokens_per_image": 576, "processor_changes": {"size": {"height": 96, "width": 96}}}
+    else:
+        tower = {"pooling_kernel_size": 2, "num_hidden_layers": 1}
+        changes = {"processor_changes": {"pooling_kernel_size": 2, "max_soft_tokens": 560}}
+        text |= {"num_kv_shared_layers": 2}
+    return save_vision(folder, kind, text_config=text, vision_config=tower, **changes)
 
 
 class Source:
@@ -161,10 +243,39 @@ class Source:
         ids = self.tokenizer(text, return_tensors="pt").input_ids
         return inputs | {"input_ids": ids, "mm_token_type_ids": (ids == self.model.config.image_token_id).int()}
 
+    def _gemma3_inputs(self, text, pictures):
+        """Its processor takes pan and scan only from the call."""
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=self.tokenizer.backend_tokenizer, extra_special_tokens=_GEMMA_TOKENS["Gemma3"]
+        )
+        tokens = self.model.config.mm_tokens_per_image
+        processor = transformers.Gemma3Processor(self.images, tokenizer, image_seq_length=tokens)
+        crops = {name: getattr(self.images, name) for name in _CROPS} if self.images.do_pan_and_scan else {}
+        text = text.replace(MARKER, "<start_of_image>")
+        return dict(processor(text=text, images=[pictures], return_tensors="pt", **crops))
+
+    def _gemma4_inputs(self, text, pictures):
+        """Its processor's class needs torchvision. The unified one's patches are those of a whole token."""
+        tower, options = self.model.config.vision_config, {}
+        if self.model.config.model_type == "gemma4_unified":
+            options = {"patch_size": tower.model_patch_size, "pooling_kernel_size": 1}
+        inputs = dict(self.images(pictures, return_tensors="pt", **options))
+        for count in inputs.pop("num_soft_tokens_per_image"):
+            text = text.replace(MARKER, f"<|image>{'<|image|>' * count}<image|>", 1)
+        ids = self.tokenizer(text, return_tensors="pt").input_ids
+        kinds = {"mm_token_type_ids": (ids == self.model.config.image_token_id).int()}
+        if options:  # it has two masks, and docs/vision.md says which counts
+            states, positions = torch.empty(*ids.shape, 0), torch.arange(ids.shape[1])[None]
+            masks = self.model.create_masks_for_generate(self.model.config, states, None, None, positions, **kinds)
+            inputs["attention_mask"] = masks
+        return inputs | kinds | {"input_ids": ids}
+
     def inputs(self, text, pictures):
         config, tower = self.model.config, self.model.config.vision_config
         if config.model_type.startswith("qwen"):
             return self._qwen_inputs(text, pictures)
+        if config.model_type.startswith("gemma"):
+            return (self._gemma3_inputs if config.model_type == "gemma3" else self._gemma4_inputs)(text, pictures)
         if config.model_type == "idefics3":
             tokens = (tower.image_size // tower.patch_size // config.scale_factor) ** 2
             processor = transformers.Idefics3Processor(self.images, self.tokenizer, image_seq_len=tokens)

@@ -18,18 +18,24 @@ RENAMES = {
     r"^((vision_tower|vision_model|visual|vpm)\.)+": "tower.",
     r"^mm_projector\.0\.": "multi_modal_projector.linear_1.",
     r"^mm_projector\.2\.": "multi_modal_projector.linear_2.",
+    r"^(vision_embedder|embed_vision\.multimodal_embedder)\.": "embed_vision.",
 }
-IN_PROJECTOR = re.compile(r"model\.(tower|multi_modal_projector|mm_projector|connector|resampler|image_newline)\b")
+IN_PROJECTOR = re.compile(
+    r"model\.(tower|multi_modal_projector|mm_projector|connector|resampler|image_newline|embed_vision)\b"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class VisionFamily:
     model_types: tuple[str, ...]
-    text_config: Callable[[Config], Config]
+    text_config: Callable[[Config], Config] = lambda config: config  # for a text family with a wrapper_type
     describe: Callable[[Projector], None]
     last_weight: str  # of the projector: the one that was trained to suit this text model
     meaning: Callable[[dict[str, Any]], dict[str, Any]] = lambda keys: keys  # as in meaning_of
     optional_keys: tuple[str, ...] = ()  # of the image processor, for which a reader has defaults of its own
+    tokens: tuple[str, ...] = ()  # that go around a picture's, and that the tokenizer must have
+    has_tower: Callable[[Config], bool] = lambda config: True  # if not, the checkpoint is a text model
+    is_optional: bool = False  # unless it is asked for, a projector that cannot be written is left out with a warning
 
     def meaning_of(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
         """A projector file's keys, with the absent ones filled in, and without those that play no part."""

@@ -9,7 +9,7 @@ from ...checkpoint.config import Config, optional_config
 from ...checkpoint.source import Folder
 from .projector import Projector
 
-BICUBIC, LANCZOS = 3, 1  # by Pillow's numbers
+LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # by Pillow's numbers
 CLIP_COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 HALF_COLOURS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 MAX_SIDE = HEADER.constant("GS_MAX_VIEW_SIDE")

@@ -1,5 +1,6 @@
 """Collects a projector file's keys and the tensors that it needs, from configs alone, and then takes those tensors."""
 
+import json
 import os
 import re
 from collections.abc import Callable
@@ -28,9 +29,14 @@ class Projector:
         self.ignored = [r"\.position_ids$", r"\.inv_freq$"]  # patterns for stored tensors that play no part
         self.complete: Callable[[Weights], Weights] = lambda weights: weights  # adds a tower from elsewhere
         self.tower_source: Folder | None = None
+        self.warnings: list[str] = []  # logged once the file is written
 
     def set(self, prefix: str, keys: Metadata) -> None:
         self.metadata |= {f"{prefix}.{name}": value for name, value in keys.items()}
+
+    def warn_of_llama_cpp(self, config: Config, name: str, effect: str) -> None:
+        """Of a setting that only our engine follows."""
+        self.warnings.append(f"{config.path}: {name} is {json.dumps(config.get(name))}, and llama.cpp {effect}.")
 
     def _find(self, weights: Weights, source: Source) -> Tensor:
         if not (tensor := weights.get(f"model.{source.name}")):
@@ -59,7 +65,7 @@ class Projector:
 
 
 def type_of(name: str, tensor: Tensor, wanted: Type) -> Type:
-    """llama.cpp adds the tables as they are, and convolves only with F32 or F16."""
-    if len(tensor.shape) != 2 or not name.endswith(".weight") or "position_embd" in name:
+    """llama.cpp adds the tables as they are. It convolves, and transposes Gemma's projection, only in floats."""
+    if len(tensor.shape) != 2 or not name.endswith(".weight") or re.search("position_embd|input_projection", name):
         return Type.F32
     return Type.F16 if tensor.row_size % GGML_QUANT_SIZES[wanted][0] else wanted

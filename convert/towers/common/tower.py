@@ -15,6 +15,8 @@ from .processor import MAX_SIDE
 from .projector import Projector
 
 MAX_PATCH = HEADER.constant("GS_MAX_PATCH_SIDE")
+MAX_POOLING = HEADER.constant("GS_MAX_POOLING")
+LLAMA_CPP_BATCH = 512
 
 SIGLIP = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
 SIGLIP_DEFAULTS: dict[str, Any] = SIGLIP | {
@@ -73,6 +75,12 @@ def describe_tower(projector: Projector, kind: str, tower: Tower, layers: int) -
         "attention.layer_norm_epsilon": tower.config.real("layer_norm_eps", highest=1),
     }
     projector.set("clip.vision", keys)
+
+
+def warn_of_long_span(projector: Projector, config: Config, name: str, tokens: int) -> None:
+    """For tokens that see each other in the text model."""
+    if tokens > LLAMA_CPP_BATCH:
+        projector.warn_of_llama_cpp(config, name, f"needs a whole picture in one batch: give it -ub {tokens}")
 
 
 def part_of_qkv(index: int) -> Change:

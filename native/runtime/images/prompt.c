@@ -218,7 +218,7 @@ static int32_t append_span(gs_context *context, const gs_views *views, int32_t s
                            float *logits) {
     const int count = views->shape.columns * views->shape.rows, start = wanted.first / count * count;
     const int end = GS_MIN(wanted.end, start + count);
-    const gs_span span = {views->embeddings + (size_t)start * views->projector->model->width, count,
+    const gs_span span = {views->embeddings + (size_t)start * views->projector->model->image_width, count,
                           views->projector->processor.token_id};
     const gs_range part = {wanted.first - start, end - start};
     return gs_eval_span(context, sequence, &span, part, logits && end == wanted.end, logits) ? end : -1;

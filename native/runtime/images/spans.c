@@ -92,7 +92,7 @@ bool gs_eval_span(gs_context *context, int32_t sequence, const gs_span *span, gs
     if (part.first) gs_truncate(context, sequence, start);
     const bool is_ready = gs_catch_up(context, sequence);
     const bool done =
-        remember_span(own, span, context->model->width) && is_ready &&
+        remember_span(own, span, context->model->image_width) && is_ready &&
         run_span(context, sequence, (gs_range){start, start + span->count}, (gs_range){end - wanted, end}, logits);
     if (!done || end < own->length)
         gs_truncate(context, sequence, GS_MIN(done ? end : start + part.first, own->length));

@@ -6,7 +6,7 @@
 #include "runtime/context.h"
 
 typedef struct {
-    const float *embeddings; /* [count][the model's width] */
+    const float *embeddings; /* [count][the model's image_width] */
     int32_t count, token_id;
 } gs_span;
 

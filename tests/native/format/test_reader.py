@@ -36,7 +36,9 @@ def test_mutated_files_are_refused_or_run_under_the_sanitizers(
     assert_mutants_are_survived(sanitized_build, file, len(type_name), 1000)
 
 
-@pytest.mark.parametrize("kind", ["llava-1.6-clip", "qwen2.5-vl", "qwen3-vl", "smolvlm", "minicpm"])
+@pytest.mark.parametrize(
+    "kind", ["llava-1.6-clip", "qwen2.5-vl", "qwen3-vl", "smolvlm", "minicpm", "gemma3-crops", "gemma4-small"]
+)
 def test_mutated_projectors_are_refused_or_run_under_the_sanitizers(sanitized_build, vision_model, kind, tmp_path):
     small = rewrite(vision_model(kind).mmproj, tmp_path / "p.gguf", {"clip.vision.image_size": 56})
     assert_mutants_are_survived(sanitized_build, small, 1, 250, vision_model(kind).text)

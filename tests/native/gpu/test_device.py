@@ -16,7 +16,7 @@ from tests.support.files import rewrite
 from tests.support.gpus import ggsmith_in
 from tests.support.judges import logit_error, source_ids, source_logits
 from tests.support.variants import KERNEL_CHECKS
-from tests.support.vision import embedding_error, picture
+from tests.support.vision import embedding_error, picture, save_long_gemma
 
 # The sides differ only in the order of sums, but that can round a cached key to the next F16.
 AS_THE_CPU = 2e-3
@@ -101,7 +101,9 @@ def test_experts_split_in_any_way_match_the_cpu(assert_as_the_cpu, family, devic
     assert_as_the_cpu(file, list(range(5, 105)), placements(device, rules))
 
 
-@pytest.mark.parametrize("kind", ["qwen2.5-vl", "qwen3-vl", "llava-clip", "smolvlm", "minicpm"])
+@pytest.mark.parametrize(
+    "kind", ["qwen2.5-vl", "qwen3-vl", "llava-clip", "smolvlm", "minicpm", "gemma3", "gemma4", "gemma4-small"]
+)
 def test_pictures_match_the_cpu(in_gpu_process, vision_model, kind, device):
     given = vision_model(kind).text, vision_model(kind).mmproj, [picture(170, 120), picture(30, 50)]
     want = in_gpu_process(gpus.image_outputs, *given, device="CPU")
@@ -120,6 +122,16 @@ def test_a_view_of_several_batches_matches_the_cpu(in_gpu_process, vision_model,
         for name in ("CPU", device)
     )
     assert 4 * len(want) > 512 and 0 < embedding_error(got, want) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4"])
+def test_a_picture_that_is_longer_than_a_batch_matches_the_cpu(in_gpu_process, kind, device, tmp_path):
+    text = ggsmith.convert(save_long_gemma(tmp_path / "model", kind), tmp_path / "m.gguf", type="f16")
+    given = text, tmp_path / "mmproj-m.gguf", [picture(96, 96), picture(70, 70)]
+    want = np.concatenate(in_gpu_process(gpus.image_outputs, *given, device="CPU")[1])
+    for layers in (-1, 1):
+        got = np.concatenate(in_gpu_process(gpus.image_outputs, *given, device=device, gpu_layers=layers)[1])
+        assert 0 < logit_error(got, want) < AS_THE_CPU, layers
 
 
 def test_sequences_share_a_batch_on_the_device(gpu_build, vision_model, device):

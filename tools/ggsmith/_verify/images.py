@@ -1,5 +1,6 @@
 """Compares what a projector does with transformers: pixel values, image embeddings, and logits after an image."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,9 @@ EXACT_LAYERS = 6
 
 _PROCESSORS = {
     "llava_next": "LlavaNext",
+    "gemma3": "Gemma3",
+    "gemma4": "Gemma4",
+    "gemma4_unified": "Gemma4",
     "idefics3": "Idefics3",
     "smolvlm": "SmolVLM",
     "qwen2_vl": "Qwen2VL",
@@ -34,7 +38,7 @@ _PROCESSORS = {
     "qwen3_vl": "Qwen2VL",
     "qwen3_vl_moe": "Qwen2VL",
 }
-_MODEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw")
+_MODEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw", "image_position_ids")
 
 
 def _picture(width: int, height: int) -> Image.Image:
@@ -48,10 +52,11 @@ def _processed(checkpoint: Checkpoint, picture: Image.Image) -> dict[str, Any]:
     settings, model_type = checkpoint.projector.processor, checkpoint.projector.config.get("model_type")
     named = str(settings.get("image_processor_type", "CLIP" if settings.get("do_center_crop") else "Siglip"))
     kind = _PROCESSORS.get(model_type) or next((k for k in ("Llava", "Siglip") if named.startswith(k)), "CLIP")
+    fields = settings.fields
+    if model_type == "gemma4_unified":  # its own class needs torchvision, and only joins the patches of each token
+        fields = fields | {"patch_size": fields["patch_size"] * fields["pooling_kernel_size"], "pooling_kernel_size": 1}
     with quietly(checkpoint):
-        found = getattr(transformers, f"{kind}ImageProcessorPil").from_dict(settings.fields)(
-            [picture], return_tensors="pt"
-        )
+        found = getattr(transformers, f"{kind}ImageProcessorPil").from_dict(fields)([picture], return_tensors="pt")
     return {name: found[name] for name in _MODEL_INPUTS if name in found}
 
 
@@ -64,6 +69,10 @@ def _source_pixels(inputs: dict[str, Any], checkpoint: Checkpoint) -> Array:
             checkpoint.projector.processor.get("patch_size"),
         )
         pixels = pixels.reshape(rows // 2, columns // 2, 2, 2, 3, 2, patch, patch).transpose(5, 4, 0, 2, 6, 1, 3, 7)[0]
+    if "image_position_ids" in inputs:  # [patch, y, x, channel], row by row and then padded
+        columns, rows = (inputs["image_position_ids"][0].amax(0) + 1).tolist()
+        patch = math.isqrt(pixels.shape[-1] // 3)
+        pixels = pixels[0, : rows * columns].reshape(rows, columns, patch, patch, 3).transpose(4, 0, 2, 1, 3)
     is_tiled = checkpoint.projector.metadata["clip.projector_type"] == "idefics3"
     return (np.roll(pixels, 1, axis=1) if is_tiled else pixels).ravel()  # there the overview comes last
 

@@ -62,6 +62,7 @@ def _assembled(checkpoint: Checkpoint, with_tower: bool) -> tuple[Any, dict[str,
     else:
         placeholder = {"image_token_index": decoder.sizes.vocab - 1} if checkpoint.projector.is_translated else {}
         fields = checkpoint.projector.config.fields | untied | placeholder | {"text_config": fields}
+        fields.pop("audio_config", None)
         weights = weights | checkpoint.projector_weights
     config = _config(fields)
     with torch.device("meta"):
@@ -162,12 +163,23 @@ class Reference:
             found = self._model.get_image_features(**image_inputs, return_dict=True).pooler_output
             return np.asarray(torch.cat([part.reshape(-1, part.shape[-1]) for part in found]))
 
+    def _token_kinds(self, is_image: torch.Tensor, image_inputs: dict[str, Any]) -> dict[str, Any]:
+        """The inputs that tell the model which tokens are a picture's, if it needs any."""
+        config = self._model.config
+        if config.model_type == "gemma4_unified":  # left to itself, it makes another mask than Gemma 4's
+            states, positions = torch.empty(*is_image.shape, 0), torch.arange(is_image.shape[1])[None]
+            masks = self._model.create_masks_for_generate(config, states, None, None, positions, is_image)
+            return {"attention_mask": masks}
+        if config.model_type == "gemma3":
+            return {"token_type_ids": is_image}
+        return {"mm_token_type_ids": is_image} if image_inputs.keys() & {"image_grid_thw", "image_position_ids"} else {}
+
     def logits_after_image(
         self, ids: list[int], image_inputs: dict[str, Any], rows: int, layers: int | None = None
     ) -> Array:
         """Of the last `rows` ids. A picture's are negative."""
         given = torch.tensor([ids])
-        kinds = {"mm_token_type_ids": (given < 0).int()} if "image_grid_thw" in image_inputs else {}
         with quietly(self._checkpoint):
+            kinds = self._token_kinds((given < 0).int(), image_inputs)
             given = given.where(given >= 0, self._model.config.image_token_id)
         return self._run(given, layers, **image_inputs, **kinds, logits_to_keep=rows)

@@ -118,7 +118,7 @@ def wanted_tensors(file: GgufFile, checkpoint: Checkpoint) -> Weights:
 
 
 def wanted_projector_tensors(file: GgufFile, checkpoint: Checkpoint) -> Weights:
-    """Other converters' files may have older names, and keep what is never used: a LLaVA tower's last layer."""
+    """Other converters' files may have older names, and keep what is never used: LLaVA's last layer, or audio."""
     wanted, stored = Weights(), file.tensors
     for name, tensor in checkpoint.projector_tensors.items():
         other = re.sub("ffn_(up|down)|^model(?=.image_newline)", lambda found: _OLDER_NAMES[found[0]], name)
@@ -128,7 +128,7 @@ def wanted_projector_tensors(file: GgufFile, checkpoint: Checkpoint) -> Weights:
             tensor
         )
     depth = checkpoint.projector.metadata["clip.vision.block_count"]
-    unused = re.compile(rf"v\.blk\.{depth}\.|resampler\.pos_embed")
+    unused = re.compile(rf"v\.blk\.{depth}\.|resampler\.pos_embed|(mm\.)?a\.")
     return wanted | {name: tensor for name, tensor in stored.items() if unused.match(name)}
 
 
