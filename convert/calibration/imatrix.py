@@ -28,8 +28,10 @@ class _Sums:
 
     def add(self, part: Part, inputs: Values) -> None:
         tensor = self._network.file.tensors[part.name]
+        if not is_matrix(part.name, tensor.shape):
+            return
         experts, (expert, past_its_start) = tensor.rows // tensor.shape[-2], divmod(part.first, tensor.shape[-2])
-        if is_matrix(part.name, tensor.shape) and not past_its_start:
+        if not past_its_start:
             zeros = (torch.zeros(experts, width, dtype=torch.float64) for width in (tensor.row_size, 1))
             squares, counts = self.of.setdefault(part.name, tuple(zeros))
             squares[expert] += inputs.square().sum(0, dtype=torch.float64).cpu()

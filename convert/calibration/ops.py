@@ -9,12 +9,14 @@ import torch
 from torch.nn import functional
 
 from .plan import Part, Step, View
+from .recurrent import delta_rule
 
 Values: TypeAlias = torch.Tensor
 Memory = dict[int | str, Values]  # the plan's buffers by number, each [chunks, length, width]; the ids; the caches
 Multiply = Callable[[Part, Values], Values]  # from [tokens, columns] to [tokens, rows]
 LookUp = Callable[[Part, Values], Values]  # from row numbers of any shape to those rows of a table
 IDS = "ids"
+DELTA_EPSILON = 1e-6  # the engine's GS_DELTA_EPSILON
 
 _ACTIVATIONS: dict[str, Callable[[Values], Values]] = {
     "IDENTITY": lambda values: values,
@@ -157,6 +159,25 @@ class Ops:
             mask = torch.cat([mask.to(q.dtype).log().expand(len(sinks), -1, -1), sinks], -1)[None]
             k, v = (functional.pad(side, (0, 0, 0, 1)) for side in (k, v))
         return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+
+    def convolution(self) -> Values:
+        taps = self.load(self.step.weights["taps"])
+        padded = functional.pad(self._input().mT, (taps.shape[1] - 1, 0))
+        return functional.silu(functional.conv1d(padded, taps[:, None], groups=len(taps))).mT
+
+    def delta_net(self) -> Values:
+        args = self.step.args
+        key_heads, heads, key_size = args["key_heads"], args["value_heads"], args["key_size"]
+        numbers = torch.arange(heads, device=self.memory[IDS].device)
+        key_head_of = numbers // (heads // key_heads) if args["is_grouped"] else numbers % key_heads
+        qk, v = self._input().tensor_split([2 * key_heads * key_size], -1)
+        qk = qk.unflatten(-1, (2, key_heads, key_size))
+        q, k = (qk * (qk.square().sum(-1, keepdim=True) + DELTA_EPSILON).rsqrt())[:, :, :, key_head_of].unbind(2)
+        runs = self._input(1).unflatten(-1, (key_heads if args["is_grouped"] else 1, 2, -1))
+        betas, alphas = (each.flatten(2) for each in runs.unbind(3))
+        log_decays = self._vector("decay_rates", 0) * functional.softplus(alphas + self._vector("time_biases", 0))
+        parts = (q / key_size**0.5, k, v.unflatten(-1, (heads, -1)), log_decays[..., None], betas.sigmoid()[..., None])
+        return delta_rule(*(part.transpose(1, 2) for part in parts)).transpose(1, 2).flatten(2)
 
     def select(self) -> Values:
         """Every token's logits are wanted."""

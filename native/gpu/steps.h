@@ -4,6 +4,7 @@
 #include "gpu/attention.h"
 #include "gpu/clamp.h"
 #include "gpu/experts.h"
+#include "gpu/recurrent.h"
 
 namespace gpu {
 

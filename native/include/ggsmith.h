@@ -174,9 +174,13 @@ typedef struct {
  * in order. Logits that are not finite are a failure. A failed call changes no sequence. */
 GS_API bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, float *logits);
 
-/* Forgets all but the first `length` tokens of a sequence. A layer with a window keeps only its latest tokens, so after
- * a long way back, the sequence's next call first computes some of the remaining ones again. */
+/* Forgets all but the first `length` tokens of a sequence. A layer with a window keeps only its latest tokens, and a
+ * recurrent one only its latest state, so the sequence's next call may first compute some of the remaining ones again.
+ */
 GS_API bool gs_truncate(gs_context *context, int32_t sequence, int32_t length);
+
+/* How many of a sequence's tokens are not computed again when `added` more are appended. -1 for a bad sequence. */
+GS_API int32_t gs_reused_length(const gs_context *context, int32_t sequence, size_t added);
 
 /* Replaces the sequence `to` by the first `length` tokens of another, without computing them. It then goes on as `from`
  * would after gs_truncate. Bad arguments change nothing, and any other failure leaves `to` empty. */

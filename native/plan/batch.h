@@ -13,6 +13,8 @@ typedef struct {
     bool is_long;           /* its sequence has outgrown LongRoPE's short frequencies */
     const float *embedding; /* of a picture's token, in place of the table's row */
     gs_range groups[2];     /* the indices of its whole image, and of its window there. Empty for text */
+    bool starts_turn;       /* the token before it ended one */
+    int8_t snapshot_page;   /* if not 0, recurrent steps first copy the sequence's state to this page */
 } gs_row;
 
 /* The rows of one sequence have consecutive indices, but other sequences' rows may lie between them. */

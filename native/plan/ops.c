@@ -65,6 +65,14 @@ static const gs_op_description OF_ATTENTION = {
              FLAG(attention, is_gated)},
 };
 
+static const gs_op_description OF_CONVOLUTION = {.weights = {"taps"}};
+
+static const gs_op_description OF_DELTA_NET = {
+    .weights = {"decay_rates", "time_biases"},
+    .args = {INTEGER(delta, key_heads), INTEGER(delta, value_heads), INTEGER(delta, key_size),
+             INTEGER(delta, value_size), FLAG(delta, is_grouped)},
+};
+
 static const gs_op_description OF_SELECT = {0}, OF_ROUTE = {.weights = {"scales"}};
 
 #define ROW(NAME, name) {#name, &OF_##NAME},

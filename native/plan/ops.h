@@ -16,6 +16,8 @@
     X(GATED, gated)                                                                                                    \
     X(ROPE, rope)                                                                                                      \
     X(ATTENTION, attention)                                                                                            \
+    X(CONVOLUTION, convolution)                                                                                        \
+    X(DELTA_NET, delta_net)                                                                                            \
     X(SELECT, select)                                                                                                  \
     X(ROUTE, route)                                                                                                    \
     X(EXPERTS, experts)
@@ -108,6 +110,26 @@ typedef struct {
     bool is_gated; /* as in rope. The sigmoid of a head's gate multiplies its result */
 } gs_attention_args;
 
+/* convolution: out = SiLU(each column's latest values in `in`, weighted). The weights are F32, with a row of taps for
+ * each column; the last tap is for this token. The state has the earlier tokens' values. */
+enum { GS_TAPS };
+enum { GS_MAX_TAPS = 16 };
+
+/* delta_net: in[0] has the heads of Q, of K and of V, and in[1] a beta and an alpha for each head of V. Such a head
+ * has a state S, [key_size][value_size]. With k of length 1, and q of length 1 / sqrt(key_size), a token does:
+ *     S *= exp(decay_rate * softplus(alpha + time_bias))
+ *     S += k (v - k S) * sigmoid(beta)
+ *     out = q S                                                                                                    */
+enum { GS_DECAY_RATES, GS_TIME_BIASES };
+#define GS_DELTA_EPSILON 1e-6f /* is added to the squared length of q and of k */
+
+typedef struct {
+    int key_heads, value_heads, key_size, value_size;
+    /* The heads of V go by key head, 0 0 1 1, and each key head has its betas and then its alphas. Otherwise they go
+     * 0 1 0 1, and all betas come first. */
+    bool is_grouped;
+} gs_delta_args;
+
 /* select: `in` is also `out`. The rows whose logits are wanted move to its top.
  * route:  out = the experts with the highest scores in `in`, best first, and then the softmax of those scores,
  *         each times its expert's scale if there are any. */
@@ -121,6 +143,7 @@ typedef union {
     gs_product_args product;
     gs_rope_args rope;
     gs_attention_args attention;
+    gs_delta_args delta;
 } gs_args;
 
 /* An op as data, for code that serves all of them. */

@@ -239,6 +239,58 @@ static void run_attention(const task *t) {
     }
 }
 
+static float *recurrent_state(const task *t) {
+    const gs_state *state = t->step->state;
+    float *floats = t->memory->caches[state->number] + (size_t)t->row->sequence * state->floats;
+    if (!t->row->index) memset(floats, 0, state->floats * sizeof *floats);
+    return floats;
+}
+
+static void run_convolution(const task *t) {
+    const int taps = t->step->weights[GS_TAPS].columns;
+    float *state = recurrent_state(t);
+    for (int c = 0; c < t->step->out.width; c++) {
+        const float *weights = gs_floats_of(&t->step->weights[GS_TAPS]) + c * taps;
+        float *past = state + c * (taps - 1);
+        double sum = (double)weights[taps - 1] * t->in[0][c];
+        for (int i = 0; i < taps - 1; i++) {
+            sum += (double)weights[i] * past[i];
+            past[i] = i < taps - 2 ? past[i + 1] : t->in[0][c];
+        }
+        t->out[c] = sum / (1 + exp(-sum));
+    }
+}
+
+static double length_of(const float *values, int count) {
+    return root_mean_square(values, count, 0, GS_DELTA_EPSILON / count) * sqrt(count);
+}
+
+static void run_delta_net(const task *t) {
+    const gs_delta_args *args = &t->step->args.delta;
+    const int size = args->key_size, group = args->value_heads / args->key_heads;
+    float *states = recurrent_state(t);
+    for (int head = 0; head < args->value_heads; head++) {
+        const int key_head = args->is_grouped ? head / group : head % args->key_heads;
+        const float *q = t->in[0] + key_head * size, *k = q + args->key_heads * size;
+        const float *v = t->in[0] + 2 * args->key_heads * size + head * args->value_size;
+        const float *gates = t->in[1] + head + (args->is_grouped ? key_head * group : 0);
+        const double alpha = gates[args->is_grouped ? group : args->value_heads], beta = 1 / (1 + exp(-gates[0]));
+        const double time_step = log1p(exp(alpha + gs_floats_of(&t->step->weights[GS_TIME_BIASES])[head]));
+        const double decay = exp(gs_floats_of(&t->step->weights[GS_DECAY_RATES])[head] * time_step);
+        const double q_length = length_of(q, size) * sqrt(size), k_length = length_of(k, size);
+        for (int column = 0; column < args->value_size; column++) {
+            float *state = states + (head * args->value_size + column) * size;
+            double recalled = 0, answer = 0;
+            for (int i = 0; i < size; i++) recalled += decay * state[i] * k[i] / k_length;
+            for (int i = 0; i < size; i++) {
+                state[i] = decay * state[i] + k[i] / k_length * (v[column] - recalled) * beta;
+                answer += state[i] * (q[i] / q_length);
+            }
+            t->out[head * args->value_size + column] = answer;
+        }
+    }
+}
+
 static void run_select(const task *t) {
     const float *from = gs_rows_in(t->memory->buffers, t->step->in[0], t->batch->selected[t->number]).first;
     memmove(t->out, from, t->step->out.width * sizeof *from);

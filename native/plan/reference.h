@@ -5,7 +5,8 @@
 
 typedef struct {
     float **buffers;
-    float **caches; /* for each state, [sequence][length][the keys, the values], rounded to their types */
+    float **caches; /* for each state, [sequence][length][the keys, the values], rounded to their types;
+                       or [sequence][floats] */
     int length;
     gs_cache_types types;
 } gs_reference;

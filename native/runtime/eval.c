@@ -72,6 +72,7 @@ gs_row gs_row_of(const gs_context *context, int32_t sequence, int32_t index) {
     gs_row row = {past->token,           sequence, index, .is_long = own->is_long, .embedding = past->embedding,
                   .groups = {past->span}};
     memcpy(row.position, past->position, sizeof row.position);
+    row.starts_turn = index && !past[-1].embedding && context->model->vocab.tokens[past[-1].token].is_end;
     return row;
 }
 
@@ -83,14 +84,24 @@ static bool run_batch(gs_context *context, float *logits) {
     return true;
 }
 
+static bool will_be_long(const gs_context *context, int32_t sequence, size_t added) {
+    const int32_t short_context = context->model->short_context;
+    return short_context && context->sequences[sequence].length + added > (size_t)short_context;
+}
+
 /* As in transformers, a sequence's length decides the frequencies of all its tokens. So one that crosses the line, in
  * either direction, is computed again. */
 static void choose_frequencies(gs_context *context, int32_t sequence, size_t added) {
     gs_sequence *own = &context->sequences[sequence];
-    const int32_t short_context = context->model->short_context;
-    const bool is_long = short_context && own->length + added > (size_t)short_context;
+    const bool is_long = will_be_long(context, sequence, added);
     if (is_long != own->is_long) gs_states_truncate(&context->runner.states, sequence, 0);
     own->is_long = is_long;
+}
+
+int32_t gs_reused_length(const gs_context *context, int32_t sequence, size_t added) {
+    if (!check_sequence(context, sequence)) return -1;
+    if (will_be_long(context, sequence, added) != context->sequences[sequence].is_long) return 0;
+    return gs_states_reach(&context->runner.states, sequence);
 }
 
 bool gs_catch_up(gs_context *context, int32_t sequence) {

@@ -7,9 +7,14 @@
 enum {
     AT_BRANCH,      /* where the last replay from the start ended: often the end of a system prompt */
     AT_PROMPT,      /* where the latest prompt began, for an edit of the last message */
-    AT_LATER_BATCH, /* before that prompt's latest batch, for a template that rewrites the end of a turn */
+    AT_PROMPT_END,  /* near that prompt's end, for a template that drops the reasoning of the reply after it */
+    AT_FIRST_REPLY, /* the same for the earliest reply that is still as it was generated. Only with recurrent states */
     SNAPSHOTS,
+    RING_SNAPSHOTS = AT_FIRST_REPLY,
 };
+
+/* A template's opening of a reply is taken to be this long, unless the end of a turn shows where it starts. */
+enum { OPENING_TOKENS = 32 };
 
 /* The states that keep the same tokens on the same side. A page of the pool has a page of each, so that a sequence's
  * memory fills from its start, and huge pages take it only as it grows. Its snapshots follow its pages. Each is a
@@ -31,9 +36,12 @@ static const reach NOWHERE = {0, -1};
 
 typedef struct gs_progress {
     reach live, snapshots[SNAPSHOTS];
-    int32_t replay_end; /* of the replay that is going on, if the sequence has not reached it */
+    int32_t replay_end;  /* of the replay that is going on, if the sequence has not reached it */
+    int32_t first_reply; /* where the prompt of AT_FIRST_REPLY ended */
+    int end_snapshot;    /* the one for the end of this prompt */
     bool is_replay_whole, is_in_prompt;
-    int rows; /* in the batch that is being begun */
+    int rows;           /* in the batch that is being begun */
+    int32_t turn_start; /* the index of the last of them that follows the end of a turn, or 0 */
 } progress;
 
 static bool is_empty(reach r) { return r.earliest > r.latest; }
@@ -47,7 +55,7 @@ static pool pool_for(const gs_state *state, int length, int rows) {
     if (state->kind == GS_RING_CACHE) {
         const int window_pages = pages_for(state->window - 1) + 1,
                   ring_pages = window_pages + pages_for(GS_MAX(rows, GS_MAX_BATCH));
-        if (ring_pages + SNAPSHOTS * window_pages < pages_for(length))
+        if (ring_pages + RING_SNAPSHOTS * window_pages < pages_for(length))
             return (pool){GS_RING_CACHE, state->window, .pages.count = ring_pages, .snapshot_pages = window_pages};
     }
     return (pool){GS_FULL_CACHE, .pages.count = pages_for(length)};
@@ -57,6 +65,7 @@ static pool *find_or_add_pool(gs_states *states, pool wanted) {
     for (pool *p = states->pools; p < states->pools + states->pool_count; p++)
         if (p->kind == wanted.kind && p->window == wanted.window && p->on_device == wanted.on_device) return p;
     states->may_replay |= wanted.kind != GS_FULL_CACHE;
+    states->has_recurrent |= wanted.kind == GS_RECURRENT;
     states->pools[states->pool_count] = wanted;
     return &states->pools[states->pool_count++];
 }
@@ -91,7 +100,8 @@ static size_t spread_over_cache_sets(size_t stride) {
 
 static bool allocate_pool(gs_states *states, pool *p, int sequences, gs_device_arena *device) {
     if (!p->on_device) p->pages.page_stride = spread_over_cache_sets(p->pages.page_stride);
-    p->pages.sequence_stride = (p->pages.count + SNAPSHOTS * p->snapshot_pages) * p->pages.page_stride;
+    const int snapshots = states->has_recurrent ? SNAPSHOTS : RING_SNAPSHOTS;
+    p->pages.sequence_stride = (p->pages.count + snapshots * p->snapshot_pages) * p->pages.page_stride;
     if (p->on_device) p->pages.first = gs_device_alloc(device, (uint64_t)sequences * p->pages.sequence_stride);
     else p->pages.first = gs_arena_alloc(&states->arena, sequences, p->pages.sequence_stride);
     return p->on_device || p->pages.first;
@@ -140,18 +150,19 @@ static bool copy_pages(const gs_states *states, const pool *p, uint8_t *to, cons
     return true;
 }
 
-typedef enum { SAVE, RESTORE } direction;
+typedef enum { SAVE, SAVE_RINGS, RESTORE } direction;
 
 /* Copies the last pages before `end`, in every pool that forgets. */
 static bool copy_snapshot(const gs_states *states, int sequence, int snapshot, int32_t end, direction way) {
     for (const pool *p = states->pools; p < states->pools + states->pool_count; p++) {
+        if (way == SAVE_RINGS && p->kind != GS_RING_CACHE) continue;
         gs_pages saved = p->pages;
         saved.first += (p->pages.count + snapshot * p->snapshot_pages) * saved.page_stride;
         saved.count = p->snapshot_pages;
         for (int page = GS_MAX(pages_for(end) - saved.count, 0); page < pages_for(end); page++) {
             uint8_t *live = gs_page_of(&p->pages, sequence, page * GS_PAGE_TOKENS);
             uint8_t *copy = gs_page_of(&saved, sequence, page * GS_PAGE_TOKENS);
-            uint8_t *to = way == SAVE ? copy : live, *from = way == SAVE ? live : copy;
+            uint8_t *to = way == RESTORE ? live : copy, *from = way == RESTORE ? copy : live;
             if (!copy_pages(states, p, to, from, 1)) return false;
         }
     }
@@ -183,7 +194,7 @@ static bool copy_pool(const gs_states *states, const pool *p, int from, int to, 
     uint8_t *target = gs_page_of(&p->pages, to, 0);
     if (!copy_pages(states, p, target, source, GS_MIN(pages_for(length), p->pages.count))) return false;
     for (int i = 0; i < SNAPSHOTS; i++) {
-        if (is_empty(states->sequences[to].snapshots[i])) continue;
+        if (is_empty(states->sequences[to].snapshots[i]) || !states->sequences[to].snapshots[i].latest) continue;
         const size_t offset = (p->pages.count + i * p->snapshot_pages) * p->pages.page_stride;
         if (!copy_pages(states, p, target + offset, source + offset, p->snapshot_pages)) return false;
     }
@@ -198,17 +209,32 @@ bool gs_states_copy(gs_states *states, int from, int to, int32_t length) {
     return true;
 }
 
+/* The one that goes on from the greatest length, if that is beyond the live states. Otherwise SNAPSHOTS. */
+static int best_snapshot(const progress *own) {
+    int best = SNAPSHOTS;
+    int32_t length = is_empty(own->live) ? 0 : own->live.latest;
+    for (int i = 0; i < SNAPSHOTS; i++) {
+        if (is_empty(own->snapshots[i]) || own->snapshots[i].latest <= length) continue;
+        best = i;
+        length = own->snapshots[i].latest;
+    }
+    return best;
+}
+
+int32_t gs_states_reach(const gs_states *states, int sequence) {
+    const progress *own = &states->sequences[sequence];
+    const int best = best_snapshot(own);
+    if (best < SNAPSHOTS) return own->snapshots[best].latest;
+    return is_empty(own->live) ? 0 : own->live.latest;
+}
+
 int32_t gs_states_resume(gs_states *states, int sequence, int32_t length) {
     progress *own = &states->sequences[sequence];
     if (is_empty(own->live)) own->live = (reach){0, 0};
     if (own->live.latest == length) return length;
-    int best = 0;
-    for (int i = 1; i < SNAPSHOTS; i++) {
-        const reach each = own->snapshots[i], chosen = own->snapshots[best];
-        if (!is_empty(each) && (is_empty(chosen) || each.latest > chosen.latest)) best = i;
-    }
-    const reach saved = own->snapshots[best];
-    if (!is_empty(saved) && saved.latest > own->live.latest) {
+    const int best = best_snapshot(own);
+    if (best < SNAPSHOTS) {
+        const reach saved = own->snapshots[best];
         own->live = NOWHERE;
         if (!copy_snapshot(states, sequence, best, saved.latest, RESTORE)) return -1;
         own->live = saved;
@@ -229,33 +255,60 @@ static bool is_covered(const progress *own, int snapshot) {
 }
 
 /* SNAPSHOTS if none is due before the sequence's next rows. */
-static int due_snapshot(const progress *own) {
+static int due_snapshot(const gs_states *states, const progress *own) {
     if (own->live.latest < own->replay_end) return SNAPSHOTS;
     if (own->live.latest == own->replay_end && own->is_replay_whole) return AT_BRANCH;
     if (own->rows == 1) return SNAPSHOTS;
-    return own->is_in_prompt ? AT_LATER_BATCH : AT_PROMPT;
+    if (!own->is_in_prompt) return AT_PROMPT;
+    return states->has_recurrent ? SNAPSHOTS : AT_PROMPT_END; /* a ring can go back over one batch by itself */
 }
 
-static bool begin_rows(gs_states *states, int sequence) {
+/* Any batch may be its prompt's last. So each has the kernels save the recurrent states on their way, just before what
+ * may be the opening of a reply. Tool calls add prompts whose replies keep their reasoning until the user's next
+ * message, which then changes the first of those replies. */
+static void ask_for_snapshot(progress *own, gs_batch *batch, int sequence) {
+    const int32_t start = own->live.latest, end = start + own->rows, near = end - GS_PAGE_TOKENS;
+    if (!own->is_in_prompt) {
+        const reach first = own->snapshots[AT_FIRST_REPLY];
+        const bool has_first_reply = !is_empty(first) && first.latest && start > own->first_reply + 1;
+        own->end_snapshot = has_first_reply ? AT_PROMPT_END : AT_FIRST_REPLY;
+    }
+    if (own->end_snapshot == AT_FIRST_REPLY) own->first_reply = end;
+    reach *snapshot = &own->snapshots[own->end_snapshot];
+    const bool has_turn_start = own->turn_start > GS_MAX(near, 0);
+    if (!has_turn_start && !is_empty(*snapshot) && snapshot->latest > GS_MAX(near, 0)) return;
+    const int32_t index = has_turn_start ? own->turn_start : GS_MAX(end - GS_MIN(OPENING_TOKENS, end / 2), start);
+    *snapshot = NOWHERE;
+    for (gs_row *row = batch->rows; row < batch->rows + batch->count; row++)
+        if (row->sequence == sequence && row->index == index) row->snapshot_page = 1 + own->end_snapshot;
+}
+
+/* A span has no batch. */
+static bool begin_rows(gs_states *states, gs_batch *batch, int sequence) {
     progress *own = &states->sequences[sequence];
-    const int snapshot = due_snapshot(own);
+    const int snapshot = due_snapshot(states, own);
     if (snapshot < SNAPSHOTS && !is_covered(own, snapshot) && !save(states, sequence, snapshot)) return false;
-    own->is_in_prompt = own->live.latest >= own->replay_end && own->rows > 1;
+    const bool is_in_prompt = own->live.latest >= own->replay_end && own->rows > 1;
+    if (is_in_prompt && batch && states->has_recurrent) ask_for_snapshot(own, batch, sequence);
+    own->is_in_prompt = is_in_prompt;
     /* What the rows overwrite is lost, also if the batch fails. */
     for (const pool *p = states->pools; p < states->pools + states->pool_count; p++)
         own->live.earliest = GS_MAX(own->live.earliest, earliest_in(p, p->pages.count, own->live.latest + own->rows));
     return true;
 }
 
-bool gs_states_begin_batch(gs_states *states, const gs_batch *batch) {
+bool gs_states_begin_batch(gs_states *states, gs_batch *batch) {
     if (!states->may_replay) return true;
     const gs_row *const end = batch->rows + batch->count;
-    for (const gs_row *row = batch->rows; row < end; row++) states->sequences[row->sequence].rows++;
+    for (const gs_row *row = batch->rows; row < end; row++) {
+        states->sequences[row->sequence].rows++;
+        if (row->starts_turn) states->sequences[row->sequence].turn_start = row->index;
+    }
     bool done = true;
     for (const gs_row *row = batch->rows; row < end; row++) {
         progress *own = &states->sequences[row->sequence];
-        if (own->rows) done = done && begin_rows(states, row->sequence);
-        own->rows = 0;
+        if (own->rows) done = done && begin_rows(states, batch, row->sequence);
+        own->rows = own->turn_start = 0;
     }
     return done;
 }
@@ -263,14 +316,19 @@ bool gs_states_begin_batch(gs_states *states, const gs_batch *batch) {
 bool gs_states_begin_span(gs_states *states, int sequence, int rows) {
     if (!states->may_replay) return true;
     states->sequences[sequence].rows = rows;
-    const bool done = begin_rows(states, sequence);
+    const bool done = begin_rows(states, NULL, sequence);
     states->sequences[sequence].rows = 0;
     return done;
 }
 
 void gs_states_end_batch(gs_states *states, const gs_batch *batch) {
-    for (const gs_row *row = batch->rows; row < batch->rows + batch->count; row++)
-        states->sequences[row->sequence].live.latest = row->index + 1;
+    for (const gs_row *row = batch->rows; row < batch->rows + batch->count; row++) {
+        progress *own = &states->sequences[row->sequence];
+        const int snapshot = row->snapshot_page - 1;
+        if (row->snapshot_page && copy_snapshot(states, row->sequence, snapshot, row->index, SAVE_RINGS))
+            own->snapshots[snapshot] = (reach){row->index, row->index};
+        own->live.latest = row->index + 1;
+    }
     /* A prompt ends with the token whose logits are wanted. */
     for (int i = 0; i < batch->selected_count; i++)
         states->sequences[batch->rows[batch->selected[i]].sequence].is_in_prompt = false;

@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     gs_pages *pages; /* for each state of the plan, on the side that its steps run on */
     bool may_replay; /* whether some state forgets, so that gs_states_resume may stop short */
+    bool has_recurrent;
     struct gs_pool *pools;
     int pool_count;
     struct gs_progress *sequences;
@@ -37,12 +38,15 @@ void gs_states_truncate(gs_states *states, int sequence, int32_t length);
 /* Gives `to` what `from` would have after gs_states_truncate, with its snapshots. Only a device can fail. */
 bool gs_states_copy(gs_states *states, int from, int to, int32_t length);
 
+/* What gs_states_resume would return. */
+int32_t gs_states_reach(const gs_states *states, int sequence);
+
 /* Brings the states as near to the sequence's length as they can come, and returns where they stand. The caller runs
  * the tokens from there on again. Only a device can fail, with -1. */
 int32_t gs_states_resume(gs_states *states, int sequence, int32_t length);
 
-/* Around each batch. Only a batch that succeeded is ended. */
-bool gs_states_begin_batch(gs_states *states, const gs_batch *batch);
+/* Around each batch. Beginning may give rows a snapshot_page. Only a batch that succeeded is ended. */
+bool gs_states_begin_batch(gs_states *states, gs_batch *batch);
 void gs_states_end_batch(gs_states *states, const gs_batch *batch);
 
 /* In place of gs_states_begin_batch, for a pass of one sequence's rows that may fill several batches. */

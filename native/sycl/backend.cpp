@@ -19,7 +19,8 @@ struct gs_queue {
 
 namespace gpu {
 
-using sycl::cos, sycl::erf, sycl::exp, sycl::fabs, sycl::fma, sycl::fmax, sycl::rint, sycl::sin, sycl::sqrt, sycl::tanh;
+using sycl::cos, sycl::erf, sycl::exp, sycl::fabs, sycl::fma, sycl::fmax, sycl::log1p, sycl::rint, sycl::sin,
+    sycl::sqrt, sycl::tanh;
 
 /* SYCL's last dimension is the one that varies fastest. */
 GS_DEVICE sycl::nd_item<3> item() { return sycl::ext::oneapi::this_work_item::get_nd_item<3>(); }

@@ -31,6 +31,12 @@ def rope(scaling, **more):
 
 
 _TIED_WITH_OWN_HEADS = {"tie_word_embeddings": True, "head_dim": 32}
+_DELTA_NET = {"num_hidden_layers": 4, "full_attention_interval": 3, "head_dim": 32, "linear_conv_kernel_dim": 3}
+_DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+# With heads of 16, rounding to F32 alone moves transformers' logits by more than F32_BOUND.
+_DELTA_NET |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_SHARED_EXPERT = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_SHARED_EXPERT |= {"shared_expert_intermediate_size": 96}
 EVERY_FEATURE = {
     "llama": _TIED_WITH_OWN_HEADS | {"attention_bias": True, "mlp_bias": True} | rope(LLAMA3),
     "mistral": {"head_dim": 24, "sliding_window": 1024} | rope(YARN),
@@ -45,6 +51,11 @@ EVERY_FEATURE = {
         "head_dim": 32,
     }
     | rope(YARN),
+    "qwen3_5_text": _DELTA_NET
+    | {"tie_word_embeddings": True}
+    | rope(YARN, partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True),
+    "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT,
+    "qwen3_next": _DELTA_NET | _SHARED_EXPERT | rope(YARN),
     "gemma3_text": _TIED_WITH_OWN_HEADS
     | {"num_hidden_layers": 7, "sliding_window": 24, "query_pre_attn_scalar": 20, "final_logit_softcapping": 5.0}
     | {

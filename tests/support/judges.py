@@ -8,9 +8,11 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -37,12 +39,20 @@ def _rotate_in_f64(rope, arguments, named, result):
     return tuple((rope.attention_scaling * part).float() for part in (angles.cos(), angles.sin()))
 
 
-def source_logits(folder, ids, exact_angles=False):
+def _delta_rule_token_by_token(model):
+    """transformers' form for prompts subtracts long sums of logarithms, and is 6e-5 from its own form for one token."""
+    module = sys.modules[type(model).__module__]
+    if not hasattr(module, "torch_recurrent_gated_delta_rule"):
+        return contextlib.nullcontext()
+    return mock.patch.object(module, "torch_chunk_gated_delta_rule", module.torch_recurrent_gated_delta_rule)
+
+
+def source_logits(folder, ids, exact_angles=False, chunked=False):
     """transformers rounds RoPE's angles to F32, which after 1,000 tokens moves its own logits by F32_BOUND."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     if exact_angles:
         model.model.rotary_emb.register_forward_hook(_rotate_in_f64, with_kwargs=True)
-    with torch.no_grad():
+    with torch.no_grad(), contextlib.nullcontext() if chunked else _delta_rule_token_by_token(model):
         return model(torch.tensor([list(ids)])).logits[0].numpy()
 
 

@@ -106,6 +106,9 @@ gs_value gs_token_embedding(gs_builder *b, float table_scale);
 /* The context can then be no longer than the table. */
 gs_value gs_position_embedding(gs_builder *b);
 
+/* Leaves out the last layers, if the file says that they are for multi-token prediction. */
+void gs_skip_mtp_layers(gs_builder *b);
+
 /* Adds attention and then a SwiGLU feed-forward part to `x`, each after an RMS norm. */
 void gs_llama_layer(gs_builder *b, gs_value x, gs_attention_options attention);
 

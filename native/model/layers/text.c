@@ -1,4 +1,6 @@
 /* The two ends of a text model, and the layer that most families have between them. */
+#include <stdio.h>
+
 #include "model/layers/layers.h"
 #include "model/model.h"
 
@@ -14,6 +16,15 @@ gs_value gs_position_embedding(gs_builder *b) {
     const gs_weight table = gs_take_matrix(b->weights, "position_embd", b->model->trained_context, b->width);
     const gs_step step = {GS_OP_GATHER, .weights = {table}, .args.gather = {.by_position = true, .table_scale = 1}};
     return gs_emit(b, step, b->width);
+}
+
+void gs_skip_mtp_layers(gs_builder *b) {
+    const int count = gs_optional_count(b->settings, "nextn_predict_layers", b->plan->layer_count - 1);
+    for (int i = 0; i < count; i++) {
+        char prefix[sizeof b->weights->prefix];
+        snprintf(prefix, sizeof prefix, "%s%d.", b->layer_prefix, --b->plan->layer_count);
+        gs_skip_weights(b->weights, prefix);
+    }
 }
 
 void gs_llama_layer(gs_builder *b, gs_value x, gs_attention_options attention) {

@@ -32,7 +32,7 @@ def random_ids(count):
 
 
 def test_every_family_has_a_config_here():
-    elsewhere = ["qwen2_vl_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"]
+    elsewhere = ["qwen2_vl_text"]
     elsewhere += ["gemma4_unified_text"]
     elsewhere += ["qwen3_vl_text", "qwen3_vl_moe_text"]
     assert sorted([*EVERY_FEATURE, *elsewhere]) == sorted(family.model_type for family in families.FAMILIES)

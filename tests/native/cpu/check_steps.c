@@ -6,6 +6,7 @@
 
 #include "ggsmith.h"
 #include "model/weights.h"
+#include "plan/recurrent.h"
 #include "plan/reference.h"
 #include "runtime/runner.h"
 
@@ -90,7 +91,7 @@ static void open_pair(pair *p) {
     p->reference =
         (gs_reference){GS_NEW(&arena, float *, MOST_BUFFERS), GS_NEW(&arena, float *, 1), LENGTH, cache_types};
     const int token_floats = p->cache.kv_heads * (p->cache.head_sizes[GS_KEYS] + p->cache.head_sizes[GS_VALUES]);
-    p->reference.caches[0] = GS_NEW(&arena, float, SEQUENCES * LENGTH * token_floats);
+    p->reference.caches[0] = GS_NEW(&arena, float, SEQUENCES *(LENGTH * token_floats + p->cache.floats));
     for (int buffer = 1; buffer < plan->buffer_count; buffer++) {
         p->reference.buffers[buffer] = GS_NEW(&arena, float, GS_MAX_BATCH * p->buffers[buffer].width);
         fill(p, buffer);
@@ -398,6 +399,89 @@ static void check_image_attention(gs_mask mask) {
     close_pair(p);
 }
 
+/* Runs the batch's rows from `first` on again, each alone, from the snapshot before the first. They must give the same
+ * bits. They are all of one sequence. */
+static void compare_from_snapshot(pair *p, const char *what, int first) {
+    const gs_step *step = p->steps;
+    const gs_pages *pages = p->runner.states.pages;
+    float *live = gs_live_floats(pages, &batch.rows[first]), *saved = gs_snapshot_floats(pages, &batch.rows[first]);
+    if (device) require(gs_device_copy(&p->runner.memory, live, saved, p->cache.floats * sizeof *live));
+    else memcpy(live, saved, p->cache.floats * sizeof *live);
+    const size_t bytes = step->out.width * sizeof(float), all_bytes = batch.count * step->out.stride * sizeof(float);
+    const float *together = memcpy(GS_NEW(&arena, char, all_bytes), tested_row(p, step->out, 0), all_bytes);
+    gs_batch *alone = GS_NEW(&arena, gs_batch, 1);
+    alone->count = 1;
+    for (int t = first; t < batch.count; t++) {
+        alone->rows[0] = (gs_row){.sequence = batch.rows[t].sequence, .index = batch.rows[t].index};
+        for (const gs_view *in = step->in; in->width; in++)
+            memcpy(tested_row(p, *in, 0), reference_row(p, *in, t), in->width * sizeof(float));
+        require(gs_runner_run(&p->runner, alone, 1, NULL) && gs_runner_fetch(&p->runner, step->out.buffer));
+        if (!memcmp(together + t * step->out.stride, tested_row(p, step->out, 0), bytes)) continue;
+        if (getenv("CHECK_STEPS_FAST_MATH")) continue;
+        printf("%s, width %d: token %d of %d differs when alone\n", what, step->out.width, t, batch.count);
+        failures++;
+    }
+}
+
+/* Sequences share the batches. One starts anew on the way, over what it left in the state. */
+static void check_recurrent_step(pair *p, gs_step step, int floats) {
+    static const int COUNTS[] = {1, 2, 45, 1, 9};
+    enum { RESTART = 3, ALONE = 3 };
+    p->cache = (gs_state){GS_RECURRENT, .floats = floats};
+    step.state = &p->cache;
+    add_step(p, step);
+    batch = (gs_batch){0};
+    open_pair(p);
+    int used[SEQUENCES] = {0};
+    for (int round = 0; round < GS_COUNT(COUNTS); round++) {
+        batch.count = COUNTS[round];
+        if (round == RESTART) used[1] = 0;
+        for (int t = 0; t < batch.count; t++) {
+            const int sequence = t >= batch.count - ALONE || random_below(5) ? 1 : (int)random_below(SEQUENCES);
+            batch.rows[t] = (gs_row){.sequence = sequence, .index = used[sequence]++};
+        }
+        if (batch.count > ALONE) batch.rows[batch.count - ALONE].snapshot_page = 2;
+        for (int buffer = 1; buffer < p->plan.buffer_count; buffer++) fill(p, buffer);
+        run_both(p);
+        judge(p, gs_op_name(step.op), step.out, batch.count, 1e-5);
+        if (batch.count > ALONE) compare_from_snapshot(p, gs_op_name(step.op), batch.count - ALONE);
+    }
+    close_pair(p);
+}
+
+static void check_convolution(int channels, int taps) {
+    pair *p = new_pair();
+    gs_step step = {GS_OP_CONVOLUTION, .in = {new_view(p, channels)}};
+    step.out = new_view(p, channels);
+    step.weights[GS_TAPS] = (gs_weight){GS_F32, 1, channels, taps, (const uint8_t *)random_floats(channels * taps)};
+    check_recurrent_step(p, step, (taps - 1) * channels);
+}
+
+/* The first head forgets at once, and the others slowly. */
+static void check_delta_net(gs_delta_args args) {
+    const int heads = args.value_heads, width = heads * args.value_size;
+    pair *p = new_pair();
+    gs_step step = {GS_OP_DELTA_NET, .args.delta = args};
+    step.in[0] = new_view(p, 2 * args.key_heads * args.key_size + width);
+    step.in[1] = new_view(p, 2 * heads);
+    step.out = new_view(p, width);
+    float *rates = GS_NEW(&arena, float, heads);
+    for (int i = 0; i < heads; i++) rates[i] = i || heads == 1 ? -0.1f * (1 + random_real()) : -120;
+    step.weights[GS_DECAY_RATES] = gs_computed_vector(rates, heads);
+    step.weights[GS_TIME_BIASES] = random_vector(heads);
+    check_recurrent_step(p, step, heads * gs_delta_head_floats(&args));
+}
+
+static void check_recurrent_steps(void) {
+    check_convolution(531, 4);
+    check_convolution(7, 1);
+    check_convolution(40, GS_MAX_TAPS);
+    check_delta_net((gs_delta_args){1, 2, 128, 128});
+    check_delta_net((gs_delta_args){2, 6, 13, 37});
+    check_delta_net((gs_delta_args){3, 6, 16, 5, .is_grouped = true});
+    check_delta_net((gs_delta_args){1, 1, GS_MAX_HEAD_SIZE, 6});
+}
+
 static void check_row_steps(gs_type type, int tokens) {
     const int width = gs_is_float(type) ? 77 : 256;
     batch = (gs_batch){.count = tokens};
@@ -497,6 +581,7 @@ int main(int argc, char **argv) {
     if (argc > 1) device = find_device(argv[1]);
     check_products();
     check_attentions();
+    check_recurrent_steps();
     check_image_attention(GS_MASK_WHOLE_IMAGE);
     check_image_attention(GS_MASK_IMAGE_WINDOW);
     check_image_attention(GS_MASK_CAUSAL_OUTSIDE_IMAGES);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "plan/recurrent.h"
 #include "runtime/state.h"
 
 #define CHECK(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
@@ -46,6 +47,8 @@ static void write_entries(const gs_state *state, bool fails) {
     for (const gs_row *row = batch.rows; row < batch.rows + batch.count; row++) {
         uint64_t *entry = entry_of(state, row->sequence, row->index);
         if (state->kind == GS_RECURRENT && row->index && !fails) CHECK(*entry == hashes[row->sequence][row->index - 1]);
+        if (state->kind == GS_RECURRENT && row->snapshot_page)
+            *(uint64_t *)gs_snapshot_floats(&states.pages[state->number], row) = fails ? 0 : *entry;
         *entry = fails ? 0 : hashes[row->sequence][row->index];
     }
 }
@@ -85,8 +88,9 @@ static void add_new_row(int sequence) {
 
 /* Returns how many tokens ran again. */
 static int catch_up(int sequence) {
+    const int32_t foreseen = gs_states_reach(&states, sequence);
     const int32_t start = gs_states_resume(&states, sequence, lengths[sequence]);
-    CHECK(start >= 0 && start <= lengths[sequence]);
+    CHECK(start == foreseen && start >= 0 && start <= lengths[sequence]);
     for (int index = start; index < lengths[sequence]; index++) {
         add_row(sequence, index);
         if (batch.count == GS_MAX_BATCH || index == lengths[sequence] - 1) run_batch(false);
@@ -115,6 +119,7 @@ static void run_mixed_batch(bool fails) {
         const int sequence = is_alone || random_below(8) ? busiest : (int)random_below(SEQUENCES);
         if (lengths[sequence] < LENGTH) add_new_row(sequence);
     }
+    for (int i = 0; i < batch.count; i++) batch.rows[i].starts_turn = batch.rows[i].index && !random_below(100);
     if (batch.count && random_below(2)) batch.selected[batch.selected_count++] = batch.count - 1;
     run_batch(fails);
     if (fails)
@@ -136,16 +141,19 @@ static void check_at_random(void) {
     }
 }
 
-/* Returns how many tokens ran again before it. */
-static int read_prompt(int count) {
+/* Returns how many tokens ran again before it. Its last `opening` tokens follow the end of a turn. */
+static int read_chat_prompt(int count, int opening) {
     const int replayed = catch_up(0);
     for (int i = 1; i <= count; i++) {
         add_new_row(0);
+        batch.rows[batch.count - 1].starts_turn = i == count - opening + 1;
         if (i == count) batch.selected[batch.selected_count++] = batch.count - 1;
         if (i == count || batch.count == GS_MAX_BATCH) run_batch(false);
     }
     return replayed;
 }
+
+static int read_prompt(int count) { return read_chat_prompt(count, 0); }
 
 static void generate(int count) {
     for (int i = 0; i < count; i++) CHECK(read_prompt(1) == 0);
@@ -173,6 +181,25 @@ static void check_a_chat(void) {
     read_prompt(SECOND);
     cut(0, SYSTEM);
     CHECK(read_prompt(FIRST) == 0);
+}
+
+/* The template drops a reply's reasoning, and the two tokens that opened it, at the user's next message. Tool calls
+ * may come between. The prompt may be short, or end just past a batch. */
+static void check_dropped_reasoning(int prompt, int opening, int tool_calls) {
+    enum { DROPPED = 2, REPLY = 100, MOST_UNMARKED = GS_PAGE_TOKENS };
+    cut(0, 0);
+    read_chat_prompt(prompt, opening);
+    for (int turn = 0; turn < 3; turn++) {
+        const int32_t prompt_end = lengths[0];
+        generate(REPLY);
+        for (int i = 0; i < tool_calls; i++) {
+            CHECK(read_chat_prompt(prompt, opening) == 0);
+            generate(REPLY);
+        }
+        cut(0, prompt_end - DROPPED);
+        const int replayed = read_chat_prompt(prompt, opening);
+        CHECK(opening ? replayed == opening - DROPPED : replayed < MOST_UNMARKED && replayed < prompt_end - DROPPED);
+    }
 }
 
 /* A copy of a whole prompt replays nothing, and a shorter one has the original's snapshots. */
@@ -207,6 +234,12 @@ int main(void) {
         check_a_chat();
         check_copies();
     }
+    static const int PROMPTS[] = {12, 300, GS_MAX_BATCH + 1, GS_MAX_BATCH + 3};
+    for (int i = 0; i < GS_COUNT(PROMPTS); i++)
+        for (int tool_calls = 0; tool_calls <= 3; tool_calls += 3) {
+            check_dropped_reasoning(PROMPTS[i], 5, tool_calls);
+            check_dropped_reasoning(PROMPTS[i], 0, tool_calls);
+        }
     gs_states_close(&states);
     puts("ok");
 }

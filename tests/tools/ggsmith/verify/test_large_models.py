@@ -47,7 +47,7 @@ def test_weights_on_disk_give_the_logits_of_weights_in_memory(family, as_if_larg
     judge = reference.Reference(Checkpoint(open_source(family(model_type))), with_tower=False)
     assert all(isinstance(each, lazy_weights.LazyWeight) for each in judge._model.parameters() if each.ndim > 1)
     texts = [list(range(first, first + 40)) for first in (5, 100, 300)]
-    want = np.stack([source_logits(family(model_type), ids) for ids in texts])
+    want = np.stack([source_logits(family(model_type), ids, chunked=True) for ids in texts])
     np.testing.assert_allclose(judge.logits(texts[0]), want[0], atol=1e-4)
     np.testing.assert_allclose(list(judge.last_logits_of_each(texts, 7)), want[:, -7:], atol=1e-4)
 

@@ -1,0 +1,87 @@
+/* The short causal convolution. Its state is the last inputs, [taps - 1][channel], the oldest first. */
+#include "cpu/decode.h"
+#include "cpu/steps.h"
+#include "plan/recurrent.h"
+
+enum { TASK_CHANNELS = 256, USUAL_TAPS = 4, ROWS_AHEAD = 4 };
+
+/* Some channels, which go through all the rows of one sequence. */
+typedef struct {
+    int first, count, taps;
+    float weights[GS_MAX_TAPS][TASK_CHANNELS];
+    const float *window[GS_MAX_TAPS]; /* the inputs under each tap, in the state or in the batch */
+} task;
+
+GS_INLINE void take_weights(task *own, const float *restrict all, int taps) {
+    const float *from = all + (size_t)own->first * taps;
+    const int count = own->count;
+    for (int c = 0; c < count; c++)
+        for (int tap = 0; tap < taps; tap++) own->weights[tap][c] = from[c * taps + tap];
+}
+
+GS_INLINE void convolve_lanes(const task *own, int taps, int c, int count, float *out) {
+    vfloat sum = splat(0);
+    for (int tap = 0; tap < taps; tap++)
+        sum = multiply_add(load_some(own->weights[tap] + c, count), load_some(own->window[tap] + c, count), sum);
+    store_some(out + c, sum / (1 + exponential(-sum)), count);
+}
+
+/* Rows lie too far apart for the CPU's own prefetcher. */
+GS_INLINE void convolve_row(const task *own, int taps, float *out, size_t in_ahead, size_t out_ahead) {
+    int c = 0;
+    for (; c + LANES <= own->count; c += LANES) {
+        __builtin_prefetch((const void *)((uintptr_t)(own->window[taps - 1] + c) + in_ahead));
+        __builtin_prefetch((const void *)((uintptr_t)(out + c) + out_ahead), 1);
+        convolve_lanes(own, taps, c, LANES, out);
+    }
+    if (c < own->count) convolve_lanes(own, taps, c, own->count - c, out);
+}
+
+/* The window may still point into this state, but only at rows that are yet to be replaced. */
+static void keep_window(const task *own, float *state, int channels) {
+    for (int tap = 0; tap < own->taps - 1; tap++)
+        memmove(state + (size_t)tap * channels + own->first, own->window[tap], own->count * sizeof *state);
+}
+
+GS_INLINE void run_sequence(task *own, int taps, const gs_step *step, const gs_frame *frame, int first_row) {
+    const gs_batch *batch = frame->batch;
+    const gs_pages *pages = &frame->states[step->state->number];
+    const gs_rows in = gs_rows_of(frame, step->in[0]), out = gs_rows_of(frame, step->out);
+    const int channels = step->out.width;
+    float *state = gs_live_floats(pages, &batch->rows[first_row]);
+    take_weights(own, gs_floats_of(&step->weights[GS_TAPS]), taps);
+    for (int tap = 0; tap < taps - 1; tap++) {
+        float *past = state + (size_t)tap * channels + own->first;
+        if (!batch->rows[first_row].index) memset(past, 0, own->count * sizeof *past);
+        own->window[tap] = past;
+    }
+    for (int t = first_row; t < batch->count; t = gs_next_row(batch->rows, batch->count, t)) {
+        if (batch->rows[t].snapshot_page) keep_window(own, gs_snapshot_floats(pages, &batch->rows[t]), channels);
+        own->window[taps - 1] = gs_row_at(in, t) + own->first;
+        convolve_row(own, taps, gs_row_at(out, t) + own->first, ROWS_AHEAD * in.stride * sizeof(float),
+                     ROWS_AHEAD * out.stride * sizeof(float));
+        for (int tap = 0; tap < taps - 1; tap++) own->window[tap] = own->window[tap + 1];
+    }
+    keep_window(own, state, channels);
+}
+
+static void convolution(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const gs_first_rows firsts = gs_first_rows_of(frame->batch->rows, frame->batch->count);
+    const int channels = step->out.width, tasks = GS_CEIL_DIV(channels, TASK_CHANNELS) * firsts.count;
+    task *own = gs_own_scratch(frame, worker);
+    own->taps = step->weights[GS_TAPS].columns;
+    for (int number; (number = gs_take_task(worker, tasks)) >= 0;) {
+        const int first_row = firsts.rows[number % firsts.count];
+        own->first = number / firsts.count * TASK_CHANNELS;
+        own->count = GS_MIN(TASK_CHANNELS, channels - own->first);
+        if (own->taps == USUAL_TAPS) run_sequence(own, USUAL_TAPS, step, frame, first_row);
+        else run_sequence(own, own->taps, step, frame, first_row);
+    }
+}
+
+static gs_scratch scratch(const gs_step *step) {
+    (void)step;
+    return (gs_scratch){.worker_bytes = sizeof(task)};
+}
+
+const gs_kernel KERNEL(convolution) = {convolution, scratch};

@@ -1,0 +1,31 @@
+/* Qwen3.5, with or without experts, and Qwen3-Next. */
+#include "model/family.h"
+#include "model/layers/recurrent.h"
+
+enum { ATTENTION_INTERVAL = 4 };
+
+static gs_value hybrid(gs_builder *b, gs_value x, gs_value angles, bool is_grouped) {
+    const gs_attention_options attention = {.angles = angles, .neox_rope = true, .qk_norm = true, .is_gated = true};
+    gs_skip_mtp_layers(b);
+    while (gs_next_layer(b)) {
+        const gs_value normed = gs_rms_norm(b, x, "attn_norm");
+        if (gs_is_recurrent(b, ATTENTION_INTERVAL)) gs_add(b, x, gs_delta_net(b, normed, is_grouped));
+        else gs_add(b, x, gs_attention(b, normed, attention));
+        gs_add(b, x, gs_feed_forward(b, gs_rms_norm(b, x, "post_attention_norm"), GS_SILU, GS_GATE_APART));
+    }
+    return gs_logits(b, gs_rms_norm(b, x, "output_norm"));
+}
+
+static gs_value qwen35(gs_builder *b) {
+    const gs_value x = gs_token_embedding(b, 1);
+    return hybrid(b, x, gs_interleaved_rope_angles(b), false);
+}
+
+static gs_value qwen3next(gs_builder *b) {
+    const gs_value x = gs_token_embedding(b, 1);
+    return hybrid(b, x, gs_rope_angles(b), true);
+}
+
+const gs_family gs_family_qwen35 = {"qwen35", qwen35};
+const gs_family gs_family_qwen35moe = {"qwen35moe", qwen35};
+const gs_family gs_family_qwen3next = {"qwen3next", qwen3next};

@@ -1,0 +1,10 @@
+/* Layers that keep a state of a fixed size in place of a cache. */
+#pragma once
+
+#include "model/layers/layers.h"
+
+/* Of the layer that is being built. Unless the file has a flag for each, all are but the last of each interval. */
+bool gs_is_recurrent(gs_builder *b, int default_interval);
+
+/* From the products of Q, K, V and the gates to the output product. `is_grouped` is as in gs_delta_args. */
+gs_value gs_delta_net(gs_builder *b, gs_value x, bool is_grouped);
