@@ -13,6 +13,7 @@ from tests.support.checkpoints import PROSE
 from tests.support.commands import assert_refused, output_of, run
 from tests.support.families import EVERY_FEATURE
 from tests.support.files import rewrite
+from tests.support.gpt_oss import FEW_HEADS, save_gpt_oss
 from tests.support.gpus import ggsmith_in
 from tests.support.judges import logit_error, source_ids, source_logits
 from tests.support.variants import KERNEL_CHECKS
@@ -93,6 +94,14 @@ def test_quantized_weights_lose_no_more_than_on_the_cpu(logits_of, wide_as, devi
     cpu, own = (logits_of(wide_as(type_name), ids, device=name) for name in ("CPU", device))
     assert np.linalg.norm(own - want) == pytest.approx(np.linalg.norm(cpu - want), 0.05)
     assert np.linalg.norm(own - cpu) < 0.02 * np.linalg.norm(cpu)
+
+
+def test_experts_in_mxfp4_lose_no_more_than_on_the_cpu(logits_of, device, tmp_path):
+    folder, ids = save_gpt_oss(tmp_path / "model", True, max_position_embeddings=1024, **FEW_HEADS), list(range(5, 75))
+    floats = ggsmith.convert(folder, tmp_path / "floats.gguf", type="f32", tensor_types="_exps=f32")
+    want, file = logits_of(floats, ids, device="CPU"), ggsmith.convert(folder, tmp_path / "m.gguf", type="f32")
+    cpu, own = (logits_of(file, ids, device=name) for name in ("CPU", device))
+    assert np.linalg.norm(own - want) == pytest.approx(np.linalg.norm(cpu - want), 0.1)
 
 
 def test_experts_split_in_any_way_match_the_cpu(assert_as_the_cpu, family, device, tmp_path):
