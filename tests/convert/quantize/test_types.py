@@ -56,8 +56,9 @@ def test_weights_have_no_more_error_than_llama_quantize_gives(request, model, ty
         },
         {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 5, "model_type": "phi3"},
         {"hidden_size": 256, "model_type": "gpt2"},
+        slow({"hidden_size": 2880, "head_dim": 64, "num_local_experts": 4, "model_type": "gpt_oss"}),
     ],
-    ids=["K-quants", "70B's depth", "fallbacks", "eight experts", "nine experts", "fused", "positions"],
+    ids=["K-quants", "70B's depth", "fallbacks", "eight experts", "nine experts", "fused", "positions", "gpt-oss"],
 )
 def test_every_mix_is_llama_quantizes_and_q4_k_m_has_no_more_error(tmp_path, config):
     folder = save_checkpoint(tmp_path / "model", dtype=torch.float16, **config)
