@@ -1,11 +1,11 @@
 """Fills a file that has been laid out. Slabs of rows stream through the quantizer, here or on a cluster."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +55,7 @@ class Workers:
     submit: Callable[[Slab], "Future[Array]"]
     slab_values: int
     slabs_ahead: int
+    bytes_ahead: float = math.inf  # of results. Floats would else take 16 MB for each thread, and wait for the disk
 
 
 @contextmanager
@@ -62,7 +63,7 @@ def own_threads(threads: int | None) -> Iterator[Workers]:
     count = library.thread_count(threads)
     library.variant()
     with ThreadPoolExecutor(count) as pool:
-        yield Workers(lambda slab: pool.submit(slab.encode), SLAB_VALUES, 4 * count)
+        yield Workers(lambda slab: pool.submit(slab.encode), SLAB_VALUES, 4 * count, 24e6)
 
 
 def _slabs(layout: Layout, importances: Mapping[str, Array], size: int) -> Iterator[tuple[int, Slab]]:
@@ -88,16 +89,21 @@ def fill(
     slabs = _slabs(layout, importances or {}, workers.slab_values)
     pending: deque[tuple[int, Slab, Future[Array]]] = deque()
     with path.open("r+b") as file:
-        file.write(layout.header)
-        while True:
-            room = workers.slabs_ahead - len(pending)
-            pending += ((offset, slab, workers.submit(slab)) for offset, slab in islice(slabs, room))
-            if not pending:
-                return
+
+        def write_oldest() -> None:
             offset, slab, future = pending.popleft()
             file.seek(offset)
             file.write(future.result().data)
             advance(slab.count * slab.tensor.row_size)
+
+        file.write(layout.header)
+        for offset, slab in slabs:
+            most = min(workers.slabs_ahead, workers.bytes_ahead / bytes_of(slab.type, workers.slab_values))
+            while len(pending) >= most:
+                write_oldest()
+            pending.append((offset, slab, workers.submit(slab)))
+        while pending:
+            write_oldest()
 
 
 def write_file(path: Path, layout: Layout, threads: int | None, force: bool = False) -> None:
