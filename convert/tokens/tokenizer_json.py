@@ -39,11 +39,10 @@ def _check_merge(place: Path | str, merge: str, known: dict[str, Any], remedy: s
 
 
 def _merges(path: Path, model: dict[str, Any]) -> list[str]:
-    """Pairs are joined in place, as `tokenizers` also reads them. Half a million of them take over 100 MB."""
-    merges: list[Any] = model["merges"]
-    for rank, merge in enumerate(merges):
-        merges[rank] = merge if isinstance(merge, str) else " ".join(merge)
-        _check_merge(path, merges[rank], model["vocab"])
+    """They replace the model's pairs, of which half a million take over 100 MB. `tokenizers` reads either form."""
+    merges = model["merges"] = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+    for merge in merges:
+        _check_merge(path, merge, model["vocab"])
     return merges
 
 
