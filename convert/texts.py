@@ -53,7 +53,9 @@ def _sections(path: Path, offset: int) -> Iterator[str]:
 
 
 def _start_token(model: LoadedModel) -> list[int]:
-    """A BOS, if the model asks for one."""
+    """A BOS, if the model asks for one. Gemma 4 needs it too where it leaves that to its chat template."""
+    if model.handle.string("tokenizer.ggml.model") == b"gemma4" and model.handle.bos_token is not None:
+        return [model.handle.bos_token]
     return [id_ for id_ in model.tokenize("")[:1] if id_ == model.tokenize("a")[0]]
 
 

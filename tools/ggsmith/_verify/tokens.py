@@ -30,6 +30,9 @@ _ENDS_BY_NAME = {
     "<|call|>",
     "<|end|>",
     "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
 }
 
 
