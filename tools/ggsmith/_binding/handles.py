@@ -283,6 +283,9 @@ class ContextHandle(Handle):
     def truncate(self, sequence: int, length: int) -> None:
         checked(library().gs_truncate(self.pointer, sequence, length))
 
+    def reused_length(self, sequence: int, added: int) -> int:
+        return int(library().gs_reused_length(self.pointer, sequence, added))
+
     def copy_sequence(self, source: int, target: int, length: int) -> None:
         checked(library().gs_copy_sequence(self.pointer, source, target, length))
 

@@ -49,6 +49,10 @@ class Context:
         del self.held[sequence][length:]
         self.changes += 1
 
+    def reused(self, sequence: int, added: int) -> int:
+        """How many of its tokens are not computed again when so many are added. Some states cannot go back."""
+        return self._handle.reused_length(sequence, added)
+
     def copy(self, source: int, target: int, length: int) -> None:
         """Replaces a sequence by the start of another, without computing it."""
         self.truncate(target, 0)

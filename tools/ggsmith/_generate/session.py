@@ -126,13 +126,21 @@ class Session(LoadedModel):
         pieces = (self.handle.token_bytes(token) for token in tokens if not self.handle.is_control(token))
         return codecs.iterdecode(pieces, "utf-8", "replace")
 
+    def _is_next_turn(self, keys: Sequence[int]) -> bool:
+        """Whether the sequence holds some whole turns of this chat, and the chat has more."""
+        shared = self.context.reusable(0, keys)
+        parts = (keys[:shared], keys[shared:-1])
+        return all(any(0 <= key < self.vocab_size and self.handle.is_end(key) for key in set(part)) for part in parts)
+
     def sample_tokens(self, prompt: Tokens, sampler: Sampler, limit: int | None, reuses_cache: bool) -> Iterator[int]:
-        """Starts a new sequence. With `reuses_cache`, what the old one shares with the prompt is not run again."""
+        """Starts a new sequence. What the old one shares with the prompt is not run again, with `reuses_cache` or for a
+        chat's next turn. Other prompts run whole, and so give the same bits each time."""
         logits = new_floats(self.vocab_size)
         log = logging.getLogger("ggsmith")
         with self.handle.lock:
             context = self.context
-            first = context.reusable(0, keys_of(prompt)) if reuses_cache else 0
+            keys = keys_of(prompt)
+            first = context.reusable(0, keys) if reuses_cache or self._is_next_turn(keys) else 0
             context.truncate(0, first)
             changes = context.changes
         pending, count = prompt, 0

@@ -36,7 +36,7 @@ class _Encoding:
 class Scheduler:
     def __init__(self, model: LoadedModel, context: Context, decoder: Executor, metrics: Metrics) -> None:
         self._model, self._context, self._decoder, self._metrics = model, context, decoder, metrics
-        self._slots = Slots(context)
+        self._slots = Slots(context, model.handle.is_end)
         self._logits = np.empty((len(context.held), model.vocab_size), np.float32)
         self._lock = threading.Lock()  # guards _waiting and _is_stopping
         self._waiting: list[Job] = []  # a job leaves it only once it has a slot, or is over

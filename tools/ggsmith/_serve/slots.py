@@ -1,12 +1,14 @@
 """Which job gets which slot, and what it need not compute there."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from .._generate.context import Context
 from .jobs import Job
 
 # Another conversation's cache is overwritten only to gain this many more tokens than it loses.
 WORTHWHILE_TOKENS = 64
+LONGEST_OPENING = 64  # tokens that a template puts between the end of the last message and the reply
 
 
 @dataclass
@@ -15,6 +17,8 @@ class Slot:
     job: Job | None = None
     prompt_length: int = 0  # of its latest job
     last_used: int = 0
+    # Where each of its replies was opened. A template that drops their reasoning leaves the conversation there.
+    openings: list[range] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,8 @@ class Seat:
 
 
 class Slots:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, ends_turn: Callable[[int], bool]) -> None:
+        self._context, self._ends_turn = context, ends_turn
         self._slots = [Slot(number) for number in range(len(context.held))]
         self._admitted = 0
 
@@ -68,7 +72,7 @@ class Slots:
 
         def preference(slot: Slot) -> tuple[int, int]:
             own = kept[slot.number]
-            continues = own >= slot.prompt_length - 1
+            continues = own >= slot.prompt_length - 1 or any(own in opening for opening in slot.openings)
             gain = own if continues or own - (self.length_of(slot) - own) >= WORTHWHILE_TOKENS else 0
             return gain, -slot.last_used
 
@@ -79,12 +83,20 @@ class Slots:
             return None
         return Seat(slot, source, kept[source.number])
 
+    def _opening_of(self, job: Job) -> range:
+        """The lengths that have all of a prompt's messages. It is empty if the prompt is no chat."""
+        length = len(job.prompt)
+        places = reversed(range(max(length - LONGEST_OPENING, 0), length))
+        end = next((i for i in places if job.keys[i] >= 0 and self._ends_turn(job.keys[i])), length)
+        return range(end + 1, length + 1)
+
     def fill(self, seat: Seat, job: Job) -> None:
         slot = seat.slot
         if seat.source is slot:
             self._context.truncate(slot.number, seat.cached)
         else:
             self._context.copy(seat.source.number, slot.number, seat.cached)
-        job.cached = seat.cached
+        job.cached = self._context.reused(slot.number, len(job.prompt) - seat.cached)
+        slot.openings = [*(each for each in seat.source.openings if each.stop <= seat.cached), self._opening_of(job)]
         self._admitted += 1
         slot.job, slot.prompt_length, slot.last_used = job, len(job.prompt), self._admitted

@@ -12,11 +12,14 @@ from gguf import GGMLQuantizationType as Type
 from .._convert.checkpoint.mxfp4 import Mxfp4
 from .._convert.checkpoint.rearrange import row_range
 from .._convert.checkpoint.tensor import Array, Tensor, Weights
+from .._convert.families.common.meaning import MTP_KEY
 from .._convert.gguf.reader import Encoded, GgufFile
+from .._convert.mtp import mtp_layers
 from .._convert.quantize.mixes import FLOATS, output_matrix
 from .._convert.quantize.recipe import CALIBRATED_KEY
 from .._convert.source_model import Checkpoint
 from .findings import Findings
+from .layouts import in_layout_of
 
 # Multiples of the expected error. Quantizers with an importance matrix give up some values to save others.
 TENSOR_LIMIT, ROW_LIMIT = 2, 4
@@ -107,7 +110,9 @@ def _explanation(stored: Encoded, wanted: Weights, checkpoint: Checkpoint) -> st
 
 def wanted_tensors(file: GgufFile, checkpoint: Checkpoint) -> Weights:
     """Other converters may store a tied output again, and may cut the rows that no token has."""
-    wanted, vocabulary = dict(checkpoint.tensors), checkpoint.vocabulary
+    has_mtp = file.metadata.get(f"{checkpoint.decoder.family.architecture}.{MTP_KEY}")
+    mtp = mtp_layers(checkpoint.decoder, checkpoint.weights).tensors if has_mtp else {}
+    wanted, vocabulary = in_layout_of(file, checkpoint.tensors | mtp), checkpoint.vocabulary
     if "output.weight" in file.tensors:
         wanted.setdefault("output.weight", wanted["token_embd.weight"])
     rows = file.tensors["token_embd.weight"].rows if "token_embd.weight" in file.tensors else 0
