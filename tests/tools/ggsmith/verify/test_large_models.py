@@ -13,8 +13,9 @@ import ggsmith
 from ggsmith._convert import decoder
 from ggsmith._convert.checkpoint.hub import open_source
 from ggsmith._convert.families.llama import LLAMA
+from ggsmith._convert.gguf.reader import GgufFile
 from ggsmith._convert.source_model import Checkpoint
-from ggsmith._verify import copies, images, lazy_weights, reference, runs
+from ggsmith._verify import copies, images, lazy_weights, logits, reference, runs
 from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import output_of
 from tests.support.families import EVERY_FEATURE
@@ -56,6 +57,16 @@ def test_weights_on_disk_give_the_logits_of_weights_in_memory(family, as_if_larg
 def test_a_quantized_file_passes_its_second_run_with_no_copy(family, as_if_large, tmp_path, model_type):
     report = ggsmith.verify(family(model_type), ggsmith.convert(family(model_type), tmp_path, type="q4_0"))
     assert report["faults"] == [] and report["logits"]["largest_relative_error"] > 0.05 and not as_if_large
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_idle_layers_give_the_logits_of_a_model_without_them(family, tmp_path, model_type):
+    file = GgufFile(ggsmith.convert(family(model_type), tmp_path, type="f32"))
+    checkpoint, ids = Checkpoint(open_source(family(model_type))), list(range(5, 25))
+    with copies.exact_copy(file, copies.first_layers(checkpoint.tensors, 1), threads=1) as path:
+        got = runs.logits_of_copy(path, file, ids, threads=1)
+    want = reference.Reference(checkpoint, with_tower=False).logits(ids, layers=1)
+    assert logits.relative_errors(got, want).mean() < logits.TOLERANCE
 
 
 def test_the_first_wrong_layer_is_found_with_no_copy(as_if_large, tmp_path, monkeypatch):
