@@ -4,24 +4,18 @@ Each round converts both. Run it from the checkout, with ggsmith installed: pyth
 """
 
 import argparse
-import json
 import math
-import shutil
 import tempfile
 from pathlib import Path
 
-import ml_dtypes
-import numpy as np
-from huggingface_hub import hf_hub_download
-
+from .random_checkpoints import Shapes, save_random
 from .rounds import CHECKOUT, GGSMITH, positive, print_table, run
 
-TOKENIZER, VOCAB, HEAD_SIZE = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152, 64
-NOISE_VALUES = 1 << 20
+VOCAB, HEAD_SIZE = 49152, 64
 
 
-def _shapes(width: int, layers: int) -> dict[str, tuple[int, ...]]:
-    layer: dict[str, tuple[int, ...]] = {f"self_attn.{x}_proj": (width, width) for x in "qkvo"}
+def _shapes(width: int, layers: int) -> Shapes:
+    layer: Shapes = {f"self_attn.{x}_proj": (width, width) for x in "qkvo"}
     layer |= {
         "mlp.gate_proj": (4 * width, width),
         "mlp.up_proj": (4 * width, width),
@@ -40,22 +34,9 @@ def _weights(width: int, layers: int) -> int:
 
 
 def _save(folder: Path, width: int, layers: int) -> None:
-    """In pieces, because a child's peak RSS starts from this process's."""
-    folder.mkdir()
-    shutil.copyfile(hf_hub_download(TOKENIZER, "tokenizer.json"), folder / "tokenizer.json")
-    config = {"model_type": "llama", "vocab_size": VOCAB, "tie_word_embeddings": True, "eos_token_id": 0}
+    config = {"model_type": "llama", "vocab_size": VOCAB, "tie_word_embeddings": True}
     config |= {"hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": width // HEAD_SIZE}
-    (folder / "config.json").write_text(json.dumps(config))
-    entries, size = {}, 0
-    for name, shape in _shapes(width, layers).items():
-        end = size + 2 * math.prod(shape)
-        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [size, end]}
-        size = end
-    noise = np.random.default_rng(0).normal(0, 0.02, NOISE_VALUES).astype(ml_dtypes.bfloat16).tobytes()
-    with (folder / "model.safetensors").open("wb") as file:
-        header = json.dumps(entries).encode()
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.writelines(noise[: size - done] for done in range(0, size, len(noise)))
+    save_random(folder, config, _shapes(width, layers))
 
 
 def _round(folder: Path, threads: int) -> dict[str, float]:
