@@ -186,6 +186,7 @@ SHORTER = {
     "quality": "--types q4_0 --calibrated-types= --chunks 1",
     "images": "--rounds 1",
     "scaling": "--rounds 1 --width 64 --layers 2",
+    "verification": "--width 128 --layers 1 --limit-mb 4000",
     "variants": "--rounds 1 --prompt 8 --generate 2",
     "divergence": "--chunks 2",
     "load": "--shrink 16",
