@@ -7,17 +7,15 @@ from typing import Any
 
 from ..checkpoint.rearrange import reshaped
 from ..checkpoint.tensor import F32, Tensor
-from ..gguf.writer import Metadata
 from .common.delta_net import delta_net, describe_delta_net
 from .common.family import Description, Family
 from .common.hybrid import describe_layer_order, recurrent_layers, settle_layer_order
 from .common.parts import SWIGLU, attention, experts, feed_forward, rms_epsilon
-from .common.rope import describe_rope, rope_settings
+from .common.rope import describe_rope
+from .common.sections import interleaved_sections, settle_sections
 from .common.sizes import MAX_WIDTH, Sizes
 from .common.weight import Weight, module, within
 from .qwen2 import QWEN_ROPE_TYPES
-
-SECTIONS_KEY = "rope.dimension_sections"
 
 
 def _norm(source: str, target: str, width: int) -> list[Weight]:
@@ -92,39 +90,16 @@ def _describe(sizes: Sizes) -> Description:
     return keys, tensors
 
 
-def _within_pairs(sections: list[int], pairs: int) -> list[int]:
-    """The pairs turn with time, row and column in turn, until a section is used up. Time has the rest."""
-    rows, columns = min(sections[1], (pairs + 1) // 3), min(sections[2], pairs // 3)
-    return [pairs - rows - columns, rows, columns, 0]
-
-
-def _sections(sizes: Sizes, pairs: int) -> Metadata:
-    rope = rope_settings(sizes.config)
-    given = rope.get("mrope_section", [11, 11, 10])
-    if not isinstance(given, list) or len(given) != 3 or not all(type(each) is int and each >= 0 for each in given):
-        raise rope.refusal("mrope_section", "Set it to three whole numbers.")
-    sections = _within_pairs(given, pairs)
-    if sections != _within_pairs([pairs] * 3, pairs):
-        logging.getLogger("ggsmith").warning(
-            f"{sizes.config.path}: mrope_section does not share the {pairs} pairs evenly, so llama.cpp leaves some "
-            "unrotated, and answers wrongly. ggsmith runs the file correctly."
-        )
-    return {SECTIONS_KEY: sections}
-
-
 def _describe_with_sections(sizes: Sizes) -> Description:
     keys, tensors = _describe(sizes)
     rotated = keys["rope.dimension_count"]
     assert isinstance(rotated, int)
-    return keys | _sections(sizes, rotated // 2), tensors
+    return keys | interleaved_sections(sizes, rotated, (11, 11, 10)), tensors
 
 
 def _settle(keys: dict[str, Any], sizes: Sizes) -> None:
     settle_layer_order(keys, sizes)
-    sections, rotated = keys.get(SECTIONS_KEY), keys["rope.dimension_count"]
-    are_counts = isinstance(sections, list) and len(sections) == 4 and isinstance(sections[0], int)
-    if are_counts and isinstance(rotated, int) and 2 * sum(keys[SECTIONS_KEY]) > rotated:
-        keys[SECTIONS_KEY] = _within_pairs(keys[SECTIONS_KEY], rotated // 2)
+    settle_sections(keys, sizes)
 
 
 QWEN3_5 = Family(

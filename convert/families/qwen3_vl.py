@@ -7,7 +7,7 @@ from ..checkpoint.config import Config
 from .common.family import Description
 from .common.parts import rms_epsilon
 from .common.rope import describe_rope, kind_field, rope_settings
-from .common.sections import interleaved_sections
+from .common.sections import interleaved_sections, settle_sections
 from .common.sizes import MAX_LAYERS, Sizes
 from .qwen2 import QWEN_ROPE_TYPES
 from .qwen3 import QWEN3
@@ -34,7 +34,7 @@ def _describe(sizes: Sizes) -> Description:
     if rope.get(kind_field(rope)) == "mrope":
         rope = Config(rope.path, rope.fields | {"rope_type": "default"})
     keys, tensors = describe_rope(sizes, QWEN_ROPE_TYPES, rope)
-    keys |= interleaved_sections(sizes, rope, sizes.head, (24, 20, 20))
+    keys |= interleaved_sections(sizes, sizes.head, (24, 20, 20))
     keys[DEEPSTACK_LAYERS] = _deepstack_layers(sizes)
     if sizes.experts:
         keys["expert_feed_forward_length"] = sizes.hidden
@@ -46,6 +46,7 @@ QWEN3_VL_TEXT = replace(
     architecture="qwen3vl",
     model_type="qwen3_vl_text",
     describe=_describe,
+    settle=settle_sections,
     assumed=lambda sizes: {DEEPSTACK_LAYERS: 0},
     defaults={**_DEFAULTS, "num_key_value_heads": 32, "head_dim": 128},
 )
@@ -55,6 +56,7 @@ QWEN3_VL_MOE_TEXT = replace(
     architecture="qwen3vlmoe",
     model_type="qwen3_vl_moe_text",
     describe=_describe,
+    settle=settle_sections,
     assumed=QWEN3_VL_TEXT.assumed,
     defaults={
         **_DEFAULTS,

@@ -4,6 +4,7 @@ In Qwen3-VL, some layers have a merger of their own, whose tokens add to the fir
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from ..checkpoint.config import Config
@@ -52,9 +53,8 @@ def _deepstack_mergers(config: Config) -> dict[int, int]:
 
 
 def _text_config(config: Config) -> Config:
-    model_type = config.get("model_type")
-    deepstack = {DEEPSTACK_LAYERS: len(_deepstack_mergers(config))} if model_type in _WITH_DEEPSTACK else {}
-    return Config(config.path, inner_config(config).fields | deepstack | {"model_type": f"{model_type}_text"})
+    own = {"model_type": f"{config.get('model_type')}_text", DEEPSTACK_LAYERS: len(_deepstack_mergers(config))}
+    return Config(config.path, inner_config(config).fields | own)
 
 
 def _layer(tower: Tower) -> list[Weight]:
@@ -124,4 +124,14 @@ QWEN3_VL = VisionFamily(
     last_weight="tower.merger.linear_fc2.weight",
     meaning=_meaning,
     optional_keys=PIXEL_KEYS,
+    tokens=("<|vision_start|>", "<|vision_end|>"),
+)
+
+# Many of its fine-tunes keep the whole model's config, but only the text model's weights.
+QWEN3_5 = replace(
+    QWEN3_VL,
+    model_types=("qwen3_5", "qwen3_5_moe"),
+    text_config=lambda config: config,
+    has_tower=lambda config: config.get("vision_config") is not None,
+    is_optional=True,
 )

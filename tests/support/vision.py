@@ -42,6 +42,11 @@ _QWEN3_TOWER = {"depth": 3, "hidden_size": 32, "intermediate_size": 52, "out_hid
 _QWEN3_TOWER |= {"num_position_embeddings": 8 * 8}
 _QWEN3_PROCESSOR = {"size": {"shortest_edge": 64 * 64, "longest_edge": 320 * 320}, "patch_size": 16}
 _QWEN3_PROCESSOR |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+_QWEN3_5_TEXT = _QWEN3_TEXT | {"num_hidden_layers": 4, "full_attention_interval": 2, "head_dim": 32}
+_QWEN3_5_TEXT |= {"rope_parameters": _INTERLEAVED | {"partial_rotary_factor": 0.5}}
+_QWEN3_5_TEXT |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_QWEN3_5_TEXT |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_QWEN3_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 _TILE_TOKENS = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 _TILE_TOKENS += ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 _GEMMA_TEXT = _TEXT | {"head_dim": 16, "sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
@@ -93,15 +98,7 @@ KINDS = {
         "Qwen2VL",
         _QWEN3_PROCESSOR,
     ),
-    "qwen3-vl-moe": (
-        "qwen3_vl_moe",
-        {
-            "text_config": _QWEN3_TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
-            "vision_config": _QWEN3_TOWER | {"deepstack_visual_indexes": [2, 0]},
-        },
-        "Qwen2VL",
-        _QWEN3_PROCESSOR,
-    ),
+    "qwen3.5": ("qwen3_5", {"text_config": _QWEN3_5_TEXT, "vision_config": _QWEN3_TOWER}, "Qwen2VL", _QWEN3_PROCESSOR),
     "gemma3": (  # its window is shorter than a picture
         "gemma3",
         {"text_config": _GEMMA_TEXT, "vision_config": _TOWER | {"patch_size": 7}, "mm_tokens_per_image": 16},
@@ -126,6 +123,24 @@ KINDS = {
 }
 # Other forms of those families, which only their own tests take.
 FORMS = {
+    "qwen3-vl-moe": (
+        "qwen3_vl_moe",
+        {
+            "text_config": _QWEN3_TEXT | _QWEN3_EXPERTS,
+            "vision_config": _QWEN3_TOWER | {"deepstack_visual_indexes": [2, 0]},
+        },
+        "Qwen2VL",
+        _QWEN3_PROCESSOR,
+    ),
+    "qwen3.5-moe": (
+        "qwen3_5_moe",
+        {
+            "text_config": _QWEN3_5_TEXT | _QWEN3_EXPERTS | {"shared_expert_intermediate_size": 32},
+            "vision_config": _QWEN3_TOWER | {"deepstack_visual_indexes": [1]},  # which Qwen3.5 does not read
+        },
+        "Qwen2VL",
+        _QWEN3_PROCESSOR,
+    ),
     "gemma3-crops": (*KINDS["gemma3"][:3], {"size": _SQUARE} | _CROPS),
     "gemma4-small": (  # as in E2B
         "gemma4",
@@ -168,6 +183,18 @@ def _randomize_gemmas_parts(model):
             tensor.mul_(0.25)
 
 
+def _tame_delta_nets(model):
+    """With transformers' first values a state forgets at once, so a head's output may be nearly 0 before its norm. One
+    rounding of the picture's tokens then moves transformers' own logits by 2e-5."""
+    for name, tensor in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):
+            tensor.uniform_(-5, -2)
+        elif name.endswith("linear_attn.dt_bias"):
+            tensor.normal_()
+        elif name.endswith("linear_attn.norm.weight"):
+            tensor.mul_(0.25)
+
+
 def randomize(model, seed=7):
     """Every product keeps its input's size and every vector is uneven, so that each part moves the result."""
     torch.manual_seed(seed)
@@ -178,6 +205,7 @@ def randomize(model, seed=7):
             else:
                 parameter.normal_(std=parameter[0].numel() ** -0.5)
         _randomize_gemmas_parts(model)
+        _tame_delta_nets(model)
     return model.eval()
 
 

@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from ...checkpoint.config import Config
 from ...gguf.writer import Metadata
+from .rope import rope_settings
 from .sizes import Sizes
 
+SECTIONS_KEY = "rope.dimension_sections"
 # In radians, over the whole context. Qwen3-VL's two slowest such pairs turn by 0.11 in 262,144 tokens.
 NEGLIGIBLE_ANGLE = 0.125
 
@@ -21,12 +24,25 @@ def _warn_of_unturned_pairs(sizes: Sizes, rope: Config, pairs: int, rows: int, c
         )
 
 
-def interleaved_sections(sizes: Sizes, rope: Config, rotated: int, default: Sequence[int]) -> Metadata:
+def _within_pairs(sections: list[int], pairs: int) -> list[int]:
     """transformers gives time every pair that is left, whatever its section says. GGUF has a fourth section."""
-    sections, pairs = rope.get("mrope_section", list(default)), rotated // 2
-    if not isinstance(sections, list) or len(sections) != 3 or any(type(n) is not int or n < 0 for n in sections):
-        raise rope.refusal("mrope_section", f"Set it to three whole numbers that add up to {pairs}.")
-    rows, columns = (min(sections[axis], len(range(axis, pairs, 3))) for axis in (1, 2))
-    _warn_of_unturned_pairs(sizes, rope, pairs, rows, columns)
-    adds_up = sum(sections) == pairs and 3 * sections[0] >= pairs
-    return {"rope.dimension_sections": [*sections, 0] if adds_up else [pairs - rows - columns, rows, columns, 0]}
+    rows, columns = min(sections[1], (pairs + 1) // 3), min(sections[2], pairs // 3)
+    return [pairs - rows - columns, rows, columns, 0]
+
+
+def interleaved_sections(sizes: Sizes, rotated: int, default: Sequence[int]) -> Metadata:
+    rope, pairs = rope_settings(sizes.config), rotated // 2
+    given = rope.get("mrope_section", list(default))
+    if not isinstance(given, list) or len(given) != 3 or not all(type(each) is int and each >= 0 for each in given):
+        raise rope.refusal("mrope_section", "Set it to three whole numbers.")
+    sections = _within_pairs(given, pairs)
+    _warn_of_unturned_pairs(sizes, rope, pairs, sections[1], sections[2])
+    return {SECTIONS_KEY: sections}
+
+
+def settle_sections(keys: dict[str, Any], sizes: Sizes) -> None:
+    """Other converters copy sections that are longer than the head."""
+    sections, rotated = keys.get(SECTIONS_KEY), keys["rope.dimension_count"]
+    are_counts = isinstance(sections, list) and len(sections) == 4 and isinstance(sections[0], int)
+    if are_counts and isinstance(rotated, int) and 2 * sum(keys[SECTIONS_KEY]) > rotated:
+        keys[SECTIONS_KEY] = _within_pairs(keys[SECTIONS_KEY], rotated // 2)

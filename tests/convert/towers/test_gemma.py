@@ -29,6 +29,7 @@ from tests.support.vision import (
     save_vision,
 )
 
+GEMMA_FORMS = [kind for kind in FORMS if kind.startswith("gemma")]
 TEXT, PICTURES = f"Her log: {MARKER} and {MARKER} reads", [picture(97, 251), picture(163, 50, seed=1)]
 F32 = gguf.GGMLQuantizationType.F32
 AUDIO = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
@@ -48,7 +49,7 @@ def edited(made, tmp_path, file, section=None, **fields):
     return folder
 
 
-@pytest.mark.parametrize("kind", FORMS)
+@pytest.mark.parametrize("kind", GEMMA_FORMS)
 def test_each_form_matches_transformers(vision_model, kind, tmp_path):
     made = vision_model(kind)
     with ggsmith.Model(made.text, mmproj=made.mmproj) as model, in_f32(made.folder, tmp_path) as exact:
@@ -234,7 +235,7 @@ def test_an_adapter_matches_peft_and_is_verified(kind, changes, options, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", FORMS)
+@pytest.mark.parametrize("kind", GEMMA_FORMS)
 def test_a_sound_pair_passes_verify_in_q8_0(vision_model, kind, tmp_path):
     report = ggsmith.verify(folder := vision_model(kind).folder, ggsmith.convert(folder, tmp_path, type="q8_0"))
     assert report["faults"] == [] and report["images"]["largest_pixel_error"] < 1e-5

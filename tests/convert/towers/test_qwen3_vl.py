@@ -1,4 +1,4 @@
-"""What Qwen3-VL adds to Qwen2-VL, and its checkpoints as they are published. test_towers.py has what all towers do."""
+"""The tower of Qwen3-VL and Qwen3.5, and their published checkpoints. test_towers.py has what all towers do."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 import ggsmith
 from ggsmith._generate.context import Piece
 from ggsmith._generate.loaded_model import LoadedModel
+from tests.support.adapters import PEFT_WARNINGS, save_trained
 from tests.support.checkpoints import END, PROSE, VOCAB, edit_json, edit_weights
 from tests.support.commands import output_of
 from tests.support.families import YARN
@@ -62,6 +63,36 @@ def test_other_configs_match_and_warn_where_llama_cpp_fails(changes, warning, tm
     assert_exact(save_vision(tmp_path / "model", "qwen3-vl", **changes), tmp_path)
     warnings = [record.message for record in caplog.records if "llama.cpp" in record.message]
     assert len(warnings) == bool(warning) and all(warning in each for each in warnings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3-vl-moe", "qwen3.5-moe"])
+def test_with_experts_in_both_engines_and_in_verify(vision_model, kind, tmp_path):
+    made, prompt = vision_model(kind), (TEXT, [picture(128, 128)])
+    assert_exact(made.folder, tmp_path)
+    with stock_vision_model(made.text, made.mmproj) as next_token:
+        assert stock_error(next_token(*prompt), made.source.answer(*prompt)[2][-1]) < 0.01
+    report = ggsmith.verify(made.folder, made.text)
+    assert report["faults"] == [] and 0 < report["images"]["embedding_error"] < 1e-3
+
+
+def test_a_qwen3_5_without_its_towers_weights_gives_the_text_model_and_says_so(vision_model, tmp_path, caplog):
+    folder = shutil.copytree(vision_model("qwen3.5").folder, tmp_path / "model")
+    edit_weights(folder, lambda weights: [weights.pop(name) for name in list(weights) if "visual" in name])
+    text = ggsmith.convert(folder, tmp_path / "m.gguf", type="f16", verify=True)
+    assert set(tmp_path.iterdir()) == {folder, text} and "no projector" in caplog.text
+    with pytest.raises(ggsmith.Error, match=r"patch_embed.*missing"):
+        ggsmith.convert(folder, tmp_path, mmproj=True)
+
+
+@pytest.mark.slow
+@PEFT_WARNINGS
+@pytest.mark.parametrize("kind", ["qwen3-vl-moe", "qwen3.5"])
+def test_an_adapters_text_model_is_verified_without_a_projector(vision_model, kind, tmp_path):
+    save_trained(Source(vision_model(kind).folder).model, tmp_path / "adapter", target_modules=["q_proj"])
+    text = ggsmith.convert(tmp_path / "adapter", tmp_path / "m.gguf", type="f16", mmproj=False)
+    report = ggsmith.verify(tmp_path / "adapter", text)
+    assert report["faults"] == [] and report["logits"]
 
 
 @pytest.mark.slow
@@ -151,9 +182,10 @@ def test_stock_llama_cpp_differs_at_other_sizes_only_by_not_aligning_the_corners
         assert stock_error(next_token(*prompt), source.answer(*prompt)[2][-1]) < 0.01
 
 
-def test_replays_and_copies_keep_what_a_picture_adds_to_the_first_layers(vision_model, tmp_path):
-    """A window makes the cache a ring, which forgets."""
-    made = vision_model("qwen3-vl")
+@pytest.mark.parametrize("kind", ["qwen3-vl", slow("qwen3.5")])
+def test_replays_and_copies_keep_all_of_a_picture(vision_model, kind, tmp_path):
+    """Qwen3.5's recurrent states forget, and in Qwen3-VL a window makes the cache a ring that does."""
+    made = vision_model(kind)
     text = rewrite(made.text, tmp_path / "m.gguf", {"qwen3vl.attention.sliding_window": 100})
     model = LoadedModel(text, mmproj=made.mmproj, context=2048, cache_type_k="f32", cache_type_v="f32")
     context, prompt = model.new_context(2), model.prompt(TEXT, PICTURES)

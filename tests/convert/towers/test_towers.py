@@ -67,7 +67,7 @@ FOR_STOCK = {
     "qwen2-vl": [picture(140, 252), picture(196, 84)],
     "qwen2.5-vl": [picture(140, 252), picture(336, 84)],
     "qwen3-vl": TABLE_SIZED,
-    "qwen3-vl-moe": TABLE_SIZED,
+    "qwen3.5": TABLE_SIZED,
     "smolvlm": [ramps(168, 168), ramps(168, 168).rotate(90)],
     "minicpm": [picture(448, 448), ramps(896, 896)],
 }

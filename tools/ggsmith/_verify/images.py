@@ -37,6 +37,8 @@ _PROCESSORS = {
     "qwen2_5_vl": "Qwen2VL",
     "qwen3_vl": "Qwen2VL",
     "qwen3_vl_moe": "Qwen2VL",
+    "qwen3_5": "Qwen2VL",
+    "qwen3_5_moe": "Qwen2VL",
 }
 _MODEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw", "image_position_ids")
 

@@ -10,7 +10,6 @@ import torch
 import transformers
 
 from .._convert.checkpoint.tensor import Array, Weights
-from .._convert.families.qwen2_vl import QWEN2_VL_TEXT
 from .._convert.source_model import Checkpoint
 from .._convert.towers.llava_original import is_original
 from .._errors import Error
@@ -82,7 +81,7 @@ def _load(checkpoint: Checkpoint, with_tower: bool) -> Any:
         config = _config(checkpoint.config.fields)
         state = {name: lazy_weight(tensor) for name, tensor in checkpoint.stored.items()}
     else:
-        has_no_text_class = checkpoint.decoder.family is QWEN2_VL_TEXT
+        has_no_text_class = checkpoint.decoder.family.model_type.endswith(("_vl_text", "_vl_moe_text"))
         config, state = _assembled(checkpoint, with_tower or has_no_text_class)
     return _class_for(config).from_pretrained(
         None,

@@ -71,6 +71,20 @@ def test_a_cached_prefix_changes_no_bit_and_never_stands_for_another_picture(vis
         assert changed != alone and changed_usage.prompt_tokens_details.cached_tokens == first_of_picture
 
 
+@pytest.mark.slow
+def test_a_recurrent_models_next_turn_goes_on_after_the_picture(vision_model, tmp_path):
+    """The reply that comes back is not the one that was generated, so the states must go back."""
+    made = vision_model("qwen3.5")
+    file, first = ggsmith.quantize(made.text, tmp_path / "m.gguf", "q8_0"), user("Look", picture(320, 320), "here")
+    turns = [first, assistant("I see"), user(picture(60, 170), "and this")]
+    with serving("-m", file, "--mmproj", made.mmproj, "-np", 1) as server:
+        _, usage = scores(server, first)
+        warm, warm_usage = scores(server, *turns)
+        assert warm_usage.prompt_tokens_details.cached_tokens > usage.prompt_tokens - 16 > 100
+        scores(server, user("Something else"))
+        assert scores(server, *turns)[0] == warm
+
+
 @pytest.mark.parametrize(("kind", "views"), [("smolvlm", 10), ("llava-1.6-clip", 5), ("qwen2-vl", 1)])
 def test_a_picture_is_encoded_a_view_at_a_time_to_its_sources_logits(vision_model, kind, views):
     """LLaVA 1.6 mixes its tiles' tokens row by row, and each tile is still encoded once."""
