@@ -201,6 +201,11 @@ def _one_or_each(values: list[int]) -> int | list[int]:
     return values[0] if len(set(values)) == 1 else values
 
 
+def _settle(keys: dict[str, Any], sizes: Sizes) -> None:
+    if isinstance(counts := keys["attention.head_count_kv"], list) and len(counts) == sizes.layers:
+        keys["attention.head_count_kv"] = _one_or_each(counts)
+
+
 def _describe(sizes: Sizes) -> Description:
     config, full = sizes.config, _of_full_layers(sizes)
     keys, tensors = _rope(sizes)
@@ -255,6 +260,7 @@ GEMMA4 = Family(
     layer=_layer,
     describe=_describe,
     assumed=lambda sizes: {"attention.shared_kv_layers": 0, "embedding_length_per_layer_input": 0},
+    settle=_settle,
     llama_cpp_has_window=True,
     has_gemma4_tokenizer=True,
     defaults={

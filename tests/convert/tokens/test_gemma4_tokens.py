@@ -89,3 +89,6 @@ def test_without_a_bos_prompts_follow_the_source_and_texts_to_measure_get_one(tm
         assert (
             texts.first_chunks(model, text, len(want) + 1, 1) == [stock_ids(file, "storms by 1987")] == [[START, *want]]
         )
+    foreign = rewrite(file, tmp_path / "foreign.gguf", {"tokenizer.ggml.add_bos_token": True})
+    report = ggsmith.verify(tmp_path, foreign, logits=False)
+    assert not report["faults"] and "add_bos_token" in report["notes"][0]

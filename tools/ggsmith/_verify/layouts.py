@@ -1,6 +1,6 @@
 """Other converters may join the matrices that share an input. The source's are then joined in the same way."""
 
-from .._convert.checkpoint.rearrange import join_rows, reshaped, split_rows, stacked
+from .._convert.checkpoint.rearrange import join_rows, reshaped, row_range, split_rows, stacked
 from .._convert.checkpoint.tensor import Tensor, Weights
 from .._convert.gguf.reader import GgufFile
 
@@ -20,8 +20,23 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return stacked([join_rows(each) for each in zip(*matrices, strict=True)])
 
 
+def _unused_keys_and_values(file: GgufFile, tensors: Weights) -> Weights:
+    """Other converters keep them in a layer that reads another's cache. Nothing reads them, so any values will do."""
+    unused = Weights()
+    for layer in (name.removesuffix("attn_q.weight") for name in tensors if name.endswith("attn_q.weight")):
+        if f"{layer}attn_k.weight" in tensors:
+            continue
+        names = (f"{layer}attn_{part}.weight" for part in ("k", "v", "k_norm"))
+        unused |= {name: file.tensors[name] for name in names if name in file.tensors}
+        queries, fused = tensors[f"{layer}attn_q.weight"], file.tensors.get(f"{layer}attn_qkv.weight")
+        if fused and fused.rows > queries.rows and fused.row_size == queries.row_size:
+            keys, values = split_rows(row_range(fused, queries.rows, fused.rows - queries.rows), 2)
+            unused |= {f"{layer}attn_k.weight": keys, f"{layer}attn_v.weight": values}
+    return unused
+
+
 def in_layout_of(file: GgufFile, tensors: Weights) -> Weights:
-    tensors = dict(tensors)
+    tensors = tensors | _unused_keys_and_values(file, tensors)
     for name, stored in file.tensors.items():
         owner, _, ending = name.rpartition(".")
         layer, _, kind = owner.rpartition(".")

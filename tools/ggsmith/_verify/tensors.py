@@ -15,7 +15,7 @@ from .._convert.checkpoint.tensor import Array, Tensor, Weights
 from .._convert.families.common.meaning import MTP_KEY
 from .._convert.gguf.reader import Encoded, GgufFile
 from .._convert.mtp import mtp_layers
-from .._convert.quantize.mixes import FLOATS, output_matrix
+from .._convert.quantize.mixes import FLOATS, PER_LAYER_TABLE, output_matrix
 from .._convert.quantize.recipe import CALIBRATED_KEY
 from .._convert.source_model import Checkpoint
 from .findings import Findings
@@ -85,8 +85,11 @@ def _is_lossless(stored: Encoded, source: Tensor) -> bool:
 def _slab_errors(stored: Encoded, source: Tensor, first: int, count: int) -> Array:
     want = source.floats(first, count)
     with np.errstate(all="ignore"):
+        got = stored.read(first, count)
+        if stored.name == "rope_freqs.weight":  # the divisors of unrotated pairs, 1e30, would hide all other errors
+            got, want = got / want, np.ones_like(want)
         steps = np.zeros((count, 1)) if _is_lossless(stored, source) else _steps(want, stored.type)
-        parts = (stored.read(first, count) - want, steps / 12**0.5, want)
+        parts = (got - want, steps / 12**0.5, want)
         return np.stack([np.einsum("ij,ij->i", part, part, dtype=np.float64) / part.shape[1] for part in parts])
 
 
@@ -117,7 +120,7 @@ def wanted_tensors(file: GgufFile, checkpoint: Checkpoint) -> Weights:
         wanted.setdefault("output.weight", wanted["token_embd.weight"])
     rows = file.tensors["token_embd.weight"].rows if "token_embd.weight" in file.tensors else 0
     if max(id_ for id_ in vocabulary.tokenizer.ids.values() if id_ < checkpoint.decoder.sizes.vocab) < rows:
-        for name in wanted.keys() & {"token_embd.weight", "output.weight"}:
+        for name in wanted.keys() & {"token_embd.weight", "output.weight", PER_LAYER_TABLE}:
             wanted[name] = row_range(wanted[name], 0, min(rows, wanted[name].rows))
     return wanted
 

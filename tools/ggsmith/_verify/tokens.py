@@ -117,9 +117,14 @@ def check_ids(
     plain = [id_ for id_ in tokenizer.ids.values() if id_ not in tokenizer.added and id_ < model.vocab_size]
     texts = [*TEXTS, *vocabulary_texts(plain, model.detokenize), *(f"a {text} b{text}c" for text in added.values())]
     texts = [text for text in texts if judge.knows_added_tokens or not is_subtle(text)]
+    # llama.cpp's converter adds one with this tokenizer model, and llama.cpp does so in any case.
+    has_extra_bos = tokenizer.is_gemma4 and got.get(_KEY("add_bos_token")) and "bos" not in (tokenizer.wrapping or {})
+    if has_extra_bos:
+        findings.notes.append(f"the key {_KEY('add_bos_token')} puts a BOS before each text, and the source does not")
+    before = [vocabulary.metadata[_KEY("bos_token_id")]] if has_extra_bos else []
     differences: dict[bool, str] = {}  # the first of each gravity
     for text in texts:
-        if found := _first_difference(model.tokenize(text), judge.encode(text)):
+        if found := _first_difference(model.tokenize(text), [*before, *judge.encode(text)]):
             message = (
                 f"the ids of {text!r:.80} differ at {found[0]}: the file gives {found[1]}, and the source {found[2]}"
             )
