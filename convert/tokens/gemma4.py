@@ -4,9 +4,6 @@ import logging
 
 from .tokenizer import Tokenizer
 
-# Special in the source. They get the type of a user-defined token, which is printed, so that a reply can be parsed.
-MARKERS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
-
 
 def is_expressible(tokenizer: Tokenizer) -> bool:
     """In this model llama.cpp puts no space before a text, and merges line breaks with nothing else."""

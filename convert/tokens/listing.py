@@ -6,10 +6,10 @@ import re
 from gguf import TokenType
 
 from ..._errors import Error
+from ..._generate.markers import GEMMA4_MARKERS
 from ..checkpoint.source import REMEDY_MISWRITTEN
 from ..gguf.writer import Metadata
 from .added_tokens import AddedTokens
-from .gemma4 import MARKERS
 from .tokenizer import Added, Tokenizer
 
 
@@ -18,7 +18,7 @@ def _texts(tokenizer: Tokenizer, added: dict[int, Added], rows: int) -> tuple[li
     texts = {id_: text for text, id_ in tokenizer.ids.items()} | {id_: token.text for id_, token in added.items()}
     kinds = [tokenizer.kinds.get(id_, TokenType.NORMAL if id_ in texts else TokenType.UNUSED) for id_ in range(rows)]
     for id_, token in added.items():
-        is_marker = tokenizer.is_gemma4 and token.text in MARKERS
+        is_marker = tokenizer.is_gemma4 and token.text in GEMMA4_MARKERS
         kinds[id_] = TokenType.CONTROL if token.special and not is_marker else TokenType.USER_DEFINED
     for id_ in set(range(rows)) - texts.keys():
         texts[id_] = f"[PAD{id_}]"

@@ -59,6 +59,15 @@ def test_the_markers_are_user_defined_so_that_a_reply_shows_them(file):
     assert [kinds[text] for text in MARKERS + TURNS] == [TokenType.USER_DEFINED] * 7 + [TokenType.CONTROL] * 2
 
 
+@pytest.mark.parametrize("pieces", [["a<|channel>b"], ["a<|chan", "nel>b"]], ids=str)
+def test_a_marker_is_a_token_in_an_assistants_message_and_text_in_a_users(file, pieces):
+    model, parts = ggsmith.Model(file), [{"type": "text", "text": text} for text in pieces]
+    (marker,) = model.tokenize("<|channel>", add_special=False)
+    for role in ("user", "assistant"):
+        ids = model.chat_prompt([{"role": role, "content": parts}, {"role": "user", "content": "c"}])
+        assert "a<|channel>b" in model.detokenize(ids) and (marker in ids) == (role == "assistant")
+
+
 def test_a_file_that_lists_one_end_token_ends_at_all_three(file, tmp_path):
     """llama.cpp's converter writes such files, and llama.cpp knows the others by their text."""
     unlisted = {f"tokenizer.ggml.{name}": None for name in ("eos_token_ids", "eot_token_id", "eom_token_id")}

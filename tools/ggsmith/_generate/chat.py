@@ -116,8 +116,14 @@ def _as_text(parts: list[dict[str, str]]) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, control_tokens: Sequence[str], **variables: Any) -> None:
-        """Raises a ValueError whose text goes on from "the chat template"."""
+    def __init__(
+        self, source: str, control_tokens: Sequence[str], reply_markers: Sequence[str] = (), **variables: Any
+    ) -> None:
+        """Raises a ValueError whose text goes on from "the chat template".
+
+        `reply_markers` are user-defined tokens that count only in an assistant's message.
+        """
+        self._reply_markers = reply_markers
         self._compiled = _compile(source)
         self._variables = variables | {"tools": None, "documents": None}
         self._selects_parts = "selectattr('type'" in source.replace('"', "'")
@@ -141,7 +147,18 @@ class ChatTemplate:
             for at in reversed(range(max(end - self._longest, 0), end)):
                 if text[at:end] in self._beginnings:
                     part["text"] = part["text"][:at] + _FROM_MESSAGE + part["text"][at:]
+        if self._reply_markers and message.get("role") != "assistant":
+            for part in (part for part in parts if "text" in part):
+                part["text"] = self._without_reply_markers(part["text"])
         return parts
+
+    def _without_reply_markers(self, text: str) -> str:
+        """An escape before one does nothing, but one inside keeps it from being found. So does one after its start."""
+        for marker in self._reply_markers:
+            text = text.replace(marker, marker[0] + _FROM_MESSAGE + marker[1:])
+        starts = tuple(marker[:end] for marker in self._reply_markers for end in range(1, len(marker)))
+        body = text.rstrip()
+        return body + _FROM_MESSAGE + text[len(body) :] if body.endswith(starts) else text
 
     @functools.cached_property
     def _takes_only_parts(self) -> bool:

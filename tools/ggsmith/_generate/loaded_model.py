@@ -21,6 +21,7 @@ from .._binding.handles import (
 from .._binding.library import thread_count
 from .._errors import Error, utf8, whole
 from .context import Context
+from .markers import GEMMA4_MARKERS
 from .prompts import MARKER, ImagePrompt, ImageSource, Tokens, cut_at_markers, picture_of
 from .turn_ends import Token, turn_ends
 from .vocabulary import Vocabulary
@@ -133,8 +134,9 @@ class LoadedModel:
         variables = {name: self.detokenize([id_]) for name, id_ in roles.items() if id_ is not None}
         controls = [self.detokenize([id_]) for id_ in range(self.vocab_size) if self.handle.is_control(id_)]
         source = self.handle.string(_TEMPLATE_KEY) or b""
+        markers = GEMMA4_MARKERS if self.handle.string("tokenizer.ggml.model") == b"gemma4" else ()
         try:
-            return ChatTemplate(source.decode(errors="replace"), [text for text in controls if text], **variables)
+            return ChatTemplate(source.decode(errors="replace"), list(filter(None, controls)), markers, **variables)
         except ValueError as fault:
             raise Error(
                 f"{self.handle.path}: the chat template {fault}. "
