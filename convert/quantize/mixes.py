@@ -29,7 +29,7 @@ _KEPT = re.compile(
 _EXPERTS = re.compile(r"_(ch)?exps\.")
 # The parts of a layer that a mix may have a rule for. A joined matrix counts as the values that it holds.
 _PARTS = {
-    "attn_v": re.compile(r"attn_(v|qkv|kv_b)\.weight"),
+    "attn_v": re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight"),
     "attn_k": re.compile(r"attn_k\.weight"),
     "attn_output": re.compile(r"attn_output\.weight"),
     "ffn_down": re.compile(r"ffn_down"),

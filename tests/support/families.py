@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from .checkpoints import VOCAB, pieces_tokenizer, save_checkpoint
+from .marks import slow
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -87,6 +88,8 @@ EVERY_FEATURE = {
         }
     },
 }
+# For the long tests. The model with experts has most of what these two have.
+FAMILY_CASES = [slow(name) if name in ("qwen3_5_text", "qwen3_next") else name for name in EVERY_FEATURE]
 _SPACES = {"mistral": "first", "mixtral": "normalizer", "gemma3_text": "gemma", "phi3": "normalizer"}
 _SPACES |= {"gemma4_text": "gemma"}
 

@@ -39,11 +39,12 @@ def _rotate_in_f64(rope, arguments, named, result):
     return tuple((rope.attention_scaling * part).float() for part in (angles.cos(), angles.sin()))
 
 
-def _delta_rule_token_by_token(model):
+def delta_rule_token_by_token(model):
     """transformers' form for prompts subtracts long sums of logarithms, and is 6e-5 from its own form for one token."""
-    module = sys.modules[type(model).__module__]
-    if not hasattr(module, "torch_recurrent_gated_delta_rule"):
+    layer = next((each for each in model.modules() if type(each).__name__.endswith("GatedDeltaNet")), None)
+    if layer is None:
         return contextlib.nullcontext()
+    module = sys.modules[type(layer).__module__]
     return mock.patch.object(module, "torch_chunk_gated_delta_rule", module.torch_recurrent_gated_delta_rule)
 
 
@@ -52,7 +53,7 @@ def source_logits(folder, ids, exact_angles=False, chunked=False):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     if exact_angles:
         model.model.rotary_emb.register_forward_hook(_rotate_in_f64, with_kwargs=True)
-    with torch.no_grad(), contextlib.nullcontext() if chunked else _delta_rule_token_by_token(model):
+    with torch.no_grad(), contextlib.nullcontext() if chunked else delta_rule_token_by_token(model):
         return model(torch.tensor([list(ids)])).logits[0].numpy()
 
 

@@ -65,6 +65,11 @@ static gs_weight take_named_vector(gs_builder *b, const char *name, int length) 
 }
 
 gs_value gs_delta_net(gs_builder *b, gs_value x, bool is_grouped) {
+    if (gs_find_weight(b->weights, "ssm_in"))
+        gs_gguf_fail(b->file,
+                     "tensor %sssm_in.weight has an early layout, which this engine does not run. Convert the "
+                     "checkpoint with `ggsmith convert`.",
+                     b->weights->prefix);
     const gs_delta_args args = read_delta_heads(b, is_grouped);
     const int heads = args.value_heads, width = heads * args.value_size;
     const int qkv_width = 2 * args.key_heads * args.key_size + width;

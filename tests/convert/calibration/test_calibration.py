@@ -14,7 +14,7 @@ from ggsmith._convert.options import Options
 from ggsmith._generate.loaded_model import LoadedModel
 from tests.support.checkpoints import PROSE
 from tests.support.commands import output_of
-from tests.support.families import EVERY_FEATURE
+from tests.support.families import FAMILY_CASES
 from tests.support.files import rewrite, types_of, weights_of
 from tests.support.judges import logit_error, source_ids, source_logits, stock_last_logits, stock_tool
 
@@ -23,7 +23,7 @@ def divergences(source, files, text):
     return [file["kl_divergence"] for file in ggsmith.compare(source, files, text, chunks=4, context=128)["files"]]
 
 
-@pytest.mark.parametrize("model_type", EVERY_FEATURE)
+@pytest.mark.parametrize("model_type", FAMILY_CASES)
 def test_every_family_runs_as_in_transformers_and_gains(family, texts, tmp_path, model_type):
     source = ggsmith.convert(folder := family(model_type), tmp_path, type="f32")
     network, ids = Network(source, LoadedModel(source)), source_ids(folder, PROSE * 2)

@@ -13,8 +13,8 @@ import ggsmith
 from ggsmith._convert.checkpoint import tensor
 from tests.support.adapters import PEFT_WARNINGS, save_trained
 from tests.support.checkpoints import VOCAB, edit_json, save_checkpoint
-from tests.support.families import EVERY_FEATURE, save_family, save_wrapped_gemma
-from tests.support.judges import F32_BOUND, logit_error, with_f32_cache
+from tests.support.families import FAMILY_CASES, save_family, save_wrapped_gemma
+from tests.support.judges import F32_BOUND, delta_rule_token_by_token, logit_error, with_f32_cache
 from tests.support.marks import slow
 
 GROWN, SHRUNK = VOCAB + 4, VOCAB - 8
@@ -32,7 +32,7 @@ def save_adapter(base, folder, resized_to=None, **options):
         model.resize_token_embeddings(resized_to, mean_resizing=False)
     rows = model.get_input_embeddings().num_embeddings
     ids = [*range(5, 390, 9), *range(rows - 4, rows)]
-    with torch.no_grad():
+    with torch.no_grad(), delta_rule_token_by_token(model):
         before = model(torch.tensor([ids])).logits[0].numpy()
         after = save_trained(model, folder, **options)(torch.tensor([ids])).logits[0].numpy()
     assert logit_error(before, after) > 100 * F32_BOUND
@@ -50,7 +50,7 @@ def assert_matches_peft(base, tmp_path, verify=False, **options):
     return file
 
 
-@pytest.mark.parametrize("model_type", EVERY_FEATURE)
+@pytest.mark.parametrize("model_type", FAMILY_CASES)
 def test_all_linear_on_every_family_matches_peft_and_is_verified(family, tmp_path, model_type):
     assert_matches_peft(family(model_type), tmp_path, verify=True)
 
@@ -111,6 +111,8 @@ def test_all_linear_on_gemma_with_a_tower(family, tmp_path):
         ("mixtral", {"target_modules": ["q_proj", "w2"]}),
         ("qwen3_moe", {"target_modules": ["gate_proj", "up_proj"], "use_rslora": True}),
         ("qwen3_moe", {"target_modules": [], "target_parameters": EXPERTS, "rank_pattern": {"experts.down_proj": 1}}),
+        slow("qwen3_5_moe_text", {"target_modules": ["out_proj"], "target_parameters": EXPERTS}),
+        slow("qwen3_next", {"target_modules": ["in_proj_qkvz", "in_proj_ba"], "use_dora": True}),
         slow("mixtral", {"target_modules": ["q_proj"], "modules_to_save": ["experts", "gate"]}),
     ],
     ids=str,
@@ -121,7 +123,7 @@ def test_each_option_matches_peft(family, tmp_path, monkeypatch, model_type, opt
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", EVERY_FEATURE)
+@pytest.mark.parametrize("model_type", FAMILY_CASES)
 def test_a_grown_vocabulary_on_every_family_matches_peft_and_is_verified(family, tmp_path, model_type):
     others = {"gpt2": ["wte", "lm_head"], "gemma4_text": [*BOTH_SIDES, "embed_tokens_per_layer"]}
     sides = others.get(model_type, BOTH_SIDES)

@@ -6,9 +6,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 from gguf import GGMLQuantizationType as Type
 
 import ggsmith
+from tests.support.adapters import PEFT_WARNINGS, save_trained
 from tests.support.checkpoints import PROSE, edit_json, edit_weights
 from tests.support.commands import GGSMITH, output_of
 from tests.support.families import rope, save_family
@@ -17,6 +19,7 @@ from tests.support.judges import (
     F16_BOUND,
     F32_BOUND,
     assert_both_engines_match,
+    delta_rule_token_by_token,
     logit_error,
     source_ids,
     source_logits,
@@ -114,6 +117,42 @@ def test_the_later_layout_runs_and_is_verified(family, published, tmp_path):
     name = "blk.1.ssm_beta_alpha.weight"
     swapped = {name: (np.roll(weights_of(later)[name], 6, 0), Type.F32)}
     assert name in faults_of(folder, rewrite(later, tmp_path / "bad.gguf", tensors=swapped))[0]
+
+
+@pytest.mark.slow
+@PEFT_WARNINGS
+@pytest.mark.parametrize("loader", [transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText])
+def test_an_adapter_of_the_wrapper_or_of_its_text_model_is_merged(published, tmp_path, loader):
+    folder, base = published(MOE)
+    targets = ["in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj", "q_proj", "shared_expert_gate"]
+    model = loader.from_pretrained(folder, dtype=torch.float32)
+    model = save_trained(model, tmp_path / "adapter", target_modules=targets)
+    with torch.no_grad(), delta_rule_token_by_token(model):
+        want = model(torch.tensor([IDS])).logits[0].numpy()
+    file = converted(tmp_path / "adapter", tmp_path)
+    assert (
+        logit_error(with_f32_cache(file).eval(IDS), want) < F32_BOUND < logit_error(ggsmith.Model(base).eval(IDS), want)
+    )
+    assert weights_of(file).keys() == weights_of(base).keys()
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "named"),
+    [
+        ({"ssm.group_count": 4}, {}, "over 4 key heads"),
+        ({"ssm.conv_kernel": 17}, {}, "ssm.conv_kernel"),
+        ({"attention.recurrent_layers": [True]}, {}, "a flag for layer 1"),
+        ({"nextn_predict_layers": 5}, {}, "nextn_predict_layers"),
+        ({}, {"ssm_a": None}, "blk.0.ssm_a is missing"),
+        ({}, {"ssm_conv1d.weight": (np.zeros((320, 3), np.float16), Type.F16)}, "must be F32"),
+        ({}, {"ssm_in.weight": (np.zeros((512, 64), np.float32), Type.F32)}, "an early layout"),
+    ],
+)
+def test_the_engine_refuses_a_delta_net_that_it_cannot_run(published, tmp_path, keys, tensors, named):
+    keys = {f"qwen3next.{key}": value for key, value in keys.items()}
+    tensors = {f"blk.0.{name}": tensor for name, tensor in tensors.items()}
+    with pytest.raises(ggsmith.Error, match=named):
+        ggsmith.Model(rewrite(published(NEXT)[1], tmp_path / "bad.gguf", keys, tensors))
 
 
 PLANTED_TENSORS = {
@@ -224,29 +263,31 @@ def test_calibration_leaves_the_mtp_layer_to_plain_rounding(published, texts, tm
     assert error < 0.1 and faults_of(folder, made) == []
 
 
-@pytest.fixture(scope="module")
-def real_heads(tmp_path_factory):
-    """The heads of Qwen3.5-27B, with rows that are whole blocks of 256."""
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", [DENSE, MOE, NEXT])
+def test_every_tensor_gets_llama_quantizes_type(tmp_path, model_type):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "linear_num_value_heads": 8}
+    folder = save_as_published(tmp_path / "model", model_type, **sizes)
+    file = converted(folder, tmp_path, "f16", mtp=model_type != NEXT)
+    for type_name in ("q4_k_m", "q3_k_m", "q2_k"):
+        ours = converted(folder, tmp_path, type_name, mtp=model_type != NEXT)
+        assert types_of(ours) == types_of(stock_quantized(file, type_name, tmp_path))
+
+
+@pytest.mark.slow
+def test_the_heads_of_qwen3_5_27b_match_transformers(tmp_path):
     config = {"hidden_size": 256, "head_dim": 256, "num_attention_heads": 24, "num_key_value_heads": 4}
     config |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
     config |= {"linear_num_key_heads": 16, "linear_num_value_heads": 48, "initializer_range": 0.04}
-    config |= {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256, "num_experts": 4}
     config |= rope({"rope_type": "default"}, rope_theta=1e7, mrope_section=[11, 11, 10], mrope_interleaved=True)
-    folder = save_family(tmp_path_factory.mktemp("real_heads"), MOE, **config)
-    edit_weights(folder, add_mtp_layer)
-    return folder, converted(folder, tmp_path_factory.mktemp("gguf"))
+    folder = save_family(tmp_path / "model", DENSE, **config)
+    assert_both_engines_match(folder, converted(folder, tmp_path), PROSE)
 
 
 @pytest.mark.slow
-def test_real_heads_match_transformers(real_heads):
-    assert_both_engines_match(*real_heads, PROSE)
-
-
-@pytest.mark.slow
-def test_the_mix_and_the_imatrix_suit_llama_quantize(real_heads, texts, tmp_path):
-    folder, file = real_heads
-    theirs = stock_quantized(file, "q4_0", tmp_path)
-    assert types_of(theirs) == types_of(converted(folder, tmp_path, "q4_0"))
+def test_llama_quantizes_file_runs_and_it_takes_our_imatrix(published, texts, tmp_path):
+    folder, file = published(MOE)
+    theirs = stock_quantized(file, "q8_0", tmp_path)
     ids, logits = stock_last_logits(theirs, PROSE)
     assert ids == source_ids(folder, PROSE)
     assert logit_error(ggsmith.Model(theirs).eval(ids)[-1], logits) < 10 * F16_BOUND  # each rounds its inputs to 8 bits

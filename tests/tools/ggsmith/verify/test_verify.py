@@ -13,7 +13,7 @@ from ggsmith._convert import decoder
 from ggsmith._convert.families.llama import LLAMA
 from tests.support.checkpoints import END, TEMPLATE, TURN, edit_json, save_checkpoint, train_sentencepiece
 from tests.support.commands import GGSMITH, assert_refused, run
-from tests.support.families import EVERY_FEATURE
+from tests.support.families import FAMILY_CASES
 from tests.support.files import metadata_of, rewrite, weights_of
 from tests.support.judges import stock_quantized
 
@@ -21,7 +21,7 @@ Q, K, UP, GATE = (f"blk.1.{name}.weight" for name in ("attn_q", "attn_k", "ffn_u
 
 
 @pytest.mark.parametrize("type_name", ["f16", "q4_k_m"])
-@pytest.mark.parametrize("model_type", EVERY_FEATURE)
+@pytest.mark.parametrize("model_type", FAMILY_CASES)
 def test_a_sound_file_passes(family, tmp_path, model_type, type_name):
     report = ggsmith.verify(family(model_type), ggsmith.convert(family(model_type), tmp_path, type=type_name))
     assert (report["faults"], report["notes"]) == ([], [])
