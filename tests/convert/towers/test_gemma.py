@@ -156,7 +156,8 @@ def test_stock_llama_cpp_agrees_on_gemma_3(vision_model):
     assert stock_error(got, right) < F16_BOUND < stock_error(got, wrong)
 
 
-@pytest.mark.parametrize("kind", ["gemma4", slow("gemma4-small")])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma4", "gemma4-small"])
 def test_stock_llama_cpp_agrees_on_gemma_4_but_for_what_it_is_warned_of(kind, tmp_path, caplog):
     """Build 9222 also clamps an input in place. That does no harm when its products share their bounds."""
 
