@@ -131,6 +131,7 @@ def test_the_published_heads_and_field_names(kind, tower, processor, tmp_path):
     assert_exact(folder, tmp_path)
 
 
+@pytest.mark.slow
 def test_bounds_that_were_never_set_bound_nothing(vision_model, tmp_path):
     def unset(weights):
         for name in weights:
@@ -181,6 +182,7 @@ def test_stock_llama_cpp_agrees_on_gemma_4_but_for_what_it_is_warned_of(kind, tm
     assert stock_error(got, right) < F16_BOUND < stock_error(got, wrong)
 
 
+@pytest.mark.slow
 def test_another_converters_projector_with_an_audio_tower_runs_and_is_verified(tmp_path, caplog):
     folder = save_vision(tmp_path / "model", "gemma4", processor_changes={"max_soft_tokens": 280})
     text, ours = ggsmith.convert(folder, tmp_path / "m.gguf", type="f16"), tmp_path / "mmproj-m.gguf"

@@ -76,6 +76,7 @@ def test_replays_and_copies_keep_pictures_whole(long):
     assert_as_source(long, append(context, 0, long.prompt, count), count)
 
 
+@pytest.mark.slow
 def test_the_rest_of_a_picture_that_was_cut_sees_only_itself(long):
     context, kept, logits = long.model.new_context(2), long.span[200], np.empty((1, VOCAB), np.float32)
     embeddings = long.source.answer(TEXT, PICTURES)[1]
