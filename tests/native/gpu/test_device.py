@@ -13,6 +13,7 @@ from tests.support.checkpoints import PROSE
 from tests.support.commands import assert_refused, output_of, run
 from tests.support.families import EVERY_FEATURE
 from tests.support.files import rewrite
+from tests.support.gemma4 import save_size
 from tests.support.gpt_oss import FEW_HEADS, save_gpt_oss
 from tests.support.gpus import ggsmith_in
 from tests.support.judges import logit_error, source_ids, source_logits
@@ -63,6 +64,12 @@ def test_each_family_matches_transformers_and_the_cpu(
     ids = source_ids(folder, PROSE)[:60]
     assert logit_error(logits_of(file, ids, device=device), source_logits(folder, ids)) < 0.01
     assert_as_the_cpu(file, ids, placements(device, [(-1, "attn_.*norm|ffn_down=CPU")]))
+
+
+def test_gemma_4s_heads_of_256_and_512_match_transformers(logits_of, device, tmp_path):
+    file = ggsmith.convert(folder := save_size(tmp_path / "model", "E2B"), tmp_path / "m.gguf", type="f16")
+    ids = source_ids(folder, PROSE)[:60]
+    assert logit_error(logits_of(file, ids, device=device), source_logits(folder, ids)) < 0.01
 
 
 def test_a_text_model_split_in_any_way_matches_the_cpu(assert_as_the_cpu, wide_as, device):
