@@ -19,6 +19,7 @@ from .common.windows import PATTERN_KEY, WINDOW_KEY, all_but_every, sliding_laye
 USUAL_PERIOD = 6
 UNROTATED = 1e30  # the divisor of a pair's frequency that keeps it still
 _OF_FULL_LAYERS = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+_FULL_ROPE_TYPES = ("proportional", "default", "linear", "llama3")
 _CACHE_MODULES = ("k_proj", "v_proj", "k_norm")
 
 
@@ -164,11 +165,13 @@ def _rope_divisors(sizes: Sizes, rope: Config) -> Array:
     """Proportional RoPE has the frequencies of a whole head, of which only the first share turns."""
     if sizes.head % 2:
         raise sizes.config.refusal("global_head_dim", "Its values are rotated in pairs; make it an even number.")
-    pairs = np.arange(sizes.head // 2)
-    if rope.get(kind_field(rope)) == "proportional":
+    pairs, kind = np.arange(sizes.head // 2), rope.get(kind_field(rope), "default")
+    if kind not in _FULL_ROPE_TYPES:
+        raise rope.refusal(kind_field(rope), f"Use a model with one of these types: {', '.join(_FULL_ROPE_TYPES)}.")
+    if kind == "proportional":
         turning = int(rope.real("partial_rotary_factor", 1, highest=1) * sizes.head // 2)
         return np.where(pairs < turning, rope.real("factor", 1), UNROTATED)
-    keys, tensors = describe_rope(sizes, ("proportional", "default", "linear", "llama3"), rope)
+    keys, tensors = describe_rope(sizes, _FULL_ROPE_TYPES, rope)
     if tensors:
         return tensors["rope_freqs.weight"].floats().ravel()
     return np.full(len(pairs), keys.get("rope.scaling.factor", 1.0))

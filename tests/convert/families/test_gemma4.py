@@ -131,7 +131,7 @@ def test_layers_share_a_ring(tmp_path):
         ({"per_layer_config": {layer: {"intermediate_size": 8} for layer in "13"}}, "per_layer_config"),
         ({"top_k_experts": 5}, "top_k_experts"),
         ({"num_experts": None}, "num_experts"),
-        (by_layer_type(YARN), "rope_type"),
+        (by_layer_type(YARN | {"partial_rotary_factor": 0.25}), "rope_type"),
         (by_layer_type({}, LINEAR), "rope_type"),
         ({"rope_parameters": {"rope_theta": 300.0}}, "rope_parameters"),
     ],
