@@ -85,8 +85,8 @@ def test_the_published_fields_and_names_give_the_same_file(folder, file, tmp_pat
     "fields",
     [
         by_layer_type({"rope_type": "default", "partial_rotary_factor": 0.5}),
-        by_layer_type(LINEAR),
-        by_layer_type(LLAMA3),
+        slow(by_layer_type(LINEAR)),
+        slow(by_layer_type(LLAMA3)),
         {"layer_types": [SLIDING, FULL, SLIDING, SLIDING]},  # of which transformers makes the last a full one
     ],
     ids=str,
@@ -96,6 +96,7 @@ def test_other_settings_match_transformers(folder, tmp_path, fields):
     assert_runs_as(converted(folder, tmp_path), folder)
 
 
+@pytest.mark.slow
 def test_without_a_cap_llama_cpp_does_not_apply_its_own(tmp_path):
     plain = {"final_logit_softcapping": None, "enable_moe_block": False, "vocab_size_per_layer_input": VOCAB + 9}
     folder = save_family(tmp_path / "model", "gemma4_text", **plain)
@@ -143,7 +144,7 @@ def test_a_setting_that_cannot_be_run_is_refused_by_name(folder, tmp_path, field
         converted(folder, tmp_path)
 
 
-@pytest.mark.parametrize("fuses_qkv", [False, True])
+@pytest.mark.parametrize("fuses_qkv", [slow(False), True])
 def test_the_layouts_of_llama_cpps_converter_run_and_are_verified(family, file, tmp_path, fuses_qkv):
     foreign = as_llama_cpp_writes(file, tmp_path / "foreign.gguf", fuses_qkv)
     assert_runs_as(foreign, family("gemma4_text"))
@@ -179,6 +180,7 @@ def test_verify_names_a_fault_in_each_new_tensor(family, file, tmp_path):
     assert [name for name in NEW_TENSORS if not any(f" {name} " in fault for fault in faults["faults"])] == []
 
 
+@pytest.mark.slow
 def test_verify_takes_a_count_for_each_layer_where_one_would_do(tmp_path):
     folder = save_family(tmp_path / "model", "gemma4_text", num_global_key_value_heads=2)
     listed = rewrite(converted(folder, tmp_path), tmp_path / "listed.gguf", {"gemma4.attention.head_count_kv": [2] * 4})
