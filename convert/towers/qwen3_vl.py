@@ -38,9 +38,9 @@ def _listed_deepstack_layers(config: Config) -> list[int]:
         return []
     section = config.section("vision_config")
     layers = section.get("deepstack_visual_indexes", [8, 16, 24])
-    if not isinstance(layers, list) or any(type(layer) is not int for layer in layers):
+    if not isinstance(layers, list) or any(type(layer) not in (int, float) or layer % 1 for layer in layers):
         raise section.refusal("deepstack_visual_indexes", "Set it to a list of the tower's layers.")
-    return layers
+    return list(map(int, layers))
 
 
 def _deepstack_mergers(config: Config) -> dict[int, int]:

@@ -123,7 +123,7 @@ def test_the_published_config_and_transposed_experts_give_the_same_files(vision_
         text |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope, "norm_topk_prob": True}
         text["num_experts"] = text.pop("num_local_experts")
         del text["tie_word_embeddings"], config["vision_config"]["rope_parameters"]
-        config["vision_config"]["model_type"] = "qwen3_vl_moe"
+        config["vision_config"] |= {"model_type": "qwen3_vl_moe", "deepstack_visual_indexes": [2.0, 0.0]}
 
     def with_inputs_first(weights):
         for name in (name for name in weights if ".experts." in name):
