@@ -78,9 +78,21 @@ static void feed(const test *t, int32_t count, float *logits) {
     free(inputs);
 }
 
+static void truncate_all(const test *t, int32_t length) {
+    for (int32_t i = 0; i < t->options.sequences; i++) require(gs_truncate(t->context, i, length));
+}
+
+/* States that cannot go back catch up at the next call, so one more token lets that happen before the clock starts. */
+static void return_to_depth(const test *t) {
+    truncate_all(t, t->depth);
+    if (gs_reused_length(t->context, 0, 0) == t->depth) return;
+    truncate_all(t, t->depth - 1);
+    feed(t, 1, NULL);
+}
+
 /* Returns the seconds that the prompt and `generated` tokens take, from the test's depth. */
 static double time_once(const test *t, int32_t generated, float *logits) {
-    for (int32_t i = 0; i < t->options.sequences; i++) require(gs_truncate(t->context, i, t->depth));
+    return_to_depth(t);
     const double start = now();
     feed(t, t->prompt, logits);
     for (int32_t i = 0; i < generated; i++) feed(t, 1, logits);
