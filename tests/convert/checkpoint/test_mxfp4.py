@@ -23,7 +23,7 @@ DOWN = "model.layers.1.mlp.experts.down_proj"
 def source(tmp_path_factory):
     """Every expert is used, or rounding would change a token's choice. llama.cpp can follow its ramp."""
     fields = {"rope_scaling": PUBLISHED["rope_scaling"] | {"truncate": True}, "max_position_embeddings": 1024}
-    return save_gpt_oss(tmp_path_factory.mktemp("mxfp4"), True, initializer_range=0.1, **FEW_HEADS | fields)
+    return save_gpt_oss(tmp_path_factory.mktemp("mxfp4"), True, initializer_range=0.05, **FEW_HEADS | fields)
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def test_both_engines_run_them_as_near_to_transformers_as_8_bit_activations_allo
     ids, in_stock = stock_last_logits(in_f32, PROSE)
     want, ours = model(torch.tensor([ids])).logits[0].numpy(), ggsmith.Model(in_f32)
     logits = np.vstack([ours.eval(ids[:-8]), *(ours.eval([id_]) for id_ in ids[-8:])])
-    assert logit_error(logits, want) < 0.03 and logit_error(in_stock, want[-1]) < 0.03
+    assert logit_error(logits, want) < 0.02 and logit_error(in_stock, want[-1]) < 0.02
 
 
 @pytest.mark.slow

@@ -22,7 +22,9 @@ EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 def small(folder, in_mxfp4=False, **changes):
-    return save_gpt_oss(folder / "model", in_mxfp4, **FEW_HEADS | {"sliding_window": 16} | changes)
+    return save_gpt_oss(
+        folder / "model", in_mxfp4, **FEW_HEADS | {"sliding_window": 16, "initializer_range": 0.1} | changes
+    )
 
 
 def converted(folder, **options):
