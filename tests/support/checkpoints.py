@@ -120,6 +120,7 @@ def edit_json(path, change=None, **fields):
 
 
 def edit_weights(folder, change):
-    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    """In the order of their names: the library's own differs from run to run, and seeded draws would with it."""
+    weights = dict(sorted(safetensors.torch.load((folder / "model.safetensors").read_bytes()).items()))
     change(weights)
     safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
