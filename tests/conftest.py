@@ -16,6 +16,7 @@ from tests.support.builds import DIST, Builds  # noqa: E402
 from tests.support.checkpoints import PROSE, save_checkpoint  # noqa: E402
 from tests.support.commands import CHECKOUT, built  # noqa: E402
 from tests.support.families import save_family  # noqa: E402
+from tests.support.marks import slow  # noqa: E402
 from tests.support.minicpm import MiniCpm  # noqa: E402
 from tests.support.variants import ON_HARDWARE  # noqa: E402
 from tests.support.vision import Source, save_vision  # noqa: E402
@@ -106,7 +107,10 @@ def release(builds, tmp_path_factory):
     return unpacked
 
 
-@pytest.fixture(params=[variant.name for variant in ON_HARDWARE])
+_OLDEST, *_BETWEEN, _BEST = (variant.name for variant in ON_HARDWARE)
+
+
+@pytest.fixture(params=[_OLDEST, *map(slow, _BETWEEN), _BEST])
 def variant(request):
     """The environment that forces each variant that this CPU runs. test_kernels.py emulates the others."""
     return {"GGSMITH_VARIANT": request.param}

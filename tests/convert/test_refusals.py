@@ -9,6 +9,7 @@ import torch
 import ggsmith
 from tests.support.checkpoints import edit_json, edit_weights, save_checkpoint
 from tests.support.commands import GGSMITH, assert_refused, run
+from tests.support.marks import slow
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -147,11 +148,12 @@ def _damage(content, generator):
 @pytest.mark.parametrize(
     "name", ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json", "model.safetensors"]
 )
-def test_any_damaged_field_is_refused_or_gives_a_file_that_loads(checkpoint, tmp_path, name):
+@pytest.mark.parametrize("trials", [30, slow(200)])
+def test_any_damaged_field_is_refused_or_gives_a_file_that_loads(checkpoint, tmp_path, name, trials):
     original, generator, refused = (checkpoint / name).read_bytes(), random.Random(name), 0
     end = 8 + int.from_bytes(original[:8], "little")
     text, data = (original, b"") if name.endswith(".json") else (original[8:end], original[end:])
-    for _ in range(200):
+    for _ in range(trials):
         _damage(content := json.loads(text), generator)
         damaged = json.dumps(content).encode()
         (checkpoint / name).write_bytes(len(damaged).to_bytes(8, "little") + damaged + data if data else damaged)

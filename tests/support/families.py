@@ -88,8 +88,9 @@ EVERY_FEATURE = {
         }
     },
 }
-# For the long tests. The model with experts has most of what these two have.
-FAMILY_CASES = [slow(name) if name in ("qwen3_5_text", "qwen3_next") else name for name in EVERY_FEATURE]
+# For the long tests. The other families have most of what these have.
+_ALIKE = ("qwen3_5_text", "qwen3_next", "mistral", "qwen2", "qwen3", "smollm3", "gemma3_text", "mixtral")
+FAMILY_CASES = [slow(name) if name in _ALIKE else name for name in EVERY_FEATURE]
 _SPACES = {"mistral": "first", "mixtral": "normalizer", "gemma3_text": "gemma", "phi3": "normalizer"}
 _SPACES |= {"gemma4_text": "gemma"}
 

@@ -38,6 +38,7 @@ def test_every_family_runs_as_in_transformers_and_gains(family, texts, tmp_path,
     assert after < before and calibrated.stat().st_size <= size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("type_name", ["q3_k_m", "iq4_xs"])
 def test_calibration_beats_llama_quantize_with_an_imatrix(wide, wide_as, texts, tmp_path, type_name):
     imatrix, peer = ggsmith.imatrix(wide_as("f16"), texts[0], tmp_path / "imatrix.gguf"), tmp_path / "peer.gguf"

@@ -45,7 +45,7 @@ def test_weights_have_no_more_error_than_llama_quantize_gives(request, model, ty
     [
         {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 11},
         slow({"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 80, "tie_word_embeddings": True}),
-        {"hidden_size": 96, "intermediate_size": 40, "num_hidden_layers": 80},
+        slow({"hidden_size": 96, "intermediate_size": 40, "num_hidden_layers": 80}),
         {"hidden_size": 256, "intermediate_size": 256, "model_type": "mixtral"},
         {
             "hidden_size": 256,

@@ -134,7 +134,7 @@ def test_ids_that_are_left_from_a_larger_vocabulary_change_nothing(tmp_path, cap
     folder = save_checkpoint(tmp_path / "model", model_type="gpt2", **stale)
     edit_json(folder / "tokenizer_config.json", bos_token=None)
     caplog.clear()
-    assert metadata_of(ggsmith.convert(folder, tmp_path, verify=True))[ENDS] == [END]
+    assert metadata_of(ggsmith.convert(folder, tmp_path, type="f16", verify=True))[ENDS] == [END]
     assert not [record for record in caplog.records if record.name == "ggsmith"]
     edit_json(folder / "tokenizer_config.json", eos_token=None)
     with pytest.raises(ggsmith.Error, match=rf"config\.json: eos_token_id is 50256.*below {VOCAB}"):

@@ -151,6 +151,7 @@ def test_surgery_writes_its_files_and_leaves_the_checkpoint(vision_model, inside
     assert_refused(run(*GGSMITH, "surgery", folder, "-o", tmp_path / "parts"), "llava.projector", "--force")
 
 
+@pytest.mark.slow
 def test_surgery_refuses_a_text_model(tiny, tmp_path):
     assert_refused(run(*GGSMITH, "surgery", tiny, "-o", tmp_path / "parts"), tiny, "LLaVA")
     assert not (tmp_path / "parts").exists()

@@ -61,6 +61,7 @@ def test_stock_llama_cpp_gets_the_same_ids_from_our_file(smol, smol_as, text):
     assert stock_ids(smol_as("f16"), text) == source_ids(smol, text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [slow("a"), " ", slow("\n "), "the", slow("7")])
 def test_a_megabyte_of_one_word_equals_tokenizers(smol, smol_as, unit):
     text = unit * (1_000_000 // len(unit))
@@ -224,6 +225,7 @@ def test_tokenizer_model_alone_equals_sentencepiece(tmp_path, pieces):
     assert stock_ids(file, PROSE) == judge.encode(PROSE, add_bos=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [slow("the"), slow(" "), "\u0301\u0323"])
 def test_a_megabyte_of_one_word_in_other_tokenizers(tmp_path, pieces, unit):
     """Quadratic time would outlast any run of the tests."""

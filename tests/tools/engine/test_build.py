@@ -125,8 +125,17 @@ class TestPatches:
         options = [f"build_dir={tmp_path}", "variants=haswell"]
         built(*options)
         touched = compiled(built(*options, "patches=all", "cache_dir="))
-        names = ("context", "cpu_backend", "eval", "images-encode", "images-prompt", "profile", "runner")
-        assert touched == [f"common-runtime-{name}" for name in names]
+        names = (
+            "context",
+            "cpu_backend",
+            "eval",
+            "images-encode",
+            "images-prompt",
+            "images-spans",
+            "profile",
+            "runner",
+        )
+        assert touched == [f"common-runtime-{name}" for name in names.split()]
         assert compiled(built(*options, "patches=step-profiler", "cache_dir=")) == []
 
         command = [tmp_path / "bin/ggsmith-run", "-m", tiny_as("q8_0"), "-p", "storms", "-n", 3, "--temp", 0]

@@ -124,6 +124,7 @@ def test_flags_follow_the_compiler_and_its_version(commands, pretender):
     assert icx - clang >= {"-fp-model=precise", "-Wcast-function-type-strict"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "triple", "cpu"),
     [

@@ -121,6 +121,7 @@ def test_data_and_instructions_that_any_cpu_runs_are_no_fault(compile_c):
     assert ggsmith.audit(file, "x64")["faults"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "rule", "fault"),
     [

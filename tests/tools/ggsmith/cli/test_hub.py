@@ -30,6 +30,7 @@ def test_a_checkpoint_is_converted_once_and_answers(smol_as, tmp_path):
         assert again.stdout == first.stdout and "wrote" not in again.stderr
 
 
+@pytest.mark.slow
 def test_convert_takes_a_hub_id(smol_as, tmp_path):
     output_of(*GGSMITH, "convert", SMOL, "--type", "Q8_0", cwd=tmp_path)
     assert (tmp_path / "SmolLM2-135M-Instruct-q8_0.gguf").read_bytes() == smol_as("q8_0").read_bytes()
@@ -81,6 +82,7 @@ def test_a_repository_of_gguf_files_is_used_as_it_is(offline, tiny_as):
     assert_refused(run(*GGSMITH, "run", "-hf", "owner/model:q2_k", "-p", "a", env=offline), "q2_k", "m-BF16.gguf")
 
 
+@pytest.mark.slow
 def test_a_projector_is_made_only_for_pictures(offline, vision_model, tmp_path):
     made = vision_model("smolvlm")
     publish(offline, "a" * 40, {path.name: path for path in made.folder.iterdir()})
@@ -91,6 +93,7 @@ def test_a_projector_is_made_only_for_pictures(offline, vision_model, tmp_path):
         assert len(list(offline["GGSMITH_CACHE"].rglob("mmproj*"))) == count
 
 
+@pytest.mark.slow
 def test_a_repositorys_own_projector_is_fetched_only_for_pictures(offline, vision_model, tmp_path):
     made = vision_model("smolvlm")
     picture(60, 40).save(tmp_path / "a.png")
@@ -109,6 +112,7 @@ def test_what_is_neither_a_folder_nor_reachable_gets_one_message(offline):
     assert_refused(run(*GGSMITH, "convert", "./absent", env=offline), "./absent", "not a folder")
 
 
+@pytest.mark.slow
 def test_serve_takes_a_hub_models_projector_if_it_has_one(offline, vision_model, tiny):
     asking = {"messages": [user(picture(60, 40), "a")], "max_tokens": 1}
     for commit, folder, status in (("a", tiny, 400), ("b", vision_model("smolvlm").folder, 200)):

@@ -45,6 +45,7 @@ def test_even_a_random_models_replies_validate(quick, schema):
     assert_valid(quick, schema, 48)
 
 
+@pytest.mark.slow
 def test_a_real_models_replies_validate(real):
     assert_valid(real, PET, 12)
 

@@ -115,6 +115,7 @@ def test_a_token_that_breaks_the_model_fails_only_its_own_request(tiny_as, tmp_p
         assert "".join(chunk.choices[0].text for chunk in chunks) == server.complete([7], **options).choices[0].text
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_start_says_why(tiny_as):
     command = [*GGSMITH, "serve", "-m", tiny_as("f16")]
     with socket.create_server(("127.0.0.1", 0)) as taken:

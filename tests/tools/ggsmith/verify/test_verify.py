@@ -37,6 +37,7 @@ def test_the_command_passes_a_real_model(smol, smol_as):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("type_name", ["BF16", "Q2_K", "Q3_K_S", "IQ3_S", "IQ4_XS", "Q4_0", "Q4_K_M", "Q5_K_M", "Q8_0"])
 def test_llama_quantizes_files_pass(wide, wide_as, tmp_path, type_name):
     assert ggsmith.verify(wide, stock_quantized(wide_as("f16"), type_name, tmp_path))["faults"] == []
