@@ -16,7 +16,7 @@ from .._convert.gguf.reader import GgufFile
 from .._convert.options import FilePath, Progress
 from .._convert.source_model import Checkpoint
 from .._convert.texts import chunk_length, first_chunks
-from .._errors import Error, whole
+from .._errors import Error, check_installed, whole
 from .._generate.scores import log_softmax
 from .._generate.session import Session
 from .copies import runnable
@@ -102,6 +102,10 @@ def compare(
         if own:
             wanted: Iterator[Array] = (_files_logits(models[-1], own[0], ids) for ids in chunks)
         else:
+            check_installed("comparing with a checkpoint", "torch", "verify")
+            from .._convert.calibration.stages import torch_threads
+
+            stack.enter_context(torch_threads(threads))
             wanted = _checkpoints_logits(source, revision, tokens, chunks)
         scores = []  # [chunk][the source, then each file][divergence, surprise, agreement][token]
         for ids, want in zip(chunks, wanted, strict=True):

@@ -65,6 +65,7 @@ def _check_answers(
         figures: dict[str, Any] = {"texts": check_ids(model, file.metadata, checkpoint.vocabulary, judge, findings)}
         if not logits:
             return figures
+        from .._convert.calibration.stages import torch_threads
         from .images import check_images
         from .logits import check_logits
         from .reference import Reference, reads_it_itself
@@ -76,6 +77,7 @@ def _check_answers(
             projector = None
         if not reads_it_itself(checkpoint):
             findings.notes.append("transformers ran the source's weights as ggsmith reads them")
+        stack.enter_context(torch_threads(threads))
         reference = Reference(checkpoint, with_tower=bool(projector))
         ids = judge.encode(PROSE)[: min(context_for(file), checkpoint.decoder.sizes.context)]
         figures["logits"] = check_logits(model, file, checkpoint, reference, ids, threads, findings)

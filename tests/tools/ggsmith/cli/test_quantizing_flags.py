@@ -113,18 +113,18 @@ def test_threads_change_no_byte_and_have_a_range(write):
 
 
 def test_the_commands_that_run_a_model_take_its_threads(tiny, tiny_as, texts, tmp_path, monkeypatch):
-    counts, set_threads, open_model = [], torch.set_num_threads, LoadedModel.__init__
+    counts, torch_counts, set_threads, open_model = [], [], torch.set_num_threads, LoadedModel.__init__
 
     def noting_threads(model, *arguments, **options):
         counts.append(options.get("threads"))
         open_model(model, *arguments, **options)
 
     monkeypatch.setattr(LoadedModel, "__init__", noting_threads)
-    monkeypatch.setattr(torch, "set_num_threads", lambda count: (counts.append(count), set_threads(1)))
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: (torch_counts.append(count), set_threads(1)))
     in_process("imatrix", "-m", tiny_as("f16"), "-f", texts[0], "-o", tmp_path / "imatrix.gguf", "-t", 3)
     in_process("compare", tiny, tiny_as("f16"), "-t", 4)
     in_process("verify", tiny, tiny_as("f16"), "-t", 5)
-    assert {3, 4, 5} <= set(counts)
+    assert {4, 5} <= set(counts) and {3, 4, 5} <= set(torch_counts)
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 import signal
 import socket
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 import ggsmith
 from tests.support.commands import CHECKOUT, GGSMITH, assert_refused, output_of, run
 from tests.support.files import rewrite
+from tests.support.hub_caches import cache_repository
 from tests.support.servers import COMPLETIONS, serving, user
 from tests.support.vision import picture
 
@@ -23,10 +23,7 @@ def example_in(page, language):
 
 def offline_hub(folder, repository, source):
     """The environment of a hub cache that holds a tiny checkpoint under this id."""
-    cached = folder / "hub" / f"models--{repository.replace('/', '--')}"
-    shutil.copytree(source, cached / "snapshots" / ("a" * 40))
-    (cached / "refs").mkdir()
-    (cached / "refs/main").write_text("a" * 40)
+    cache_repository(folder / "hub", repository, main=source)
     return {"HF_HUB_CACHE": folder / "hub", "HF_HUB_OFFLINE": 1, "GGSMITH_CACHE": folder / "converted"}
 
 
