@@ -123,7 +123,8 @@ def test_experts_split_in_any_way_match_the_cpu(assert_as_the_cpu, family, devic
 def test_pictures_match_the_cpu(in_gpu_process, vision_model, kind, device):
     given = vision_model(kind).text, vision_model(kind).mmproj, [picture(170, 120), picture(30, 50)]
     want = in_gpu_process(gpus.image_outputs, *given, device="CPU")
-    split = [(-1, r"v\.blk\.1\.|token_embd|ln2=CPU"), (0, r"^(mm|resampler)\.={0};attn_out|post_norm={0}")]
+    # A plain product of F32 weights may give the CPU's very bits. An activation shows that the device ran.
+    split = [(-1, r"v\.blk\.1\.|token_embd|ln2=CPU"), (0, r"^(mm|resampler)\.={0};attn_out|post_norm|ffn_up={0}")]
     for placement in placements(device, split)[:: 1 if kind.startswith("qwen") else 3]:
         embeddings, logits = in_gpu_process(gpus.image_outputs, *given, **placement)
         assert 0 < embedding_error(embeddings, want[0]) < 1e-4, placement
