@@ -125,16 +125,7 @@ class TestPatches:
         options = [f"build_dir={tmp_path}", "variants=haswell"]
         built(*options)
         touched = compiled(built(*options, "patches=all", "cache_dir="))
-        names = (
-            "context",
-            "cpu_backend",
-            "eval",
-            "images-encode",
-            "images-prompt",
-            "images-spans",
-            "profile",
-            "runner",
-        )
+        names = "context cpu_backend eval images-encode images-prompt images-spans profile runner"
         assert touched == [f"common-runtime-{name}" for name in names.split()]
         assert compiled(built(*options, "patches=step-profiler", "cache_dir=")) == []
 
