@@ -39,8 +39,9 @@ def check_output(path: Path, force: bool, inputs: Iterable[Path] = ()) -> None:
 def remove_other_splits(written: Collection[Path], inputs: Collection[Path]) -> None:
     """Removes what is left of an older model of this name that had another number of parts. Inputs stay."""
     first = next(iter(written))
+    model_name = f"{unsplit_name(first.name).removesuffix('.gguf')}.gguf"
     for old in first.parent.iterdir():
-        is_same_model = unsplit_name(old.name) == f"{unsplit_name(first.name).removesuffix('.gguf')}.gguf"
+        is_same_model = unsplit_name(old.name) == model_name
         if is_same_model and old not in written and old.is_file() and not any(map(old.samefile, inputs)):
             old.unlink()
 

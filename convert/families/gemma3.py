@@ -1,25 +1,15 @@
 """Gemma 3's text model."""
 
 from ..checkpoint.config import Config
-from ..checkpoint.tensor import F32, Tensor
 from ..gguf.writer import Metadata
 from .common.family import Description, Family
-from .common.parts import TANH_GELUS, attention, feed_forward, rms_epsilon
+from .common.parts import TANH_GELUS, attention, feed_forward, rms_epsilon, zero_centred_norm
 from .common.rope import describe_rope
 from .common.sizes import MAX_LAYERS, Sizes
-from .common.weight import Weight, module
+from .common.weight import Weight
 from .common.windows import PATTERN_KEY, WINDOW_KEY, all_but_every, sliding_layers, window_size
 
 USUAL_PERIOD, LAYERS_OF_27B = 6, 62
-
-
-def gemma_norm(source: str, target: str, width: int, factor: float = 1) -> list[Weight]:
-    """Gemma's norms multiply by 1 + their weight."""
-
-    def plus_one(tensor: Tensor) -> Tensor:
-        return tensor.derive(lambda first, count: (tensor.floats(first, count) + 1) * factor, F32)
-
-    return module(source, target, (width,), change=plus_one)
 
 
 def _query_factor(sizes: Sizes) -> float:
@@ -30,14 +20,14 @@ def _query_factor(sizes: Sizes) -> float:
 
 def _layer(sizes: Sizes, index: int) -> list[Weight]:
     return [
-        *gemma_norm("input_layernorm", "attn_norm", sizes.width),
+        *zero_centred_norm("input_layernorm", "attn_norm", sizes.width),
         *attention(sizes),
-        *gemma_norm("self_attn.q_norm", "attn_q_norm", sizes.head, _query_factor(sizes)),
-        *gemma_norm("self_attn.k_norm", "attn_k_norm", sizes.head),
-        *gemma_norm("post_attention_layernorm", "post_attention_norm", sizes.width),
-        *gemma_norm("pre_feedforward_layernorm", "ffn_norm", sizes.width),
+        *zero_centred_norm("self_attn.q_norm", "attn_q_norm", sizes.head, _query_factor(sizes)),
+        *zero_centred_norm("self_attn.k_norm", "attn_k_norm", sizes.head),
+        *zero_centred_norm("post_attention_layernorm", "post_attention_norm", sizes.width),
+        *zero_centred_norm("pre_feedforward_layernorm", "ffn_norm", sizes.width),
         *feed_forward(sizes),
-        *gemma_norm("post_feedforward_layernorm", "post_ffw_norm", sizes.width),
+        *zero_centred_norm("post_feedforward_layernorm", "post_ffw_norm", sizes.width),
     ]
 
 
@@ -73,7 +63,7 @@ GEMMA3 = Family(
     model_type="gemma3_text",
     wrapper_type="gemma3",
     layer=_layer,
-    after_layers=lambda sizes: gemma_norm("model.norm", "output_norm", sizes.width),
+    after_layers=lambda sizes: zero_centred_norm("model.norm", "output_norm", sizes.width),
     describe=_describe,
     assumed=lambda sizes: {PATTERN_KEY: USUAL_PERIOD},
     llama_cpp_has_window=True,

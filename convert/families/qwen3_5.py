@@ -1,4 +1,7 @@
-"""Qwen3.5, which 3.6 and 3.8 are too, and Qwen3-Next: gated delta nets, with gated attention in every few layers."""
+"""Qwen3.5, which 3.6 and 3.8 are too, and Qwen3-Next: gated delta nets, with gated attention in every few layers.
+
+All norms but the delta net's own are zero-centred.
+"""
 
 import logging
 from dataclasses import replace
@@ -6,25 +9,15 @@ from functools import partial
 from typing import Any
 
 from ..checkpoint.rearrange import reshaped
-from ..checkpoint.tensor import F32, Tensor
 from .common.delta_net import delta_net, describe_delta_net
 from .common.family import Description, Family
 from .common.hybrid import describe_layer_order, recurrent_layers, settle_layer_order
-from .common.parts import SWIGLU, attention, experts, feed_forward, rms_epsilon
+from .common.parts import SWIGLU, attention, experts, feed_forward, rms_epsilon, zero_centred_norm
 from .common.rope import describe_rope
 from .common.sections import interleaved_sections, settle_sections
 from .common.sizes import MAX_WIDTH, Sizes
 from .common.weight import Weight, module, within
 from .qwen2 import QWEN_ROPE_TYPES
-
-
-def _norm(source: str, target: str, width: int) -> list[Weight]:
-    """All but the delta net's own multiply by 1 + their weight."""
-
-    def plus_one(tensor: Tensor) -> Tensor:
-        return tensor.derive(lambda first, count: tensor.floats(first, count) + 1, F32)
-
-    return module(source, target, (width,), change=plus_one)
 
 
 def _gated_attention(sizes: Sizes) -> list[Weight]:
@@ -33,8 +26,8 @@ def _gated_attention(sizes: Sizes) -> list[Weight]:
     return [
         *module("self_attn.q_proj", "attn_q", (sizes.of_heads(2 * sizes.heads), sizes.width), bias),
         *(weight for weight in attention(sizes, bias, bias) if not weight.target.startswith("attn_q.")),
-        *_norm("self_attn.q_norm", "attn_q_norm", sizes.head),
-        *_norm("self_attn.k_norm", "attn_k_norm", sizes.head),
+        *zero_centred_norm("self_attn.q_norm", "attn_q_norm", sizes.head),
+        *zero_centred_norm("self_attn.k_norm", "attn_k_norm", sizes.head),
     ]
 
 
@@ -54,9 +47,9 @@ def _shared_expert(sizes: Sizes) -> list[Weight]:
 
 def _layer_around(sizes: Sizes, mixer: list[Weight]) -> list[Weight]:
     return [
-        *_norm("input_layernorm", "attn_norm", sizes.width),
+        *zero_centred_norm("input_layernorm", "attn_norm", sizes.width),
         *mixer,
-        *_norm("post_attention_layernorm", "post_attention_norm", sizes.width),
+        *zero_centred_norm("post_attention_layernorm", "post_attention_norm", sizes.width),
         *([*experts(sizes), *_shared_expert(sizes)] if sizes.experts else feed_forward(sizes)),
     ]
 
@@ -71,9 +64,9 @@ def _mtp_layer(sizes: Sizes, index: int) -> list[Weight]:
     return [
         *within(f"layers.{index}.", "", _layer_around(sizes, _gated_attention(sizes))),
         *module("fc", "nextn.eh_proj", (sizes.width, 2 * sizes.width)),
-        *_norm("pre_fc_norm_embedding", "nextn.enorm", sizes.width),
-        *_norm("pre_fc_norm_hidden", "nextn.hnorm", sizes.width),
-        *_norm("norm", "nextn.shared_head_norm", sizes.width),
+        *zero_centred_norm("pre_fc_norm_embedding", "nextn.enorm", sizes.width),
+        *zero_centred_norm("pre_fc_norm_hidden", "nextn.hnorm", sizes.width),
+        *zero_centred_norm("norm", "nextn.shared_head_norm", sizes.width),
     ]
 
 
@@ -107,7 +100,7 @@ QWEN3_5 = Family(
     model_type="qwen3_5_text",
     wrapper_type="qwen3_5",
     layer=_layer,
-    after_layers=lambda sizes: _norm("model.norm", "output_norm", sizes.width),
+    after_layers=lambda sizes: zero_centred_norm("model.norm", "output_norm", sizes.width),
     mtp_layer=_mtp_layer,
     describe=_describe_with_sections,
     settle=_settle,

@@ -5,8 +5,8 @@ from typing import Any
 
 from ..._binding.header import HEADER
 from ..checkpoint.config import Config
+from ..families.common.parts import zero_centred_norm
 from ..families.common.weight import module, parameter
-from ..families.gemma3 import gemma_norm
 from .common.family import VisionFamily
 from .common.processor import BILINEAR, HALF_COLOURS, MAX_PIXELS, describe_colours, saved_processor, with_defaults
 from .common.projector import Projector
@@ -72,7 +72,7 @@ def _describe(projector: Projector) -> None:
     describe_tower(projector, "gemma3", tower, tower.layers)
     add_encoder(projector, tower, tower.layers)
     projector.weights += module("tower.post_layernorm", "v.post_ln", (tower.width,), bias=True)
-    projector.weights += gemma_norm("multi_modal_projector.mm_soft_emb_norm", "mm.soft_emb_norm", tower.width)
+    projector.weights += zero_centred_norm("multi_modal_projector.mm_soft_emb_norm", "mm.soft_emb_norm", tower.width)
     projector.weights.append(parameter(_PROJECTION, "mm.input_projection.weight", (tower.width, projector.text_width)))
     _describe_pooling(projector, tower)
     _describe_processor(projector, tower)

@@ -16,7 +16,7 @@ from ..families.common.parts import SWIGLU, TANH_GELUS
 from ..families.common.sizes import MAX_HEAD_SIZE, MAX_HEADS, MAX_LAYERS, MAX_VOCAB, MAX_WIDTH
 from ..families.common.weight import Change, Weight, module, parameter, within
 from .common.family import VisionFamily, without
-from .common.processor import describe_colours, saved_processor, with_defaults
+from .common.processor import check_shape, describe_colours, saved_processor, with_defaults
 from .common.projector import Projector
 from .common.tower import MAX_PATCH, MAX_POOLING, Tower, describe_tower, warn_of_long_span
 
@@ -122,9 +122,7 @@ def _describe_processor(projector: Projector, tower: Tower) -> int:
     usual = {**shape, "do_normalize": False, "image_mean": [0.0] * 3, "image_std": [1.0] * 3}
     settings = with_defaults(saved_processor(projector.source), usual)
     describe_colours(projector, settings)
-    for name, value in shape.items():
-        if settings.get(name) != value:
-            raise settings.refusal(name, f"Set it to the tower's, {value}.")
+    check_shape(settings, shape)
     tokens = settings.count("max_soft_tokens", MOST_TOKENS, USUAL_TOKENS)
     projector.set(
         "clip", {"vision.projector.scale_factor": shape["pooling_kernel_size"], "ggsmith.most_tokens": tokens}

@@ -1,13 +1,22 @@
 """The parts of a layer that most families share."""
 
 from ...checkpoint.rearrange import Order, take_rows
-from ...checkpoint.tensor import Tensor
+from ...checkpoint.tensor import F32, Tensor
 from ...gguf.writer import Metadata
 from .sizes import Sizes
 from .weight import Weight, module, stack_of, unchanged
 
 SWIGLU = {"hidden_act": ("silu", "swish")}
 TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh", "gelu_accurate")
+
+
+def zero_centred_norm(source: str, target: str, width: int, factor: float = 1) -> list[Weight]:
+    """A norm that multiplies by 1 + its weight. GGUF holds the sum."""
+
+    def plus_one(tensor: Tensor) -> Tensor:
+        return tensor.derive(lambda first, count: (tensor.floats(first, count) + 1) * factor, F32)
+
+    return module(source, target, (width,), change=plus_one)
 
 
 def norms(sizes: Sizes) -> list[Weight]:

@@ -35,6 +35,13 @@ def with_defaults(saved: Config, defaults: Mapping[str, Any]) -> Config:
     )
 
 
+def check_shape(settings: Config, shape: Mapping[str, int]) -> None:
+    """The processor must cut and merge patches as the tower does."""
+    for name, value in shape.items():
+        if settings.get(name) != value:
+            raise settings.refusal(name, f"Set it to the tower's, {value}.")
+
+
 def _colours(settings: Config, name: str, lowest: float) -> list[float]:
     value = settings.get(name)
     values = value if isinstance(value, list) else [value] * 3

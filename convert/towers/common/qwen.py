@@ -9,7 +9,7 @@ from ...checkpoint.rearrange import Order, reshaped, take_rows
 from ...checkpoint.tensor import Tensor
 from ...families.common.weight import Change, Weight, parameter
 from .family import without
-from .processor import CLIP_COLOURS, MAX_PIXELS, describe_colours, saved_processor, with_defaults
+from .processor import CLIP_COLOURS, MAX_PIXELS, check_shape, describe_colours, saved_processor, with_defaults
 from .projector import Projector
 from .tower import Tower, read_tower
 
@@ -63,9 +63,7 @@ def describe_processor(projector: Projector, tower: Tower, usual: Mapping[str, A
     saved = saved_processor(projector.source)
     settings = with_defaults(saved, {**CLIP_COLOURS, **shape, **(usual if usual and not saved.fields else {})})
     describe_colours(projector, settings)
-    for name, value in shape.items():
-        if settings.get(name) != value:
-            raise settings.refusal(name, f"Set it to the tower's, {value}.")
+    check_shape(settings, shape)
     size = settings.section("size")
     for end, edge, default in (("min", "shortest_edge", 56 * 56), ("max", "longest_edge", 28 * 28 * 1280)):
         pixels = settings.count(f"{end}_pixels", 2**62, size.get(edge, size.get(f"{end}_pixels", default)))
