@@ -113,12 +113,16 @@ static void load_restrictions(gs_vocab *vocab, gs_gguf *file) {
     for (size_t i = 0; i < count_of(only); i++) vocab->tokens[listed_id(vocab, file, only, i)].is_only_added = true;
 }
 
+static int32_t added_id(const gs_vocab *vocab, const char *text) {
+    return gs_find_token(&vocab->raw.names, gs_text_of(text));
+}
+
 static void load_strips(gs_vocab *vocab, gs_gguf *file) {
     const gs_entry *left = gs_gguf_array(file, "tokenizer.ggsmith.lstrip_ids", false, false);
     const gs_entry *right = gs_gguf_array(file, "tokenizer.ggsmith.rstrip_ids", false, false);
     for (size_t i = 0; i < count_of(left); i++) vocab->tokens[listed_id(vocab, file, left, i)].strips_left = true;
     for (size_t i = 0; i < count_of(right); i++) vocab->tokens[listed_id(vocab, file, right, i)].strips_right = true;
-    const int32_t mask = gs_find_token(&vocab->raw.names, gs_text_of("<mask>"));
+    const int32_t mask = added_id(vocab, "<mask>");
     if (vocab->splitter && vocab->splitter->strips_mask && mask != GS_NO_TOKEN) vocab->tokens[mask].strips_left = true;
     if (right || vocab->splitter || !is_named_phi3(file)) return;
     /* Other converters' files rely on llama.cpp knowing Phi-3's tokens by the model's name. */
@@ -133,10 +137,6 @@ static int32_t token_id(const gs_vocab *vocab, gs_gguf *file, const char *key) {
 
 static void mark_end(gs_vocab *vocab, double id) {
     if (id >= 0 && id < vocab->size) vocab->tokens[(int32_t)id].is_end = true;
-}
-
-static int32_t added_id(const gs_vocab *vocab, const char *text) {
-    return gs_find_token(&vocab->raw.names, gs_text_of(text));
 }
 
 static void load_end_tokens(gs_vocab *vocab, gs_gguf *file) {

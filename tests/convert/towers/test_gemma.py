@@ -15,7 +15,7 @@ from ggsmith._verify.images import engine_pixels
 from tests.support.adapters import PEFT_WARNINGS, save_trained
 from tests.support.checkpoints import edit_json, edit_weights
 from tests.support.files import metadata_of, rewrite, weights_of
-from tests.support.judges import F16_BOUND, logit_error, stock_vision_model
+from tests.support.judges import F16_BOUND, stock_vision_model
 from tests.support.marks import slow
 from tests.support.vision import (
     F32_VISION_BOUND,
@@ -27,6 +27,7 @@ from tests.support.vision import (
     in_f32,
     picture,
     save_vision,
+    stock_error,
 )
 
 GEMMA_FORMS = [kind for kind in FORMS if kind.startswith("gemma")]
@@ -140,10 +141,6 @@ def test_bounds_that_were_never_set_bound_nothing(vision_model, tmp_path):
 
     edit_weights(folder := shutil.copytree(vision_model("gemma4-small").folder, tmp_path / "model"), unset)
     assert_exact(folder, tmp_path)
-
-
-def stock_error(log_probabilities, logits):
-    return logit_error(log_probabilities - log_probabilities.mean() + logits.mean(), logits)
 
 
 def test_stock_llama_cpp_agrees_on_gemma_3(vision_model):
