@@ -7,13 +7,12 @@ import signal
 import sys
 from typing import Any
 
-from .._api.auditing import audit
 from .._binding import library
 from .._console import running_a_command
 from .._errors import Error, naming_files
+from . import audit_command, reports
 from . import conversion_commands as conversion
 from . import quantizing_commands as quantizing
-from . import reports
 from . import running_commands as running
 from . import serving_command as serving
 
@@ -25,25 +24,6 @@ def _inspect(args: argparse.Namespace) -> None:
 
 def _info(args: argparse.Namespace) -> None:
     print(json.dumps(library.info()) if args.json else reports.system_report(library.info()))
-
-
-def _audit(args: argparse.Namespace) -> None:
-    rules = {name: getattr(args, name) for name in ("glibc", "relocatable", "libraries", "exports")}
-    report = audit(args.file, args.variant, **rules)
-    print(json.dumps(report) if args.json else reports.audit_report(args.file, report), flush=True)
-    if report["faults"]:
-        sys.exit(1)
-
-
-def _add_audit_options(command: argparse.ArgumentParser) -> None:
-    command.add_argument("file", metavar="FILE", help="a program, a shared library or an object file")
-    command.add_argument("--variant", required=True, metavar="NAME", help="the CPU that it must run on")
-    command.add_argument("--glibc", metavar="VERSION", help="also fail if it needs a newer glibc")
-    command.add_argument("--relocatable", action="store_true", help="also fail on a run path without $ORIGIN")
-    for flag, subject in (("--libraries", "a needed library"), ("--exports", "an exported symbol")):
-        explanation = f"also fail on {subject} that matches none of these"
-        command.add_argument(flag, type=lambda text: text.split(","), metavar="PATTERN,...", help=explanation)
-    command.add_argument("--json", action="store_true")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -72,7 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     serving.add_options(command("serve", serving.serve, "serve a model over the OpenAI API"))
     running.add_tokenize_options(command("tokenize", running.tokenize, "print a text's token ids as JSON"))
     command("bench", None, "time prompts and generation")
-    _add_audit_options(command("audit", _audit, "find the instructions in a binary that a CPU lacks"))
+    audit_command.add_options(
+        command("audit", audit_command.audit, "find the instructions in a binary that a CPU lacks")
+    )
     inspect = command("inspect", _inspect, "show a GGUF file's metadata and tensors")
     inspect.add_argument("file", metavar="GGUF")
     for reporter in (inspect, command("info", _info, "show this CPU, its variants, and the devices")):
