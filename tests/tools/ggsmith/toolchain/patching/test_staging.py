@@ -58,6 +58,41 @@ def test_staging_again_touches_only_what_changed(user):
     assert not (user.staged / "stray.o").exists()
 
 
+def test_a_pattern_gives_its_patches_in_order_and_once(user):
+    steps = [{"a.c": user.lines(n5=text)} for text in ("first", "second", "third")]
+    for count, name in enumerate(["z.patch", "1.patch", "2.patch"], 1):
+        user.add_patch(name, *steps[:count])
+    write_files(user.folder, {"patches/notes.txt": "", "patches/.hidden.patch": ""})
+    user.patches = ["patches/z.patch", "patches/*.patch"]
+    assert user.prepare().stdout.count("applies") == 3
+    assert (user.staged / "a.c").read_text() == user.lines(n5="third")
+
+
+def test_an_overlay_joins_the_source_before_the_patches(user):
+    (user.upstream.folder / "link.txt").symlink_to(user.folder / "outside.txt")
+    user.start({})
+    user.add_patch("1.patch", {"src/own.c": user.lines()}, {"src/own.c": user.lines(n5="five")})
+    own = {"mine/own.c": user.lines(), "mine/deep/x.h": "x", "one.txt": "one", "outside.txt": "outside"}
+    write_files(user.folder, own)
+    (user.folder / "mine/linked.txt").symlink_to("../one.txt")
+    user.write_manifest('overlay = { "mine" = "src", "one.txt" = "link.txt", "mine/deep/x.h" = "a.c" }')
+    assert user.prepare().returncode == 0
+    expected = {"src/b.c": user.lines(), "src/own.c": user.lines(n5="five"), "src/deep/x.h": "x", "a.c": "x"}
+    expected |= {"src/linked.txt": "one", "link.txt": "one", "notes.txt": "notes\n"}
+    assert snapshot(user.staged) == {name: text.encode() for name, text in expected.items()}
+    assert {name: (user.folder / name).read_text() for name in own} == own
+
+
+def test_an_overlay_that_cannot_be_placed_is_refused(user):
+    (user.upstream.folder / "away").symlink_to(user.folder)
+    user.start({})
+    write_files(user.folder, {"one.txt": "one"})
+    for place, cause in [("src", "is a folder"), ("a.c/one.txt", "below a file"), ("away/two.txt", "behind a link")]:
+        user.write_manifest(f'overlay = {{ "one.txt" = "{place}" }}')
+        assert_refused(user.prepare(), "one.txt", cause)
+    assert not user.staged.exists() and not (user.folder / "two.txt").exists()
+
+
 SAVED = {
     "with a BOM": lambda content: codecs.BOM_UTF8 + content,
     "with CRLF": lambda content: content.replace(b"\n", b"\r\n"),
@@ -141,6 +176,10 @@ def test_a_folder_that_was_not_staged_is_never_replaced(user):
         ("[sources.engine]\npath = 'upstream'\npatchs = []", "'patchs'"),
         ("[sources.engine]\npath = 'upstream'\npatches = 'a.patch'", 'patches = ["..."]'),
         ("[sources.engine]\npath = 'upstream'\npatches = ['lost.patch']", "lost.patch"),
+        ("[sources.engine]\npath = 'upstream'\npatches = ['*.patch']", "*.patch"),
+        ("[sources.engine]\npath = 'upstream'\noverlay = { lost = 'a' }", "lost, which does not exist"),
+        ("[sources.engine]\npath = 'upstream'\noverlay = { upstream = '../a' }", "outside the source"),
+        ("[sources.engine]\npath = 'upstream'\noverlay = ['a']", 'overlay = { "..." = "..." }'),
         ("[sources.engine]\npath = 'nowhere'", "nowhere"),
         ("[sources.engine]\ngit = 'upstream'\nrev = 'main'", "full commit id"),
         ("[sources.engine]\ngit = 'upstream'", "full commit id"),

@@ -1,0 +1,1 @@
+"""Runs another project's own CMake, Make or SCons once for each CPU variant."""
