@@ -17,7 +17,7 @@ from .tensor import BF16, F32, Array, Tensor
 BLOCK_BYTES = 16
 _EXPONENT_BIAS, _NAN_EXPONENT = 127, 255
 _LEVELS = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(F32)
-_LEVELS_OF_BYTES = np.stack([np.tile(_LEVELS, 16), np.repeat(_LEVELS, 16)], axis=1)
+LEVELS_OF_BYTES = np.stack([np.tile(_LEVELS, 16), np.repeat(_LEVELS, 16)], axis=1)
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
 
 
@@ -53,7 +53,7 @@ class Mxfp4(Tensor):
     def floats(self, first: int = 0, count: int | None = None) -> Array:
         count = self.rows if count is None else count
         scales = np.ldexp(np.float32(1), self._read_exponents(first, count).astype(np.int32) - _EXPONENT_BIAS)
-        levels = _LEVELS_OF_BYTES.take(self.codes.read(first, count), axis=0).reshape(len(scales), 2 * BLOCK_BYTES)
+        levels = LEVELS_OF_BYTES.take(self.codes.read(first, count), axis=0).reshape(len(scales), 2 * BLOCK_BYTES)
         return np.asarray(levels * scales).reshape(count, self.row_size)
 
     def read(self, first: int, count: int) -> Array:
