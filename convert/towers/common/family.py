@@ -34,7 +34,7 @@ class VisionFamily:
     meaning: Callable[[dict[str, Any]], dict[str, Any]] = lambda keys: keys  # as in meaning_of
     optional_keys: tuple[str, ...] = ()  # of the image processor, for which a reader has defaults of its own
     tokens: tuple[str, ...] = ()  # that go around a picture's, and that the tokenizer must have
-    has_tower: Callable[[Config], bool] = lambda config: True  # if not, the checkpoint is a text model
+    has_tower: Callable[[Config], bool] = lambda config: True  # if none has, the checkpoint is a text model
     is_optional: bool = False  # unless it is asked for, a projector that cannot be written is left out with a warning
 
     def meaning_of(self, metadata: Mapping[str, Any]) -> dict[str, Any]:

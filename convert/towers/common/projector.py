@@ -3,13 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from ...._errors import Error
 from ...checkpoint.config import Config
+from ...checkpoint.rearrange import reshaped, row_range
 from ...checkpoint.source import Folder
 from ...checkpoint.tensor import FLOATS, Tensor, Weights
 from ...families.common.weight import Source, Weight
@@ -26,6 +27,7 @@ class Projector:
         self.metadata: Metadata = {"general.architecture": "clip", "clip.has_vision_encoder": True}
         self.weights: list[Weight] = []  # their sources are named without `model.` in front
         self.computed = Weights()
+        self.token_embeddings: dict[str, str] = {}  # by GGUF's name, the token whose row of the text model's it is
         self.ignored = [r"\.position_ids$", r"\.inv_freq$"]  # patterns for stored tensors that play no part
         self.complete: Callable[[Weights], Weights] = lambda weights: weights  # adds a tower from elsewhere
         self.tower_source: Folder | None = None
@@ -62,6 +64,18 @@ class Projector:
                     "Use the config that belongs to these weights."
                 )
         return tensors | self.computed
+
+    def rows_of(self, embedding: Tensor | None, ids: Mapping[str, int]) -> Weights:
+        """The tensors that are taken from the text model's embedding."""
+        rows = Weights()
+        for name, token in self.token_embeddings.items():
+            if not embedding or len(embedding.shape) != 2 or ids[token] >= embedding.rows:
+                raise Error(
+                    f"{self.source.location} has no embedding of {token}, which the projector needs. "
+                    "Use a whole checkpoint, with its own tokenizer."
+                )
+            rows[name] = reshaped(row_range(embedding, ids[token], 1), (embedding.row_size,))
+        return rows
 
 
 def type_of(name: str, tensor: Tensor, wanted: Type) -> Type:
