@@ -94,12 +94,14 @@ class Decoder:
     ) -> None:
         """`renames` are those of a vision model around this one. `other_types` only complete a message."""
         self.family, config = _family_of(config, other_types)
+        self.family = self.family.for_config(config) or self.family
         self._has_tower = bool(renames)
         self._renames = [*renames.items(), *self.family.renames.items()]
         self.config = _completed(config, self.family, adapter)
         self._refuse_inexpressible()
         experts = self.family.has_experts
         self.sizes = Sizes.of(self.config, self.config.flag(experts, False) if isinstance(experts, str) else experts)
+        self._renames += self.family.renames_for(self.sizes).items()
         keys, self._computed = self.family.describe(self.sizes)
         architecture = self.family.architecture
         self.metadata: Metadata = {"general.architecture": architecture}

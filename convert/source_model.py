@@ -48,7 +48,7 @@ class Checkpoint:
                 f"{self.base.location}, the base of {source.location}, is an adapter too. Merge that one first."
             )
         path = self.base.require("config.json", "Give a whole checkpoint, as save_pretrained writes it.")
-        self.config = Config(path, read_json(path))
+        self.config = quantized.with_modelopt_file(Config(path, read_json(path)), self.base)
         extras.refuse_rotated_weights(self.base, self.config)
         quantized.check_method(self.config)
         vision = VISION_TYPES.get(str(self.config.get("model_type")))

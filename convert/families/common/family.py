@@ -33,6 +33,7 @@ class Family:
     aliases: Mapping[str, str] = field(default_factory=dict)  # Llama's name of a field: this family's
     unread: tuple[str, ...] = ()  # fields that the shared code reads, but not this family's forward pass
     prepared: Callable[[Config], Config] = lambda config: config  # turns other layouts of the fields into one
+    for_config: Callable[[Config], "Family | None"] = lambda config: None  # a sibling that this config needs
     has_per_layer_config: bool = False  # whether it honours that field
     has_experts: bool | str = False  # or the field that says so
 
@@ -57,6 +58,7 @@ class Family:
 
     # Patterns for the names of stored tensors
     renames: Mapping[str, str] = field(default_factory=dict)  # other spellings that transformers takes
+    renames_for: Callable[[Sizes], Mapping[str, str]] = lambda sizes: {}  # more, which depend on the sizes
     ignored: str = r"\.rotary_emb\.inv_freq$"
     unused_modules: Callable[[Sizes], list[str]] = lambda sizes: []  # ignored too; by their usual names
     transposed: str | None = None  # stored as [inputs, outputs]

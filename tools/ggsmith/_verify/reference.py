@@ -38,7 +38,7 @@ def _config(fields: dict[str, Any]) -> Any:
 
 def _parameter(checkpoint: Checkpoint, weights: Weights, name: str) -> Any:
     decoder = checkpoint.decoder
-    if name not in weights and (found := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)):
+    if name not in weights and (found := re.fullmatch(r"(.*\.experts)\.(gate_up|up|down)_proj", name)):
         experts = range(decoder.sizes.experts)
         parts = [[weights[f"{found[1]}.{i}.{part}_proj.weight"] for i in experts] for part in found[2].split("_")]
         values = torch.cat([torch.stack([lazy_weight(each) for each in part]) for part in parts], dim=1)
@@ -83,11 +83,13 @@ def _load(checkpoint: Checkpoint, with_tower: bool) -> Any:
     else:
         has_no_text_class = checkpoint.decoder.family.model_type.endswith(("_vl_text", "_vl_moe_text"))
         config, state = _assembled(checkpoint, with_tower or has_no_text_class)
+    caps_scores = getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
     return _class_for(config).from_pretrained(
         None,
         config=config,
         state_dict=state,
         dtype=torch.float32,
+        attn_implementation="eager" if caps_scores else None,  # the default one ignores the cap
         experts_implementation="eager",  # the others take a whole stack at once
         generation_config=transformers.GenerationConfig(),
         local_files_only=True,
