@@ -16,7 +16,7 @@ from .checkpoint.source import Folder, Overlay, read_json
 from .checkpoint.tensor import Weights
 from .decoder import Decoder
 from .tokens.vocabulary import Vocabulary
-from .towers import VISION_TYPES
+from .towers import VISION_TYPES, vision_family_of
 from .towers.common.family import IN_PROJECTOR, RENAMES
 from .towers.common.projector import Projector
 from .towers.llava_original import is_original
@@ -51,8 +51,7 @@ class Checkpoint:
         self.config = quantized.with_modelopt_file(Config(path, read_json(path)), self.base)
         extras.refuse_rotated_weights(self.base, self.config)
         quantized.check_method(self.config)
-        vision = VISION_TYPES.get(str(self.config.get("model_type")))
-        self.vision = vision if vision and vision.has_tower(self.config) else None
+        self.vision = vision_family_of(self.config)
         self._tower = tower
         self._files = Overlay(source, self.base)
         self._projector: Projector | None = None
@@ -147,4 +146,6 @@ class Checkpoint:
 
     @cached_property
     def projector_tensors(self) -> Weights:
-        return self.projector.tensors(self.projector_weights)
+        tensors = self.projector.tensors(self.projector_weights)
+        embedding = self.weights.get(self.decoder.embedding_name)
+        return tensors | self.projector.rows_of(embedding, self.vocabulary.tokenizer.ids)
