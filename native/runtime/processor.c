@@ -4,25 +4,10 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "runtime/cpu_probe.h"
 #include "variant_table.h"
 
 #if defined(__x86_64__)
-#include <cpuid.h>
-
-enum { EAX, EBX, ECX, EDX };
-
-static unsigned cpuid(unsigned leaf, unsigned subleaf, unsigned word) {
-    unsigned words[4] = {0};
-    __get_cpuid_count(leaf, subleaf, &words[EAX], &words[EBX], &words[ECX], &words[EDX]);
-    return words[word];
-}
-
-/* `state` has the bits of XCR0 that the OS must have turned on, to say that it saves those registers. */
-static bool has(unsigned leaf, unsigned subleaf, unsigned word, unsigned bit, unsigned state) {
-    unsigned saved = 0;
-    if (state && cpuid(1, 0, ECX) & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
-    return !(state & ~saved) && (!subleaf || subleaf <= cpuid(leaf, 0, EAX)) && cpuid(leaf, subleaf, word) >> bit & 1;
-}
 
 gs_processor_name gs_name_processor(void) {
     unsigned words[13] = {0}; /* the last one ends the string */
@@ -35,13 +20,6 @@ gs_processor_name gs_name_processor(void) {
 }
 
 #elif defined(__APPLE__)
-#include <sys/sysctl.h>
-
-static bool has_sysctl(const char *name) {
-    int value = 0;
-    return !sysctlbyname(name, &value, &(size_t){sizeof value}, NULL, 0) && value;
-}
-#define has(capabilities, bit, sysctl) has_sysctl("hw.optional." sysctl)
 
 gs_processor_name gs_name_processor(void) {
     gs_processor_name name = {"arm64"};
@@ -50,9 +28,6 @@ gs_processor_name gs_name_processor(void) {
 }
 
 #else
-#include <sys/auxv.h>
-
-#define has(capabilities, bit, sysctl) (getauxval(capabilities) >> bit & 1)
 
 /* Linux gives an Arm CPU no name, only part numbers. */
 gs_processor_name gs_name_processor(void) { return (gs_processor_name){"aarch64"}; }

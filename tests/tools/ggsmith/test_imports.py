@@ -22,7 +22,7 @@ LAYERS = [
     ["_console"],
     ["_binding", "_toolchain"],
     ["_generate", "_audit"],
-    ["_convert", "_serve"],
+    ["_convert", "_serve", "_package"],
     ["_verify"],
     ["_api"],
     ["_cli"],

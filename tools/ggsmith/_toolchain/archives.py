@@ -1,17 +1,22 @@
-"""Archives whose bytes depend only on the files' names, contents and whether they are programs."""
+"""Archives whose bytes depend only on the files' names, contents and whether they are programs, and their checksums."""
 
 import gzip
+import hashlib
 import io
 import os
 import stat
 import tarfile
+import tempfile
 import time
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from .errors import StepError
+from .systems import System
 
+CHECKSUMS = "SHA256SUMS"
 ZIP_EPOCH = 315532800  # 1980, the earliest that a zip can hold
 
 
@@ -44,3 +49,32 @@ def write_zip(output: Path, files: Mapping[str, Path]) -> None:
             entry = zipfile.ZipInfo(name, time.gmtime(timestamp())[:6])
             entry.external_attr = (stat.S_IFREG | _mode(path)) << 16
             archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
+
+
+def write(folder: Path, top: str, files: Mapping[str, Path], system: System) -> None:
+    """In the system's usual format. The archive holds one folder, and has that folder's name."""
+    entries = {f"{top}/{name}": path for name, path in files.items()}
+    if system.os == "windows":
+        write_zip(folder / f"{top}.zip", entries)
+    else:
+        write_tar(folder / f"{top}.tar.gz", entries)
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def publishing(dist: Path, *patterns: str) -> Iterator[Path]:
+    """Gives a folder to write packages to. If all goes well they move to `dist`, and the checksums after them.
+    Each target is a run of its own, so those also cover the files that match `patterns` there."""
+    dist.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=dist, prefix=".partial-") as name:
+        yield (folder := Path(name))
+        written = sorted(folder.iterdir())
+        earlier = (path for pattern in patterns for path in dist.glob(pattern) if path.is_file())
+        packages = {path.name: path for path in (*earlier, *written)}
+        (folder / CHECKSUMS).write_text("".join(f"{digest(packages[name])}  {name}\n" for name in sorted(packages)))
+        for path in (*written, folder / CHECKSUMS):
+            print(f"wrote {path.replace(dist / path.name)}")

@@ -99,14 +99,18 @@ def c_compiler(given: tuple[str, ...], wanted: System | None) -> Compiler:
     return _identify(require(program, "C compiler", "Install gcc or clang, or name one with CC=."), wanted, "c", "CC")
 
 
-def cxx_compiler(given: tuple[str, ...], c: Compiler) -> Compiler:
-    """The sibling of aarch64-linux-gnu-gcc-12 is aarch64-linux-gnu-g++-12, and that of `zig cc` is `zig c++`."""
+def cxx_sibling(c: Compiler) -> tuple[str, ...]:
+    """That of aarch64-linux-gnu-gcc-12 is aarch64-linux-gnu-g++-12, and that of `zig cc` is `zig c++`."""
 
     def sibling(word: str) -> str:
         folder, slash, name = word.rpartition("/")
         return folder + slash + "-".join(_CXX_SIBLINGS.get(part, part) for part in name.split("-"))
 
-    program = require(given or tuple(map(sibling, c.program)), "C++ compiler", "Install g++, or name one with CXX=.")
+    return tuple(map(sibling, c.program))
+
+
+def cxx_compiler(given: tuple[str, ...], c: Compiler) -> Compiler:
+    program = require(given or cxx_sibling(c), "C++ compiler", "Install g++, or name one with CXX=.")
     return _identify(program, c.system, "c++", "CXX")
 
 

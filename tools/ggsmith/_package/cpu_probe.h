@@ -1,0 +1,1 @@
+../../../native/runtime/cpu_probe.h
