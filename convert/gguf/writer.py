@@ -18,6 +18,14 @@ class Int32(int):
     """For the few keys that llama.cpp reads as signed."""
 
 
+class Uint8(int):
+    """For a list of bytes."""
+
+
+class Float64(float):
+    """For numbers that FLOAT32 would round."""
+
+
 # The struct module's letter for each type of number.
 NUMBER_FORMATS = {
     GGUFValueType.UINT8: "B",
@@ -37,6 +45,10 @@ NUMBER_FORMATS = {
 def _type_of(value: object, in_list: bool) -> GGUFValueType:
     if isinstance(value, bool):
         return GGUFValueType.BOOL
+    if isinstance(value, Uint8):
+        return GGUFValueType.UINT8
+    if isinstance(value, Float64):
+        return GGUFValueType.FLOAT64
     if isinstance(value, int):
         return GGUFValueType.INT32 if in_list or isinstance(value, Int32) else GGUFValueType.UINT32
     return GGUFValueType.FLOAT32 if isinstance(value, float) else GGUFValueType.STRING

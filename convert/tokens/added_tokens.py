@@ -9,7 +9,7 @@ from gguf import TokenType
 from ..._binding.header import HEADER
 from ..._errors import Error
 from ..gguf.writer import Metadata
-from .tokenizer import SPACE_MARK, Added, Tokenizer
+from .tokenizer import SPACE_MARK, Added, Kind, Tokenizer
 
 LONGEST_ADDED_TOKEN = HEADER.constant("GS_MAX_ADDED_TOKEN_BYTES")
 
@@ -27,7 +27,13 @@ def _typed(tokenizer: Tokenizer, added: dict[int, Added]) -> dict[int, Added]:
     Spaces must therefore be real ones, or be left to the merges, which is how Gemma's runs of spaces come about.
     """
     typed = {id_: token for id_, token in added.items() if tokenizer.kinds.get(id_) != TokenType.BYTE}
-    if tokenizer.splitter:
+    if tokenizer.kind == Kind.WORDPIECE:  # the others keep the spelling of a piece
+        return {
+            id_: token
+            for id_, token in typed.items()
+            if token.special or not (token.is_piece or f"##{token.text}" in tokenizer.ids)
+        }
+    if tokenizer.kind != Kind.SENTENCEPIECE_BPE:
         return typed
     merged = {
         part
@@ -66,8 +72,18 @@ class AddedTokens:
 
     def _is_phi3(self, stripped_in_phi3: set[int]) -> bool:
         tokenizer, right = self._tokenizer, set(self._with("rstrip"))
-        has_its_tokens = not tokenizer.splitter and {"</s>", *_UNSTRIPPED_IN_PHI3} <= tokenizer.ids.keys()
-        return has_its_tokens and len(stripped_in_phi3 - right) < len(right)
+        has_its_tokens = {"</s>", *_UNSTRIPPED_IN_PHI3} <= tokenizer.ids.keys()
+        return (
+            tokenizer.kind == Kind.SENTENCEPIECE_BPE and has_its_tokens and len(stripped_in_phi3 - right) < len(right)
+        )
+
+    def _only_added(self, passed_over: set[int]) -> list[int]:
+        """The tokens that the model must not take as pieces. In BPE, only a character that the search for added tokens
+        has passed over can be one."""
+        no_pieces = [id_ for id_, token in sorted(self._all.items()) if not token.is_piece]
+        if self._tokenizer.kind == Kind.SENTENCEPIECE_BPE:
+            return [id_ for id_ in no_pieces if id_ in passed_over and len(self._all[id_].text) == 1]
+        return [] if self._tokenizer.kind == Kind.BYTE_BPE else no_pieces
 
     def _warn(self, ids: Collection[int], difference: str) -> None:
         if ids:
@@ -83,17 +99,13 @@ class AddedTokens:
         raw = {id_: token.text for id_, token in self._all.items() if id_ not in self.typed and id_ not in normalized}
         spaced = [id_ for id_, text in normalized.items() if _spaced(text) == f" {_spaced(self._all[id_].text)}"]
         words, left, right = map(self._with, ("single_word", "lstrip", "rstrip"))
-        # Only a character that the search has passed over can reach the merges.
-        only_added = [
-            id_
-            for id_ in sorted({*spaced, *words, *self._with("special")})
-            if len(self._all[id_].text) == 1 and not (self._all[id_].is_piece or self._tokenizer.splitter)
-        ]
+        only_added = self._only_added({*spaced, *words, *self._with("special")})
         stripped_in_phi3 = {id_ for id_, token in self.typed.items() if token.text not in _UNSTRIPPED_IN_PHI3}
         is_phi3 = self._is_phi3(stripped_in_phi3)
-        self._warn(
-            {*left, *(stripped_in_phi3 ^ set(right) if is_phi3 else right)}, "lstrip and rstrip for the spaces beside"
-        )
+        merges_spaces = self._tokenizer.keys.get("ggml.remove_extra_whitespaces")
+        if self._tokenizer.kind != Kind.WORDPIECE and not merges_spaces:
+            unfollowed = {*left, *(stripped_in_phi3 ^ set(right) if is_phi3 else right)}
+            self._warn(unfollowed, "lstrip and rstrip for the spaces beside")
         self._warn(words, "single_word, and finds inside words too:")
         self._warn(spaced, "normalized, which puts a space before")
         self._warn(raw, "the source in every text with")

@@ -2,12 +2,12 @@
 
 import logging
 
-from .tokenizer import Tokenizer
+from .tokenizer import Kind, Tokenizer
 
 
 def is_expressible(tokenizer: Tokenizer) -> bool:
     """In this model llama.cpp puts no space before a text, and merges line breaks with nothing else."""
-    if tokenizer.splitter or tokenizer.adds_space or not tokenizer.merges:
+    if tokenizer.kind != Kind.SENTENCEPIECE_BPE or tokenizer.adds_space or not tokenizer.merges:
         return False
     return not any("\n" in merge and merge.strip("\n") != " " for merge in tokenizer.merges)
 

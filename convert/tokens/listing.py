@@ -3,26 +3,33 @@
 import logging
 import re
 
+import numpy as np
 from gguf import TokenType
 
 from ..._errors import Error
 from ..._generate.markers import GEMMA4_MARKERS
 from ..checkpoint.source import REMEDY_MISWRITTEN
-from ..gguf.writer import Metadata
+from ..gguf.writer import Float64, Metadata, Uint8
 from .added_tokens import AddedTokens
-from .tokenizer import Added, Tokenizer
+from .tokenizer import Added, Kind, Tokenizer
+from .wordpiece import spelled_for_gguf
 
 
 def _texts(tokenizer: Tokenizer, added: dict[int, Added], rows: int) -> tuple[list[str], list[int]]:
     """One token for each row of the embedding, with unique padding in the gaps."""
     texts = {id_: text for text, id_ in tokenizer.ids.items()} | {id_: token.text for id_, token in added.items()}
+    if tokenizer.kind == Kind.WORDPIECE:
+        texts = spelled_for_gguf(tokenizer, texts, set(added))
+    taken = {*tokenizer.ids, *texts.values()}
     kinds = [tokenizer.kinds.get(id_, TokenType.NORMAL if id_ in texts else TokenType.UNUSED) for id_ in range(rows)]
     for id_, token in added.items():
         is_marker = tokenizer.is_gemma4 and token.text in GEMMA4_MARKERS
         kinds[id_] = TokenType.CONTROL if token.special and not is_marker else TokenType.USER_DEFINED
+    if tokenizer.kind == Kind.UNIGRAM and tokenizer.unknown in added:
+        kinds[tokenizer.unknown] = TokenType.UNKNOWN
     for id_ in set(range(rows)) - texts.keys():
         texts[id_] = f"[PAD{id_}]"
-        while texts[id_] in tokenizer.ids:
+        while texts[id_] in taken:
             texts[id_] += "_"
     "".join(texts.values()).encode()  # JSON can spell lone surrogates, which are not text
     return [texts[id_] for id_ in range(rows)], list(map(int, kinds))
@@ -54,23 +61,32 @@ def check_ids(tokenizer: Tokenizer, rows: int, needed: set[int], spare: set[int]
         )
 
 
+def _normalizer_keys(tokenizer: Tokenizer) -> Metadata:
+    keys: Metadata = {}
+    if tokenizer.charsmap:
+        keys["ggml.precompiled_charsmap"] = list[int](map(Uint8, tokenizer.charsmap))
+    if tokenizer.kind in (Kind.WORDPIECE, Kind.UNIGRAM) or tokenizer.normalizers not in ([], ["nfc"]):
+        keys["ggsmith.normalizers"] = tokenizer.normalizers
+    elif tokenizer.normalizers:
+        keys["ggsmith.nfc"] = True
+    return keys
+
+
 def describe_tokens(tokenizer: Tokenizer, rows: int, control_ids: set[int]) -> Metadata:
     added = AddedTokens(tokenizer, rows, control_ids)
     texts, kinds = _texts(tokenizer, added.typed, rows)
-    keys: Metadata = {"model": "gpt2" if tokenizer.splitter else "llama", "pre": tokenizer.splitter or "default"}
-    keys |= {"tokens": texts, "token_type": kinds}
+    keys: Metadata = {"ggml.model": tokenizer.kind.value, "ggml.pre": tokenizer.splitter or "default"}
+    keys |= {"ggml.tokens": texts, "ggml.token_type": kinds}
     if tokenizer.is_gemma4:
-        keys |= {"model": "gemma4", "pre": "gemma4", "add_space_prefix": False}
-    elif not tokenizer.splitter:
-        keys |= {
-            "scores": [tokenizer.scores.get(id_, 0.0) for id_ in range(rows)],
-            "add_space_prefix": tokenizer.adds_space,
-        }
+        keys |= {"ggml.model": "gemma4", "ggml.pre": "gemma4", "ggml.add_space_prefix": False}
+    elif tokenizer.kind in (Kind.SENTENCEPIECE_BPE, Kind.UNIGRAM):
+        scores = [tokenizer.scores.get(id_, 0.0) for id_ in range(rows)]
+        keys |= {"ggml.scores": scores, "ggml.add_space_prefix": tokenizer.adds_space}
+        if tokenizer.kind == Kind.UNIGRAM and np.array(scores, np.float32).tolist() != scores:
+            keys["ggsmith.scores"] = list[float](map(Float64, scores))
     if tokenizer.merges is not None:
-        keys["merges"] = tokenizer.merges
-    own: Metadata = {"nfc": tokenizer.uses_nfc, "metaspace": tokenizer.metaspace or ""}
-    return (
-        {f"tokenizer.ggml.{name}": value for name, value in keys.items()}
-        | {f"tokenizer.ggsmith.{name}": value for name, value in own.items() if value}
-        | added.describe()
-    )
+        keys["ggml.merges"] = tokenizer.merges
+    keys |= _normalizer_keys(tokenizer)
+    if tokenizer.metaspace:
+        keys["ggsmith.metaspace"] = tokenizer.metaspace
+    return {f"tokenizer.{name}": value for name, value in (keys | tokenizer.keys).items()} | added.describe()

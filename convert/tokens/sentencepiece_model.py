@@ -1,20 +1,21 @@
 """Reads tokenizer.model, the file of SentencePiece itself."""
 
 from pathlib import Path
+from typing import Any
 
 from gguf import TokenType
 
 from ..._errors import Error
 from ..checkpoint.config import Config
 from ..checkpoint.source import REMEDY_DAMAGED, checked_path
-from .tokenizer import Added, Tokenizer
+from .tokenizer import Added, Kind, Tokenizer
 
 _REMEDY = "Use a model with SentencePiece BPE, byte fallback and no normalizing, as Llama 2 and Gemma have."
 
 
-def read_sentencepiece(path: Path, settings: Config) -> Tokenizer:
+def load_model(path: Path) -> Any:
     from google.protobuf.message import DecodeError
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     try:
         model = ModelProto.FromString(checked_path(path).read_bytes())
@@ -22,9 +23,14 @@ def read_sentencepiece(path: Path, settings: Config) -> Tokenizer:
         model = ModelProto()
     if not model.HasField("trainer_spec") or not all(isinstance(piece.piece, str) for piece in model.pieces):
         raise Error(f"{path} is truncated, or is not a SentencePiece model. {REMEDY_DAMAGED}")
+    return model
+
+
+def read_sentencepiece(path: Path, settings: Config) -> Tokenizer:
+    model = load_model(path)
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
     for fault, is_present in {
-        f"the model_type {TrainerSpec.ModelType.Name(trainer.model_type)}": trainer.model_type != TrainerSpec.BPE,
+        f"the model_type {trainer.ModelType.Name(trainer.model_type)}": trainer.model_type != trainer.BPE,
         "a model without byte_fallback": not trainer.byte_fallback,
         "treat_whitespace_as_suffix": trainer.treat_whitespace_as_suffix,
         f"the normalizer {normalizer.name}": normalizer.precompiled_charsmap,
@@ -33,7 +39,7 @@ def read_sentencepiece(path: Path, settings: Config) -> Tokenizer:
     }.items():
         if is_present:
             raise Error(f"{path}: GGUF cannot express {fault}. {_REMEDY}")
-    tokenizer = Tokenizer(path, {piece.piece: id_ for id_, piece in enumerate(model.pieces)})
+    tokenizer = Tokenizer(path, Kind.SENTENCEPIECE_BPE, {piece.piece: id_ for id_, piece in enumerate(model.pieces)})
     tokenizer.adds_space = normalizer.add_dummy_prefix and settings.flag("add_prefix_space", True)
     if tokenizer.adds_space and not settings.flag("legacy", True):
         tokenizer.metaspace = "first"

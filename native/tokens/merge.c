@@ -1,4 +1,4 @@
-#include "tokens/merge.h"
+#include "tokens/words.h"
 
 /* A word is a linked list of symbols. One that has been merged away is empty. */
 typedef struct gs_symbol {
@@ -13,7 +13,7 @@ static uint32_t rank_of_score(float score) {
 }
 
 /* The rank is 0 when the symbol cannot join the next. */
-static gs_merge merge_at(const gs_merger *m, int32_t at) {
+static gs_merge merge_at(const gs_word_encoder *m, int32_t at) {
     if (at < 0 || m->symbols[at].start == m->symbols[at].end || m->symbols[at].next < 0) return (gs_merge){0};
     const symbol *left = &m->symbols[at], *right = &m->symbols[left->next];
     if (!m->vocab->scores) return *gs_merge_slot(&m->vocab->merges, left->token, right->token);
@@ -22,7 +22,7 @@ static gs_merge merge_at(const gs_merger *m, int32_t at) {
     return (gs_merge){.rank = rank_of_score((float)gs_entry_number(m->vocab->scores, merged)), .merged = merged};
 }
 
-static void offer_merge(gs_merger *m, int32_t left) {
+static void offer_merge(gs_word_encoder *m, int32_t left) {
     const uint64_t key = (uint64_t)merge_at(m, left).rank << 32 | (uint32_t)left;
     if (!(key >> 32)) return;
     size_t at = m->heap_size++;
@@ -35,7 +35,7 @@ static void offer_merge(gs_merger *m, int32_t left) {
     m->heap[at] = key;
 }
 
-static uint64_t take_best_merge(gs_merger *m) {
+static uint64_t take_best_merge(gs_word_encoder *m) {
     uint64_t best = m->heap[0], last = m->heap[--m->heap_size];
     size_t at = 0;
     while (2 * at + 1 < m->heap_size) {
@@ -49,7 +49,7 @@ static uint64_t take_best_merge(gs_merger *m) {
     return best;
 }
 
-static bool make_room(gs_merger *m, size_t length) {
+static bool make_room(gs_word_encoder *m, size_t length) {
     if (length > m->room && !m->out_of_memory) {
         gs_arena_free(&m->arena);
         m->room = GS_MAX(length, 2 * m->room);
@@ -61,7 +61,7 @@ static bool make_room(gs_merger *m, size_t length) {
 }
 
 /* One for each byte, or for each of SentencePiece's characters. Returns their count. */
-static int32_t list_symbols(gs_merger *m) {
+static int32_t list_symbols(gs_word_encoder *m) {
     const gs_vocab *vocab = m->vocab;
     int32_t count = 0;
     for (size_t start = 0, end = 0; start < m->word.length; start = end) {
@@ -81,7 +81,7 @@ static int32_t list_symbols(gs_merger *m) {
     return count;
 }
 
-static void emit_symbol(gs_merger *m, const symbol *s) {
+static void emit_symbol(gs_word_encoder *m, const symbol *s) {
     if (s->token != GS_NO_TOKEN) {
         gs_emit(m, s->token);
         return;
@@ -94,7 +94,7 @@ static void emit_symbol(gs_merger *m, const symbol *s) {
 }
 
 void gs_merge_word(void *state, gs_text word) {
-    gs_merger *m = state;
+    gs_word_encoder *m = state;
     const gs_vocab *vocab = m->vocab;
     const int32_t whole =
         vocab->splitter && vocab->splitter->whole_words ? gs_find_token(&vocab->pieces, word) : GS_NO_TOKEN;

@@ -5,7 +5,7 @@
 /* Values of tokenizer.ggml.token_type. */
 enum { KIND_NORMAL = 1, KIND_UNKNOWN, KIND_CONTROL, KIND_USER_DEFINED, KIND_UNUSED };
 
-enum { MAX_MERGES = 1 << 22 };
+enum { MAX_MERGES = 1 << 22, UNKNOWN_PENALTY = 10 };
 
 /* Byte-level BPE spells a byte as itself if it is visible in Latin-1, and the 68 others as U+0100 and on. */
 static int byte_spelled_by(int32_t character) {
@@ -57,6 +57,7 @@ static void add_token(gs_vocab *vocab, int32_t id, gs_text spelling, double kind
     if (token->is_added || !key.bytes) token->bytes = spelling;
     else if (vocab->splitter) token->bytes = key;
     else token->bytes = with_plain_spaces(spelling, buffer);
+    if (kind != KIND_UNUSED) vocab->longest_piece = GS_MAX(vocab->longest_piece, key.length);
     if (key.length && kind != KIND_UNUSED && (!token->is_added || gs_find_token(&vocab->pieces, key) == GS_NO_TOKEN))
         gs_name_token(&vocab->pieces, key, id);
 }
@@ -144,16 +145,35 @@ static bool load_merges(gs_vocab *vocab, gs_gguf *file) {
     return true;
 }
 
+/* llama.cpp reads only 32 bits of a score. Where the source has more, they decide between paths that nearly tie. */
 static bool load_scores(gs_vocab *vocab, gs_gguf *file) {
-    vocab->scores = gs_gguf_array(file, "tokenizer.ggml.scores", false, true);
+    vocab->scores = gs_gguf_array(file, "tokenizer.ggsmith.scores", false, false);
+    if (!vocab->scores) vocab->scores = gs_gguf_array(file, "tokenizer.ggml.scores", false, true);
     if (vocab->scores && vocab->scores->count != (size_t)vocab->size)
         gs_gguf_fail(file, "has %d tokens but %zu scores." GS_REMEDY_DAMAGED, vocab->size, vocab->scores->count);
     return !file->failed;
 }
 
+static bool load_unigram(gs_vocab *vocab, gs_gguf *file) {
+    if (vocab->longest_piece > GS_MAX_MERGE_BYTES)
+        return gs_gguf_fail(file, "has a token of %zu bytes; the limit is %d. Use a model with shorter tokens.",
+                            vocab->longest_piece, GS_MAX_MERGE_BYTES);
+    for (int byte = 0; byte < 256; byte++)
+        if (vocab->falls_back_to_bytes && vocab->byte_tokens[byte] == GS_NO_TOKEN)
+            return gs_gguf_fail(file, "falls back to bytes, and has no token <0x%02X>." GS_REMEDY_DAMAGED, byte);
+    if (!load_scores(vocab, file)) return false;
+    double lowest = 0;
+    for (int32_t id = 0; id < vocab->size; id++)
+        if (!vocab->tokens[id].is_control) lowest = GS_MIN(lowest, gs_entry_number(vocab->scores, id));
+    vocab->unknown_score = lowest - UNKNOWN_PENALTY;
+    return true;
+}
+
 bool gs_load_pieces(gs_vocab *vocab, gs_gguf *file) {
     if (!load_tokens(vocab, file)) return false;
+    if (vocab->kind == GS_WORDPIECE) return true;
     find_byte_tokens(vocab, file);
+    if (vocab->kind == GS_UNIGRAM) return load_unigram(vocab, file);
     const bool has_merges = vocab->splitter || gs_gguf_entry(file, "tokenizer.ggml.merges");
     return has_merges ? load_merges(vocab, file) : load_scores(vocab, file);
 }

@@ -34,15 +34,23 @@ static inline size_t gs_table_mask(size_t count) {
     return slots - 1;
 }
 
-/* These two give the slot that holds the key, or the free one where it belongs. */
+/* FNV-1a, which gives the hash of each prefix on its way. */
+#define GS_EMPTY_HASH 0xcbf29ce484222325u
+static inline uint64_t gs_hash_more(uint64_t hash, char byte) { return (hash ^ (uint8_t)byte) * 0x100000001b3u; }
 
-static inline gs_name *gs_name_slot(const gs_names *names, gs_text text) {
-    uint64_t hash = text.length;
-    for (size_t i = 0; i < text.length; i++) hash = (hash ^ (uint8_t)text.bytes[i]) * 0x100000001b3u;
+/* These three give the slot that holds the key, or the free one where it belongs. */
+
+static inline gs_name *gs_hashed_slot(const gs_names *names, gs_text text, uint64_t hash) {
     for (hash = gs_mix64(hash);; hash++) {
         gs_name *slot = &names->slots[hash & names->mask];
         if (!slot->bytes || !gs_text_compare((gs_text){slot->bytes, slot->length}, text)) return slot;
     }
+}
+
+static inline gs_name *gs_name_slot(const gs_names *names, gs_text text) {
+    uint64_t hash = GS_EMPTY_HASH;
+    for (size_t i = 0; i < text.length; i++) hash = gs_hash_more(hash, text.bytes[i]);
+    return gs_hashed_slot(names, text, hash);
 }
 
 static inline gs_merge *gs_merge_slot(const gs_merges *merges, int32_t left, int32_t right) {

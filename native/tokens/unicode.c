@@ -16,11 +16,52 @@ static int value_in_runs(const uint32_t *runs, int count, uint32_t character) {
     return runs[low] & 0x7ff;
 }
 
-int gs_next_class(gs_text text, size_t *at) {
-    return *at < text.length ? value_in_runs(CLASSES, GS_COUNT(CLASSES), gs_utf8_next(text, at)) : 0;
+uint32_t gs_next_class(gs_text text, size_t *at) {
+    const int32_t character = *at < text.length ? gs_utf8_next(text, at) : -1;
+    if (character < 0) return 0;
+    return character < 0x80 ? ASCII_CLASSES[character] : CLASSES[value_in_runs(RUNS, GS_COUNT(RUNS), character)];
 }
 
-enum { CHARACTER = (1 << 21) - 1, ESCAPE = CHARACTER };
+size_t gs_past_spaces(gs_text text, size_t at) {
+    size_t next = at;
+    while (gs_next_class(text, &next) & GS_SPACE) at = next;
+    return at;
+}
+
+size_t gs_before_spaces(gs_text text, size_t earliest, size_t at) {
+    size_t start = earliest;
+    for (size_t next = earliest; next < at;)
+        if (!(gs_next_class(text, &next) & GS_SPACE)) start = next;
+    return start;
+}
+
+#define ZERO_WIDTH_JOINER "\xe2\x80\x8d"
+
+size_t gs_cluster_end(gs_text text, size_t at) {
+    if (gs_has_at(text, at, "\r\n")) return at + 2;
+    uint32_t base = gs_next_class(text, &at), last = base;
+    uint32_t linked = 0; /* the classes that may go on from the base */
+    while (at < text.length) {
+        size_t next = at;
+        const uint32_t class = gs_next_class(text, &next);
+        if ((last | class) & GS_CLUSTER_CONTROL) break;
+        if (class & GS_CLUSTER_EXTEND) {
+            linked &= ~GS_PICTOGRAPH;
+            if (gs_has_at(text, at, ZERO_WIDTH_JOINER)) linked |= base & GS_PICTOGRAPH;
+            if (class & GS_LINKER) linked |= base & GS_CONSONANT;
+        } else if ((last & GS_CLUSTER_PREPEND) || (class & linked)) {
+            base = class;
+            linked = 0;
+        } else {
+            break;
+        }
+        last = class;
+        at = next;
+    }
+    return at;
+}
+
+enum { CHARACTER = (1 << 21) - 1, ESCAPE = CHARACTER, MOST_PARTS = 18 };
 
 /* Hangul syllables are a lead, a vowel and perhaps a tail, by arithmetic. Tail 0 is none. */
 enum { SYLLABLE = 0xac00, LEAD = 0x1100, VOWEL = 0x1161, TAIL = 0x11a7, LEADS = 19, VOWELS = 21, TAILS = 28 };
@@ -32,27 +73,46 @@ static int compare_items(const void *a, const void *b) {
     return (first > second) - (first < second);
 }
 
-/* Both tables hold three characters of 21 bits in an entry, and are sorted. Gives the first entry from `key` on. */
-static uint64_t entry_from(const uint64_t *table, int count, uint64_t key) {
+/* These tables hold three numbers of 21 bits in an entry, and are sorted. Gives the first entry from `key` on, or the
+ * last of all. */
+static const uint64_t *entry_from(const uint64_t *table, int count, uint64_t key) {
     int low = 0, high = count - 1;
     while (low < high) {
         const int middle = (low + high) / 2;
         if (table[middle] < key) low = middle + 1;
         else high = middle;
     }
-    return table[low];
+    return table + low;
 }
 
-/* An item is its combining class << 56 | its place << 21 | the character, so that sorting is stable. Syllables stay
- * whole, since they would only be put together again. */
-static size_t decompose(uint32_t character, uint64_t *items, size_t count) {
-    const uint64_t entry = entry_from(DECOMPOSITIONS, GS_COUNT(DECOMPOSITIONS), (uint64_t)character << 42);
-    if (entry >> 42 == character) {
-        count = decompose(entry >> 21 & CHARACTER, items, count);
-        return entry & CHARACTER ? decompose(entry & CHARACTER, items, count) : count;
-    }
-    items[count] = (uint64_t)value_in_runs(COMBINING, GS_COUNT(COMBINING), character) << 56 | count << 21 | character;
+/* An item is its combining class << 56 | its place << 21 | the character, so that sorting is stable. */
+static size_t add_item(uint32_t character, uint64_t *items, size_t count) {
+    const uint64_t class = character < 0x80 ? 0 : value_in_runs(COMBINING, GS_COUNT(COMBINING), character);
+    items[count] = class << 56 | (uint64_t)count << 21 | character;
     return count + 1;
+}
+
+static size_t decompose(uint32_t character, uint64_t *items, size_t count) {
+    if (character < 0x80) return add_item(character, items, count);
+    if (is_syllable(character)) {
+        const uint32_t index = character - SYLLABLE;
+        count = add_item(LEAD + index / TAILS / VOWELS, items, count);
+        count = add_item(VOWEL + index / TAILS % VOWELS, items, count);
+        return index % TAILS ? add_item(TAIL + index % TAILS, items, count) : count;
+    }
+    const uint64_t entry = *entry_from(DECOMPOSITIONS, GS_COUNT(DECOMPOSITIONS), (uint64_t)character << 42);
+    if (entry >> 42 != character) return add_item(character, items, count);
+    count = decompose(entry >> 21 & CHARACTER, items, count);
+    return entry & CHARACTER ? decompose(entry & CHARACTER, items, count) : count;
+}
+
+/* COMPATIBLE has an entry for each part: the character, the part's place, and the part. */
+static size_t decompose_compatibly(uint32_t character, uint64_t *items, size_t count) {
+    const uint64_t *entry = entry_from(COMPATIBLE, GS_COUNT(COMPATIBLE), (uint64_t)character << 42);
+    if (*entry >> 42 != character) return decompose(character, items, count);
+    for (; entry < COMPATIBLE + GS_COUNT(COMPATIBLE) && *entry >> 42 == character; entry++)
+        count = add_item(*entry & CHARACTER, items, count);
+    return count;
 }
 
 static int combining_class(uint64_t item) { return (int)(item >> 56); }
@@ -70,12 +130,13 @@ static void order_marks(uint64_t *items, size_t count) {
 
 /* 0 when the two do not compose. */
 static uint32_t composite_of(uint32_t first, uint32_t second) {
+    if (second < 0x80) return 0;
     if (first - LEAD < LEADS && second - VOWEL < VOWELS)
         return SYLLABLE + ((first - LEAD) * VOWELS + second - VOWEL) * TAILS;
     if (is_syllable(first) && (first - SYLLABLE) % TAILS == 0 && second - TAIL - 1 < TAILS - 1)
         return first + second - TAIL;
     const uint64_t pair = (uint64_t)first << 21 | second;
-    const uint64_t entry = entry_from(COMPOSITIONS, GS_COUNT(COMPOSITIONS), pair << 21);
+    const uint64_t entry = *entry_from(COMPOSITIONS, GS_COUNT(COMPOSITIONS), pair << 21);
     return entry >> 21 == pair ? entry & CHARACTER : 0;
 }
 
@@ -95,23 +156,49 @@ static size_t compose(uint64_t *items, size_t count) {
     return end - items;
 }
 
-static char *put_utf8(char *out, uint32_t character) {
+static void append_character(gs_text_buffer *out, uint32_t character) {
     static const uint8_t LEADING[] = {0, 0xc0, 0xe0, 0xf0};
+    if (!gs_reserve(out, 4)) return;
+    if (character == ESCAPE) {
+        out->bytes[out->length++] = GS_ESCAPE;
+        return;
+    }
     int extra = (character >= 0x80) + (character >= 0x800) + (character >= 0x10000);
-    *out++ = (char)(LEADING[extra] | character >> 6 * extra);
-    while (extra--) *out++ = (char)(0x80 | (character >> 6 * extra & 0x3f));
-    return out;
+    out->bytes[out->length++] = (char)(LEADING[extra] | character >> 6 * extra);
+    while (extra--) out->bytes[out->length++] = (char)(0x80 | (character >> 6 * extra & 0x3f));
 }
 
-gs_text gs_to_nfc(gs_text text, uint64_t *work, char *out) {
-    size_t count = 0;
-    for (size_t at = 0; at < text.length;) count = decompose(gs_utf8_next(text, &at) & CHARACTER, work, count);
-    order_marks(work, count);
-    count = compose(work, count);
-    char *end = out;
-    for (size_t i = 0; i < count; i++) {
-        if ((work[i] & CHARACTER) == ESCAPE) *end++ = GS_ESCAPE;
-        else end = put_utf8(end, work[i] & CHARACTER);
+void gs_append_lowercase(gs_text_buffer *out, gs_text text) {
+    for (size_t at = 0; at < text.length;) {
+        const uint32_t character = gs_utf8_next(text, &at) & CHARACTER;
+        if (character < 0x80) {
+            append_character(out, character - 'A' < 26 ? character - 'A' + 'a' : character);
+            continue;
+        }
+        const uint64_t entry = *entry_from(LOWERCASE, GS_COUNT(LOWERCASE), (uint64_t)character << 42);
+        const bool changes = entry >> 42 == character;
+        append_character(out, changes ? entry >> 21 & CHARACTER : character);
+        if (changes && (entry & CHARACTER)) append_character(out, entry & CHARACTER);
     }
-    return (gs_text){out, end - out};
+}
+
+/* No mark moves past an ASCII character and nothing joins one from before, so the text is taken in such pieces. */
+void gs_append_normal_form(gs_text_buffer *out, gs_text text, uint32_t form) {
+    gs_text_buffer work = {0};
+    size_t count = 0;
+    for (size_t at = 0; at < text.length && gs_reserve(&work, MOST_PARTS * sizeof(uint64_t));) {
+        uint64_t *items = (uint64_t *)work.bytes;
+        const uint32_t character = gs_utf8_next(text, &at) & CHARACTER;
+        count =
+            form & GS_COMPATIBLE ? decompose_compatibly(character, items, count) : decompose(character, items, count);
+        if (at == text.length || (uint8_t)text.bytes[at] < 0x80) {
+            order_marks(items, count);
+            if (form & GS_COMPOSED) count = compose(items, count);
+            for (size_t i = 0; i < count; i++) append_character(out, items[i] & CHARACTER);
+            count = 0;
+        }
+        work.length = count * sizeof(uint64_t);
+    }
+    out->failed |= work.failed;
+    free(work.bytes);
 }

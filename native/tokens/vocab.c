@@ -1,35 +1,107 @@
 /* Keys under tokenizer.ggsmith hold what `tokenizers` does and llama.cpp has no key for. See docs/tokenizers.md. */
 #include "tokens/pieces.h"
+#include "tokens/roles.h"
+
+enum { MAX_WORD_CHARACTERS = 1000 };
+
+static bool flag(gs_gguf *file, const char *key, bool fallback) { return gs_gguf_integer(file, key, 0, 1, fallback); }
 
 static gs_prefix prefix_of(gs_gguf *file, gs_text metaspace) {
-    if (!gs_gguf_integer(file, "tokenizer.ggml.add_space_prefix", 0, 1, true)) return GS_PREFIX_NEVER;
+    if (!flag(file, "tokenizer.ggml.add_space_prefix", true)) return GS_PREFIX_NEVER;
     if (gs_text_is(metaspace, "first")) return GS_PREFIX_FIRST;
     if (gs_text_is(metaspace, "always")) return GS_PREFIX_UNSPACED;
     return GS_PREFIX_EACH;
 }
 
+static void load_byte_bpe(gs_vocab *vocab, gs_gguf *file) {
+    const gs_text splitter = gs_gguf_string(file, "tokenizer.ggml.pre", NULL);
+    vocab->kind = GS_BYTE_BPE;
+    vocab->splitter = gs_find_splitter(splitter);
+    if (!vocab->splitter)
+        gs_gguf_fail(file, "the pre-tokenizer \"%.*s\" is not supported. Convert the model with `ggsmith convert`.",
+                     GS_SHOW(splitter));
+}
+
+static void load_sentencepiece_bpe(gs_vocab *vocab, gs_gguf *file) {
+    const gs_text metaspace = gs_gguf_string(file, "tokenizer.ggsmith.metaspace", "");
+    vocab->kind = GS_SENTENCEPIECE_BPE;
+    vocab->is_metaspace = metaspace.length;
+    vocab->prefix = prefix_of(file, metaspace);
+}
+
+/* llama's without a prefix. Only llama.cpp merges the two in different ways. */
+static void load_gemma4(gs_vocab *vocab, gs_gguf *file) {
+    load_sentencepiece_bpe(vocab, file);
+    vocab->prefix = GS_PREFIX_NEVER;
+    gs_gguf_array(file, "tokenizer.ggml.merges", true, true);
+}
+
+static void load_wordpiece(gs_vocab *vocab, gs_gguf *file) {
+    vocab->kind = GS_WORDPIECE;
+    vocab->prefix = GS_PREFIX_EACH; /* as GGUF spells the pieces */
+    vocab->longest_word = gs_gguf_integer(file, "tokenizer.ggsmith.longest_word", 0, MAX_WORD_CHARACTERS, 100);
+}
+
+static void load_unigram(gs_vocab *vocab, gs_gguf *file) {
+    const bool merges_spaces = flag(file, "tokenizer.ggml.remove_extra_whitespaces", false);
+    const bool adds_space = flag(file, "tokenizer.ggml.add_space_prefix", false);
+    vocab->kind = GS_UNIGRAM;
+    vocab->is_metaspace = true;
+    vocab->splits_at_spaces = flag(file, "tokenizer.ggsmith.whitespace_split", merges_spaces);
+    vocab->splits_at_marks = flag(file, "tokenizer.ggsmith.metaspace_split", true);
+    vocab->falls_back_to_bytes = flag(file, "tokenizer.ggsmith.byte_fallback", false);
+    vocab->prefix = adds_space ? GS_PREFIX_UNSPACED : GS_PREFIX_NEVER;
+}
+
 static bool load_kind(gs_vocab *vocab, gs_gguf *file) {
-    vocab->uses_nfc = gs_gguf_integer(file, "tokenizer.ggsmith.nfc", 0, 1, false);
+    static const struct {
+        const char *name;
+        void (*load)(gs_vocab *vocab, gs_gguf *file);
+    } MODELS[] = {{"gpt2", load_byte_bpe},
+                  {"llama", load_sentencepiece_bpe},
+                  {"gemma4", load_gemma4},
+                  {"bert", load_wordpiece},
+                  {"t5", load_unigram}};
     const gs_text model = gs_gguf_string(file, "tokenizer.ggml.model", NULL);
-    if (gs_text_is(model, "llama")) {
-        const gs_text metaspace = gs_gguf_string(file, "tokenizer.ggsmith.metaspace", "");
-        vocab->is_metaspace = metaspace.length;
-        vocab->prefix = prefix_of(file, metaspace);
+    for (int i = 0; i < GS_COUNT(MODELS); i++) {
+        if (!gs_text_is(model, MODELS[i].name)) continue;
+        MODELS[i].load(vocab, file);
         return !file->failed;
     }
-    if (gs_text_is(model, "gemma4")) { /* llama's without a prefix. Only llama.cpp merges the two in different ways */
-        vocab->is_metaspace = gs_gguf_string(file, "tokenizer.ggsmith.metaspace", "").length;
-        vocab->prefix = GS_PREFIX_NEVER;
-        return gs_gguf_array(file, "tokenizer.ggml.merges", true, true);
+    return gs_gguf_fail(file, "the tokenizer \"%.*s\" is not supported. Use one of gpt2, llama, gemma4, bert and t5.",
+                        GS_SHOW(model));
+}
+
+static void add_step(gs_vocab *vocab, gs_gguf *file, const char *name) {
+    gs_add_normalizer_step(&vocab->normalizer, file, gs_text_of(name));
+}
+
+/* For a file that does not list the steps. */
+static void add_usual_steps(gs_vocab *vocab, gs_gguf *file) {
+    if (flag(file, "tokenizer.ggsmith.nfc", flag(file, "tokenizer.ggml.normalizer.nfc", false)))
+        add_step(vocab, file, "nfc");
+    if (vocab->kind == GS_UNIGRAM) add_step(vocab, file, "charsmap");
+    if (vocab->kind != GS_WORDPIECE) return;
+    const bool lowercases = flag(file, "tokenizer.ggml.normalizer.lowercase", true);
+    add_step(vocab, file, "drop_controls");
+    add_step(vocab, file, "space_han");
+    if (flag(file, "tokenizer.ggml.normalizer.strip_accents", lowercases)) {
+        add_step(vocab, file, "nfd");
+        add_step(vocab, file, "drop_accents");
     }
-    if (!gs_text_is(model, "gpt2"))
-        return gs_gguf_fail(file, "the tokenizer \"%.*s\" is not supported. Use one with BPE: gpt2, llama or gemma4.",
-                            GS_SHOW(model));
-    const gs_text splitter = gs_gguf_string(file, "tokenizer.ggml.pre", NULL);
-    vocab->splitter = gs_find_splitter(splitter);
-    if (vocab->splitter) return true;
-    return gs_gguf_fail(file, "the pre-tokenizer \"%.*s\" is not supported. Convert the model with `ggsmith convert`.",
-                        GS_SHOW(splitter));
+    if (lowercases) add_step(vocab, file, "lowercase");
+}
+
+static bool load_normalizer(gs_vocab *vocab, gs_gguf *file) {
+    const gs_entry *names = gs_gguf_array(file, "tokenizer.ggsmith.normalizers", true, false);
+    if (!names) {
+        add_usual_steps(vocab, file);
+        return !file->failed;
+    }
+    const uint8_t *cursor = names->items;
+    for (size_t i = 0; i < names->count; i++)
+        if (!gs_add_normalizer_step(&vocab->normalizer, file, gs_next_string(&cursor))) return false;
+    return true;
 }
 
 static size_t count_of(const gs_entry *list) { return list ? list->count : 0; }
@@ -70,13 +142,27 @@ static listed_texts find_listed_texts(gs_gguf *file, const char *ids_key, const 
     return listed;
 }
 
+/* The result lasts as long as the file. */
+static gs_text normalized_copy(const gs_vocab *vocab, gs_gguf *file, gs_text text) {
+    gs_text_buffer buffers[2] = {{0}, {0}};
+    if (text.length <= GS_MAX_ADDED_TOKEN_BYTES) text = gs_normalize_text(&vocab->normalizer, text, buffers);
+    if (buffers[0].failed || buffers[1].failed)
+        gs_gguf_fail(file, "has an added token that cannot be normalized." GS_REMEDY_DAMAGED);
+    char *copy = gs_gguf_alloc(file, text.length, 1);
+    if (copy) memcpy(copy, text.bytes, text.length);
+    free(buffers[0].bytes);
+    free(buffers[1].bytes);
+    return (gs_text){copy, text.length};
+}
+
 static void insert_listed(gs_vocab *vocab, gs_gguf *file, gs_added_tokens *added, listed_texts listed,
                           bool *is_listed) {
     const uint8_t *cursor = listed.texts ? listed.texts->items : NULL;
     for (size_t i = 0; i < count_of(listed.ids); i++) {
         const int32_t id = listed_id(vocab, file, listed.ids, i);
         is_listed[id] = true;
-        insert_added(added, file, gs_next_string(&cursor), id);
+        const gs_text text = gs_next_string(&cursor);
+        insert_added(added, file, added == &vocab->normalized ? normalized_copy(vocab, file, text) : text, id);
     }
 }
 
@@ -113,60 +199,24 @@ static void load_restrictions(gs_vocab *vocab, gs_gguf *file) {
     for (size_t i = 0; i < count_of(only); i++) vocab->tokens[listed_id(vocab, file, only, i)].is_only_added = true;
 }
 
-static int32_t added_id(const gs_vocab *vocab, const char *text) {
-    return gs_find_token(&vocab->raw.names, gs_text_of(text));
-}
-
 static void load_strips(gs_vocab *vocab, gs_gguf *file) {
     const gs_entry *left = gs_gguf_array(file, "tokenizer.ggsmith.lstrip_ids", false, false);
     const gs_entry *right = gs_gguf_array(file, "tokenizer.ggsmith.rstrip_ids", false, false);
     for (size_t i = 0; i < count_of(left); i++) vocab->tokens[listed_id(vocab, file, left, i)].strips_left = true;
     for (size_t i = 0; i < count_of(right); i++) vocab->tokens[listed_id(vocab, file, right, i)].strips_right = true;
-    const int32_t mask = added_id(vocab, "<mask>");
+    const int32_t mask = gs_find_token(&vocab->raw.names, gs_text_of("<mask>"));
     if (vocab->splitter && vocab->splitter->strips_mask && mask != GS_NO_TOKEN) vocab->tokens[mask].strips_left = true;
-    if (right || vocab->splitter || !is_named_phi3(file)) return;
+    if (right || vocab->kind != GS_SENTENCEPIECE_BPE || !is_named_phi3(file)) return;
     /* Other converters' files rely on llama.cpp knowing Phi-3's tokens by the model's name. */
     for (gs_token *token = vocab->tokens; token < vocab->tokens + vocab->size; token++)
         token->strips_right = !gs_text_is(token->bytes, "<unk>") && !gs_text_is(token->bytes, "<s>") &&
                               !gs_text_is(token->bytes, "<|endoftext|>");
 }
 
-static int32_t token_id(const gs_vocab *vocab, gs_gguf *file, const char *key) {
-    return gs_gguf_integer(file, key, 0, vocab->size - 1, GS_NO_TOKEN);
-}
-
-static void mark_end(gs_vocab *vocab, double id) {
-    if (id >= 0 && id < vocab->size) vocab->tokens[(int32_t)id].is_end = true;
-}
-
-static void load_end_tokens(gs_vocab *vocab, gs_gguf *file) {
-    mark_end(vocab, vocab->eos);
-    mark_end(vocab, token_id(vocab, file, "tokenizer.ggml.eot_token_id"));
-    mark_end(vocab, token_id(vocab, file, "tokenizer.ggml.eom_token_id"));
-    const gs_entry *all = gs_gguf_array(file, "tokenizer.ggml.eos_token_ids", false, false);
-    for (size_t i = 0; i < count_of(all); i++) mark_end(vocab, gs_entry_number(all, i));
-    if (all) return;
-    /* Files without the full list rely on llama.cpp knowing these by name. */
-    static const char *const USUAL[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>",      "<|eot_id|>",
-                                        "<|eom_id|>",    "<|return|>",      "<|call|>",        "<end_of_turn>",
-                                        "<eos>",         "<turn|>",         "<|tool_response>"};
-    for (int i = 0; i < GS_COUNT(USUAL); i++) mark_end(vocab, added_id(vocab, USUAL[i]));
-    /* In gpt-oss's format, a reply goes on after the <|end|> of its reasoning. */
-    if (added_id(vocab, "<|return|>") == GS_NO_TOKEN) mark_end(vocab, added_id(vocab, "<|end|>"));
-}
-
 bool gs_vocab_load(gs_vocab *vocab, gs_gguf *file) {
-    if (!load_kind(vocab, file) || !gs_load_pieces(vocab, file) || !load_added_tokens(vocab, file)) return false;
+    if (!load_kind(vocab, file) || !load_normalizer(vocab, file)) return false;
+    if (!gs_load_pieces(vocab, file) || !load_added_tokens(vocab, file)) return false;
     load_strips(vocab, file);
     load_restrictions(vocab, file);
-    vocab->bos = token_id(vocab, file, "tokenizer.ggml.bos_token_id");
-    vocab->eos = token_id(vocab, file, "tokenizer.ggml.eos_token_id");
-    vocab->unknown = vocab->splitter ? GS_NO_TOKEN : token_id(vocab, file, "tokenizer.ggml.unknown_token_id");
-    vocab->adds_bos =
-        gs_gguf_integer(file, "tokenizer.ggml.add_bos_token", 0, 1, !vocab->splitter || vocab->splitter->adds_bos);
-    vocab->adds_eos = gs_gguf_integer(file, "tokenizer.ggml.add_eos_token", 0, 1, false);
-    if ((vocab->adds_bos && vocab->bos < 0) || (vocab->adds_eos && vocab->eos < 0))
-        return gs_gguf_fail(file, "asks for a BOS or EOS token that it does not name." GS_REMEDY_DAMAGED);
-    load_end_tokens(vocab, file);
-    return !file->failed;
+    return gs_load_roles(vocab, file);
 }

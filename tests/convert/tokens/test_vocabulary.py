@@ -172,7 +172,7 @@ def test_a_tokenizer_model_that_would_give_other_ids_is_refused(checkpoint, opti
         converted(checkpoint)
 
 
-TWO_PREFIXES = processors.TemplateProcessing("<|start|> <|start|> $A", special_tokens=[("<|start|>", START)])
+TWO_SUFFIXES = processors.TemplateProcessing("$A <|start|> <|start|>", special_tokens=[("<|start|>", START)])
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ TWO_PREFIXES = processors.TemplateProcessing("<|start|> <|start|> $A", special_t
         (lambda t: setattr(t, "pre_tokenizer", split_by(r"\w+|\W")), r"pre-tokenizer \\w\+"),
         (lambda t: setattr(t.pre_tokenizer, "add_prefix_space", True), "add_prefix_space"),
         (lambda t: setattr(t, "normalizer", normalizers.Lowercase()), "normalizer Lowercase"),
-        (lambda t: setattr(t, "post_processor", TWO_PREFIXES), "post_processor"),
+        (lambda t: setattr(t, "post_processor", TWO_SUFFIXES), "post_processor"),
         (lambda t: setattr(t, "model", models.Unigram([("a", 0.0)], 0, False)), "Unigram"),
         (lambda t: setattr(t, "model", models.BPE(t.get_vocab(), [], ignore_merges=True)), "ignore_merges"),
     ],

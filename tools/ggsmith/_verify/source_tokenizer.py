@@ -1,17 +1,17 @@
 """The source's tokenizer, run by its own library. AutoTokenizer would rebuild some, and drop steps."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._convert.tokens.tokenizer import Tokenizer
+from .._convert.tokens.tokenizer import Kind, Tokenizer
 from .._errors import Error
 
 
 class SourceTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.knows_added_tokens = tokenizer.as_json is not None
-        wrapping = {} if tokenizer.path.name == "tokenizer.json" else tokenizer.wrapping or {}
+        wrapping = {} if (tokenizer.as_json or {}).get("post_processor") else tokenizer.wrapping or {}
         self._before, self._after = ([wrapping[role]] if role in wrapping else [] for role in ("bos", "eos"))
         try:
             self._open_tokenizers(tokenizer) if self.knows_added_tokens else self._open_sentencepiece(tokenizer)
@@ -32,10 +32,12 @@ class SourceTokenizer:
             "padding": None,
             "truncation": None,
         }
-        if len(tokenizer.ids) <= max(tokenizer.ids.values()):
+        if tokenizer.kind != Kind.UNIGRAM and len(tokenizer.ids) <= max(tokenizer.ids.values()):
             content["model"] = content["model"] | {"vocab": tokenizer.ids}
-        library = tokenizers.Tokenizer.from_str(json.dumps(content))
-        self._encode: Callable[[str], list[int]] = lambda text: library.encode(text).ids
+        library = self._library = tokenizers.Tokenizer.from_str(json.dumps(content))
+        self._encode: Callable[[str, bool], list[int]] = lambda text, wraps: (
+            library.encode(text, add_special_tokens=wraps).ids
+        )
 
     def _open_sentencepiece(self, tokenizer: Tokenizer) -> None:
         from sentencepiece import SentencePieceProcessor
@@ -43,7 +45,23 @@ class SourceTokenizer:
 
         model = ModelProto.FromString(tokenizer.path.read_bytes())
         model.normalizer_spec.add_dummy_prefix = tokenizer.adds_space  # the settings may turn it off
-        self._encode = SentencePieceProcessor(model_proto=model.SerializeToString()).encode
+        processor = SentencePieceProcessor(model_proto=model.SerializeToString())
+        self._encode = lambda text, _: processor.encode(text)
 
     def encode(self, text: str) -> list[int]:
-        return [*self._before, *self._encode(text), *self._after]
+        return [*self._before, *self._encode(text, True), *self._after]
+
+    def encode_bare(self, text: str) -> list[int]:
+        """Without the tokens around it."""
+        return self._encode(text, False)
+
+    def encode_cut(self, texts: Sequence[str], limit: int) -> tuple[list[int], list[int]]:
+        """The ids and token types of one text or a pair, whose texts lose their ends until all fits."""
+        if not self.knows_added_tokens or self._before or self._after:  # the library does not wrap, so no pair either
+            (text,), room = texts, limit - len(self._before) - len(self._after)
+            ids = [*self._before, *self.encode_bare(text)[:room], *self._after]
+            return ids, [0] * len(ids)
+        self._library.enable_truncation(limit)
+        found = self._library.encode(texts[0], texts[1] if len(texts) > 1 else None)
+        self._library.no_truncation()
+        return found.ids, found.type_ids

@@ -10,7 +10,7 @@ from gguf import TokenType
 
 from .._convert.tokens.end_tokens import END_KEYS
 from .._convert.tokens.splitters import SPLITTERS
-from .._convert.tokens.tokenizer import SPACE_MARK
+from .._convert.tokens.tokenizer import SPACE_MARK, Kind
 from .._convert.tokens.vocabulary import Vocabulary
 from .._generate.session import Session
 from .findings import Findings
@@ -111,7 +111,9 @@ def check_ids(
     any_added = re.compile("|".join(map(re.escape, added.values())) or "(?!)")
 
     def is_subtle(text: str) -> bool:
-        has_odd_spaces = not tokenizer.splitter and (text.startswith(" ") or "  " in text or SPACE_MARK in text)
+        has_odd_spaces = tokenizer.kind != Kind.BYTE_BPE and (
+            text.startswith(" ") or "  " in text or SPACE_MARK in text
+        )
         return has_odd_spaces or not unicodedata.is_normalized("NFC", text) or bool(any_added.search(text))
 
     plain = [id_ for id_ in tokenizer.ids.values() if id_ not in tokenizer.added and id_ < model.vocab_size]
