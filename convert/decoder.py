@@ -1,7 +1,7 @@
 """Reads a decoder-only model's config as its family says, and matches the checkpoint's tensors to it."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from .._errors import Error
@@ -60,9 +60,9 @@ def _with_outputs_first(matrices: list[Tensor], last_name: str, width: int) -> l
     return list(map(transposed, matrices)) if usual_side != width == other_side else matrices
 
 
-def _with_experts_apart(weights: Weights, width: int) -> Iterator[tuple[str, Tensor]]:
+def _with_experts_apart(weights: Weights, width: int, usual_name: Callable[[str], str]) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in weights.items():
-        owner, _, last_name = name.rpartition(".")
+        owner, _, last_name = usual_name(name).rpartition(".")
         is_fused = owner.endswith(".experts") and last_name in FUSED_EXPERTS and len(tensor.shape) == 3
         if not is_fused:
             yield name, tensor
@@ -143,10 +143,9 @@ class Decoder:
     def in_usual_form(self, stored: Weights) -> Weights:
         """One name and one layout for each tensor, and none that transformers would ignore."""
         weights = Weights()
-        named = stored.items() if self.family.keeps_experts_stacked else _with_experts_apart(stored, self.sizes.width)
-        for name, tensor in named:
-            if self.ignores(name):
-                continue
+        used = {name: tensor for name, tensor in stored.items() if not self.ignores(name)}
+        apart = _with_experts_apart(used, self.sizes.width, self.usual_name)
+        for name, tensor in used.items() if self.family.keeps_experts_stacked else apart:
             # A dequantized tensor is no longer stored, and has the usual layout in every family.
             if isinstance(tensor, Stored) and tensor.size and self.is_stored_transposed(name):
                 tensor = transposed(tensor)

@@ -77,7 +77,8 @@ class _Calibration:
 
     def run_step(self, step: Step, exact: Memory, rounded: Memory) -> None:
         network = self._network
-        is_routed = step.op == "experts"  # an expert has other tokens in each model
+        # An expert has other tokens in each model, and each matrix of another stack has only some of the columns.
+        is_stack = step.op == "experts" or any(part.experts > 1 for part in step.weights.values())
         known: tuple[_Inputs, Values | None] | None = None  # the latest inputs, and how they drift
 
         def lost(view: View) -> Values:
@@ -90,13 +91,13 @@ class _Calibration:
                 return inputs @ weights.T
             if not known or known[0].values is not inputs:
                 own = _Inputs(inputs, part)
-                drifts = not is_routed and not step.accumulates
+                drifts = not is_stack and not step.accumulates
                 known = own, own.predictor_of(lost(step.inputs[0])) if drifts else None
             own, drift = known
             # The weights move toward the exact outputs.
             if drift is not None:
                 weights += weights @ drift
-            elif not is_routed:
+            elif not is_stack:
                 missing = lost(step.out) / step.scale
                 weights += own.predictor_of(missing.addmm_(lost(step.inputs[0]), weights.T))
             return inputs @ self._quantize(part, weights, own).T
