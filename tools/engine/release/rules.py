@@ -49,16 +49,16 @@ def _rules(project: Project, built: Engine) -> Iterator[tuple[Path, "Rules"]]:
 
 
 def audit(project: Project, built: Engine) -> None:
-    if not all(map(importlib.util.find_spec, ("capstone", "iced_x86", "lief"))):
+    if not all(map(importlib.util.find_spec, ("capstone", "iced_x86", "lief", "pycxxfilt", "zstandard"))):
         raise StepError("the audit needs ggsmith's own dependencies. Run `pip install '.[release]'`.")
     from ...ggsmith._audit import binary, report
 
     faults = []
     for path, rules in _rules(project, built):
         try:
-            result = report.audit(path, rules)
+            result = report.audit(path, replace(rules, follow=False))  # each library has rules of its own
         except binary.UnreadableError as error:
-            raise StepError(f"{error} With -flto, add -ffat-lto-objects.") from None
+            raise StepError(str(error)) from None
         faults += [f"{path}: {fault}" for fault in result["faults"]]
         if path not in built.objects:
             facts = {
@@ -68,7 +68,7 @@ def audit(project: Project, built: Engine) -> None:
                 "exported symbols:": len(result["exports"]),
                 "GPU code:": " ".join(result["gpu_code"]),
             }
-            print(f"{path} as {rules.variant.name}: {'; '.join(f'{k} {v}' for k, v in facts.items() if v)}")
+            print(f"{path} as {result['variant']}: {'; '.join(f'{k} {v}' for k, v in facts.items() if v)}")
     if faults:
         remedy = (
             "Look for the cause in CC, CFLAGS, LDFLAGS and the patches; with none of them set, zig builds a release."

@@ -16,7 +16,7 @@ from ..project import Project
 def _packaged_files() -> list[Path]:
     folders = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]["package-dir"].values()
     patterns = ["pyproject.toml", "setup.py", "README.md", "LICENSE"]
-    patterns += [f"{folder}/**/{name}" for folder in folders for name in ("*.py", "py.typed")]
+    patterns += [f"{folder}/**/{name}" for folder in folders for name in ("*.py", "*.c", "*.h", "py.typed")]
     return [path for pattern in patterns for path in Path().glob(pattern)]
 
 

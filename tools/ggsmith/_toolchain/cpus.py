@@ -50,7 +50,7 @@ FEATURES = {
 _BASELINE_INSTRUCTIONS = {
     X86: """INTEL8086 INTEL186 INTEL286 INTEL386 INTEL486 X64 FPU FPU287 FPU387 CMOV CX8 CPUID TSC SYSCALL CLFSH FXSR
         MMX SSE SSE2
-        MULTIBYTENOP PAUSE PREFETCHW CET_IBT""",
+        MULTIBYTENOP PAUSE PREFETCHW CET_IBT CLDEMOTE""",
     ARM: "FPARMv8 NEON",
 }
 
@@ -65,6 +65,9 @@ class Variant:
     also: str = ""  # what else the CPU has, by the decoder's names: other projects' binaries may use it
     emulated_as: str | None = None  # qemu's name for the oldest CPU that runs it; None if qemu lacks its instructions
     arch: str = X86
+    lacks: str = ""  # what the one that it extends has and it has not, by the decoder's names
+    march: str | None = None  # the compilers' name for the CPU, whose features a test holds this row to
+    year: int | None = None  # of its first chips; None for a level of the psABI, which is no CPU
 
     @property
     def lineage(self) -> list["Variant"]:
@@ -86,40 +89,86 @@ class Variant:
 
     @property
     def instructions(self) -> set[str]:
-        return self.checked_instructions | {name for variant in self.lineage for name in variant.also.split()}
+        """All that the CPU has."""
+        inherited = self.extends.instructions if self.extends else set()
+        return (inherited | self.checked_instructions | set(self.also.split())) - set(self.lacks.split())
 
 
-X64 = Variant("x64", emulated_as="Opteron_G1")
-SSE42 = Variant("sse42", X64, "sse3 ssse3 sse4.1 sse4.2 popcnt", "CMPXCHG16B RDTSCP", "Nehalem")
-SANDYBRIDGE = Variant("sandybridge", SSE42, "avx", "AES PCLMULQDQ XSAVE XSAVEOPT", "SandyBridge")
-IVYBRIDGE = Variant("ivybridge", SANDYBRIDGE, also="F16C RDRAND FSGSBASE")
-PILEDRIVER = Variant("piledriver", SANDYBRIDGE, also="F16C FMA BMI1 LZCNT SSE4A FMA4 XOP TBM")
-HASWELL = Variant("haswell", IVYBRIDGE, "f16c fma avx2 bmi2", "BMI1 LZCNT MOVBE", "Haswell")
-_SINCE_SKYLAKE = "ADX RDSEED XSAVEC CLFLUSHOPT CLWB PKU"
-_SINCE_ICELAKE = "SHA GFNI VAES VPCLMULQDQ RDPID"
-ALDERLAKE = Variant("alderlake", HASWELL, "avxvnni", f"{_SINCE_SKYLAKE} {_SINCE_ICELAKE} MOVDIRI MOVDIR64B WAITPKG")
-SKYLAKEX = Variant("skylakex", HASWELL, "avx512f avx512dq avx512bw avx512vl", f"{_SINCE_SKYLAKE} AVX512CD")
-CANNONLAKE = Variant("cannonlake", SKYLAKEX, also="AVX512_VBMI AVX512_IFMA SHA")
-CASCADELAKE = Variant("cascadelake", SKYLAKEX, "avx512vnni")
-COOPERLAKE = Variant("cooperlake", CASCADELAKE, also="AVX512_BF16")
+_SINCE_SKYLAKE = "AES ADX RDSEED XSAVEC XSAVES CLFLUSHOPT CLWB PKU"  # some earlier chips were sold without AES
+_SINCE_ICELAKE = "SHA GFNI VAES VPCLMULQDQ RDPID PCONFIG"
+_ICELAKE_AVX512 = "AVX512_VBMI AVX512_VBMI2 AVX512_IFMA AVX512_BITALG AVX512_VPOPCNTDQ"
+_SINCE_ALDERLAKE = "MOVDIRI MOVDIR64B WAITPKG SERIALIZE PTWRITE"
+_SAPPHIRERAPIDS_OWN = "AVX512_BF16 AVX512_FP16 AVX_VNNI AMX_TILE AMX_INT8 AMX_BF16 ENQCMD TSXLDTRK UINTR"
+
+X64 = Variant("x64", emulated_as="Opteron_G1", march="x86-64", year=2003)
+SSE42 = Variant(
+    "sse42",
+    X64,
+    "sse3 ssse3 sse4.1 sse4.2 popcnt",
+    "CMPXCHG16B RDTSCP",
+    "Nehalem",
+    march="nehalem",
+    year=2008,
+)
+SANDYBRIDGE = Variant(
+    "sandybridge", SSE42, "avx", "PCLMULQDQ XSAVE XSAVEOPT", "SandyBridge", march="sandybridge", year=2011
+)
+IVYBRIDGE = Variant("ivybridge", SANDYBRIDGE, also="F16C RDRAND FSGSBASE", march="ivybridge", year=2012)
+PILEDRIVER = Variant(
+    "piledriver",
+    SANDYBRIDGE,
+    also="AES F16C FMA BMI1 LZCNT SSE4A FMA4 XOP TBM LWP",
+    lacks="XSAVEOPT",
+    march="bdver2",
+    year=2012,
+)
+HASWELL = Variant("haswell", IVYBRIDGE, "f16c fma avx2 bmi2", "BMI1 LZCNT MOVBE", "Haswell", march="haswell", year=2013)
+ALDERLAKE = Variant(
+    "alderlake",
+    HASWELL,
+    "avxvnni",
+    f"{_SINCE_SKYLAKE} {_SINCE_ICELAKE} {_SINCE_ALDERLAKE} HRESET KL AESKLE WIDE_KL",
+    march="alderlake",
+    year=2021,
+)
+SKYLAKEX = Variant(
+    "skylakex",
+    HASWELL,
+    "avx512f avx512dq avx512bw avx512vl",
+    f"{_SINCE_SKYLAKE} AVX512CD",
+    march="skylake-avx512",
+    year=2017,
+)
+CANNONLAKE = Variant(
+    "cannonlake", SKYLAKEX, also="AVX512_VBMI AVX512_IFMA SHA", lacks="CLWB", march="cannonlake", year=2018
+)
+CASCADELAKE = Variant("cascadelake", SKYLAKEX, "avx512vnni", march="cascadelake", year=2019)
+COOPERLAKE = Variant("cooperlake", CASCADELAKE, also="AVX512_BF16", march="cooperlake", year=2020)
 ICELAKE = Variant(
-    "icelake", CASCADELAKE, also=f"{_SINCE_ICELAKE} AVX512_VBMI AVX512_VBMI2 AVX512_IFMA AVX512_BITALG AVX512_VPOPCNTDQ"
+    "icelake", CASCADELAKE, also=f"{_SINCE_ICELAKE} {_ICELAKE_AVX512} WBNOINVD", march="icelake-server", year=2019
 )
-ZEN4 = Variant("zen4", ICELAKE, also="AVX512_BF16 SSE4A")
+ZEN4 = Variant(
+    "zen4", ICELAKE, also="AVX512_BF16 SSE4A CLZERO MONITORX RDPRU", lacks="PCONFIG", march="znver4", year=2022
+)
 SAPPHIRERAPIDS = Variant(
-    "sapphirerapids",
-    ICELAKE,
-    also="AVX512_BF16 AVX512_FP16 AVX_VNNI AMX_TILE AMX_INT8 AMX_BF16 MOVDIRI MOVDIR64B WAITPKG",
+    "sapphirerapids", ICELAKE, also=f"{_SINCE_ALDERLAKE} {_SAPPHIRERAPIDS_OWN}", march="sapphirerapids", year=2023
 )
 
-NEON = Variant("neon", emulated_as="cortex-a53", arch=ARM)
-DOTPROD = Variant("dotprod", NEON, "crc lse rdm dotprod", emulated_as="cortex-a76", arch=ARM)
-I8MM = Variant("i8mm", DOTPROD, "i8mm", emulated_as="max", arch=ARM)
+_IN_NO_LEVEL = f"RDTSCP PCLMULQDQ XSAVEOPT RDRAND FSGSBASE {_SINCE_SKYLAKE}"
+LEVELS = {
+    number: Variant(f"x86-64-v{number}", cpu, lacks=_IN_NO_LEVEL, march=f"x86-64-v{number}")
+    for number, cpu in ((2, SSE42), (3, HASWELL), (4, SKYLAKEX))
+}
+
+NEON = Variant("neon", emulated_as="cortex-a53", arch=ARM, year=2012)
+DOTPROD = Variant("dotprod", NEON, "crc lse rdm dotprod", emulated_as="cortex-a76", arch=ARM, year=2018)
+I8MM = Variant("i8mm", DOTPROD, "i8mm", emulated_as="max", arch=ARM, year=2021)
 
 # The loader prefers later ones.
 VARIANTS = (
     *(X64, SSE42, SANDYBRIDGE, IVYBRIDGE, PILEDRIVER, HASWELL, ALDERLAKE),
     *(SKYLAKEX, CANNONLAKE, CASCADELAKE, COOPERLAKE, ICELAKE, ZEN4, SAPPHIRERAPIDS),
+    *LEVELS.values(),
     *(NEON, DOTPROD, I8MM),
 )
 

@@ -1,40 +1,19 @@
 """Faults of each kind, planted in other people's kind of binaries."""
 
 import json
+import os
 import random
-import sys
+import shutil
 
 import pytest
 
 import ggsmith
 from ggsmith._toolchain import cpus
-from tests.support.commands import GGSMITH, assert_refused, output_of, run
+from tests.support.commands import GGSMITH, assert_refused, find_tool, output_of, run
+from tests.support.in_process import in_process
 from tests.support.marks import slow
 from tests.support.variants import ARM, X86
-
-ZIG = (sys.executable, "-m", "ziglang", "cc")
-
-
-@pytest.fixture
-def compile_c(tmp_path):
-    def compiled(source, *flags, compiler=("cc",)):
-        (tmp_path / "planted.c").write_text(source)
-        output_of(*compiler, "-O2", "-fPIC", tmp_path / "planted.c", *flags, "-o", tmp_path / "planted")
-        return tmp_path / "planted"
-
-    return compiled
-
-
-def planted(instruction):
-    return f"""
-        int innocent(int x) {{ return x + 1; }}
-        __attribute__((noinline)) static void culprit(void) {{ __asm__ volatile("{instruction}"); }}
-        int caller(void) {{ culprit(); return 2; }}
-    """
-
-
-def culprits(file, variant):
-    return [each["function"] for each in ggsmith.audit(file, variant)["functions"]]
+from tests.tools.ggsmith.audit.planting import ZIG, culprits, planted
 
 
 def test_bmi2_in_an_avx_only_build_fails_and_names_the_function(compile_c):
@@ -64,6 +43,11 @@ def test_bmi2_in_an_avx_only_build_fails_and_names_the_function(compile_c):
         ("{vex} vpdpbusd %ymm0, %ymm1, %ymm2", "zen4", "alderlake"),
         ("vpdpbusd %zmm0, %zmm1, %zmm2", "cannonlake", "cascadelake"),
         ("vpermb %zmm0, %zmm1, %zmm2", "cascadelake", "cannonlake"),
+        ("clwb (%rax)", "cannonlake", "skylakex"),
+        ("aesenc %xmm0, %xmm1", "x86-64-v4", "skylakex"),
+        ("cmpxchg16b (%rax)", "x64", "x86-64-v2"),
+        ("movbe (%rax), %eax", "x86-64-v2", "x86-64-v3"),
+        ("vplzcntd %zmm0, %zmm1", "x86-64-v3", "x86-64-v4"),
         ("vdpbf16ps %zmm0, %zmm1, %zmm2", "icelake", "cooperlake"),
         ("tdpbssd %tmm0, %tmm1, %tmm2", "zen4", "sapphirerapids"),
         ("sdot v0.4s, v1.16b, v2.16b", "neon", "dotprod"),
@@ -152,19 +136,13 @@ def test_each_variants_products_use_instructions_that_the_one_below_lacks(releas
     assert sum(each["count"] for each in report["functions"] if wanted in each["features"]) > 300  # a tile has 64
 
 
-def test_every_name_in_the_table_is_one_that_the_decoder_gives():
-    import iced_x86
-
-    assert {name for each in cpus.named(cpus.X86).values() for name in each.instructions} <= set(
-        dir(iced_x86.CpuidFeature)
-    )
-
-
 @pytest.mark.slow
 def test_bad_input_is_refused(compile_c, tmp_path):
     file = compile_c(planted("nop"), "-shared", "-g")
     (tmp_path / "short").write_bytes(file.read_bytes()[:5000])
     (tmp_path / "empty").touch()
+    (tmp_path / "nothing").mkdir()
+    os.mkfifo(tmp_path / "pipe")
     output_of("objcopy", "--only-keep-debug", file, tmp_path / "symbols")
     for name, variant, cause in [
         ("planted.c", "x64", "not an ELF"),
@@ -172,7 +150,8 @@ def test_bad_input_is_refused(compile_c, tmp_path):
         ("short", "x64", "truncated"),
         ("symbols", "x64", "no code"),
         ("missing", "x64", "No such file"),
-        (".", "x64", "not a regular file"),
+        ("pipe", "x64", "not a regular file"),
+        ("nothing", "x64", "no binary"),
         ("planted", "neon", "is for x86_64"),
     ]:
         assert_refused(run(*GGSMITH, "audit", tmp_path / name, "--variant", variant), tmp_path / name, cause)
@@ -193,3 +172,113 @@ def test_a_damaged_file_gives_a_report_or_a_refusal(compile_c):
         except ggsmith.Error:
             refused += 1
     assert 0 < refused < 500
+
+
+@pytest.mark.parametrize(
+    ("instructions", "oldest", "level"),
+    [
+        ("nop", "x64", "x86-64"),
+        ("vaddps %xmm0, %xmm1, %xmm2", "sandybridge", "x86-64-v3"),
+        ("adcx %eax, %ebx", "skylakex", None),  # though alderlake comes first in the table
+        ("vpermb %zmm0, %zmm1, %zmm2; clwb (%rax)", "icelake", None),
+        ("vprotd $1, %xmm0, %xmm1; vpaddd %ymm0, %ymm1, %ymm2", None, None),
+    ],
+)
+def test_without_a_variant_the_oldest_cpu_is_named(compile_c, instructions, oldest, level):
+    report = ggsmith.audit(compile_c(planted(instructions), "-c"))
+    assert (report["variant"], report["oldest"], report["level"]) == (None, oldest, level)
+    assert bool(report["faults"]) == (oldest is None)
+
+
+def test_the_unwinder_of_a_static_libgcc_is_no_fault(compile_c):
+    source = "int _Unwind_RaiseException(void *); int raise_it(void *e) { return _Unwind_RaiseException(e); }"
+    file = compile_c(source, "-shared", "-static-libgcc", "-s")
+    assert "incssp" in output_of("objdump", "-d", file)
+    assert ggsmith.audit(file, "x64")["faults"] == []
+
+
+@pytest.mark.slow
+def test_a_stripped_files_atomics_that_ask_the_cpu_are_no_fault(compile_c):
+    source = "int add(int *p) { return __atomic_fetch_add(p, 1, __ATOMIC_SEQ_CST); }"
+    file = compile_c(source, "-shared", "-s", "-target", "aarch64-linux-gnu", "-moutline-atomics", compiler=ZIG)
+    assert bytes.fromhex("2000e0b8") in file.read_bytes()  # ldaddal w0, w0, [x1]
+    assert ggsmith.audit(file)["oldest"] == "neon"
+
+
+@pytest.mark.parametrize("compiler", ["gcc", slow("clang")])
+def test_lto_bytecode_is_refused_alone_and_fails_in_a_library(compile_c, tmp_path, compiler):
+    source, ordinary = planted("pdep %eax, %ebx, %ecx"), compile_c("int f;", "-c").rename(tmp_path / "plain.o")
+    file = compile_c(source, "-c", "-flto", compiler=[find_tool(compiler)])
+    with pytest.raises(ggsmith.Error, match="LTO bytecode"):
+        ggsmith.audit(file, "x64")
+    output_of("ar", "qcS", tmp_path / "lib.a", ordinary, file)
+    (fault,) = ggsmith.audit(tmp_path / "lib.a", "x64")["faults"]
+    assert "lib.a(planted) holds LTO bytecode" in fault
+    assert culprits(compile_c(source, "-c", "-flto", "-ffat-lto-objects"), "x64") == ["culprit"]
+
+
+@pytest.mark.parametrize("harder", [lambda file: None, without_section_headers])
+def test_a_note_that_demands_a_level_counts_as_its_instructions(compile_c, harder):
+    file = compile_c(planted("nop"), "-shared", "-Wl,-z,x86-64-v3")
+    harder(file)
+    assert ggsmith.audit(file, "piledriver")["faults"] == [
+        "has an ELF note that demands x86-64-v3, which piledriver lacks"
+    ]
+    report = ggsmith.audit(file, "haswell")
+    assert (report["faults"], report["oldest"], report["level"]) == ([], "haswell", "x86-64-v3")
+
+
+def test_a_note_of_what_was_only_used_demands_nothing(compile_c):
+    file = compile_c(planted("pdep %eax, %ebx, %ecx"), "-c", "-Wa,-mx86-used-note=yes")
+    assert "ISA used: x86-64-v3" in output_of("readelf", "-n", file)
+    assert ggsmith.audit(file, "x64", allow="culprit")["faults"] == []
+
+
+def mangled(*symbols):
+    return "".join(
+        f'void f{i}(void) __asm__("{symbol}"); void f{i}(void) {{ __asm__("pdep %eax, %ebx, %ecx"); }}\n'
+        for i, symbol in enumerate(symbols)
+    )
+
+
+def test_the_allow_list_takes_a_function_in_any_spelling_or_a_file(compile_c, tmp_path):
+    file = compile_c(mangled("_ZN4fast3dotEii", "_ZN4fast3dotEii.cold", "_ZN4fastixEi", "slip"), "-c")
+    for pattern in ("_ZN4fast3dotEii", "fast::dot(int, int)", "fast::dot", "*::d?t*"):
+        report = json.loads(in_process("audit", file, "--allow", f"{pattern},fast::operator[](int)", "--json"))
+        assert ([each["function"] for each in report["functions"]], report["allowed"]) == (["slip"], 3)
+
+    (tmp_path / "list").write_bytes(b"\xef\xbb\xbffast::*  # asks first\r\n\r\n# a comment\r\nslip\r\nstale\r\n")
+    printed = in_process("audit", file, "--variant", "x64", "--allow-file", tmp_path / "list")
+    assert "passes as x64" in printed and printed.count("note:") == 1 and "note: 'stale'" in printed
+    assert ggsmith.audit(file, allow="plant*")["oldest"] == "x64"
+
+
+def test_the_report_sums_up_by_feature_and_lists_all_only_on_request(compile_c):
+    file = compile_c(mangled(*(f"_ZN4fast3f{i}Ei" for i in range(10, 50))), "-shared", "-Wl,-rpath,/lib")
+    command = [*GGSMITH, "audit", file, "--variant", "x64", "--relocatable"]
+    short = run(*command).stdout
+    assert ["BMI2", "haswell", "40", "40", "fast::f10(int)"] in map(str.split, short.splitlines())
+    assert short.count("uses BMI2") == 10 and "and 30 more" in short and "run path '/lib'" in short
+    assert short.endswith("fails as x64: 41 faults\n")
+    assert in_process("audit", file, "--verbose").count("(int) uses BMI2") == 40
+    assert "uses BMI2" not in in_process("audit", file)
+
+
+@pytest.mark.slow
+def test_the_cxx_librarys_versions_have_limits_unless_it_is_shipped(compile_c, tmp_path):
+    source = """#include <random>
+        unsigned draw(int *p) { delete p; return std::random_device(std::string("default"))(); }"""
+    flags, cxx = ["-shared", "-Wl,-rpath,$ORIGIN"], [find_tool("g++")]
+    file = compile_c(source, *flags, compiler=cxx)
+    assert all(name in output_of("readelf", "-V", file) for name in ("GLIBCXX_3.4.21", "CXXABI_1.3.9"))
+    result = run(*GGSMITH, "audit", file, "--glibcxx", "3.4.9", "--cxxabi", "CXXABI_1.3.7", "--json")
+    assert json.loads(result.stdout)["faults"] == [
+        "needs GLIBCXX 3.4.21, which is newer than 3.4.9",
+        "needs CXXABI 1.3.9, which is newer than 1.3.7",
+    ]
+    assert ggsmith.audit(file, glibcxx="3.4.21", cxxabi="1.3.9")["faults"] == []
+
+    shutil.copy(output_of(*cxx, "-print-file-name=libstdc++.so.6").strip(), tmp_path)
+    assert ggsmith.audit(file, glibcxx="3.4.9", cxxabi="1.3.7")["faults"] == []
+    static = compile_c(source, "-shared", "-static-libstdc++", "-static-libgcc", compiler=cxx)
+    assert "rdseed" in output_of("objdump", "-d", static) and ggsmith.audit(static, "x64")["faults"] == []
