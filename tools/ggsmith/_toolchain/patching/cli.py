@@ -8,8 +8,9 @@ from pathlib import Path
 
 from ..._console import running_a_command
 from . import manifest, staging
-from .bump import review as review_pin
+from .bump import try_pin, write
 from .errors import ending_on_errors, printable
+from .review import Review
 
 OWN_MANIFEST = Path(__file__).parents[4] / "patches/manifest.toml"
 PROJECT_MANIFEST = Path("ggsmith.toml")
@@ -24,20 +25,29 @@ def prepare(args: argparse.Namespace) -> None:
         print(printable("\n".join([*map(str, staged.outcomes), f"staged {staged.tree}"])))
 
 
+def _verdict(review: Review, path: Path, written: bool) -> str:
+    if review.breaks and written:
+        return f"The new pin breaks the above, but {path} has it, as --force asks."
+    if review.breaks:
+        return f"The new pin breaks the above, so {path} is unchanged. --force moves the pin all the same."
+    finding = "Nothing breaks in what was checked."
+    if doubts := len(review.files_in_doubt):
+        finding = f"No break was found, but {doubts} of your files could not be checked in full."
+    return f"{finding} {path} has the new pin." if written else f"{finding} --write moves the pin."
+
+
 def bump(args: argparse.Namespace) -> None:
     loaded = manifest.load(args.manifest)
-    review = review_pin(loaded, loaded.source(args.name), args.rev)
-    written = args.write and not review.breaks
-    if written:
-        manifest.move_pin(loaded, loaded.source(args.name), review.new_rev)
+    source = loaded.source(args.name)
+    review = try_pin(loaded, source, args.rev, refresh=args.refresh, build=args.build)
+    written = args.force or ((args.write or args.refresh) and not review.breaks)
+    refreshed = write(loaded, source, review) if written else []
     if args.json:
-        print(json.dumps(review.as_json() | {"written": written}, default=str))
-    elif review.breaks:
-        print(printable(f"{review}\nThe new pin breaks the above, so {loaded.path} is unchanged."))
+        print(json.dumps(review.as_json() | {"written": written, "refreshed": list(map(str, refreshed))}))
     else:
-        action = f"{loaded.path} has the new pin" if written else "--write moves the pin"
-        print(printable(f"{review}\nNothing breaks. {action}."))
-    sys.exit(int(review.breaks))
+        lines = [str(review), *(f"Refreshed {patch}" for patch in refreshed), _verdict(review, loaded.path, written)]
+        print(printable("\n".join(lines)))
+    sys.exit(int(review.breaks and not args.force))
 
 
 def _add_manifest(command: argparse.ArgumentParser, default: Path | str) -> None:
@@ -56,6 +66,9 @@ def add_bump_options(command: argparse.ArgumentParser, default_manifest: Path | 
     _add_manifest(command, default_manifest)
     command.add_argument("--json", action="store_true")
     command.add_argument("--write", action="store_true", help="move the pin, if nothing breaks")
+    command.add_argument("--refresh", action="store_true", help="as --write, and rewrite the patches that only drifted")
+    command.add_argument("--force", action="store_true", help="move the pin whatever breaks, and exit with 0")
+    command.add_argument("--build", action="store_true", help="also build one variant of [build] at the new pin")
 
 
 def _parser() -> argparse.ArgumentParser:

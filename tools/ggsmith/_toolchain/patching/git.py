@@ -16,6 +16,9 @@ _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJE
 _SETTINGS = ("core.autocrlf=false", "apply.whitespace=nowarn", "apply.ignoreWhitespace=no", "gc.auto=0")
 _ATTRIBUTES = "* -text -ident -filter -working-tree-encoding\n"
 
+_FETCH = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--force")
+_EVERYTHING = ("refs/heads/*:refs/heads/*", "refs/tags/*:refs/tags/*", "HEAD:refs/upstream")
+
 
 def run(*words: object, cwd: Path, stdin: bytes = b"", **variables: object) -> tuple[bool, str]:
     """Returns whether it succeeded, and then its output or else its errors. With no GIT_DIR it sees no repository."""
@@ -31,6 +34,10 @@ def run(*words: object, cwd: Path, stdin: bytes = b"", **variables: object) -> t
 def _cache() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ggsmith")
     return Path(os.environ.get("GGSMITH_CACHE") or default, "sources")
+
+
+def _places(tree: Path) -> dict[str, Path]:
+    return {"GIT_WORK_TREE": tree.absolute(), "GIT_INDEX_FILE": tree.absolute().with_name(f"{tree.name}.index")}
 
 
 class Mirror:
@@ -62,12 +69,10 @@ class Mirror:
         """The full id of a commit, a tag or a branch. Only a short id or an expression needs the whole history."""
         if re.fullmatch(r"[0-9a-f]{40}", rev) and (known := self._commit(rev)):
             return known
-        fetch = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--force")
-        if re.fullmatch(r"\w[\w./+-]*", rev) and self._run(*fetch, "--depth=1", "--", self._origin, rev)[0]:
+        if re.fullmatch(r"\w[\w./+-]*", rev) and self._run(*_FETCH, "--depth=1", "--", self._origin, rev)[0]:
             commit = self._commit("FETCH_HEAD")
         else:
-            everything = ("refs/heads/*:refs/heads/*", "refs/tags/*:refs/tags/*", "HEAD:refs/upstream")
-            self._require(*fetch, f"--depth={2**31 - 1}", "--", self._origin, *everything)
+            self._require(*_FETCH, f"--depth={2**31 - 1}", "--", self._origin, *_EVERYTHING)
             commit = self._commit(re.sub(r"^HEAD\b", "refs/upstream", rev))
         if not commit:
             raise Error(f"{self._origin} has no commit {rev!r}. Check the id, and that it was pushed.")
@@ -75,12 +80,53 @@ class Mirror:
 
     def check_out(self, commit: str, tree: Path) -> None:
         tree.mkdir()
-        places = {"GIT_WORK_TREE": tree.absolute(), "GIT_INDEX_FILE": tree.absolute().with_name(f"{tree.name}.index")}
-        self._require("read-tree", "--reset", "-u", commit, **places)
+        self._require("read-tree", "--reset", "-u", commit, **_places(tree))
+
+    def switch(self, commit: str, tree: Path) -> None:
+        """Makes a tree that `check_out` wrote hold exactly this commit. Only the files that differ are written."""
+        self._require("clean", "-ffdxq", **_places(tree))
+        self._require("read-tree", "--reset", "-u", commit, **_places(tree))
+
+    def record(self, tree: Path) -> str:
+        """Stores a folder's files, and returns the id of their tree."""
+        self._require("add", "--all", "--force", **_places(tree))
+        return self._require("write-tree", **_places(tree)).strip()
+
+    def diff(self, old: str, new: str) -> bytes:
+        return os.fsencode(self._require("diff-tree", "-p", "-M", "--binary", old, new)) if old != new else b""
+
+    def common_ancestor(self, old: str, new: str) -> str:
+        """Pins are fetched without their history, so this fetches more of it until the two meet."""
+        for depth in (0, 2**6, 2**9, 2**12, 2**31 - 1):
+            if depth and not self._run(*_FETCH, f"--depth={depth}", "--", self._origin, old, new)[0]:
+                self._require(*_FETCH, f"--depth={depth}", "--", self._origin, *_EVERYTHING)
+            found, text = self._run("merge-base", old, new)
+            if found and all(self._reaches(text.strip(), pin) for pin in (old, new)):
+                return text.strip()
+        if not found:
+            raise Error(f"{self._origin}: the two pins have no history in common.")
+        return text.strip()
+
+    def _reaches(self, base: str, commit: str) -> bool:
+        """Whether the line of first parents is whole. A merged branch may lead to the base by a shorter way."""
+        return all(self.parents(first) for first in self.first_parents(base, commit)[:1])
+
+    def first_parents(self, base: str, commit: str) -> list[str]:
+        """The commits after the base, oldest first."""
+        return self._require("rev-list", "--first-parent", "--reverse", f"{base}..{commit}").split()
+
+    def parents(self, commit: str) -> list[str]:
+        return self._require("rev-list", "--parents", "-n1", commit).split()[1:]
+
+    def subject(self, commit: str) -> str:
+        return self._require("rev-list", "--format=%s", "-n1", commit).partition("\n")[2].strip()
 
     def submodules(self, commit: str) -> list[str]:
         entries = self._require("ls-tree", "-rz", commit).split("\0")
         return [entry.partition("\t")[2] for entry in entries if entry.startswith("160000 ")]
+
+    def changed(self, old: str, new: str) -> set[str]:
+        return set(self._require("diff-tree", "-r", "-z", "--name-only", old, new).split("\0")[:-1])
 
     def moves(self, old: str, new: str) -> dict[str, str | None]:
         """Each file that is gone, and where it went: by its contents, or else by a name that only one new file has."""

@@ -2,16 +2,17 @@
 may be at another line but never has fuzz."""
 
 import codecs
+import contextlib
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..._errors import Error
-from . import git
+from . import drift, git
 from .hunks import check_hunk_counts
 
 APPLIES, UPSTREAM, GONE, CONFLICTS = "applies", "already upstream", "target gone", "conflicts"
@@ -28,6 +29,9 @@ class Outcome:
     status: str
     gone: dict[str, str | None] = field(default_factory=dict)  # each missing file, and where it moved
     conflicts: list[str] = field(default_factory=list)  # each one's place, and then its hunk
+    before: drift.Files = field(default_factory=dict, repr=False)  # the files of one that applies
+    after: drift.Files = field(default_factory=dict, repr=False)
+    refreshed: bytes | None = None  # one that only drifted, written anew. The tree has it in that form
 
     @property
     def breaks(self) -> bool:
@@ -40,9 +44,9 @@ class Outcome:
 
 
 class Patch:
-    def __init__(self, path: Path, tree: Path, folder_name: str) -> None:
+    def __init__(self, path: Path, tree: Path, folder_name: str, content: bytes | None = None) -> None:
         self.path = path
-        self._content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        self._content = (content or path.read_bytes()).removeprefix(codecs.BOM_UTF8)
         if re.search(rb"^(\+\+\+|diff --git) .*\r$", self._content, re.M):  # the patch has CRLF, not just its target
             self._content = self._content.replace(b"\r\n", b"\n")
         if not self._content.endswith(b"\n"):
@@ -62,6 +66,16 @@ class Patch:
 
     def apply(self, tree: Path, *flags: str) -> tuple[bool, str]:
         return git.run("apply", f"-p{self._strip}", *flags, cwd=tree, stdin=self._content)
+
+    def perform(self, tree: Path) -> Outcome:
+        """Applies one that is known to fit."""
+        renamed = re.findall(r"^(?:rename|copy) from (.*)\n(?:rename|copy) to ", os.fsdecode(self._content), re.M)
+        names = [*self.files, *(name for name in renamed if not name.startswith("/") and ".." not in Path(name).parts)]
+        before = drift.read_files(tree, names)
+        succeeded, messages = self.apply(tree)
+        if not succeeded:
+            raise Error(f"{self.path} could not be applied in {tree}: {messages.strip()}. Check the disk.")
+        return Outcome(self.path, APPLIES, before=before, after=drift.read_files(tree, names))
 
     def _list_files(self, tree: Path) -> list[str]:
         is_patch, text = self.apply(tree, "--numstat", "-z")
@@ -119,17 +133,35 @@ def _found_upstream(patches: list[Patch], tree: Path) -> set[Path]:
         return {patch.path for patch in reversed(patches) if patch.take_back(Path(folder))}
 
 
+def _carry(failure: Outcome, earlier: Outcome, tree: Path, moves: Mapping[str, str | None]) -> Outcome:
+    """Applies a patch that no longer fits in a refreshed form, if it only drifted."""
+    diff = drift.merged_diff(earlier.before, earlier.after, tree, moves)
+    if diff == b"":
+        return replace(failure, conflicts=[*failure.conflicts, "Upstream has all of its changes. Remove it."])
+    if diff and (content := drift.rewritten(failure.patch.read_bytes(), diff)):
+        with contextlib.suppress(Error):  # text from between its diffs may now read as a stray change
+            if Patch(failure.patch, tree, "/", content).apply(tree)[0]:
+                return replace(failure, refreshed=content)
+    return failure
+
+
 def apply(
-    paths: Sequence[Path], tree: Path, folder_name: str, moves: Mapping[str, str | None] | None = None
+    paths: Sequence[Path],
+    tree: Path,
+    folder_name: str,
+    moves: Mapping[str, str | None] | None = None,
+    earlier: Mapping[Path, Outcome] | None = None,
 ) -> list[Outcome]:
-    """Goes on after a patch that fails, to report them all. `moves` has the files that a new pin lost."""
+    """Goes on after a patch that fails, to report them all. For a new pin, `moves` has the files that it lost, and
+    `earlier` what each patch did at the old one."""
     patches = [Patch(path, tree, folder_name) for path in paths]
     upstream, outcomes = _found_upstream(patches, tree), []
     for patch in patches:
         status = patch.direction(tree) or (UPSTREAM if patch.path in upstream else None)
-        if status == APPLIES:
-            succeeded, messages = patch.apply(tree)
-            if not succeeded:
-                raise Error(f"{patch.path} could not be applied in {tree}: {messages.strip()}. Check the disk.")
-        outcomes.append(Outcome(patch.path, status) if status else patch.explain(tree, moves))
+        if status:
+            outcomes.append(patch.perform(tree) if status == APPLIES else Outcome(patch.path, status))
+        elif earlier and earlier[patch.path].status == APPLIES:
+            outcomes.append(_carry(patch.explain(tree, moves), earlier[patch.path], tree, moves or {}))
+        else:
+            outcomes.append(patch.explain(tree, moves))
     return outcomes

@@ -1,121 +1,162 @@
-"""What a new tree takes away from the user's code: headers that it includes, and functions that it calls."""
+"""What a new pin does to the user's code. Each file is compiled at both pins, and an error that is new is a break."""
 
 import functools
-import posixpath
-from collections.abc import Iterable, Mapping
+import os
+import re
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from . import c_source
+from .functions import HEADER_SUFFIXES, names_in
+from .includes import Absence
+from .syntax import CXX, C, Checker, Compilation, Diagnostic, Dialect
+from .trees import Tree
 
-HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl")
+SOURCE_SUFFIXES = {".c": C} | dict.fromkeys((".cc", ".cpp", ".cxx", ".c++", ".C"), CXX)
+OTHER_CODE_SUFFIXES = (".cu", ".cuh", ".hip", ".m", ".mm", ".inc", ".inl", ".ipp", ".tpp")
+
+_CXX_STANDARDS = {14: "gnu++14", 17: "gnu++17", 20: "gnu++20", 23: "gnu++2b"}  # as gcc 11 and clang 14 spell them
+_C_STANDARDS = ("gnu17", "gnu2x")
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def side_by_side(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(function, items))
 
 
 @dataclass(frozen=True)
-class LostHeader:
-    header: str
-    moved_to: str | None
-    included_by: list[str]
+class Unit:
+    """A file to compile: one of used_by, one of an overlay, or one of upstream's that a patch changes."""
 
-    def __str__(self) -> str:
-        fate = f"gone, moved to {self.moved_to}" if self.moved_to else "gone"
-        return f"{self.header}: {fate}\n    included by {', '.join(self.included_by)}"
-
-
-@dataclass(frozen=True)
-class LostFunction:
     name: str
-    change: str  # removed, changed, or moved to a header that the user's code does not include
-    old: list[str]
-    new: list[str]
-    moved_to: str | None
-    called_by: list[str]
-
-    def __str__(self) -> str:
-        fate = {"changed": "changed its signature", "moved": f"moved to {self.moved_to}"}.get(self.change, self.change)
-        details = [*(f"was {text}" for text in self.old), *(f"now {text}" for text in self.new)]
-        return "\n    ".join([f"{self.name}: {fate}", *details, f"called by {', '.join(self.called_by)}"])
-
-
-class Tree:
-    """The include path is unknown, so an #include means every file whose path ends that way."""
-
-    def __init__(self, root: Path) -> None:
-        self._by_name: dict[str, list[str]] = {}
-        for path in sorted(root.rglob("*")):
-            if path.is_file():
-                self._by_name.setdefault(path.name, []).append(path.relative_to(root).as_posix())
-        self.read = functools.cache(lambda name: c_source.read(root / name))
+    location: Path | str  # the user's file, or a place in the old pin's tree
+    is_users: bool = True
 
     @property
-    def headers(self) -> list[str]:
-        return [path for paths in self._by_name.values() for path in paths if path.endswith(HEADER_SUFFIXES)]
+    def suffix(self) -> str:
+        return Path(self.location).suffix
 
-    def matches(self, include: str) -> list[str]:
-        """It may also come from outside the tree, as in ../llama.cpp/include/llama.h."""
-        tail = "/" + posixpath.normpath(include).replace("../", "")
-        namesakes = self._by_name.get(posixpath.basename(tail), [])
-        inside = [path for path in namesakes if f"/{path}".endswith(tail)]
-        return inside or [path for path in namesakes if tail.endswith(f"/{path}") and include.startswith(("..", "/"))]
+    @property
+    def place(self) -> str | None:
+        return self.location if isinstance(self.location, str) else None
 
-    def reachable(self, headers: Iterable[str]) -> list[str]:
-        found = list(dict.fromkeys(headers))
-        for header in found:
-            for include in self.read(header).includes:
-                beside = posixpath.normpath(posixpath.join(posixpath.dirname(header), include))
-                paths = self.matches(include)
-                found += [path for path in ([beside] if beside in paths else paths) if path not in found]
-        return found
-
-    def declarations(self, headers: Iterable[str]) -> dict[str, dict[str, str]]:
-        """For each function, its signatures and where each is."""
-        found: dict[str, dict[str, str]] = {}
-        for header in headers:
-            for function in self.read(header).functions:
-                found.setdefault(function.name, {})[str(function)] = header
-        return found
+    def path_in(self, tree: Tree) -> Path:
+        if isinstance(self.location, Path):
+            return self.location
+        path = tree.root / self.location
+        return path if path.exists() else tree.root / (tree.moves.get(self.location) or self.location)
 
 
-def _with_own_headers(paths: Iterable[Path]) -> tuple[dict[Path, c_source.File], dict[str, list[str]]]:
-    """The user's files, with the headers that lie beside them; and each other include, with who has it."""
-    files: dict[Path, c_source.File] = {}
-    includers: dict[str, list[str]] = {}
-    pending = list(paths)
-    for path in pending:  # which grows meanwhile
-        files[path] = c_source.read(path)
-        for include in files[path].includes:
-            if "/" in include or not (own := path.with_name(include or path.name)).is_file():
-                includers.setdefault(include, []).append(str(path))
-            elif own not in pending:
-                pending.append(own)
-    return files, includers
+@dataclass(frozen=True)
+class Baseline:
+    """A file at the old pin."""
+
+    unit: Unit
+    compilation: Compilation
+    cxx_standard: int  # that the old pin's build scripts ask for
+
+    def compile_at(self, tree: Tree, checker: Checker) -> Compilation | None:
+        dialect, asked = self.compilation.dialect, tree.cxx_standard(self.unit.place)
+        if dialect.language == CXX and asked > self.cxx_standard:
+            dialect = Dialect(CXX, max(dialect.standard, _CXX_STANDARDS.get(asked, "")))
+        path = self.unit.path_in(tree)
+        return checker.compile(path, dialect, tree, self.compilation.found) if path.is_file() else None
 
 
-def losses(
-    user_files: Iterable[Path], old: Tree, new: Tree, moves: Mapping[str, str | None]
-) -> tuple[list[LostHeader], list[LostFunction]]:
-    files, includers = _with_own_headers(user_files)
-    headers = [
-        LostHeader(include, moves.get(old.matches(include)[0]), names)
-        for include, names in sorted(includers.items())
-        if old.matches(include) and not new.matches(include)
-    ]
-    before = old.declarations(old.reachable(path for include in includers for path in old.matches(include)))
-    included = [path for include in includers for path in new.matches(include)]
-    reachable = new.reachable([*included, *(header.moved_to for header in headers if header.moved_to)])
-    after = new.declarations(reachable)
-    provided = {name for header in reachable for name in new.read(header).macros} - after.keys()
-    provided |= {name for file in files.values() for name in file.defined | file.macros}
-    everywhere = functools.cache(lambda: new.declarations(new.headers))
+def _baseline(unit: Unit, old: Tree, checker: Checker, usual_language: str) -> Baseline:
+    """Takes the first language and standard in which the file compiles, or else the one with the fewest errors."""
+    asked = old.cxx_standard(unit.place)
+    standards = {
+        C: _C_STANDARDS,
+        CXX: tuple(dict.fromkeys(_CXX_STANDARDS[n] for n in (max(asked, 17), 17, 20, 23, 14))),
+    }
+    languages = [usual_language, C, CXX] if unit.suffix == ".h" else [SOURCE_SUFFIXES.get(unit.suffix, CXX)]
+    tried = []
+    for language in dict.fromkeys(languages):
+        for standard in standards[language]:
+            tried.append(checker.compile(unit.path_in(old), Dialect(language, standard), old, {}))
+            if not tried[-1].errors:
+                return Baseline(unit, tried[-1], asked)
+            if tried[-1].generated or tried[-1].errors[0].stand_in or not unit.is_users:  # no standard will cure that
+                break
+    return Baseline(unit, min(tried, key=lambda compilation: len(compilation.errors)), asked)
 
-    functions = []
-    for name, was in sorted(before.items()):
-        callers = [str(path) for path, file in files.items() if name in file.used]
-        if callers and name not in provided and not was.keys() <= after.get(name, {}).keys():
-            now = after.get(name) or everywhere().get(name, {})
-            change = "removed"
-            if now:
-                change = "moved" if was.keys() <= now.keys() else "changed"
-            moved_to = next(iter(now.values())) if now and name not in after else None
-            functions.append(LostFunction(name, change, list(was), list(now), moved_to, callers))
-    return headers, functions
+
+def baselines(units: Collection[Unit], old: Tree, checker: Checker) -> tuple[list[Baseline], list[Unit]]:
+    """Also returns the files that nothing can check. A header is compiled by itself only if no source includes it."""
+    sources = [unit for unit in units if unit.suffix in SOURCE_SUFFIXES]
+    usual_language = CXX if any(SOURCE_SUFFIXES[unit.suffix] == CXX for unit in sources) else C
+    found = side_by_side(lambda unit: _baseline(unit, old, checker, usual_language), sources)
+
+    def unread() -> list[Unit]:
+        read = {name for each in found for name in (*each.compilation.users_code, *each.compilation.upstream_code)}
+        return [unit for unit in units if unit.name not in read and all(unit != each.unit for each in found)]
+
+    headers = [unit for unit in unread() if unit.suffix in HEADER_SUFFIXES]
+    found += side_by_side(lambda unit: _baseline(unit, old, checker, usual_language), headers)
+    return found, unread()
+
+
+def _new(before: list[Diagnostic], after: list[Diagnostic]) -> list[Diagnostic]:
+    known = {diagnostic.identity for diagnostic in before}
+    return [diagnostic for diagnostic in after if diagnostic.identity not in known]
+
+
+def _some(texts: Collection[str], most: int = 5) -> str:
+    return ", ".join(sorted(texts)[:most]) + f" and {len(texts) - most} more" * (len(texts) > most)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    baseline: Baseline
+    after: Compilation
+    unpatched: Compilation | None = None  # a patched file at the new pin, as upstream has it
+
+    def _is_break(self, error: Diagnostic) -> bool:
+        """Where upstream's code is not compiled as its build would, an error in it proves nothing."""
+        if error.is_users:
+            return True
+        if self.unpatched:
+            return bool(_new(self.unpatched.errors, [error]))
+        was_sound = all(error.is_users for error in self.baseline.compilation.errors)
+        return was_sound and not self.after.generated
+
+    @functools.cached_property
+    def breaks(self) -> list[Diagnostic]:
+        return [error for error in _new(self.baseline.compilation.errors, self.after.errors) if self._is_break(error)]
+
+    @property
+    def warnings(self) -> list[Diagnostic]:
+        return [each for each in _new(self.baseline.compilation.warnings, self.after.warnings) if each.is_users]
+
+    def _lost_names(self) -> set[str]:
+        """After an error a compiler may skip a whole function or class, so these are worth a look."""
+        lost = names_in(self.baseline.compilation.upstream_code.values()) - names_in(self.after.upstream_code.values())
+        reported = {name for error in self.breaks for name in re.findall(r"\w+", error.message)}
+        return lost & names_in(self.after.users_code.values()) - reported
+
+    def gaps(self) -> list[str]:
+        """Each reason why this file may break although no new error shows."""
+        before, after, gaps = self.baseline.compilation, self.after, []
+        missing = {e.stand_in.header for e in before.errors if e.stand_in and e.stand_in.absence == Absence.MISSING}
+        if before.errors:
+            cause = f"{_some(missing)} was not found" if missing else before.errors[0]
+            count = f"{len(before.errors)} error" + "s" * (len(before.errors) > 1)
+            gaps.append(f"it does not compile at the old pin, and its {count} there may hide new ones: {cause}")
+            if lost := self._lost_names():
+                gaps.append(f"it mentions names that the new pin's headers no longer have: {_some(lost, 10)}")
+        if after.generated:
+            gaps.append(f"the build generates {_some(after.generated)}, so a stand-in was used")
+        if doubts := [error for error in _new(before.errors, after.errors) if not self._is_break(error)]:
+            gaps.append(f"upstream's own code has a new error, perhaps for lack of its build's settings: {doubts[0]}")
+        if after.copies:
+            gaps.append(f"check_flags makes it read {_some(after.copies)} in place of the pinned tree's")
+        for name, (place, *_) in after.found.items():
+            if name in before.found and before.found[name][0] != place and place in after.upstream_code:
+                gaps.append(f"{before.found[name][0]} is now {place}, and your build may need that include folder")
+        return gaps

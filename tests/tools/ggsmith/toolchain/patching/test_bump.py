@@ -85,116 +85,70 @@ def test_a_new_file_that_upstream_also_made_conflicts(user):
     assert patch["status"] == "conflicts" and "already exists" in patch["conflicts"][0]
 
 
-API = """
-#include "types.h"
-#ifdef __cplusplus
-extern "C" {
-#endif
-struct lib_model { int (*member)(int); };
-LIB_API struct lib_model *lib_open(const char *path, int flags);
-LIB_API void lib_close(struct lib_model *model);
-LIB_API int lib_unused(void);
-LIB_API int lib_mentioned(void);
-#ifdef __cplusplus
-}
-#endif
-"""
-
-SERVER = """
-#include <vector>
-#include "lib.h"
-#include "common/log.h"
-#include "own.h"
-// lib_mentioned();
-void serve() {
-    auto model = lib_open("lib_mentioned()", lib_size(0));
-    options.lib_mentioned();
-    log_line("ready");
-    atexit_with(lib_close, model);
-}
-"""
+def test_a_patch_names_the_commit_that_broke_it_and_not_one_that_made_it_drift(user):
+    user.add_patch("1.patch", {"a.c": user.lines(n15="fifteen")})
+    user.upstream.commit({"a.c": user.lines(n12="near")})
+    culprit = user.upstream.commit({"a.c": user.lines(n12="near", n15="theirs")})
+    (patch,) = user.bump({"x": "1"}, "--refresh")["patches"]
+    assert (patch["drifted"], patch["commit"]["id"]) == (False, culprit)
+    assert user.pin in user.manifest.read_text()
 
 
-@pytest.fixture
-def caller(user):
-    headers = {
-        "include/lib.h": API,
-        "include/types.h": "int lib_size(int n);\n",
-        "common/log.h": "void log_line(char *);",
+def test_refresh_rewrites_only_the_patches_that_drifted_and_keeps_their_words(user):
+    first = {"a.c": user.lines(n15="fifteen"), "new.txt": "no newline", "notes.txt": None}
+    mail = user.add_patch("1.patch", first, command=("format-patch", "--stdout", "-1"))
+    stacked = user.add_patch("2.patch", first, {"a.c": user.lines(n15="fifteen", n35="ours")})
+    moved = user.add_patch("3.patch", {"src/b.c": user.lines(n5="five")})
+    moved.write_bytes(b"\xef\xbb\xbf" + f"Why\n- a list\n\n{moved.read_text()}".replace("\n", "\r\n").encode())
+    theirs = {"a.c": "first\n" + user.lines(n12="near"), "src/b.c": None, "lib/b.c": user.lines(n7="near")}
+    words, untouched = mail.read_text().partition("diff --git")[0], stacked.read_bytes()
+    signature = mail.read_text().rpartition("\n-- \n")[2]
+
+    report = user.bump(theirs, "--write")
+    assert [patch["drifted"] for patch in report["patches"]] == [True, False, True]
+    assert report["breaks"] and not report["written"] and not report["refreshed"]
+
+    assert user.bump({}, "--refresh")["refreshed"] == ["patches/1.patch", "patches/3.patch"]
+    assert mail.read_text().startswith(f"{words}diff --git") and mail.read_text().endswith(f"\n-- \n{signature}")
+    assert moved.read_bytes().startswith(b"\xef\xbb\xbfWhy\r\n- a list\r\n\r\ndiff --git a/lib/b.c b/lib/b.c\r\n")
+    assert stacked.read_bytes() == untouched and user.prepare().returncode == 0
+    assert {name: content.decode() for name, content in snapshot(user.staged).items()} == {
+        "a.c": "first\n" + user.lines(n12="near", n15="fifteen", n35="ours"),
+        "lib/b.c": user.lines(n5="five", n7="near"),
+        "new.txt": "no newline",
     }
-    user.start(headers)
-    write_files(user.folder, {"server/main.cpp": SERVER, "server/own.h": "static void own() {}"})
-    user.write_manifest('used_by = ["server/*.cpp"]')
-    return user
 
 
-def changes(report):
-    return {function["name"]: function["change"] for function in report["functions"]}
+def test_a_patch_that_another_source_has_is_not_refreshed(user):
+    user.add_patch("1.patch", {"notes.txt": "notes\nmine\n"})
+    user.write_manifest()
+    user.manifest.write_text(user.manifest.read_text() + user.manifest.read_text().replace("engine", "other"))
+    user.upstream.commit({"notes.txt": None, "docs/notes.txt": "notes\n"})
+    before = snapshot(user.folder)
+    assert_refused(user.prepare("bump", "engine", "main", "--refresh"), "1.patch", "other")
+    assert snapshot(user.folder) == before
 
 
-def test_only_what_the_users_code_needs_is_reported(caller):
-    edited = API.replace("int flags", "long flags").replace("lib_close", "lib_free")
-    edited = edited.replace("lib_unused(void)", "lib_unused(int)").replace("lib_mentioned", "lib_renamed")
-    files = {
-        "include/lib.h": edited,
-        "include/types.h": "",
-        "common/log.h": None,
-        "util/log.h": "void log_line(char *);",
-    }
-    report = caller.bump(files)
-    assert report["breaks"]
-    assert report["headers"] == [
-        {"header": "common/log.h", "moved_to": "util/log.h", "included_by": ["server/main.cpp"]}
-    ]
-    assert changes(report) == {"lib_close": "removed", "lib_open": "changed", "lib_size": "removed"}
-    text = caller.prepare("bump", "engine", "main").stdout
-    assert "was lib_model * lib_open(const char *, int)\n    now lib_model * lib_open(const char *, long)" in text
+def test_force_moves_the_pin_and_still_reports_the_break(user):
+    user.add_patch("1.patch", {"notes.txt": "mine\n"})
+    new = user.upstream.commit({"notes.txt": "theirs\n"})
+    result = user.prepare("bump", "engine", "main", "--force")
+    assert result.returncode == 0 and "1.patch: conflicts" in result.stdout and "breaks the above" in result.stdout
+    assert new in user.manifest.read_text()
 
 
-@pytest.mark.parametrize(
-    "declaration",
-    [
-        "LIB_API struct lib_model *\nlib_open(const char * file_name, /* how, (really) */\n  int mode);",
-        "NEW_API lib_model* lib_open(char const*, const int);",
-        'LIB_DEPRECATED(LIB_API struct lib_model *lib_open(const char path[], int flags), "use lib_load(), please");',
-        "extern __attribute__((malloc)) struct lib_model *lib_open(const char *restrict p, int f) NONNULL(1);",
-        "LIB_PUBLIC(struct lib_model *) lib_open(const char *path, int flags = 0);",
-        "static inline struct lib_model *lib_open(const char *path, int flags) { return lib_load(path, flags, '{'); }",
-        "#define lib_open(path, flags) \\\n  lib_load(path, flags, 0)",
-        '#include "open.h"',
-    ],
-)
-def test_a_change_that_no_caller_can_notice_is_not_one(caller, declaration):
-    old = "LIB_API struct lib_model *lib_open(const char *path, int flags);"
-    assert not caller.bump({"include/lib.h": API.replace(old, declaration), "include/open.h": old})["breaks"]
+def test_patches_alone_need_no_compiler(user):
+    user.add_patch("1.patch", {"a.c": user.lines(n5="five")})
+    result = user.prepare("bump", "engine", "main", env={"CC": "no-such-cc"})
+    assert result.returncode == 0 and "a.c: it takes a C and a C++ compiler" in result.stdout
 
 
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("struct lib_model *lib_open", "int lib_open"),
-        ("const char *path", "char *path"),
-        ("const char *path", "const char **path"),
-        ("int flags)", "int flags, ...)"),
-        ("int flags)", "unsigned flags)"),
-        ("int flags)", "int (*flags)(int))"),
-        ("const char *path, int flags", "int flags, const char *path"),
-    ],
-)
-def test_a_change_of_types_is_one(caller, old, new):
-    assert changes(caller.bump({"include/lib.h": API.replace(old, new)})) == {"lib_open": "changed"}
-
-
-def test_a_function_that_moved_out_of_the_included_headers(caller):
-    (function,) = caller.bump({"include/types.h": "", "include/sizes.h": "int lib_size(int count);"})["functions"]
-    assert (function["change"], function["moved_to"]) == ("moved", "include/sizes.h")
-
-
-def test_a_function_that_a_patch_keeps_is_not_lost(caller):
-    caller.start({"include/types.h": caller.lines().replace("line", "//")})
-    caller.add_patch("1.patch", {"include/types.h": caller.lines(n9="int lib_size(int);").replace("line", "//")})
-    caller.write_manifest('used_by = ["server/*.cpp"]')
-    assert not caller.bump({"x": "1"})["breaks"]
+def test_an_overlay_that_hides_a_change_is_named(user):
+    write_files(user.folder, {"mine.txt": "mine\n"})
+    user.write_manifest('overlay = { "mine.txt" = "notes.txt" }')
+    report = user.bump({"notes.txt": "newer\n"})
+    assert {"file": "mine.txt", "reason": "it hides upstream's changes to notes.txt"} in report["unchecked"]
+    assert not report["breaks"] and not report["complete"]
 
 
 def test_bad_input_is_refused(user):
@@ -202,5 +156,8 @@ def test_bad_input_is_refused(user):
     assert_refused(user.prepare("bump", "engine", "no-such-tag"), "no commit 'no-such-tag'")
     user.write_manifest('used_by = ["servr/*.cpp"]')
     assert_refused(user.prepare("bump", "engine", "main"), "servr/*.cpp", "matches no file")
+    assert_refused(user.prepare("bump", "engine", "main", "--build"), "no [build]")
+    user.write_manifest('check_includes = ["inclde"]')
+    assert_refused(user.prepare("bump", "engine", "main"), "check_includes", "inclde")
     user.manifest.write_text("[sources.engine]\npath = 'upstream'")
     assert_refused(user.prepare("bump", "engine", "main"), "no pin")
