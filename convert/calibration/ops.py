@@ -9,20 +9,22 @@ import torch
 from torch.nn import functional
 
 from .plan import Part, Step, View
-from .recurrent import delta_rule
+from .recurrent import recurrent_answers
 
 Values: TypeAlias = torch.Tensor
 Memory = dict[int | str, Values]  # the plan's buffers by number, each [chunks, length, width]; the ids; the caches
 Multiply = Callable[[Part, Values], Values]  # from [tokens, columns] to [tokens, rows]
 LookUp = Callable[[Part, Values], Values]  # from row numbers of any shape to those rows of a table
 IDS = "ids"
-DELTA_EPSILON = 1e-6  # the engine's GS_DELTA_EPSILON
+DELTA_EPSILON, ROUTE_EPSILON = 1e-6, 1e-20  # as in the engine's ops.h
 
 _ACTIVATIONS: dict[str, Callable[[Values], Values]] = {
     "IDENTITY": lambda values: values,
     "SILU": functional.silu,
     "GELU": functools.partial(functional.gelu, approximate="tanh"),
+    "EXACT_GELU": functional.gelu,
     "SIGMOID": torch.sigmoid,
+    "SQUARED_RELU": lambda values: values.relu().square(),
 }
 
 
@@ -50,7 +52,7 @@ class Ops:
         return read(self.memory, self.step.inputs[place])
 
     def _vector(self, name: str, absent: float) -> Values | float:
-        return self.load(self.step.weights[name])[0] if name in self.step.weights else absent
+        return self.load(self.step.weights[name]).flatten() if name in self.step.weights else absent
 
     def _positions(self) -> Values:
         ids = self.memory[IDS]
@@ -71,18 +73,31 @@ class Ops:
         angles = positions[:, None] * torch.tensor(frequencies, device=positions.device)
         return self.step.args["magnitude"] * torch.stack([angles.cos(), angles.sin()], -1).flatten(-2)
 
+    def _in_groups(self, name: str, size: int, absent: float) -> Values | float:
+        return self.load(self.step.weights[name]).reshape(-1, size) if name in self.step.weights else absent
+
     def _rms_normed(self, values: Values, gain: str) -> Values:
         inverse = (values.square().mean(-1, keepdim=True) + self.step.args["epsilon"]).rsqrt()
-        return values * inverse * self._vector(gain, 1)
+        return values * inverse * self._in_groups(gain, values.shape[-1], 1)
 
     def norm(self) -> Values:
         values = self._input().unflatten(-1, (-1, self.step.args["group"] or self.step.out.width))
         if self.step.args["centers"]:
             values = values - values.mean(-1, keepdim=True)
-        return (self._rms_normed(values, "gain") + self._vector("shift", 0)).flatten(-2)
+        return (self._rms_normed(values, "gain") + self._in_groups("shift", values.shape[-1], 0)).flatten(-2)
 
     def multiply(self) -> Values:
         return self._input() * self._activated(self._input(1)) if 1 in self.step.inputs else self._input()
+
+    def join(self) -> Values:
+        args = self.step.args
+        heads = self.step.out.width // (args["first_size"] + args["second_size"])
+        numbers = torch.arange(max(heads, args["first_size"], args["second_size"]), device=self.memory[IDS].device)
+        parts = (
+            self._input(place)[..., numbers[:heads, None] * args[f"{name}_step"] + numbers[: args[f"{name}_size"]]]
+            for place, name in zip(self.step.inputs, ("first", "second"), strict=False)
+        )
+        return torch.cat(list(parts), -1).flatten(-2)
 
     def _linear(self, name: str, inputs: Values) -> Values:
         product = self.product(self.step.weights[name], inputs).unflatten(0, self.memory[IDS].shape)
@@ -102,6 +117,11 @@ class Ops:
 
     def matmul(self) -> Values:
         inputs = self._input().flatten(0, 1)
+        if (stack := self.step.weights["first"]).experts > 1:
+            heads = (
+                self.product(stack.of_expert(head), own) for head, own in enumerate(inputs.chunk(stack.experts, -1))
+            )
+            return self._activated(torch.cat(list(heads), -1).unflatten(0, self.memory[IDS].shape))
         names = [name for name in ("first", "second", "third") if name in self.step.weights]
         return self._activated(torch.cat([self._linear(name, inputs) for name in names], -1))
 
@@ -113,9 +133,10 @@ class Ops:
         cosine, sine = self._input(2)[:, None].unflatten(-1, (-1, 2)).unbind(-1)
         pairs = cosine.shape[-1]
         shape, axis = ((2, pairs), -2) if self.step.args["neox_rope"] else ((pairs, 2), -1)
-        x, y = heads[..., : 2 * pairs].unflatten(-1, shape).unbind(axis)
+        before, turning, after = heads.tensor_split([first := self.step.args["unrotated"], first + 2 * pairs], -1)
+        x, y = turning.unflatten(-1, shape).unbind(axis)
         rotated = torch.stack([x * cosine - y * sine, x * sine + y * cosine], axis).flatten(-2)
-        return torch.cat([rotated, heads[..., 2 * pairs :]], -1)
+        return torch.cat([before, rotated, after], -1)
 
     def _prepared(self, heads: Values, gain: str) -> Values:
         if gain in self.step.weights:
@@ -133,7 +154,9 @@ class Ops:
             q = self._prepared(q, "q_gain")
         if cache := self.step.state:
             self.memory[f"keys {cache.number}"] = k
-            self.memory[f"values {cache.number}"] = self._input(1).unflatten(-1, (-1, cache.value_size))
+            has_values = 1 in self.step.inputs
+            values = self._input(1).unflatten(-1, (-1, cache.value_size)) if has_values else k[..., : cache.value_size]
+            self.memory[f"values {cache.number}"] = values
         return torch.cat([q, k], 2).flatten(2)
 
     def attention(self) -> Values:
@@ -144,6 +167,8 @@ class Ops:
         group = self.step.args["heads"] // cache.kv_heads
         k = self.memory[f"keys {cache.number}"].transpose(1, 2).repeat_interleave(group, 1)
         v = self.memory[f"values {cache.number}"].transpose(1, 2).repeat_interleave(group, 1)
+        if length := self.step.args["temperature_length"]:
+            q = q * (1 + self.step.args["temperature_scale"] * (self._positions()[:, None] // length).log1p())
         attended = self._attended(q, k, v, cache.window)
         if self.step.args["is_gated"]:
             attended = attended * heads[:, 1::2].sigmoid()
@@ -151,9 +176,12 @@ class Ops:
 
     def _attended(self, q: Values, k: Values, v: Values, window: int) -> Values:
         length, scale, has_sinks = q.shape[2], self.step.args["score_scale"], "sinks" in self.step.weights
-        if not (has_sinks or 0 < window < length):
+        cap = self.step.args["score_cap"]
+        if not (has_sinks or cap or 0 < window < length):
             return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
         mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - (window or length))
+        if cap:
+            return (cap * (q @ k.mT * (scale / cap)).tanh()).masked_fill(~mask, -torch.inf).softmax(-1) @ v
         if has_sinks:  # a sink is a key and a value of zeros, whose score comes from the mask
             sinks = self.load(self.step.weights["sinks"]).reshape(-1, 1, 1).expand(-1, length, 1)
             mask = torch.cat([mask.to(q.dtype).log().expand(len(sinks), -1, -1), sinks], -1)[None]
@@ -163,7 +191,9 @@ class Ops:
     def convolution(self) -> Values:
         taps = self.load(self.step.weights["taps"])
         padded = functional.pad(self._input().mT, (taps.shape[1] - 1, 0))
-        return functional.silu(functional.conv1d(padded, taps[:, None], groups=len(taps))).mT
+        return self._activated(
+            functional.conv1d(padded, taps[:, None], groups=len(taps)).mT + self._vector("biases", 0)
+        )
 
     def delta_net(self) -> Values:
         args = self.step.args
@@ -177,42 +207,60 @@ class Ops:
         betas, alphas = (each.flatten(2) for each in runs.unbind(3))
         log_decays = self._vector("decay_rates", 0) * functional.softplus(alphas + self._vector("time_biases", 0))
         parts = (q / key_size**0.5, k, v.unflatten(-1, (heads, -1)), log_decays[..., None], betas.sigmoid()[..., None])
-        return delta_rule(*(part.transpose(1, 2) for part in parts)).transpose(1, 2).flatten(2)
+        return recurrent_answers(*(part.transpose(1, 2) for part in parts)).transpose(1, 2).flatten(2)
+
+    def selective_scan(self) -> Values:
+        groups, heads = self.step.args["key_heads"], self.step.args["value_heads"]
+        v, kq = self._input().tensor_split([self.step.out.width], -1)
+        v = v.unflatten(-1, (heads, -1))
+        k, q = kq.unflatten(-1, (2, groups, -1)).repeat_interleave(heads // groups, 3).unbind(2)
+        time_steps = functional.softplus(self._input(1) + self._vector("time_biases", 0))
+        parts = (q, k, v * time_steps[..., None], (self._vector("decay_rates", 0) * time_steps)[..., None])
+        answers = recurrent_answers(*(part.transpose(1, 2) for part in parts), betas=None).transpose(1, 2)
+        return (answers + v * self._in_groups("skips", 1, 0)).flatten(2)
 
     def select(self) -> Values:
         """Every token's logits are wanted."""
         return self._input()
 
     def route(self) -> Values:
-        scores, experts = self._input().topk(self.step.out.width // 2)
-        shares = scores.softmax(-1)
+        args = self.step.args
+        scores = self._input().sigmoid() if args["is_sigmoid"] else self._input().softmax(-1)
+        choices = scores + self._vector("biases", 0) if args["is_sigmoid"] else self._input()
+        if args["groups"]:
+            groups = choices.unflatten(-1, (args["groups"], -1))
+            ranks = groups.topk(2).values.sum(-1).argsort(descending=True).argsort()
+            choices = groups.masked_fill(ranks[..., None] >= args["groups_used"], -torch.inf).flatten(-2)
+        experts = choices.topk(self.step.out.width // 2).indices
+        shares = scores.gather(-1, experts)
+        if not args["is_unnormalized"]:
+            shares = shares / (shares.sum(-1, keepdim=True) + ROUTE_EPSILON)
         if "scales" in self.step.weights:
             shares = shares * self.load(self.step.weights["scales"])[0][experts]
         return torch.cat([experts.to(scores.dtype), shares], -1)
 
-    def _matrices_of(self, expert: int) -> list[Part]:
-        """Its gate, up and down."""
-        gate, down = (self.step.weights[name].of_expert(expert) for name in ("gate", "down"))
+    def _of_expert(self, name: str, expert: int, inputs: Values, half: int | None = None) -> Values:
+        """A product with its bias. `half` takes the gate's rows or the up's, where a matrix has both."""
+        whole = self.step.weights[name].of_expert(expert)
+        first, rows = (0, whole.rows) if half is None else (half * whole.rows // 2, whole.rows // 2)
+        product = self.product(Part(whole.name, whole.first + first, rows), inputs)
+        if biases := self.step.weights.get(f"{name}_bias"):
+            return product + self.load(Part(biases.name, expert, 1))[0, first : first + rows]
+        return product
+
+    def _hidden_values(self, expert: int, inputs: Values) -> Values:
+        if "gate" not in self.step.weights:
+            return self._activated(self._of_expert("up", expert, inputs))
         if "up" in self.step.weights:
-            return [gate, self.step.weights["up"].of_expert(expert), down]
-        half = gate.rows // 2
-        return [Part(gate.name, gate.first, half), Part(gate.name, gate.first + half, half), down]
+            return self._gated(self._of_expert("gate", expert, inputs), self._of_expert("up", expert, inputs))
+        return self._gated(self._of_expert("gate", expert, inputs, 0), self._of_expert("gate", expert, inputs, 1))
 
     def experts(self) -> Values:
         inputs = self._input().flatten(0, 1)
         chosen, shares = self._input(1).flatten(0, 1).chunk(2, -1)
         total = inputs.new_zeros(len(inputs), self.step.out.width)
-        count = self.step.weights["gate"].experts
-        gate_bias, up_bias, down_bias = (
-            self.load(self.step.weights[name]) if name in self.step.weights else inputs.new_zeros(count, 1)
-            for name in ("gate_bias", "up_bias", "down_bias")
-        )
-        if "up" not in self.step.weights and "gate_bias" in self.step.weights:
-            gate_bias, up_bias = gate_bias.chunk(2, -1)
-        for expert in range(count):
+        for expert in range(self.step.weights["down"].experts):
             tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
-            gate, up, down = self._matrices_of(expert)
-            own = inputs[tokens]
-            hidden = self._gated(self.product(gate, own) + gate_bias[expert], self.product(up, own) + up_bias[expert])
-            total.index_add_(0, tokens, (self.product(down, hidden) + down_bias[expert]) * shares[tokens, ranks, None])
+            results = self._of_expert("down", expert, self._hidden_values(expert, inputs[tokens]))
+            total.index_add_(0, tokens, results * shares[tokens, ranks, None])
         return total.unflatten(0, self.memory[IDS].shape)

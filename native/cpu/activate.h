@@ -19,10 +19,21 @@ GS_INLINE vfloat exact_gelu(vfloat v) {
 
 GS_INLINE vfloat sigmoid(vfloat v) { return 1 / (1 + exponential(-v)); }
 
-/* The others are forms of the logistic function, since tanh(x) = 2 / (1 + e^-2x) - 1. */
+/* tanh(x) = 2 / (1 + e^-2x) - 1, which near 0 loses its last digits. There the Taylor series errs by under 1e-8. */
+GS_INLINE vfloat soft_cap(vfloat v, float cap) {
+    static const float TERMS[] = {-17 / 315.f, 2 / 15.f, -1 / 3.f, 1};
+    const vfloat x = v * (1 / cap);
+    vfloat series = splat(62 / 2835.f);
+    GS_UNROLL
+    for (int i = 0; i < GS_COUNT(TERMS); i++) series = multiply_add(series, x * x, splat(TERMS[i]));
+    return pick(magnitude(x) < 0.25f, v * series, (2 * sigmoid(2 * x) - 1) * cap);
+}
+
+/* The last ones are forms of the logistic function. */
 GS_INLINE vfloat activated(gs_product_args args, vfloat v) {
     if (args.activation == GS_IDENTITY) return v;
-    if (args.activation == GS_SOFT_CAP) return (2 / (1 + exponential(v * (-2 / args.cap))) - 1) * args.cap;
+    if (args.activation == GS_SOFT_CAP) return soft_cap(v, args.cap);
+    if (args.activation == GS_SQUARED_RELU) return pick(v < 0, splat(0), v * v);
     if (args.activation == GS_EXACT_GELU) return exact_gelu(v);
     if (args.activation == GS_SIGMOID) return sigmoid(v);
     if (args.activation == GS_CLAMPED_SWIGLU) v = pick(v > args.cap, splat(args.cap), v);

@@ -10,6 +10,7 @@ enum { QUERIES = 32 };
 typedef struct {
     float q[QUERIES * GS_MAX_KEY_SIZE], out[QUERIES * GS_MAX_HEAD_SIZE]; /* [query][that side's width] */
     float scores[QUERIES][PAGE], expanded[PAGE * GS_MAX_KEY_SIZE];
+    float values[PAGE * GS_MAX_HEAD_SIZE];  /* of a page that has only keys */
     float highest[QUERIES], total[QUERIES]; /* the softmax so far: out is a sum weighted by e^(score - highest) */
     gs_range visible[QUERIES];              /* the cached tokens that the query may see */
 } queries;
@@ -45,6 +46,33 @@ GS_INLINE void multiply_by(const head_layout *head, int side, const uint8_t *pag
     gs_multiply_dense(layout->type == GS_F16 ? GS_F16 : GS_F32, &product, count, columns);
 }
 
+GS_INLINE void transpose_keys(gs_type type, const void *keys, int width, int tokens, float *values) {
+    for (int i = 0; i < width; i += LANES)
+        for (int t = 0; t < tokens; t += LANES) {
+            vint square[LANES];
+            GS_UNROLL
+            for (int k = 0; k < LANES; k++) square[k] = (vint)decode_floats(type, keys, (i + k) * PAGE + t);
+            transpose(square);
+            GS_UNROLL
+            for (int k = 0; k < LANES; k++) store_bits(values + (t + k) * width + i, square[k]);
+        }
+}
+
+/* For a cache that has only keys. multiply_by has just expanded them, if they are in Q8_0. */
+static void multiply_by_starts_of_keys(const head_layout *head, const uint8_t *page, queries *w, dense_product product,
+                                       int count) {
+    const gs_type type = head->sides[GS_KEYS].type;
+    const int width = head->sides[GS_VALUES].width;
+    if (type == GS_F16) transpose_keys(GS_F16, page, width, product.depth, w->values);
+    else transpose_keys(GS_F32, type == GS_F32 ? (const void *)page : w->expanded, width, product.depth, w->values);
+    product.b = w->values;
+    gs_multiply_dense(GS_F32, &product, count, width);
+}
+
+static void cap_scores(float *scores, int count, float cap) {
+    for (int i = 0; i < count; i += LANES) store(scores + i, soft_cap(load(scores + i), cap));
+}
+
 static void mask_scores(float *scores, gs_range visible, int page_start) {
     for (int i = 0; i < PAGE; i += LANES) {
         const vint index = lane_numbers() + (page_start + i);
@@ -74,7 +102,7 @@ static void weigh_scores(queries *w, int query, int page_start, int width) {
     w->total[query] += sum_of_lanes(total);
 }
 
-static void attend_pages(const cached_head *head, queries *w, int count) {
+static void attend_pages(const cached_head *head, queries *w, int count, float score_cap) {
     const side_layout *keys = &head->layout->sides[GS_KEYS];
     const int width = head->layout->sides[GS_VALUES].width, end = w->visible[count - 1].end;
     const uint8_t *page = page_with(head, w->visible[0].first);
@@ -85,9 +113,14 @@ static void attend_pages(const cached_head *head, queries *w, int count) {
         multiply_by(head->layout, GS_KEYS, page, next_page, w,
                     (dense_product){*w->scores, w->q, NULL, PAGE, keys->width, PAGE, keys->size}, count,
                     GS_ROUND_UP(filled, DENSE_COLUMNS));
-        for (int i = 0; i < count; i++) weigh_scores(w, i, first, width);
-        multiply_by(head->layout, GS_VALUES, page, next_page, w,
-                    (dense_product){w->out, *w->scores, NULL, width, PAGE, width, filled}, count, width);
+        for (int i = 0; i < count; i++) {
+            if (score_cap) cap_scores(w->scores[i], PAGE, score_cap);
+            weigh_scores(w, i, first, width);
+        }
+        const dense_product weighted = {w->out, *w->scores, NULL, width, PAGE, width, filled};
+        if (head->layout->sides[GS_VALUES].bytes)
+            multiply_by(head->layout, GS_VALUES, page, next_page, w, weighted, count, width);
+        else multiply_by_starts_of_keys(head->layout, page, w, weighted, count);
         page = next_page;
     }
 }
@@ -110,14 +143,15 @@ static void attend_queries(const gs_step *step, const gs_frame *frame, queries *
     for (int i = 0; i < count; i++) {
         const int t = (first + i) / group, head = kv_head * group + (first + i) % group;
         const float *q = gs_row_at(in, t) + head * q_stride;
-        for (int k = 0; k < keys.size; k++) w->q[i * keys.width + k] = q[k] * args.score_scale;
+        const float scale = gs_score_scale(&args, &frame->batch->rows[t]);
+        for (int k = 0; k < keys.size; k++) w->q[i * keys.width + k] = q[k] * scale;
         w->highest[i] =
             sinks ? sinks[head] : -FLT_MAX; /* finite, for a first page that lies wholly before the window */
         w->total[i] = sinks ? 1 : 0;
         w->visible[i] = gs_visible_to(&frame->batch->rows[t], args.mask, cache->window);
     }
     const int sequence = frame->batch->rows[first / group].sequence;
-    attend_pages(&(cached_head){&layout, &frame->states[cache->number], sequence, kv_head}, w, count);
+    attend_pages(&(cached_head){&layout, &frame->states[cache->number], sequence, kv_head}, w, count, args.score_cap);
     for (int i = 0; i < count; i++) {
         const int t = (first + i) / group, head = kv_head * group + (first + i) % group;
         const float inverse = 1 / w->total[i];

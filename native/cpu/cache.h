@@ -1,6 +1,7 @@
 /* The KV cache's layout. A page has one KV head after another, each as keys[width][64] and then values[64][width],
  * where `width` is that side's head size padded to a tile. With the keys transposed, both of attention's products
- * broadcast one side and leave no sum across lanes. In Q8_0 each side is followed by its scales, as F16[run][64]. */
+ * broadcast one side and leave no sum across lanes. In Q8_0 each side is followed by its scales, as F16[run][64].
+ * The values of a cache that has only keys take no bytes. */
 #pragma once
 
 #include "cpu/dense.h"
@@ -26,8 +27,9 @@ static inline head_layout layout_of_head(const gs_state *cache, gs_cache_types t
         const int size = cache->head_sizes[side], width = GS_ROUND_UP(size, DENSE_COLUMNS);
         const size_t token_bytes =
             type == GS_Q8_0 ? width + GS_CEIL_DIV(width, RUN) * sizeof(gs_half) : gs_bytes_of(type, width);
-        head.sides[side] = (side_layout){type, size, width, head.bytes, PAGE * token_bytes};
-        head.bytes += PAGE * token_bytes;
+        const size_t bytes = side < gs_stored_sides(cache) ? PAGE * token_bytes : 0;
+        head.sides[side] = (side_layout){type, size, width, head.bytes, bytes};
+        head.bytes += bytes;
     }
     return head;
 }

@@ -1,4 +1,5 @@
 /* The short causal convolution. Its state is the last inputs, [taps - 1][channel], the oldest first. */
+#include "cpu/activate.h"
 #include "cpu/decode.h"
 #include "cpu/steps.h"
 #include "plan/recurrent.h"
@@ -8,6 +9,8 @@ enum { TASK_CHANNELS = 256, USUAL_TAPS = 4, ROWS_AHEAD = 4 };
 /* Some channels, which go through all the rows of one sequence. */
 typedef struct {
     int first, count, taps;
+    gs_product_args args;
+    const float *biases; /* of these channels, or NULL */
     float weights[GS_MAX_TAPS][TASK_CHANNELS];
     const float *window[GS_MAX_TAPS]; /* the inputs under each tap, in the state or in the batch */
 } task;
@@ -20,10 +23,10 @@ GS_INLINE void take_weights(task *own, const float *restrict all, int taps) {
 }
 
 GS_INLINE void convolve_lanes(const task *own, int taps, int c, int count, float *out) {
-    vfloat sum = splat(0);
+    vfloat sum = own->biases ? load_some(own->biases + c, count) : splat(0);
     for (int tap = 0; tap < taps; tap++)
         sum = multiply_add(load_some(own->weights[tap] + c, count), load_some(own->window[tap] + c, count), sum);
-    store_some(out + c, sum / (1 + exponential(-sum)), count);
+    store_some(out + c, activated(own->args, sum), count);
 }
 
 /* Rows lie too far apart for the CPU's own prefetcher. */
@@ -70,10 +73,12 @@ static void convolution(const gs_step *step, const gs_frame *frame, gs_worker *w
     const int channels = step->out.width, tasks = GS_CEIL_DIV(channels, TASK_CHANNELS) * firsts.count;
     task *own = gs_own_scratch(frame, worker);
     own->taps = step->weights[GS_TAPS].columns;
+    own->args = step->args.product;
     for (int number; (number = gs_take_task(worker, tasks)) >= 0;) {
         const int first_row = firsts.rows[number % firsts.count];
         own->first = number / firsts.count * TASK_CHANNELS;
         own->count = GS_MIN(TASK_CHANNELS, channels - own->first);
+        own->biases = gs_floats_for_group(&step->weights[GS_TAP_BIASES], own->first);
         if (own->taps == USUAL_TAPS) run_sequence(own, USUAL_TAPS, step, frame, first_row);
         else run_sequence(own, own->taps, step, frame, first_row);
     }

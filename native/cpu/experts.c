@@ -1,40 +1,7 @@
 /* Mixtures of experts. The tokens that go to one expert are packed together, so that its weights are read once. */
-#include <math.h>
-
 #include "base/numbers.h"
 #include "cpu/product.h"
 #include "cpu/steps.h"
-
-/* Always picks distinct experts, even among scores that are NaN. The best so far stay in order, and an earlier expert
- * wins a tie. */
-static void route_token(const float *scores, const float *scales, int experts, float *routes, int used) {
-    float *shares = routes + used, total = 0;
-    for (int expert = 0; expert < experts; expert++) {
-        int place = GS_MIN(expert, used);
-        for (; place > 0 && scores[expert] > shares[place - 1]; place--) {
-            if (place == used) continue;
-            routes[place] = routes[place - 1];
-            shares[place] = shares[place - 1];
-        }
-        if (place == used) continue;
-        routes[place] = (float)expert;
-        shares[place] = scores[expert];
-    }
-    const float highest = shares[0];
-    for (int i = 0; i < used; i++) {
-        shares[i] = expf(shares[i] - highest);
-        total += shares[i];
-    }
-    for (int i = 0; i < used; i++) shares[i] = shares[i] / total * (scales ? scales[(int)routes[i]] : 1);
-}
-
-static void route(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
-    const gs_rows scores = gs_rows_of(frame, step->in[0]), routes = gs_rows_of(frame, step->out);
-    const gs_range mine = gs_share(worker, gs_step_rows(step, frame->batch));
-    for (int t = mine.first; t < mine.end; t++)
-        route_token(gs_row_at(scores, t), gs_floats_of(&step->weights[GS_EXPERT_SCALES]), step->in[0].width,
-                    gs_row_at(routes, t), step->out.width / 2);
-}
 
 typedef struct {
     int token;
@@ -54,7 +21,7 @@ static gs_scratch scratch(const gs_step *step) {
 /* By expert, and then by token. Expert e has those from starts[e] up to starts[e + 1]. */
 static void sort_visits(const gs_step *step, const gs_frame *frame, visit *visits, int *starts) {
     const gs_rows routes = gs_rows_of(frame, step->in[1]);
-    const int experts = step->weights[GS_GATE].count, used = step->in[1].width / 2;
+    const int experts = step->weights[GS_DOWN].count, used = step->in[1].width / 2;
     const int tokens = gs_step_rows(step, frame->batch);
     memset(starts, 0, (experts + 1) * sizeof *starts);
     for (int t = 0; t < tokens; t++)
@@ -65,8 +32,6 @@ static void sort_visits(const gs_step *step, const gs_frame *frame, visit *visit
         for (int i = 0; i < used; i++) visits[--starts[(int)own[i]]] = (visit){t, own[used + i]};
     }
 }
-
-enum { MOST_BUNDLES = 32 };
 
 /* The experts that run between the same barriers: one with many tokens, or several with few. */
 typedef struct {
@@ -83,7 +48,7 @@ static gs_rows rows_from(gs_rows rows, int first) { return (gs_rows){gs_row_at(r
 /* Returns the first expert that is left for the next round. */
 static int plan_round(const gs_step *step, const int *starts, int expert, packed_rows packed, expert_round *round) {
     round->count = round->visits = 0;
-    for (; expert < step->weights[GS_GATE].count && round->count < MOST_BUNDLES; expert++) {
+    for (; expert < step->weights[GS_DOWN].count && round->count < MOST_BUNDLES; expert++) {
         const int tokens = starts[expert + 1] - starts[expert], at = round->visits;
         if (!tokens) continue;
         if (round->count && GS_MAX(tokens, round->up->tokens) > FEW_TOKENS) break;
@@ -95,12 +60,6 @@ static int plan_round(const gs_step *step, const int *starts, int expert, packed
         round->visits += tokens;
     }
     return expert;
-}
-
-static void multiply_all(const gs_bundle *bundles, int count, const gs_frame *frame, gs_worker *worker) {
-    if (count == 1) gs_multiply(&bundles->product, frame, worker, bundles->in, bundles->out, bundles->tokens);
-    else gs_multiply_bundles(bundles, count, frame, worker);
-    worker->barrier(worker);
 }
 
 static void clear_columns(gs_rows rows, int count, gs_range columns) {
@@ -128,8 +87,8 @@ static void experts(const gs_step *step, const gs_frame *frame, gs_worker *worke
             memcpy(gs_row_at(packed.inputs, v) + read.first, gs_row_at(in, visits[v].token) + read.first,
                    (read.end - read.first) * sizeof(float));
         worker->barrier(worker);
-        multiply_all(round.up, round.count, frame, worker);
-        multiply_all(round.down, round.count, frame, worker);
+        gs_multiply_bundles(round.up, round.count, frame, worker);
+        gs_multiply_bundles(round.down, round.count, frame, worker);
         for (int v = 0; v < round.visits; v++) {
             const float *result = gs_row_at(packed.results, v), share = visits[v].share;
             float *sum = gs_row_at(out, visits[v].token);
@@ -139,5 +98,4 @@ static void experts(const gs_step *step, const gs_frame *frame, gs_worker *worke
     }
 }
 
-const gs_kernel KERNEL(route) = {route};
 const gs_kernel KERNEL(experts) = {experts, scratch};

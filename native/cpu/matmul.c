@@ -109,7 +109,7 @@ void gs_multiply(const gs_product *p, const gs_frame *frame, gs_worker *worker, 
 }
 
 /* A worker's share is then whole matrices, each one long stream from memory. */
-void gs_multiply_bundles(const gs_bundle *bundles, int count, const gs_frame *frame, gs_worker *worker) {
+static void multiply_several(const gs_bundle *bundles, int count, const gs_frame *frame, gs_worker *worker) {
     const int rows = bundles->product.parts->rows, size = panel_rows(count * rows, worker);
     const int panels = GS_CEIL_DIV(rows, size);
     job j = {0};
@@ -124,6 +124,28 @@ void gs_multiply_bundles(const gs_bundle *bundles, int count, const gs_frame *fr
     }
 }
 
+void gs_multiply_bundles(const gs_bundle *bundles, int count, const gs_frame *frame, gs_worker *worker) {
+    if (count == 1) gs_multiply(&bundles->product, frame, worker, bundles->in, bundles->out, bundles->tokens);
+    else multiply_several(bundles, count, frame, worker);
+    worker->barrier(worker);
+}
+
+static void multiply_heads(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const gs_weight *stack = step->weights;
+    const int tokens = gs_step_rows(step, frame->batch), together = tokens > FEW_TOKENS ? 1 : MOST_BUNDLES;
+    gs_bundle bundles[MOST_BUNDLES];
+    for (int first = 0; first < stack->count; first += together) {
+        const int count = GS_MIN(together, stack->count - first);
+        for (int head = first; head < first + count; head++) {
+            const gs_view in = gs_columns(step->in[0], head * stack->columns, stack->columns);
+            const gs_view out = gs_columns(step->out, head * stack->rows, stack->rows);
+            bundles[head - first] =
+                (gs_bundle){gs_head_product(step, head), gs_rows_of(frame, in), gs_rows_of(frame, out), tokens};
+        }
+        gs_multiply_bundles(bundles, count, frame, worker);
+    }
+}
+
 static void multiply_step(const gs_step *step, bool is_gated, const gs_frame *frame, gs_worker *worker) {
     const gs_product p = gs_step_product(step, is_gated);
     gs_multiply(&p, frame, worker, gs_rows_of(frame, step->in[0]), gs_rows_of(frame, step->out),
@@ -131,7 +153,8 @@ static void multiply_step(const gs_step *step, bool is_gated, const gs_frame *fr
 }
 
 static void matmul(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
-    multiply_step(step, false, frame, worker);
+    if (step->weights->count > 1) multiply_heads(step, frame, worker);
+    else multiply_step(step, false, frame, worker);
 }
 
 static void gated(const gs_step *step, const gs_frame *frame, gs_worker *worker) {

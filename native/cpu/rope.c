@@ -15,8 +15,8 @@ static void prepare_head(const gs_step *step, int gain_slot, const float *turn, 
     const gs_norm norm = {gs_floats_of(&step->weights[gain_slot]), .args = {args->epsilon}, .scale = 1};
     const int pairs = step->in[2].width / 2;
     if (norm.gain) gs_norm_row(&norm, head, head, args->head_size);
-    if (args->neox_rope) rotate(head, turn, pairs, 1, pairs);
-    else rotate(head, turn, pairs, 2, 1);
+    if (args->neox_rope) rotate(head + args->unrotated, turn, pairs, 1, pairs);
+    else rotate(head + args->unrotated, turn, pairs, 2, 1);
 }
 
 /* Returns the scale. It is not finite if a value is not. */
@@ -75,10 +75,11 @@ static void rope(const gs_step *step, const gs_frame *frame, gs_worker *worker) 
         if (!cache) continue;
         float *key = q + heads * q_stride + group * size;
         prepare_head(step, GS_K_GAIN, turn, key);
-        const float *value = gs_row_at(gs_rows_of(frame, step->in[1]), t) + group * cache->head_sizes[GS_VALUES];
         const gs_row *row = &frame->batch->rows[t];
         const cached_head head = {&layout, &frame->states[cache->number], row->sequence, group};
         cache_side(&head, GS_KEYS, row->index, key);
+        if (cache->has_only_keys) continue;
+        const float *value = gs_row_at(gs_rows_of(frame, step->in[1]), t) + group * cache->head_sizes[GS_VALUES];
         cache_side(&head, GS_VALUES, row->index, value);
     }
 }

@@ -66,13 +66,14 @@ void gs_norm_row(const gs_norm *given, const float *in, float *out, int width) {
 }
 
 static void norm(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
-    const gs_norm own = {gs_floats_of(&step->weights[GS_GAIN]), gs_floats_of(&step->weights[GS_SHIFT]), step->args.norm,
-                         step->scale, step->accumulates};
+    gs_norm own = {NULL, NULL, step->args.norm, step->scale, step->accumulates};
     const gs_rows in = gs_rows_of(frame, step->in[0]), out = gs_rows_of(frame, step->out);
     const int width = own.args.group ? own.args.group : step->out.width, groups = step->out.width / width;
     const gs_range mine = gs_share(worker, groups * gs_step_rows(step, frame->batch));
     for (int item = mine.first; item < mine.end; item++) {
         const int t = item / groups, first = item % groups * width;
+        own.gain = gs_floats_for_group(&step->weights[GS_GAIN], first);
+        own.shift = gs_floats_for_group(&step->weights[GS_SHIFT], first);
         gs_norm_row(&own, gs_row_at(in, t) + first, gs_row_at(out, t) + first, width);
     }
 }
@@ -97,6 +98,21 @@ static void multiply(const gs_step *step, const gs_frame *frame, gs_worker *work
                      gs_row_at(out, t));
 }
 
+static void join(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const gs_join_args args = step->args.join;
+    const gs_rows firsts = gs_rows_of(frame, step->in[0]), seconds = gs_rows_of(frame, step->in[1]);
+    const int size = args.first_size + args.second_size, heads = step->out.width / size;
+    const gs_range mine = gs_share(worker, heads * gs_step_rows(step, frame->batch));
+    for (int item = mine.first; item < mine.end; item++) {
+        const int t = item / heads, head = item % heads;
+        float *out = gs_row_at(gs_rows_of(frame, step->out), t) + head * size;
+        memcpy(out, gs_row_at(firsts, t) + head * args.first_step, args.first_size * sizeof *out);
+        if (args.second_size)
+            memcpy(out + args.first_size, gs_row_at(seconds, t) + head * args.second_step,
+                   args.second_size * sizeof *out);
+    }
+}
+
 /* Rows move up in order, so each worker takes its own columns of all of them. */
 static void select_rows(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_rows rows = gs_rows_of(frame, step->out);
@@ -111,4 +127,5 @@ const gs_kernel KERNEL(gather) = {gather};
 const gs_kernel KERNEL(angles) = {angles};
 const gs_kernel KERNEL(norm) = {norm};
 const gs_kernel KERNEL(multiply) = {multiply};
+const gs_kernel KERNEL(join) = {join};
 const gs_kernel KERNEL(select) = {select_rows};

@@ -27,14 +27,17 @@ void gs_norm_row(const gs_norm *norm, const float *in, float *out, int width);
 void gs_multiply(const gs_product *product, const gs_frame *frame, gs_worker *worker, gs_rows in, gs_rows out,
                  int tokens);
 
-/* One expert's product, with the tokens that go to it. */
+/* One expert's or one head's product, with the tokens that go to it. */
 typedef struct {
     gs_product product;
     gs_rows in, out;
     int tokens;
 } gs_bundle;
 
-/* As gs_multiply for each, with no barrier between them. They have one shape, and at most FEW_TOKENS tokens each. */
+enum { MOST_BUNDLES = 32 };
+
+/* As gs_multiply for each, with a barrier only after the last. Several have one shape, and at most FEW_TOKENS tokens
+ * each. */
 void gs_multiply_bundles(const gs_bundle *bundles, int count, const gs_frame *frame, gs_worker *worker);
 
 gs_scratch gs_product_scratch(const gs_step *step);

@@ -11,7 +11,7 @@ struct Cache {
     gs_pages pages;
     gs_cache_types types;
     int kv_heads, head_sizes[GS_CACHE_SIDES];
-    int key_bytes, token_bytes;
+    int key_bytes, token_bytes; /* equal if there are only keys */
 
     GS_DEVICE uint8_t *place(int sequence, int kv_head, int index) const {
         return gs_page_of(&pages, sequence, index) +
@@ -19,6 +19,7 @@ struct Cache {
     }
 
     GS_DEVICE float load(const uint8_t *token, int side, int i) const {
+        if (key_bytes == token_bytes) side = GS_KEYS;
         const void *head = token + side * key_bytes;
         if (types.of[side] == GS_F32) return ((const float *)head)[i];
         if (types.of[side] == GS_F16) return from_half(((const gs_half *)head)[i]);
@@ -58,7 +59,8 @@ struct Rope : Cache {
         sync_group();
         for (int i = thread_index(); i < pairs; i += THREADS) {
             const float *turn = gs_row_at(angles, group_x()) + 2 * i;
-            const int first = args.neox_rope ? i : 2 * i, second = first + (args.neox_rope ? pairs : 1);
+            const int first = args.unrotated + (args.neox_rope ? i : 2 * i),
+                      second = first + (args.neox_rope ? pairs : 1);
             const float x = head[first], y = head[second];
             head[first] = x * turn[0] - y * turn[1];
             head[second] = x * turn[1] + y * turn[0];
@@ -126,13 +128,13 @@ struct Attend : Cache {
         }
     }
 
-    GS_DEVICE void score(Shared &shared, const Tile &tile, const float *q, bool is_active,
+    GS_DEVICE void score(Shared &shared, const Tile &tile, const float *q, float scale, bool is_active,
                          float (&scores)[EACH]) const {
         const int query = thread_index() / LANES, lane = thread_index() % LANES;
         for (int chunk = 0; chunk < head_sizes[GS_KEYS]; chunk += CHUNK) {
             const int depth = GS_MIN(CHUNK, head_sizes[GS_KEYS] - chunk);
             load_chunk(shared, tile, GS_KEYS, chunk);
-            for (int i = lane; i < depth; i += LANES) shared.ours[query][i] = q[chunk + i] * args.score_scale;
+            for (int i = lane; i < depth; i += LANES) shared.ours[query][i] = q[chunk + i] * scale;
             sync_group();
             if (!is_active) continue;
             for (int i = 0; i < depth; i++) {
@@ -151,6 +153,7 @@ struct Attend : Cache {
         GS_UNROLL
         for (int j = 0; j < EACH; j++) {
             const int index = tile.first + lane + j * LANES;
+            if (args.score_cap) scores[j] = args.score_cap * tanh(scores[j] / args.score_cap);
             if (index < seen.first || index >= seen.end) scores[j] = -INFINITY;
             highest = fmax(highest, scores[j]);
         }
@@ -192,6 +195,7 @@ struct Attend : Cache {
         const int wanted = first_query + thread_index() / LANES, query = GS_MIN(wanted, last_query);
         const int token = query / group, head = group_y() * group + query % group;
         const float *q = gs_row_at(in, token) + head * head_sizes[GS_KEYS] * (args.is_gated ? 2 : 1);
+        const float scale = gs_score_scale(&args, rows + token);
         Softmax softmax = {-FLT_MAX, 0}; /* finite, for a first tile that the query does not see */
         if (sinks && !group_z()) softmax = {sinks[head], 1};
         float sums[CHUNKS][EACH] = {};
@@ -205,7 +209,7 @@ struct Attend : Cache {
             for (int key = start + group_z() * KEYS; key < end; key += splits * KEYS) {
                 const Tile tile = {place(rows[first].sequence, group_y(), key), key, GS_MIN(KEYS, end - key)};
                 float scores[EACH] = {};
-                score(shared, tile, q, is_active, scores);
+                score(shared, tile, q, scale, is_active, scores);
                 add_values(shared, tile, is_active, weigh(shared, tile, seen, scores, softmax), sums);
             }
         }
@@ -270,7 +274,8 @@ inline void start_rope(Launcher &launch, const gs_step &step) {
                          launch.rows(step.in[1]),
                          launch.rows(step.in[2]),
                          step.in[2].width / 2};
-    launch(kernel, launch.frame.count, kernel.args.heads + 2 * kernel.kv_heads);
+    launch(kernel, launch.frame.count,
+           kernel.args.heads + (step.state ? gs_stored_sides(step.state) * kernel.kv_heads : 0));
 }
 
 /* The most tokens that one of the rows sees. */

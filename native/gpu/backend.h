@@ -25,6 +25,7 @@ typedef struct {
 
 /* A page of a cache is [KV head][token][key, value]. Each key and each value starts on a multiple of four bytes. */
 static inline size_t gs_cached_bytes(const gs_state *cache, gs_cache_types types, int side) {
+    if (side >= gs_stored_sides(cache)) return 0;
     const gs_layout layout = gs_layout_of(types.of[side]);
     return GS_ROUND_UP(GS_CEIL_DIV(cache->head_sizes[side], layout.values) * layout.bytes, 4);
 }

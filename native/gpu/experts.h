@@ -9,33 +9,58 @@ namespace gpu {
 struct Route {
     static constexpr int THREADS = 128;
     struct Shared {
-        float scores[GS_MAX_EXPERTS];
+        float choices[GS_MAX_EXPERTS], of_groups[GS_MAX_EXPERTS];
         GroupSum<THREADS> sum;
     };
+    gs_route_args args;
     gs_rows in, out;
     int experts, used;
-    const float *scales;
+    const float *scales, *biases;
+
+    /* An earlier value wins a tie. */
+    static GS_DEVICE int rank_among(const float *values, int count, int own) {
+        int rank = 0;
+        for (int other = 0; other < count; other++)
+            rank += values[other] > values[own] || (values[other] == values[own] && other < own);
+        return rank;
+    }
+
+    GS_DEVICE void exclude_groups(Shared &shared) const {
+        const int size = experts / args.groups;
+        for (int group = thread_index(); group < args.groups; group += THREADS) {
+            float best = -INFINITY, second = -INFINITY;
+            for (int e = group * size; e < (group + 1) * size; e++) {
+                second = fmax(second, shared.choices[e] < best ? shared.choices[e] : best);
+                best = fmax(best, shared.choices[e]);
+            }
+            shared.of_groups[group] = best + second;
+        }
+        sync_group();
+        for (int e = thread_index(); e < experts; e += THREADS)
+            if (rank_among(shared.of_groups, args.groups, e / size) >= args.groups_used) shared.choices[e] = -INFINITY;
+        sync_group();
+    }
 
     GS_DEVICE void operator()(Shared &shared) const {
-        const float *scores = gs_row_at(in, group_x());
-        float *routes = gs_row_at(out, group_x()), total = 0;
-        for (int e = thread_index(); e < experts; e += THREADS) shared.scores[e] = fmax(scores[e], -INFINITY);
-        sync_group();
+        const float *logits = gs_row_at(in, group_x());
+        float *routes = gs_row_at(out, group_x()), highest = -INFINITY, total = 0;
         for (int e = thread_index(); e < experts; e += THREADS) {
-            const float own = shared.scores[e];
-            float highest = own;
-            int rank = 0;
-            for (int other = 0; other < experts; other++) {
-                rank += shared.scores[other] > own || (shared.scores[other] == own && other < e);
-                highest = fmax(highest, shared.scores[other]);
-            }
-            if (rank >= used) continue;
-            const float weight = exp(scores[e] - highest);
-            routes[rank] = (float)e;
-            routes[used + rank] = weight * (scales ? scales[e] : 1);
-            total += weight;
+            const float choice = args.is_sigmoid ? 1 / (1 + exp(-logits[e])) + (biases ? biases[e] : 0) : logits[e];
+            shared.choices[e] = fmax(choice, -INFINITY);
         }
-        total = shared.sum(total);
+        sync_group();
+        if (args.groups) exclude_groups(shared);
+        for (int e = 0; e < experts; e++) highest = fmax(highest, shared.choices[e]);
+        for (int e = thread_index(); e < experts; e += THREADS) {
+            const float score = args.is_sigmoid ? 1 / (1 + exp(-logits[e])) : exp(logits[e] - highest);
+            const int rank = rank_among(shared.choices, experts, e);
+            if (rank < used || args.is_unnormalized) total += score;
+            if (rank >= used) continue;
+            routes[rank] = (float)e;
+            routes[used + rank] = score * (scales ? scales[e] : 1);
+        }
+        total = shared.sum(total) + GS_ROUTE_EPSILON;
+        if (args.is_sigmoid && args.is_unnormalized) return;
         for (int i = thread_index(); i < used; i += THREADS) routes[used + i] /= total;
     }
 };
@@ -102,13 +127,13 @@ struct MixExperts {
 };
 
 inline void start_route(Launcher &launch, const gs_step &step) {
-    launch(Route{launch.rows(step.in[0]), launch.rows(step.out), step.in[0].width, step.out.width / 2,
-                 gs_floats_of(&step.weights[GS_EXPERT_SCALES])},
+    launch(Route{step.args.route, launch.rows(step.in[0]), launch.rows(step.out), step.in[0].width, step.out.width / 2,
+                 gs_floats_of(&step.weights[GS_EXPERT_SCALES]), gs_floats_of(&step.weights[GS_CHOICE_BIASES])},
            launch.frame.count);
 }
 
 inline void start_experts(Launcher &launch, const gs_step &step) {
-    const int experts = step.weights[GS_GATE].count, used = step.in[1].width / 2;
+    const int experts = step.weights[GS_DOWN].count, used = step.in[1].width / 2;
     const int tokens = launch.frame.count, visits = tokens * used, size = bundle_size(tokens);
     const int count = GS_MIN(visits, experts + visits / size); /* an expert has one bundle that is not full */
     const size_t width = step.out.width, hidden_width = step.weights[GS_DOWN].columns;

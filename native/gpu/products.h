@@ -38,20 +38,22 @@ struct Bundle {
     int expert, first, count;
 };
 
-/* What both kernels share. Along x their groups take the matrices' rows, and along y bundles of tokens. */
+/* What both kernels share. Along x their groups take the matrices' rows, along y bundles of tokens, and along z heads.
+ */
 struct Product : gs_product {
     gs_rows in, out;
     int tokens;
     const Bundle *bundles; /* NULL: all tokens in order, and one matrix */
     const int *sources;    /* each token's row of `in`; NULL: its own */
     const Codes *quantized;
+    int heads = 1; /* each has its own matrix of a stack, and its own columns of `in` and `out` */
 
     struct Rows {
         int part, first, column; /* where the part starts in the output */
     };
 
     GS_DEVICE Rows own_rows(int size) const {
-        Rows own = {0, group_x() * size, 0};
+        Rows own = {0, group_x() * size, group_z() * parts->rows};
         while (own.first >= parts[own.part].rows) {
             const int rows = parts[own.part].rows;
             own = {own.part + 1, own.first - GS_ROUND_UP(rows, size), own.column + rows};
@@ -62,7 +64,8 @@ struct Product : gs_product {
     GS_DEVICE int last_part(const Rows &own) const { return is_gated ? 1 : own.part; }
 
     GS_DEVICE Bundle own_bundle(int size) const {
-        return bundles ? bundles[group_y()] : Bundle{0, group_y() * size, GS_MIN(size, tokens - group_y() * size)};
+        return bundles ? bundles[group_y()]
+                       : Bundle{group_z(), group_y() * size, GS_MIN(size, tokens - group_y() * size)};
     }
 
     /* Rows past the matrix repeat its last one, and their sums are never used. */
@@ -79,8 +82,11 @@ struct Product : gs_product {
 
     template <class Piece> GS_DEVICE Piece activations(size_t source, int index) const {
         const int columns = parts->columns;
-        if constexpr (std::is_same_v<Piece, Codes>) return quantized[source * (columns / Codes::VALUES) + index];
-        else return decode<Floats>(GS_F32, (const uint8_t *)gs_row_at(in, source), columns, index);
+        if constexpr (std::is_same_v<Piece, Codes>)
+            return quantized[(source * heads + group_z()) * (columns / Codes::VALUES) + index];
+        else
+            return decode<Floats>(GS_F32, (const uint8_t *)(gs_row_at(in, source) + group_z() * columns), columns,
+                                  index);
     }
 
     static GS_DEVICE float bias_of(const gs_matrix &matrix, int expert, int row) {
@@ -223,7 +229,7 @@ inline int bundle_size(int tokens) { return tokens <= RowProduct::TOKENS ? RowPr
 template <class Kernel> void launch_product(Launcher &launch, const Product &product, int bundles) {
     int groups = 0;
     for (int i = 0; i < gs_output_parts(&product); i++) groups += GS_CEIL_DIV(product.parts[i].rows, Kernel::ROWS);
-    launch(Kernel{product}, groups, bundles);
+    launch(Kernel{product}, groups, bundles, product.heads);
 }
 
 /* `in` has `in_rows` rows. The size of the bundles follows from the frame's count. */
@@ -231,7 +237,7 @@ inline void multiply(Launcher &launch, Product product, int in_rows, int bundles
     bool quantizes = false;
     for (int i = 0; i < product.part_count; i++) quantizes |= !gs_is_float(product.parts[i].type);
     if (quantizes) {
-        const int columns = product.parts->columns;
+        const int columns = product.heads * product.parts->columns;
         const size_t count = (size_t)in_rows * columns;
         Codes *pieces = launch.take<Codes>(count / Codes::VALUES);
         launch(Quantize{product.in, pieces, count, columns}, (int)GS_CEIL_DIV(count, Quantize::THREADS));
@@ -243,8 +249,9 @@ inline void multiply(Launcher &launch, Product product, int in_rows, int bundles
 
 inline void start_product(Launcher &launch, const gs_step &step, bool is_gated) {
     const int tokens = launch.frame.count;
-    multiply(launch, {gs_step_product(&step, is_gated), launch.rows(step.in[0]), launch.rows(step.out), tokens}, tokens,
-             GS_CEIL_DIV(tokens, bundle_size(tokens)));
+    Product product = {gs_step_product(&step, is_gated), launch.rows(step.in[0]), launch.rows(step.out), tokens};
+    product.heads = step.weights->count;
+    multiply(launch, product, tokens, GS_CEIL_DIV(tokens, bundle_size(tokens)));
 }
 
 inline void start_matmul(Launcher &launch, const gs_step &step) { start_product(launch, step, false); }

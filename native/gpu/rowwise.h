@@ -90,12 +90,16 @@ struct Norming {
 struct Norm {
     static constexpr int THREADS = 256;
     using Shared = GroupSum<THREADS>;
-    Norming norming;
+    Norming whole;
+    gs_weight gain, shift;
     gs_rows in, out;
     int width;
 
     GS_DEVICE void operator()(Shared &sum) const {
         const int first = group_y() * width;
+        Norming norming = whole;
+        norming.gain = gs_floats_for_group(&gain, first);
+        norming.shift = gs_floats_for_group(&shift, first);
         norming.apply(gs_row_at(in, group_x()) + first, gs_row_at(out, group_x()) + first, width, sum);
     }
 };
@@ -107,6 +111,7 @@ GS_DEVICE float activated(gs_product_args args, float x) {
     case GS_EXACT_GELU: return x / 2 * (1 + erf(x * 0.70710678f));
     case GS_GELU: return x / (1 + exp(-1.5957691f * x * (1 + 0.044715f * x * x)));
     case GS_SIGMOID: return 1 / (1 + exp(-x));
+    case GS_SQUARED_RELU: return x < 0 ? 0 : x * x;
     case GS_CLAMPED_SWIGLU: x = x > args.cap ? args.cap : x; [[fallthrough]];
     default: return x / (1 + exp(args.activation == GS_SILU ? -x : -1.702f * x));
     }
@@ -128,6 +133,22 @@ struct Multiply {
             float &place = gs_row_at(out, t)[i];
             place = gs_row_at(in, t)[i] * factor * scale + (accumulates ? place : 0);
         }
+    }
+};
+
+/* Along y, groups take heads. */
+struct Join {
+    static constexpr int THREADS = 128;
+    using Shared = Nothing;
+    gs_join_args args;
+    gs_rows firsts, seconds, out;
+
+    GS_DEVICE void operator()(Shared &) const {
+        const int t = group_x(), head = group_y(), size = args.first_size + args.second_size;
+        for (int i = thread_index(); i < size; i += THREADS)
+            gs_row_at(out, t)[head * size + i] =
+                i < args.first_size ? gs_row_at(firsts, t)[head * args.first_step + i]
+                                    : gs_row_at(seconds, t)[head * args.second_step + i - args.first_size];
     }
 };
 
@@ -161,17 +182,23 @@ inline void start_angles(Launcher &launch, const gs_step &step) {
 }
 
 inline void start_norm(Launcher &launch, const gs_step &step) {
-    const Norming norming = {gs_floats_of(&step.weights[GS_GAIN]), gs_floats_of(&step.weights[GS_SHIFT]),
-                             step.args.norm, step.scale, step.accumulates};
+    const Norming norming = {nullptr, nullptr, step.args.norm, step.scale, step.accumulates};
     const int width = step.args.norm.group ? step.args.norm.group : step.out.width;
-    launch(Norm{norming, launch.rows(step.in[0]), launch.rows(step.out), width}, launch.frame.count,
-           step.out.width / width);
+    launch(Norm{norming, step.weights[GS_GAIN], step.weights[GS_SHIFT], launch.rows(step.in[0]), launch.rows(step.out),
+                width},
+           launch.frame.count, step.out.width / width);
 }
 
 inline void start_multiply(Launcher &launch, const gs_step &step) {
     launch(Multiply{step.args.product, launch.rows(step.in[0]), launch.rows(step.in[1]), launch.rows(step.out),
                     step.out.width, step.in[1].width, step.scale, step.accumulates},
            launch.frame.count);
+}
+
+inline void start_join(Launcher &launch, const gs_step &step) {
+    const gs_join_args args = step.args.join;
+    launch(Join{args, launch.rows(step.in[0]), launch.rows(step.in[1]), launch.rows(step.out)}, launch.frame.count,
+           step.out.width / (args.first_size + args.second_size));
 }
 
 inline void start_select(Launcher &launch, const gs_step &step) {

@@ -21,6 +21,13 @@ int gs_layer_count(gs_settings *s, const char *name, int layer, int highest, int
     return 1;
 }
 
+bool gs_is_zero_in_layer(gs_settings *s, const char *name, int layer) {
+    const gs_entry *entry = gs_gguf_read(s->file, gs_key(s, name));
+    if (!entry || entry->type == GS_VALUE_STRING) return false;
+    const size_t place = entry->is_array ? layer : 0;
+    return place < entry->count && gs_entry_number(entry, place) == 0;
+}
+
 int gs_optional_count(gs_settings *s, const char *name, int highest) {
     return gs_gguf_integer(s->file, gs_key(s, name), 0, highest, 0);
 }

@@ -56,8 +56,7 @@ static gs_weight take_stack(gs_weights *weights, const gs_tensor *tensor, int co
 static gs_weight take_floats(gs_weights *weights, const gs_tensor *tensor, int rows, int length) {
     if (!take(weights, tensor, 1, rows, length)) return (gs_weight){0};
     if (tensor->type == GS_F32) return (gs_weight){GS_F32, 1, rows, length, tensor->data, tensor};
-    gs_gguf_fail(weights->file,
-                 "tensor %.*s is %s, but vectors must be F32. Convert the checkpoint with `ggsmith convert`.",
+    gs_gguf_fail(weights->file, "tensor %.*s is %s, but must be F32. Convert the checkpoint with `ggsmith convert`.",
                  GS_SHOW(tensor->name), tensor->type_name);
     return (gs_weight){0};
 }
@@ -92,6 +91,10 @@ gs_weight gs_take_bare_matrix(gs_weights *weights, const char *name, int rows, i
 
 gs_weight gs_take_bare_vector(gs_weights *weights, const char *name, int length) {
     return take_vector(weights, find(weights, name, "", false), length);
+}
+
+gs_weight gs_take_floats(gs_weights *weights, const char *name, int rows, int columns) {
+    return take_floats(weights, find(weights, name, "", true), rows, columns);
 }
 
 gs_weight gs_weight_rows(gs_weight matrix, int first, int count) {

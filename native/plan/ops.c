@@ -30,6 +30,11 @@ static const gs_op_description OF_NORM = {
 
 static const gs_op_description OF_MULTIPLY = {.can_accumulate = true, .args = PRODUCT_ARGS};
 
+static const gs_op_description OF_JOIN = {
+    .args = {INTEGER(join, first_size), INTEGER(join, first_step), INTEGER(join, second_size),
+             INTEGER(join, second_step)},
+};
+
 static const gs_op_description OF_CLAMP = {
     .weights = {"offset", "gain"},
     .args = {REAL(clamp, lowest), REAL(clamp, highest)},
@@ -56,24 +61,36 @@ static const gs_op_description OF_EXPERTS = {
 static const gs_op_description OF_ROPE = {
     .weights = {"q_gain", "k_gain"},
     .args = {INTEGER(rope, heads), INTEGER(rope, head_size), REAL(rope, epsilon), FLAG(rope, neox_rope),
-             FLAG(rope, is_gated)},
+             FLAG(rope, is_gated), INTEGER(rope, unrotated)},
 };
 
 static const gs_op_description OF_ATTENTION = {
     .weights = {"sinks"},
     .args = {INTEGER(attention, heads), REAL(attention, score_scale), CHOICE(attention, mask, MASKS),
-             FLAG(attention, is_gated)},
+             FLAG(attention, is_gated), REAL(attention, score_cap), REAL(attention, temperature_scale),
+             INTEGER(attention, temperature_length)},
 };
 
-static const gs_op_description OF_CONVOLUTION = {.weights = {"taps"}};
+static const gs_op_description OF_CONVOLUTION = {.weights = {"taps", "biases"}, .args = PRODUCT_ARGS};
 
-static const gs_op_description OF_DELTA_NET = {
-    .weights = {"decay_rates", "time_biases"},
-    .args = {INTEGER(delta, key_heads), INTEGER(delta, value_heads), INTEGER(delta, key_size),
-             INTEGER(delta, value_size), FLAG(delta, is_grouped)},
+#define RECURRENT_ARGS                                                                                                 \
+    {INTEGER(recurrent, key_heads), INTEGER(recurrent, value_heads), INTEGER(recurrent, key_size),                     \
+     INTEGER(recurrent, value_size), FLAG(recurrent, is_grouped)}
+
+static const gs_op_description OF_DELTA_NET = {.weights = {"decay_rates", "time_biases"}, .args = RECURRENT_ARGS};
+
+static const gs_op_description OF_SELECTIVE_SCAN = {
+    .weights = {"decay_rates", "time_biases", "skips"},
+    .args = RECURRENT_ARGS,
 };
 
-static const gs_op_description OF_SELECT = {0}, OF_ROUTE = {.weights = {"scales"}};
+static const gs_op_description OF_SELECT = {0};
+
+static const gs_op_description OF_ROUTE = {
+    .weights = {"scales", "biases"},
+    .args = {FLAG(route, is_sigmoid), FLAG(route, is_unnormalized), INTEGER(route, groups),
+             INTEGER(route, groups_used)},
+};
 
 #define ROW(NAME, name) {#name, &OF_##NAME},
 static const struct {

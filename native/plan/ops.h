@@ -11,6 +11,7 @@
     X(ANGLES, angles)                                                                                                  \
     X(NORM, norm)                                                                                                      \
     X(MULTIPLY, multiply)                                                                                              \
+    X(JOIN, join)                                                                                                      \
     X(CLAMP, clamp)                                                                                                    \
     X(MATMUL, matmul)                                                                                                  \
     X(GATED, gated)                                                                                                    \
@@ -18,6 +19,7 @@
     X(ATTENTION, attention)                                                                                            \
     X(CONVOLUTION, convolution)                                                                                        \
     X(DELTA_NET, delta_net)                                                                                            \
+    X(SELECTIVE_SCAN, selective_scan)                                                                                  \
     X(SELECT, select)                                                                                                  \
     X(ROUTE, route)                                                                                                    \
     X(EXPERTS, experts)
@@ -50,8 +52,14 @@ enum { GS_GAIN, GS_SHIFT };
 typedef struct {
     float epsilon;
     bool centers; /* takes off the mean first, as LayerNorm does */
-    int group;    /* each run of this many columns is normed by itself, with the same gain; 0 is the whole row */
+    int group;    /* each run of this many columns is normed by itself; 0 is the whole row. A short gain repeats */
 } gs_norm_args;
+
+/* join: each head of `out` is some columns of in[0], and then some of in[1], which may be absent. From head to head,
+ * an input moves on by its step. So a step of 0 gives every head the same columns. */
+typedef struct {
+    int first_size, first_step, second_size, second_step;
+} gs_join_args;
 
 /* clamp: out = (in - offset) * gain, held between the bounds. The two weights may both be absent, and `in` may be
  * `out`. */
@@ -61,10 +69,12 @@ typedef struct {
     float lowest, highest;
 } gs_clamp_args;
 
-/* matmul:  out = activation(matrix * in + bias) for up to three matrices, side by side.
+/* matmul:  out = activation(matrix * in + bias) for up to three matrices, side by side. Or it has one stack, with a
+ *          matrix for each head of `in` and of `out`.
  * gated:   out = activation(gate * in + bias) * (up * in + bias).
  * experts: out = the sum, over the routes in in[1], of share * down * the gated product. Its weights are stacks.
  *          Without `up`, each matrix of `gate` has the gate's rows and then the up's.
+ *          Without `gate`, the activation is applied to `up` alone.
  * The bias of the matrix in slot i is in slot GS_BIASES + i, and may be absent. A stack's has a row for each matrix.
  * multiply: out = in * activation(in[1]), value by value. in[1] may be one column, or absent. `in` may be `out`. */
 enum { GS_GATE, GS_UP, GS_DOWN, GS_BIASES, GS_MAX_MATRICES = GS_BIASES };
@@ -72,7 +82,7 @@ enum { GS_GATE, GS_UP, GS_DOWN, GS_BIASES, GS_MAX_MATRICES = GS_BIASES };
 /* GELU is the tanh form. The soft cap is cap * tanh(x / cap). Clamped SwiGLU is only for a gate: it is quick GELU of
  * min(gate, cap), times one more than the up value clamped to the cap on both sides. */
 #define GS_EACH_ACTIVATION(X)                                                                                          \
-    X(IDENTITY) X(SILU) X(GELU) X(EXACT_GELU) X(QUICK_GELU) X(SOFT_CAP) X(SIGMOID) X(CLAMPED_SWIGLU)
+    X(IDENTITY) X(SILU) X(GELU) X(EXACT_GELU) X(QUICK_GELU) X(SOFT_CAP) X(SIGMOID) X(CLAMPED_SWIGLU) X(SQUARED_RELU)
 #define GS_ACTIVATION_CONSTANT(NAME) GS_##NAME,
 typedef enum { GS_EACH_ACTIVATION(GS_ACTIVATION_CONSTANT) } gs_activation;
 
@@ -84,7 +94,7 @@ typedef struct {
 
 /* rope: in[0] is also `out`, and holds the heads of Q and then those of K. Each is normed, if it has a gain, and turned
  * by the angles in in[2], if there are any. K, and V from in[1], then go to the cache. A layer that reads another's
- * cache has only Q here, and no state. */
+ * cache has only Q here, and no state. A cache of keys alone needs no in[1]. */
 enum { GS_Q_GAIN, GS_K_GAIN };
 
 typedef struct {
@@ -92,6 +102,7 @@ typedef struct {
     float epsilon;
     bool neox_rope; /* pair i is values i and i + pairs of a head, and not 2i and 2i + 1 */
     bool is_gated;  /* each head of Q is followed by as many values of a gate, which stay as they are */
+    int unrotated;  /* the values of a head that come before its pairs */
 } gs_rope_args;
 
 /* attention: out = the attention of each head of Q, in `in`, over the cached tokens that the mask allows. A head's
@@ -107,20 +118,29 @@ typedef struct {
     int heads;
     float score_scale;
     gs_mask mask;
-    bool is_gated; /* as in rope. The sigmoid of a head's gate multiplies its result */
+    bool is_gated;           /* as in rope. The sigmoid of a head's gate multiplies its result */
+    float score_cap;         /* a soft cap on the scaled scores; 0 is none */
+    float temperature_scale; /* Q is multiplied by 1 + this * log(1 + floor(position / temperature_length)) */
+    int temperature_length;  /* 0 for no such factor */
 } gs_attention_args;
 
-/* convolution: out = SiLU(each column's latest values in `in`, weighted). The weights are F32, with a row of taps for
- * each column; the last tap is for this token. The state has the earlier tokens' values. */
-enum { GS_TAPS };
+/* convolution: out = activation(each column's latest values in `in`, weighted, + bias). The weights are F32, with a row
+ * of taps for each column; the last tap is for this token. The state has the earlier tokens' values. The bias may be
+ * absent. */
+enum { GS_TAPS, GS_TAP_BIASES };
 enum { GS_MAX_TAPS = 16 };
 
 /* delta_net: in[0] has the heads of Q, of K and of V, and in[1] a beta and an alpha for each head of V. Such a head
  * has a state S, [key_size][value_size]. With k of length 1, and q of length 1 / sqrt(key_size), a token does:
  *     S *= exp(decay_rate * softplus(alpha + time_bias))
  *     S += k (v - k S) * sigmoid(beta)
- *     out = q S                                                                                                    */
-enum { GS_DECAY_RATES, GS_TIME_BIASES };
+ *     out = q S
+ *
+ * selective_scan, of Mamba-2: in[0] has the heads of V, of K and of Q, which its paper calls x, B and C. in[1] has an
+ * alpha for each head of V. With step = softplus(alpha + time_bias), a token does:
+ *     S = S * exp(decay_rate * step) + k v * step
+ *     out = q S + skip * v                                                                                         */
+enum { GS_DECAY_RATES, GS_TIME_BIASES, GS_SKIPS };
 #define GS_DELTA_EPSILON 1e-6f /* is added to the squared length of q and of k */
 
 typedef struct {
@@ -128,22 +148,34 @@ typedef struct {
     /* The heads of V go by key head, 0 0 1 1, and each key head has its betas and then its alphas. Otherwise they go
      * 0 1 0 1, and all betas come first. */
     bool is_grouped;
-} gs_delta_args;
+} gs_recurrent_heads;
 
-/* select: `in` is also `out`. The rows whose logits are wanted move to its top.
- * route:  out = the experts with the highest scores in `in`, best first, and then the softmax of those scores,
- *         each times its expert's scale if there are any. */
-enum { GS_EXPERT_SCALES };
+/* select: `in` is also `out`. The rows whose logits are wanted move to its top. */
+
+/* route: out = the experts with the highest scores, best first, and then their shares. A score is the softmax of `in`,
+ * or its sigmoid. A share is the score over the sum of the chosen ones, times its expert's scale if there are any.
+ * Biases and groups, which go only with the sigmoid, change the choice and not the shares. */
+enum { GS_EXPERT_SCALES, GS_CHOICE_BIASES };
+#define GS_ROUTE_EPSILON 1e-20f /* is added to that sum */
+
+typedef struct {
+    bool is_sigmoid;
+    bool is_unnormalized; /* a share is not divided by the sum */
+    int groups,
+        groups_used; /* only the groups with the highest sum of their two best scores may be chosen; 0 is none */
+} gs_route_args;
 
 typedef union {
     gs_gather_args gather;
     gs_angles_args angles;
     gs_norm_args norm;
+    gs_join_args join;
     gs_clamp_args clamp;
     gs_product_args product;
     gs_rope_args rope;
     gs_attention_args attention;
-    gs_delta_args delta;
+    gs_recurrent_heads recurrent;
+    gs_route_args route;
 } gs_args;
 
 /* An op as data, for code that serves all of them. */

@@ -3,6 +3,8 @@
  * A step says all that it reads and writes, so only its kernels need to know its op. */
 #pragma once
 
+#include <math.h>
+
 #include "plan/batch.h"
 #include "plan/state.h"
 
@@ -59,6 +61,13 @@ static inline const float *gs_embedding_for(const gs_step *step, const gs_row *r
     return row->embedding + (size_t)step->args.gather.embedding_part * step->out.width;
 }
 
+/* What attention multiplies this row's scores by. */
+GS_ANYWHERE float gs_score_scale(const gs_attention_args *args, const gs_row *row) {
+    if (!args->temperature_length) return args->score_scale;
+    const int periods = row->position[0] / args->temperature_length;
+    return args->score_scale * (1 + args->temperature_scale * logf((float)(1 + periods)));
+}
+
 static inline gs_view gs_columns(gs_view view, int first, int width) {
     return (gs_view){view.buffer, view.column + first, width, view.stride};
 }
@@ -87,6 +96,11 @@ GS_ANYWHERE float *gs_row_at(gs_rows rows, size_t row) { return rows.first + row
 
 /* Of an F32 weight. NULL if it is absent. */
 GS_ANYWHERE const float *gs_floats_of(const gs_weight *weight) { return (const float *)weight->data; }
+
+/* Where a norm's gain or shift has the values for the group that starts at this column. NULL if it is absent. */
+GS_ANYWHERE const float *gs_floats_for_group(const gs_weight *weight, int column) {
+    return weight->rows ? gs_floats_of(weight) + column % (weight->rows * weight->columns) : NULL;
+}
 
 GS_ANYWHERE size_t gs_weight_bytes(const gs_weight *weight) {
     return (size_t)weight->count * weight->rows * gs_bytes_of(weight->type, weight->columns);

@@ -43,7 +43,17 @@ static inline gs_product gs_step_product(const gs_step *step, bool is_gated) {
     return p;
 }
 
+/* Of a matmul step whose weight is a stack. */
+static inline gs_product gs_head_product(const gs_step *step, int head) {
+    gs_product p = gs_step_product(step, false);
+    p.parts[0] = gs_matrix_of(step, 0, head);
+    return p;
+}
+
 static inline gs_product gs_expert_up(const gs_step *step, int expert) {
+    if (!step->weights[GS_GATE].rows)
+        return (gs_product){
+            .parts = {gs_matrix_of(step, GS_UP, expert)}, .part_count = 1, .args = step->args.product, .scale = 1};
     const gs_matrix gate = gs_matrix_of(step, GS_GATE, expert);
     const bool is_fused = !step->weights[GS_UP].rows;
     return (gs_product){.parts = {is_fused ? gs_half_of(gate, 0) : gate,

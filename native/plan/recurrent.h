@@ -1,4 +1,4 @@
-/* What the back ends' recurrent steps share: the order of a batch's rows, and the shape of a delta net. */
+/* What the back ends' recurrent steps share: the order of a batch's rows, and the shape of their heads. */
 #pragma once
 
 #include "plan/plan.h"
@@ -36,20 +36,24 @@ GS_ANYWHERE float *gs_snapshot_floats(const gs_pages *pages, const gs_row *row) 
 }
 
 /* A head's state has room for whole runs of this many columns, in the back end's own layout. */
-enum { GS_DELTA_COLUMNS = 32 };
+enum { GS_STATE_COLUMNS = 32 };
 
-GS_ANYWHERE int gs_delta_head_floats(const gs_delta_args *args) {
-    return args->key_size * GS_ROUND_UP(args->value_size, GS_DELTA_COLUMNS);
+GS_ANYWHERE int gs_head_state_floats(const gs_recurrent_heads *args) {
+    return args->key_size * GS_ROUND_UP(args->value_size, GS_STATE_COLUMNS);
 }
 
 /* The columns that a value head reads: of in[0] for the first three, and of in[1] for the others. */
 typedef struct {
     int query, key, value, beta, alpha;
-} gs_delta_columns;
+} gs_head_columns;
 
-GS_ANYWHERE gs_delta_columns gs_delta_columns_of(const gs_delta_args *args, int head) {
+GS_ANYWHERE gs_head_columns gs_head_columns_of(const gs_recurrent_heads *args, bool is_delta_net, int head) {
     const int group = args->value_heads / args->key_heads, key_width = args->key_heads * args->key_size;
     const int query = (args->is_grouped ? head / group : head % args->key_heads) * args->key_size;
+    const int value_width = args->value_heads * args->value_size;
+    if (!is_delta_net)
+        return (gs_head_columns){value_width + key_width + query, value_width + query, head * args->value_size, 0,
+                                 head};
     const int run = args->is_grouped ? group : args->value_heads, beta = head / run * 2 * run + head % run;
-    return (gs_delta_columns){query, key_width + query, 2 * key_width + head * args->value_size, beta, beta + run};
+    return (gs_head_columns){query, key_width + query, 2 * key_width + head * args->value_size, beta, beta + run};
 }

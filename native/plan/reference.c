@@ -50,16 +50,27 @@ static double root_mean_square(const float *values, int count, double mean, doub
 
 static void run_norm(const task *t) {
     const gs_norm_args *args = &t->step->args.norm;
-    const float *gain = gs_floats_of(&t->step->weights[GS_GAIN]), *shift = gs_floats_of(&t->step->weights[GS_SHIFT]);
     const int width = args->group ? args->group : t->step->out.width;
     for (int first = 0; first < t->step->out.width; first += width) {
         const float *in = t->in[0] + first;
+        const float *gain = gs_floats_for_group(&t->step->weights[GS_GAIN], first);
+        const float *shift = gs_floats_for_group(&t->step->weights[GS_SHIFT], first);
         double mean = 0;
         if (args->centers)
             for (int i = 0; i < width; i++) mean += (double)in[i] / width;
         const double size = root_mean_square(in, width, mean, args->epsilon);
         for (int i = 0; i < width; i++)
             put(t, first + i, (in[i] - mean) / size * (gain ? gain[i] : 1) + (shift ? shift[i] : 0));
+    }
+}
+
+static void run_join(const task *t) {
+    const gs_join_args *args = &t->step->args.join;
+    const int size = args->first_size + args->second_size;
+    for (int column = 0; column < t->step->out.width; column++) {
+        const int head = column / size, i = column % size;
+        t->out[column] = i < args->first_size ? t->in[0][head * args->first_step + i]
+                                              : t->in[1][head * args->second_step + i - args->first_size];
     }
 }
 
@@ -93,6 +104,7 @@ static double activated(const gs_product_args *args, double x) {
     case GS_SOFT_CAP: return args->cap * tanh(x / args->cap);
     case GS_SIGMOID: return 1 / (1 + exp(-x));
     case GS_CLAMPED_SWIGLU: return fmin(x, args->cap) / (1 + exp(-1.702 * fmin(x, args->cap)));
+    case GS_SQUARED_RELU: return x < 0 ? 0 : x * x;
     default: return x;
     }
 }
@@ -104,14 +116,18 @@ static void run_multiply(const task *t) {
 }
 
 static void run_matmul(const task *t) {
-    const gs_product product = gs_step_product(t->step, false);
     int column = 0;
-    for (const gs_matrix *part = product.parts; part < product.parts + product.part_count; part++)
-        for (int row = 0; row < part->rows; row++) put(t, column++, activated(&product.args, dot(part, row, t->in[0])));
+    for (int head = 0; head < t->step->weights->count; head++) {
+        const gs_product product = gs_head_product(t->step, head);
+        const float *in = t->in[0] + head * product.parts->columns;
+        for (const gs_matrix *part = product.parts; part < product.parts + product.part_count; part++)
+            for (int row = 0; row < part->rows; row++) put(t, column++, activated(&product.args, dot(part, row, in)));
+    }
 }
 
 static double gated_value(const gs_step *step, int expert, int row, const float *in) {
     const gs_product product = gs_expert_up(step, expert);
+    if (!product.is_gated) return activated(&product.args, dot(product.parts, row, in));
     const double cap = product.args.cap, up = dot(&product.parts[1], row, in);
     const bool is_clamped = product.args.activation == GS_CLAMPED_SWIGLU;
     return activated(&product.args, dot(&product.parts[0], row, in)) *
@@ -122,22 +138,44 @@ static void run_gated(const task *t) {
     for (int row = 0; row < t->step->out.width; row++) put(t, row, gated_value(t->step, 0, row, t->in[0]));
 }
 
+/* An earlier value wins a tie. */
+static int rank_among(const double *values, int count, int own) {
+    int rank = 0;
+    for (int other = 0; other < count; other++)
+        rank += values[other] > values[own] || (values[other] == values[own] && other < own);
+    return rank;
+}
+
+static void exclude_groups(const gs_route_args *args, double *choices, int experts) {
+    const int size = experts / args->groups;
+    double sums[GS_MAX_EXPERTS] = {0};
+    for (int expert = 0; expert < experts; expert++)
+        if (rank_among(choices + expert / size * size, size, expert % size) < 2) sums[expert / size] += choices[expert];
+    for (int expert = 0; expert < experts; expert++)
+        if (rank_among(sums, args->groups, expert / size) >= args->groups_used) choices[expert] = -INFINITY;
+}
+
 static void run_route(const task *t) {
-    const float *scores = t->in[0];
+    const gs_route_args *args = &t->step->args.route;
+    const float *biases = gs_floats_of(&t->step->weights[GS_CHOICE_BIASES]);
+    const float *scales = gs_floats_of(&t->step->weights[GS_EXPERT_SCALES]);
     const int experts = t->step->in[0].width, used = t->step->out.width / 2;
-    double total = 0;
+    double scores[GS_MAX_EXPERTS], choices[GS_MAX_EXPERTS], all = 0, chosen = GS_ROUTE_EPSILON;
+    for (int expert = 0; expert < experts; expert++) all += exp(t->in[0][expert]);
     for (int expert = 0; expert < experts; expert++) {
-        int rank = 0;
-        for (int other = 0; other < experts; other++)
-            rank += scores[other] > scores[expert] || (scores[other] == scores[expert] && other < expert);
+        scores[expert] = args->is_sigmoid ? 1 / (1 + exp(-t->in[0][expert])) : exp(t->in[0][expert]) / all;
+        choices[expert] = scores[expert] + (biases ? biases[expert] : 0);
+    }
+    if (args->groups) exclude_groups(args, choices, experts);
+    for (int expert = 0; expert < experts; expert++) {
+        const int rank = rank_among(choices, experts, expert);
         if (rank >= used) continue;
         t->out[rank] = (float)expert;
-        total += exp(scores[expert]);
+        chosen += scores[expert];
     }
-    const float *scales = gs_floats_of(&t->step->weights[GS_EXPERT_SCALES]);
     for (int i = 0; i < used; i++) {
         const int expert = (int)t->out[i];
-        t->out[used + i] = exp(scores[expert]) / total * (scales ? scales[expert] : 1);
+        t->out[used + i] = scores[expert] / (args->is_unnormalized ? 1 : chosen) * (scales ? scales[expert] : 1);
     }
 }
 
@@ -201,7 +239,8 @@ static void run_rope(const task *t) {
             for (int i = 0; i < args->head_size; i++) head[i] = head[i] / size * gain[i];
         }
         for (int i = 0; i < pairs; i++) {
-            const int first = args->neox_rope ? i : 2 * i, second = first + (args->neox_rope ? pairs : 1);
+            const int first = args->unrotated + (args->neox_rope ? i : 2 * i),
+                      second = first + (args->neox_rope ? pairs : 1);
             const float x = head[first], y = head[second];
             head[first] = x * turn[2 * i] - y * turn[2 * i + 1];
             head[second] = x * turn[2 * i + 1] + y * turn[2 * i];
@@ -209,7 +248,7 @@ static void run_rope(const task *t) {
     }
     if (!t->step->state) return;
     cache_heads(t, GS_KEYS, t->out + before_keys * args->head_size);
-    cache_heads(t, GS_VALUES, t->in[1]);
+    if (!t->step->state->has_only_keys) cache_heads(t, GS_VALUES, t->in[1]);
 }
 
 static void run_attention(const task *t) {
@@ -227,10 +266,12 @@ static void run_attention(const task *t) {
         double total = sinks ? exp(sinks[head]) : 0, sums[GS_MAX_HEAD_SIZE] = {0};
         for (int index = seen.first; index < seen.end; index++) {
             if (cache->window && t->row->index - index >= cache->window) continue;
-            const float *key = cached(t, index, GS_KEYS, kv_head), *value = cached(t, index, GS_VALUES, kv_head);
+            const float *key = cached(t, index, GS_KEYS, kv_head),
+                        *value = cache->has_only_keys ? key : cached(t, index, GS_VALUES, kv_head);
             double score = 0;
             for (int i = 0; i < key_size; i++) score += (double)q[i] * key[i];
-            const double weight = exp(score * args->score_scale);
+            score *= gs_score_scale(args, t->row);
+            const double weight = exp(args->score_cap ? args->score_cap * tanh(score / args->score_cap) : score);
             total += weight;
             for (int i = 0; i < value_size; i++) sums[i] += weight * value[i];
         }
@@ -248,16 +289,17 @@ static float *recurrent_state(const task *t) {
 
 static void run_convolution(const task *t) {
     const int taps = t->step->weights[GS_TAPS].columns;
+    const float *biases = gs_floats_of(&t->step->weights[GS_TAP_BIASES]);
     float *state = recurrent_state(t);
     for (int c = 0; c < t->step->out.width; c++) {
         const float *weights = gs_floats_of(&t->step->weights[GS_TAPS]) + c * taps;
         float *past = state + c * (taps - 1);
-        double sum = (double)weights[taps - 1] * t->in[0][c];
+        double sum = (double)weights[taps - 1] * t->in[0][c] + (biases ? biases[c] : 0);
         for (int i = 0; i < taps - 1; i++) {
             sum += (double)weights[i] * past[i];
             past[i] = i < taps - 2 ? past[i + 1] : t->in[0][c];
         }
-        t->out[c] = sum / (1 + exp(-sum));
+        t->out[c] = activated(&t->step->args.product, sum);
     }
 }
 
@@ -266,7 +308,7 @@ static double length_of(const float *values, int count) {
 }
 
 static void run_delta_net(const task *t) {
-    const gs_delta_args *args = &t->step->args.delta;
+    const gs_recurrent_heads *args = &t->step->args.recurrent;
     const int size = args->key_size, group = args->value_heads / args->key_heads;
     float *states = recurrent_state(t);
     for (int head = 0; head < args->value_heads; head++) {
@@ -287,6 +329,26 @@ static void run_delta_net(const task *t) {
                 answer += state[i] * (q[i] / q_length);
             }
             t->out[head * args->value_size + column] = answer;
+        }
+    }
+}
+
+static void run_selective_scan(const task *t) {
+    const gs_recurrent_heads *args = &t->step->args.recurrent;
+    const int size = args->key_size, group = args->value_heads / args->key_heads;
+    float *states = recurrent_state(t);
+    for (int head = 0; head < args->value_heads; head++) {
+        const float *k = t->in[0] + t->step->out.width + head / group * size, *q = k + args->key_heads * size;
+        const double time_step = log1p(exp(t->in[1][head] + gs_floats_of(&t->step->weights[GS_TIME_BIASES])[head]));
+        const double decay = exp(gs_floats_of(&t->step->weights[GS_DECAY_RATES])[head] * time_step);
+        for (int column = head * args->value_size; column < (head + 1) * args->value_size; column++) {
+            float *state = states + column * size;
+            double answer = (double)gs_floats_of(&t->step->weights[GS_SKIPS])[head] * t->in[0][column];
+            for (int i = 0; i < size; i++) {
+                state[i] = decay * state[i] + time_step * k[i] * t->in[0][column];
+                answer += (double)state[i] * q[i];
+            }
+            t->out[column] = answer;
         }
     }
 }

@@ -19,8 +19,12 @@ typedef struct {
     int kv_heads, head_sizes[GS_CACHE_SIDES]; /* of a cache */
     int window;                               /* of a ring: the most tokens that one sees, with itself */
     int floats;                               /* of a recurrent state */
+    bool has_only_keys;                       /* of a cache: a value is the start of its key, as in latent attention */
     int number;                               /* among the plan's states */
 } gs_state;
+
+/* How many of its sides a cache stores. */
+GS_ANYWHERE int gs_stored_sides(const gs_state *cache) { return cache->has_only_keys ? 1 : GS_CACHE_SIDES; }
 
 /* Of the keys and of the values: F32, F16 or Q8_0. In Q8_0, each 32 values of a head, or the fewer at its end, are the
  * multiples of an F16 scale that lie nearest to them. The scale is their largest magnitude over 127. */

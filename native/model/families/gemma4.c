@@ -38,12 +38,11 @@ static gs_value feed_forward(gs_builder *b, gs_value x) {
     const gs_value dense = gs_dense_feed_forward(b, gs_rms_norm(b, x, "ffn_norm"), GS_GELU, GS_GATE_APART);
     if (!gs_find_weight(b->weights, "ffn_gate_inp")) return dense;
     const gs_value sum = gs_rms_norm(b, dense, "post_ffw_norm_1");
-    const gs_weight router_gain = gs_take_bare_vector(b->weights, "ffn_gate_inp.scale", b->width);
-    if (!router_gain.rows)
-        gs_gguf_fail(b->file, "has no tensor %sffn_gate_inp.scale." GS_REMEDY_DAMAGED, b->weights->prefix);
-    const gs_value routes =
-        gs_routes(b, gs_scaled(b, gs_rms_norm_with(b, x, router_gain, 0), 1 / sqrtf((float)b->width)));
-    const gs_value mixed = gs_experts(b, gs_rms_norm(b, x, "pre_ffw_norm_2"), routes, (gs_product_args){GS_GELU});
+    const gs_weight router_gain = gs_take_floats(b->weights, "ffn_gate_inp.scale", 1, b->width);
+    const gs_value routes = gs_routes(
+        b, gs_scaled(b, gs_rms_norm_with(b, x, router_gain, 0), 1 / sqrtf((float)b->width)), (gs_route_args){0});
+    const gs_value mixed =
+        gs_experts(b, gs_rms_norm(b, x, "pre_ffw_norm_2"), routes, (gs_product_args){GS_GELU}, GS_GATE_APART);
     gs_add(b, sum, gs_rms_norm(b, mixed, "post_ffw_norm_2"));
     return sum;
 }

@@ -12,7 +12,7 @@ static gs_value gpt_oss(gs_builder *b) {
         attention.window = gs_window(b, WINDOW_PERIOD);
         gs_add(b, x, gs_attention(b, gs_rms_norm(b, x, "attn_norm"), attention));
         const gs_value normed = gs_rms_norm(b, x, "post_attention_norm");
-        gs_add(b, x, gs_experts(b, normed, gs_routes(b, normed), swiglu));
+        gs_add(b, x, gs_experts(b, normed, gs_routes(b, normed, (gs_route_args){0}), swiglu, GS_GATE_APART));
     }
     return gs_logits(b, gs_rms_norm(b, x, "output_norm"));
 }

@@ -6,7 +6,8 @@ gs_heads gs_read_heads(gs_builder *b) {
     gs_settings *s = b->settings;
     const int layer = GS_MAX(b->layer, 0);
     gs_heads h = {gs_layer_count(s, "attention.head_count", layer, GS_MAX_HEADS, GS_REQUIRED)};
-    h.kv_heads = gs_layer_count(s, "attention.head_count_kv", layer, h.heads, h.heads);
+    const bool is_before_hybrid = b->layer == GS_NO_LAYER && gs_is_zero_in_layer(s, "attention.head_count_kv", 0);
+    h.kv_heads = is_before_hybrid ? 1 : gs_layer_count(s, "attention.head_count_kv", layer, h.heads, h.heads);
     h.key_size = gs_count(s, "attention.key_length", GS_MAX_KEY_SIZE, b->width / h.heads);
     h.value_size = gs_count(s, "attention.value_length", GS_MAX_HEAD_SIZE, b->width / h.heads);
     if (h.heads % h.kv_heads || !h.key_size || h.key_size > GS_MAX_KEY_SIZE || !h.value_size ||
@@ -23,6 +24,8 @@ gs_heads gs_read_window_heads(gs_builder *b) {
     h.value_size = gs_count(b->settings, "attention.value_length_swa", GS_MAX_HEAD_SIZE, h.value_size);
     return h;
 }
+
+bool gs_has_attention(gs_builder *b) { return !gs_is_zero_in_layer(b->settings, "attention.head_count_kv", b->layer); }
 
 /* The pattern is a flag for each layer, or a period that ends in a layer with no window. */
 int gs_window(gs_builder *b, int default_period) {
@@ -69,6 +72,8 @@ static void rotate_and_cache(gs_builder *b, gs_value qk, gs_value v, gs_heads h,
     gs_emit_in_place(b, step);
 }
 
+static void norm_in_place(gs_builder *b, gs_value x, const char *name) { gs_assign(b, x, gs_rms_norm(b, x, name)); }
+
 /* Gives Q, after the layer's keys and values have gone to the cache. */
 static gs_value queries(gs_builder *b, gs_value x, gs_heads h, const gs_attention_options *options) {
     const int q_width = h.heads * h.key_size * (options->is_gated ? 2 : 1), k_width = h.kv_heads * h.key_size;
@@ -83,6 +88,10 @@ static gs_value queries(gs_builder *b, gs_value x, gs_heads h, const gs_attentio
     const gs_value qkv = project_qkv(b, x, widths, keys_are_values ? 2 : 3);
     gs_value v = gs_columns(qkv, keys_are_values ? q_width : q_width + k_width, widths[2]);
     if (options->v_norm) v = gs_rms_norm_with(b, v, (gs_weight){0}, h.value_size);
+    if (options->wide_qk_norm) {
+        norm_in_place(b, gs_columns(qkv, 0, q_width), "attn_q_norm");
+        norm_in_place(b, gs_columns(qkv, q_width, k_width), "attn_k_norm");
+    }
     rotate_and_cache(b, gs_columns(qkv, 0, q_width + k_width), v, h, options);
     return gs_columns(qkv, 0, q_width);
 }
@@ -98,8 +107,13 @@ gs_value gs_attention(gs_builder *b, gs_value x, gs_attention_options options) {
              options.cache->head_sizes[GS_VALUES] != h.value_size)
         gs_gguf_fail(b->file, "layer %d has other heads than the cache that it shares." GS_REMEDY_DAMAGED, b->layer);
     const float usual_scale = options.score_scale ? options.score_scale : 1 / sqrtf((float)h.key_size);
-    const gs_attention_args args = {h.heads, gs_positive(b->settings, "attention.scale", usual_scale), options.mask,
-                                    options.is_gated};
+    const gs_attention_args args = {h.heads,
+                                    gs_positive(b->settings, "attention.scale", usual_scale),
+                                    options.mask,
+                                    options.is_gated,
+                                    options.score_cap,
+                                    options.temperature_scale,
+                                    options.temperature_length};
     gs_step attend = {GS_OP_ATTENTION, .in = {queries(b, x, h, &options)}, .state = options.cache,
                       .args.attention = args};
     if (gs_find_weight(b->weights, "attn_sinks"))

@@ -6,16 +6,20 @@ float gs_norm_epsilon(gs_builder *b, bool centers) {
     return gs_gguf_real(b->file, gs_key(b->settings, b->epsilon_key ? b->epsilon_key : usual), 0, 1, GS_REQUIRED);
 }
 
-static gs_value norm(gs_builder *b, gs_value x, const char *name, bool centers) {
-    gs_step step = {GS_OP_NORM, .in = {x}, .args.norm = {gs_norm_epsilon(b, centers), centers}};
+gs_value gs_norm_with(gs_builder *b, gs_value x, const char *name, gs_norm_args args) {
+    gs_step step = {GS_OP_NORM, .in = {x}, .args.norm = args};
     step.weights[GS_GAIN] = gs_take_vector(b->weights, name, x.width);
     step.weights[GS_SHIFT] = gs_take_bias(b->weights, name, x.width);
     return gs_emit(b, step, x.width);
 }
 
-gs_value gs_rms_norm(gs_builder *b, gs_value x, const char *name) { return norm(b, x, name, false); }
+gs_value gs_rms_norm(gs_builder *b, gs_value x, const char *name) {
+    return gs_norm_with(b, x, name, (gs_norm_args){gs_norm_epsilon(b, false)});
+}
 
-gs_value gs_layer_norm(gs_builder *b, gs_value x, const char *name) { return norm(b, x, name, true); }
+gs_value gs_layer_norm(gs_builder *b, gs_value x, const char *name) {
+    return gs_norm_with(b, x, name, (gs_norm_args){gs_norm_epsilon(b, true), true});
+}
 
 gs_value gs_rms_norm_with(gs_builder *b, gs_value x, gs_weight gain, int group) {
     const gs_norm_args args = {gs_norm_epsilon(b, false), .group = group};
@@ -24,6 +28,11 @@ gs_value gs_rms_norm_with(gs_builder *b, gs_value x, gs_weight gain, int group) 
 
 gs_value gs_multiplied(gs_builder *b, gs_value x, gs_value factors, gs_activation activation) {
     return gs_emit(b, (gs_step){GS_OP_MULTIPLY, .in = {x, factors}, .args.product = {activation}}, x.width);
+}
+
+gs_value gs_joined(gs_builder *b, gs_value first, gs_value second, int heads, gs_join_args args) {
+    return gs_emit(b, (gs_step){GS_OP_JOIN, .in = {first, second}, .args.join = args},
+                   heads * (args.first_size + args.second_size));
 }
 
 gs_value gs_copy(gs_builder *b, gs_value x) { return gs_multiplied(b, x, (gs_value){0}, GS_IDENTITY); }

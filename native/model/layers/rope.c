@@ -45,29 +45,44 @@ gs_value gs_unscaled_rope_angles(gs_builder *b, float base) {
     return angles_of(b, r);
 }
 
-/* YaRN undoes the stretch for pairs that turn 32 times in the original context, and in part down to one turn. */
-static void unstretch_fast_pairs(float *frequencies, int pairs, double base, double stretch, int original,
-                                 bool rounds) {
-    const double one_turn = pairs * log(original / (2 * M_PI)) / log(base),
-                 many_turns = one_turn - pairs * log(32) / log(base);
+/* YaRN undoes the stretch for pairs that turn often in the original context, and in part for those that turn less. */
+static void unstretch_fast_pairs(gs_settings *s, float *frequencies, int pairs, double base, double stretch,
+                                 int original, bool usually_rounds) {
+    const double once = log(original / (2 * M_PI)), pairs_per_e = pairs / log(base);
+    const double many_turns = (once - log(gs_positive(s, "rope.scaling.yarn_beta_fast", 32))) * pairs_per_e;
+    const double few_turns = (once - log(gs_positive(s, "rope.scaling.yarn_beta_slow", 1))) * pairs_per_e;
+    const bool rounds = gs_flag(s, "rope.scaling.yarn_truncate", usually_rounds);
     const double first = fmax(rounds ? floor(many_turns) : many_turns, 0);
-    const double last = fmin(rounds ? ceil(one_turn) : one_turn, 2 * pairs - 1);
+    const double last = fmin(rounds ? ceil(few_turns) : few_turns, 2 * pairs - 1);
     for (int i = 0; i < pairs; i++) {
         const double stretched = fmin(fmax((i - first) / fmax(last - first, 0.001), 0), 1);
         frequencies[i] *= stretched + (1 - stretched) * stretch;
     }
 }
 
+static gs_text scaling_type(gs_builder *b) {
+    return gs_gguf_string(b->file, gs_key(b->settings, "rope.scaling.type"), "linear");
+}
+
+static float stretch_of(gs_builder *b) {
+    if (gs_text_is(scaling_type(b), "none")) return 1;
+    return gs_positive(b->settings, "rope.scaling.factor", gs_positive(b->settings, "rope.scale_linear", 1));
+}
+
+float gs_yarn_magnitude(gs_builder *b, float weight) {
+    return gs_text_is(scaling_type(b), "yarn") ? 1 + 0.1f * weight * logf(fmaxf(stretch_of(b), 1)) : 1;
+}
+
 static rotation scaled_rotation(gs_builder *b, bool rounds_ramp) {
     gs_settings *s = b->settings;
     rotation r = new_rotation(b, read_pairs(b, false));
-    const gs_text type = gs_gguf_string(b->file, gs_key(s, "rope.scaling.type"), "linear");
+    const gs_text type = scaling_type(b);
     const bool is_yarn = gs_text_is(type, "yarn"), is_none = gs_text_is(type, "none");
     if (!is_yarn && !is_none && !gs_text_is(type, "linear") && !gs_text_is(type, "longrope"))
         gs_gguf_fail(b->file, "%.*s RoPE scaling is not supported. Use linear, Llama 3, YaRN, LongRoPE or none.",
                      GS_SHOW(type));
     const float base = gs_gguf_real(b->file, gs_key(s, "rope.freq_base"), FLT_MIN, FLT_MAX, 10000);
-    const float stretch = is_none ? 1 : gs_positive(s, "rope.scaling.factor", gs_positive(s, "rope.scale_linear", 1));
+    const float stretch = stretch_of(b);
     const int original = gs_count(s, "rope.scaling.original_context_length", GS_MAX_CONTEXT, b->model->trained_context);
     r.magnitude = gs_positive(s, "rope.scaling.attn_factor", 1);
     if (gs_find_weight(b->weights, "rope_factors_long")) {
@@ -84,15 +99,18 @@ static rotation scaled_rotation(gs_builder *b, bool rounds_ramp) {
     if (gs_find_weight(b->weights, "rope_freqs")) divisors = gs_take_vector(b->weights, "rope_freqs", r.pairs);
     if (b->file->failed) return r;
     fill_frequencies(r.frequencies, r.pairs, base, stretch, divisors);
-    if (is_yarn) {
-        unstretch_fast_pairs(r.frequencies, r.pairs, base, stretch, original,
-                             gs_flag(s, "rope.scaling.yarn_truncate", rounds_ramp));
-        r.magnitude *= 1 + 0.1f * logf(GS_MAX(stretch, 1));
-    }
+    if (is_yarn) unstretch_fast_pairs(s, r.frequencies, r.pairs, base, stretch, original, rounds_ramp);
+    r.magnitude *= gs_yarn_magnitude(b, 1);
     return r;
 }
 
 gs_value gs_rope_angles(gs_builder *b) { return angles_of(b, scaled_rotation(b, true)); }
+
+gs_value gs_amplified_rope_angles(gs_builder *b, float factor) {
+    rotation r = scaled_rotation(b, true);
+    r.magnitude *= factor;
+    return angles_of(b, r);
+}
 
 gs_value gs_unrounded_rope_angles(gs_builder *b) { return angles_of(b, scaled_rotation(b, false)); }
 

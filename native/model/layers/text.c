@@ -27,10 +27,22 @@ void gs_skip_mtp_layers(gs_builder *b) {
     }
 }
 
-void gs_llama_layer(gs_builder *b, gs_value x, gs_attention_options attention) {
+void gs_routed_layer(gs_builder *b, gs_value x, gs_attention_options attention, gs_routing routing) {
     attention.window = gs_window(b, 0);
     gs_add(b, x, gs_attention(b, gs_rms_norm(b, x, "attn_norm"), attention));
-    gs_add(b, x, gs_feed_forward(b, gs_rms_norm(b, x, "ffn_norm"), GS_SILU, GS_GATE_APART));
+    gs_add(b, x, gs_routed_feed_forward(b, gs_rms_norm(b, x, "ffn_norm"), GS_SILU, GS_GATE_APART, routing));
+}
+
+void gs_llama_layer(gs_builder *b, gs_value x, gs_attention_options attention) {
+    gs_routed_layer(b, x, attention, (gs_routing){0});
+}
+
+void gs_sandwich_layer(gs_builder *b, gs_value x, gs_attention_options attention, gs_activation activation,
+                       gs_gate gate) {
+    const gs_value attended = gs_attention(b, gs_rms_norm(b, x, "attn_norm"), attention);
+    gs_add(b, x, gs_rms_norm(b, attended, "post_attention_norm"));
+    const gs_value mixed = gs_feed_forward(b, gs_rms_norm(b, x, "ffn_norm"), activation, gate);
+    gs_add(b, x, gs_rms_norm(b, mixed, "post_ffw_norm"));
 }
 
 gs_value gs_logits(gs_builder *b, gs_value x) {

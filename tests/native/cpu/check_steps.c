@@ -176,8 +176,8 @@ static void compare_with_one_token(pair *p, const char *what) {
 }
 
 static void check_product(gs_op op, const gs_type *types, int count, int rows, int columns, bool extreme) {
-    static const gs_activation OF_MATMUL[] = {GS_IDENTITY,   GS_IDENTITY, GS_GELU,   GS_EXACT_GELU,
-                                              GS_QUICK_GELU, GS_SOFT_CAP, GS_SIGMOID};
+    static const gs_activation OF_MATMUL[] = {GS_IDENTITY,   GS_IDENTITY, GS_GELU,    GS_EXACT_GELU,
+                                              GS_QUICK_GELU, GS_SOFT_CAP, GS_SIGMOID, GS_SQUARED_RELU};
     gs_step step = {op, .args.product.cap = 30, .scale = random_below(2) ? 1 : 0.3f, .accumulates = random_below(2)};
     if (op == GS_OP_GATED) step.args.product.activation = random_below(2) ? GS_SILU : GS_GELU;
     else if (!step.accumulates && !extreme) step.args.product.activation = OF_MATMUL[random_below(GS_COUNT(OF_MATMUL))];
@@ -205,6 +205,21 @@ static void check_product(gs_op op, const gs_type *types, int count, int rows, i
     free_matrices(&step);
 }
 
+static void check_head_products(gs_type type, int tokens, int heads, int rows, int columns) {
+    batch.count = tokens;
+    pair *p = new_pair();
+    gs_step step = {GS_OP_MATMUL, .in = {new_view(p, heads * columns)}};
+    step.out = new_view(p, heads * rows);
+    step.weights[0] = random_stack(type, heads, rows, columns, false);
+    add_step(p, step);
+    open_pair(p);
+    fill_with_steps(p, step.in[0], !gs_is_float(type), false);
+    run_both(p);
+    judge(p, "a product for each head", step.out, tokens, 2e-5);
+    close_pair(p);
+    free_matrices(&step);
+}
+
 #define LISTED(type) type,
 static const gs_type TYPES[] = {GS_EACH_FLOAT_TYPE(LISTED) GS_EACH_QUANTIZED_TYPE(LISTED)};
 
@@ -224,11 +239,15 @@ static void check_products(void) {
             check_product(GS_OP_MATMUL, mixed, 3, 13, 512, false);
             check_product(GS_OP_GATED, mixed, 2, 37, 256, false);
         }
+    check_head_products(GS_Q5_0, 1, 33, 9, 64);
+    check_head_products(GS_Q4_K, 7, 3, 70, 256);
+    check_head_products(GS_F16, 3, 5, 13, 21);
+    check_head_products(GS_F32, 66, 2, 5, 7);
     batch.count = GS_MAX_BATCH;
     check_product(GS_OP_GATED, (gs_type[]){GS_Q4_K, GS_Q8_0}, 2, 9, 256, false);
 }
 
-enum { IS_FUSED = 1, HAS_BIASES = 2 }; /* the latter goes with scales and a clamp */
+enum { IS_FUSED = 1, HAS_BIASES = 2, HAS_NO_GATE = 4 }; /* biases go with scales and a clamp */
 
 static void add_expert_biases(gs_step *step) {
     for (int i = 0; i < GS_MAX_MATRICES; i++) {
@@ -249,7 +268,8 @@ static void check_experts(gs_type type, int tokens, int experts, int used, bool 
     const gs_view scores = new_view(p, experts), routes = new_view(p, 2 * used);
     gs_step step = {GS_OP_EXPERTS, .in = {in, routes},        .out = out, .args.product = {GS_SILU},
                     .scale = 0.7f, .accumulates = accumulates};
-    step.weights[GS_GATE] = random_stack(type, experts, features & IS_FUSED ? 2 * hidden : hidden, width, false);
+    if (features & HAS_NO_GATE) step.args.product.activation = GS_SQUARED_RELU;
+    else step.weights[GS_GATE] = random_stack(type, experts, features & IS_FUSED ? 2 * hidden : hidden, width, false);
     if (!(features & IS_FUSED)) step.weights[GS_UP] = random_stack(type, experts, hidden, width, false);
     step.weights[GS_DOWN] = random_stack(type, experts, width, hidden, false);
     gs_step route = {GS_OP_ROUTE, .in = {scores}, .out = routes};
@@ -267,13 +287,28 @@ static void check_experts(gs_type type, int tokens, int experts, int used, bool 
     free_matrices(&step);
 }
 
+/* The tolerance goes by the shares, since the experts' numbers are far larger. */
+static void check_routing(gs_route_args args, int experts, int used) {
+    batch.count = 9;
+    pair *p = new_pair();
+    gs_step step = {GS_OP_ROUTE, .in = {new_view(p, experts)}, .args.route = args};
+    step.out = new_view(p, 2 * used);
+    if (args.is_sigmoid) step.weights[GS_CHOICE_BIASES] = random_vector(experts);
+    add_step(p, step);
+    open_pair(p);
+    run_both(p);
+    judge(p, "routes", gs_columns(step.out, used, used), batch.count, 1e-6);
+    close_pair(p);
+}
+
 typedef struct {
     int heads, kv_heads, key_size, value_size, pairs;
     float score_scale;
     int window;
     bool neox_rope, qk_norm;
     gs_cache_types types;
-    bool is_gated, has_sinks;
+    bool is_gated, has_sinks, has_only_keys;
+    float score_cap, temperature_scale;
 } attention_case;
 
 enum { ANGLES_STEP, ROPE_STEP, ATTENTION_STEP, SHARED_ROPE_STEP, SHARED_ATTENTION_STEP };
@@ -282,7 +317,11 @@ enum { ANGLES_STEP, ROPE_STEP, ATTENTION_STEP, SHARED_ROPE_STEP, SHARED_ATTENTIO
 static pair *new_attention(attention_case c) {
     cache_types = c.types;
     pair *p = new_pair();
-    p->cache = (gs_state){c.window ? GS_RING_CACHE : GS_FULL_CACHE, c.kv_heads, {c.key_size, c.value_size}, c.window};
+    p->cache = (gs_state){c.window ? GS_RING_CACHE : GS_FULL_CACHE,
+                          c.kv_heads,
+                          {c.key_size, c.value_size},
+                          c.window,
+                          .has_only_keys = c.has_only_keys};
     const int q_width = c.heads * c.key_size * (c.is_gated ? 2 : 1);
     const gs_view qk = new_view(p, q_width + c.kv_heads * c.key_size), v = new_view(p, c.kv_heads * c.value_size);
     const gs_view angles = new_view(p, 2 * c.pairs), second_q = new_view(p, q_width);
@@ -293,8 +332,9 @@ static pair *new_attention(attention_case c) {
     turn.weights[GS_LONG_FREQUENCIES] = random_vector(c.pairs);
     turn.weights[GS_AXES] = gs_computed_vector(axes, c.pairs);
     add_step(p, turn);
-    gs_step rope = {GS_OP_ROPE, .in = {qk, v, angles}, .out = qk, .state = &p->cache,
-                    .args.rope = {c.heads, c.key_size, 0.01f, c.neox_rope, c.is_gated}};
+    gs_step rope = {
+        GS_OP_ROPE, .in = {qk, v, angles}, .out = qk, .state = &p->cache,
+        .args.rope = {c.heads, c.key_size, 0.01f, c.neox_rope, c.is_gated, c.has_only_keys ? c.value_size : 0}};
     if (c.qk_norm) {
         rope.weights[GS_Q_GAIN] = random_vector(c.key_size);
         rope.weights[GS_K_GAIN] = random_vector(c.key_size);
@@ -302,6 +342,9 @@ static pair *new_attention(attention_case c) {
     add_step(p, rope);
     gs_step attend = {GS_OP_ATTENTION, .in = {gs_columns(qk, 0, q_width)}, .out = new_view(p, c.heads * c.value_size),
                       .state = &p->cache, .args.attention = {c.heads, c.score_scale, .is_gated = c.is_gated}};
+    attend.args.attention.score_cap = c.score_cap;
+    attend.args.attention.temperature_scale = c.temperature_scale;
+    attend.args.attention.temperature_length = c.temperature_scale ? 7000 : 0;
     if (c.has_sinks) attend.weights[GS_SINKS] = random_vector(c.heads);
     add_step(p, attend);
     rope.in[0] = rope.out = attend.in[0] = second_q;
@@ -371,6 +414,13 @@ static void check_attentions(void) {
     check_attention((attention_case){6, 2, 20, 20, 4, 0.5f, 0, true, true, {{GS_F16, GS_F16}}, .is_gated = true},
                     MIXED);
     check_attention((attention_case){4, 1, 8, 8, 4, 0.5f, 150, .types = {{GS_F32, GS_F16}}, .has_sinks = true}, MIXED);
+    check_attention((attention_case){2, 1, 8, 8, 4, 2.0f, .types = {{GS_F16, GS_F16}}, .score_cap = 1.5f,
+                                     .temperature_scale = 0.3f},
+                    FEW);
+    static const gs_type OF_KEYS[] = {GS_F16, GS_F32, GS_Q8_0};
+    for (int i = 0; i < GS_COUNT(OF_KEYS); i++)
+        check_attention((attention_case){5, 1, 43, 37, 3, 0.4f, .types = {{OF_KEYS[i], GS_F16}}, .has_only_keys = true},
+                        FEW);
     check_attention((attention_case){2, 2, 4, 4, 2, 2.0f, 66, .types = {{GS_F16, GS_F16}}}, TWICE_AROUND_A_RING);
 }
 
@@ -449,37 +499,41 @@ static void check_recurrent_step(pair *p, gs_step step, int floats) {
     close_pair(p);
 }
 
-static void check_convolution(int channels, int taps) {
+static void check_convolution(int channels, int taps, gs_activation activation) {
     pair *p = new_pair();
-    gs_step step = {GS_OP_CONVOLUTION, .in = {new_view(p, channels)}};
+    gs_step step = {GS_OP_CONVOLUTION, .in = {new_view(p, channels)}, .args.product = {activation}};
+    if (activation != GS_IDENTITY) step.weights[GS_TAP_BIASES] = random_vector(channels);
     step.out = new_view(p, channels);
     step.weights[GS_TAPS] = (gs_weight){GS_F32, 1, channels, taps, (const uint8_t *)random_floats(channels * taps)};
     check_recurrent_step(p, step, (taps - 1) * channels);
 }
 
 /* The first head forgets at once, and the others slowly. */
-static void check_delta_net(gs_delta_args args) {
+static void check_heads(gs_op op, gs_recurrent_heads args) {
     const int heads = args.value_heads, width = heads * args.value_size;
     pair *p = new_pair();
-    gs_step step = {GS_OP_DELTA_NET, .args.delta = args};
+    gs_step step = {op, .args.recurrent = args};
     step.in[0] = new_view(p, 2 * args.key_heads * args.key_size + width);
-    step.in[1] = new_view(p, 2 * heads);
+    step.in[1] = new_view(p, op == GS_OP_DELTA_NET ? 2 * heads : heads);
     step.out = new_view(p, width);
     float *rates = GS_NEW(&arena, float, heads);
     for (int i = 0; i < heads; i++) rates[i] = i || heads == 1 ? -0.1f * (1 + random_real()) : -120;
     step.weights[GS_DECAY_RATES] = gs_computed_vector(rates, heads);
     step.weights[GS_TIME_BIASES] = random_vector(heads);
-    check_recurrent_step(p, step, heads * gs_delta_head_floats(&args));
+    if (op == GS_OP_SELECTIVE_SCAN) step.weights[GS_SKIPS] = random_vector(heads);
+    check_recurrent_step(p, step, heads * gs_head_state_floats(&args));
 }
 
 static void check_recurrent_steps(void) {
-    check_convolution(531, 4);
-    check_convolution(7, 1);
-    check_convolution(40, GS_MAX_TAPS);
-    check_delta_net((gs_delta_args){1, 2, 128, 128});
-    check_delta_net((gs_delta_args){2, 6, 13, 37});
-    check_delta_net((gs_delta_args){3, 6, 16, 5, .is_grouped = true});
-    check_delta_net((gs_delta_args){1, 1, GS_MAX_HEAD_SIZE, 6});
+    check_convolution(531, 4, GS_SILU);
+    check_convolution(7, 1, GS_SILU);
+    check_convolution(40, GS_MAX_TAPS, GS_IDENTITY);
+    check_heads(GS_OP_SELECTIVE_SCAN, (gs_recurrent_heads){1, 2, 128, 80, true});
+    check_heads(GS_OP_SELECTIVE_SCAN, (gs_recurrent_heads){2, 6, 131, 5, true});
+    check_heads(GS_OP_DELTA_NET, (gs_recurrent_heads){1, 2, 128, 128});
+    check_heads(GS_OP_DELTA_NET, (gs_recurrent_heads){2, 6, 13, 37});
+    check_heads(GS_OP_DELTA_NET, (gs_recurrent_heads){3, 6, 16, 5, .is_grouped = true});
+    check_heads(GS_OP_DELTA_NET, (gs_recurrent_heads){1, 1, GS_MAX_HEAD_SIZE, 6});
 }
 
 static void check_row_steps(gs_type type, int tokens) {
@@ -530,10 +584,27 @@ static void check_multiplying(void) {
     add_step(p, (gs_step){GS_OP_NORM, .in = {in}, .out = normed, .args.norm = {0.01f, .group = GROUP}});
     add_step(p, (gs_step){GS_OP_NORM, .in = {factors}, .out = normed, .weights = {random_vector(GROUP)},
                           .args.norm.group = GROUP, .accumulates = true});
+    add_step(p, (gs_step){GS_OP_NORM, .in = {out}, .out = normed, .weights = {random_vector(WIDTH)},
+                          .args.norm.group = GROUP, .accumulates = true});
     open_pair(p);
     run_both(p);
     judge(p, "multiply", out, batch.count, 1e-6);
     judge(p, "norms of groups", normed, batch.count, 1e-6);
+    close_pair(p);
+}
+
+static void check_joining(void) {
+    enum { HEADS = 3, STEP = 140 };
+    batch = (gs_batch){.count = 5};
+    pair *p = new_pair();
+    const gs_view first = new_view(p, HEADS * STEP), second = new_view(p, 4);
+    const gs_view both = new_view(p, HEADS * (131 + 4)), alone = new_view(p, HEADS * 2);
+    add_step(p, (gs_step){GS_OP_JOIN, .in = {first, second}, .out = both, .args.join = {131, STEP, 4, 0}});
+    add_step(p, (gs_step){GS_OP_JOIN, .in = {first}, .out = alone, .args.join = {2, STEP}});
+    open_pair(p);
+    run_both(p);
+    judge(p, "join", both, batch.count, 0);
+    judge(p, "join of one input", alone, batch.count, 0);
     close_pair(p);
 }
 
@@ -592,7 +663,13 @@ int main(int argc, char **argv) {
     check_experts(GS_Q4_K, 1, 3, 1, false, 0);
     check_experts(GS_Q6_K, 3, 4, 3, false, IS_FUSED);
     check_experts(GS_Q8_0, 17, 3, 2, true, IS_FUSED);
+    check_experts(GS_F16, 2, 6, 3, true, HAS_NO_GATE);
+    check_experts(GS_F32, 30, 3, 2, false, HAS_NO_GATE);
+    check_routing((gs_route_args){.is_unnormalized = true}, 140, 4);
+    check_routing((gs_route_args){.is_sigmoid = true, .is_unnormalized = true}, 7, 3);
+    check_routing((gs_route_args){.is_sigmoid = true, .groups = 8, .groups_used = 3}, 264, 8);
     check_multiplying();
+    check_joining();
     check_clamping();
     for (int i = 0; i < GS_COUNT(TYPES); i++) check_row_steps(TYPES[i], 1 + 3 * i);
     const unsigned digest = digest_of_quantizers();

@@ -1,4 +1,5 @@
-/* The gated delta rule, token by token, so that a token's result has the same bits in any batch.
+/* The gated delta rule and Mamba-2's scan, token by token, so that a token's result has the same bits in any batch. The
+ * scan is the delta rule with nothing recalled.
  *
  * The columns of a head's state do not affect each other. It is stored in tiles of them, [tile][key][column], and a
  * tile stays in the L1 cache while a run of tokens goes through it. */
@@ -9,7 +10,7 @@
 
 enum {
     VECTORS = WIDE_LANES == 16 ? 2 : 4, /* enough sums to hide the latency of a multiply-add */
-    COLUMNS = VECTORS * WIDE_LANES,     /* of a tile. They divide GS_DELTA_COLUMNS */
+    COLUMNS = VECTORS * WIDE_LANES,     /* of a tile. They divide GS_STATE_COLUMNS */
     RUN_TOKENS = 32,
 };
 
@@ -18,10 +19,10 @@ enum {
 
 /* A token as one head sees it. */
 typedef struct {
-    const float *query, *key; /* normed */
+    const float *query, *key; /* in the delta rule, normed */
     const float *value;
     float *out;
-    float decay, beta;
+    float decay, beta, skip;
 } token;
 
 typedef struct {
@@ -53,8 +54,10 @@ GS_INLINE void update(float *tile, int key_size, int columns, int first, const t
     wide_float change[VECTORS], answer[VECTORS];
     GS_UNROLL
     for (int v = 0; v < VECTORS; v++) {
-        change[v] = wide_multiply_add(-decay, recalled[v], load_floats(value + v * WIDE_LANES)) * own->beta;
-        recalled[v] = answer[v] = (wide_float){0};
+        const wide_float values = load_floats(value + v * WIDE_LANES);
+        change[v] = wide_multiply_add(-decay, recalled[v], values) * own->beta;
+        answer[v] = values * own->skip;
+        recalled[v] = (wide_float){0};
     }
     _Pragma("GCC unroll 2") for (int i = 0; i < key_size; i++, tile += COLUMNS) {
         const wide_float k = wide_broadcast(key[i]), q = wide_broadcast(query[i]);
@@ -73,7 +76,7 @@ GS_INLINE void update(float *tile, int key_size, int columns, int first, const t
     if (columns < COLUMNS) memcpy(own->out + first, edge, columns * sizeof *edge);
 }
 
-static void run_tile(float *tile, const gs_delta_args *args, int first, const token *tokens, int count) {
+static void delta_tile(float *tile, const gs_recurrent_heads *args, int first, const token *tokens, int count) {
     const int key_size = args->key_size, columns = GS_MIN(COLUMNS, args->value_size - first);
     wide_float recalled[VECTORS];
     recall(tile, key_size, tokens->key, recalled);
@@ -83,6 +86,15 @@ static void run_tile(float *tile, const gs_delta_args *args, int first, const to
         update(tile, key_size, columns, first, &tokens[t], true, recalled);
     }
     update(tile, key_size, columns, first, &tokens[count - 1], false, recalled);
+}
+
+static void scan_tile(float *tile, const gs_recurrent_heads *args, int first, const token *tokens, int count) {
+    const int columns = GS_MIN(COLUMNS, args->value_size - first);
+    for (int t = 0; t < count; t++) {
+        wide_float nothing[VECTORS] = {0};
+        if (t + 1 < count) __builtin_prefetch(tokens[t + 1].value + first);
+        update(tile, args->key_size, columns, first, &tokens[t], false, nothing);
+    }
 }
 
 static const float *with_length(const float *in, int size, float length, float *out) {
@@ -99,31 +111,36 @@ static const float *with_length(const float *in, int size, float length, float *
 static float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
 static token prepare(const gs_step *step, const gs_frame *frame, int head, int t, float *normed) {
-    const gs_delta_args *args = &step->args.delta;
-    const gs_delta_columns at = gs_delta_columns_of(args, head);
+    const gs_recurrent_heads *args = &step->args.recurrent;
+    const bool is_delta_net = step->op == GS_OP_DELTA_NET;
+    const gs_head_columns at = gs_head_columns_of(args, is_delta_net, head);
     const float *in = gs_row_at(gs_rows_of(frame, step->in[0]), t),
                 *gates = gs_row_at(gs_rows_of(frame, step->in[1]), t);
     const float time_step = softplus(gates[at.alpha] + gs_floats_of(&step->weights[GS_TIME_BIASES])[head]);
     const float decay = expf(gs_floats_of(&step->weights[GS_DECAY_RATES])[head] * time_step);
-    return (token){
-        .query = with_length(in + at.query, args->key_size, 1 / sqrtf((float)args->key_size), normed),
-        .key = with_length(in + at.key, args->key_size, 1, normed + args->key_size),
-        .value = in + at.value,
-        .out = gs_row_at(gs_rows_of(frame, step->out), t) + head * args->value_size,
-        .decay = decay < LEAST_DECAY ? 0 : decay,
-        .beta = 1 / (1 + expf(-gates[at.beta])),
-    };
+    token own = {in + at.query, in + at.key, in + at.value,
+                 .out = gs_row_at(gs_rows_of(frame, step->out), t) + head * args->value_size,
+                 .decay = decay < LEAST_DECAY ? 0 : decay};
+    if (is_delta_net) {
+        own.query = with_length(own.query, args->key_size, 1 / sqrtf((float)args->key_size), normed);
+        own.key = with_length(own.key, args->key_size, 1, normed + args->key_size);
+        own.beta = 1 / (1 + expf(-gates[at.beta]));
+    } else {
+        own.beta = time_step;
+        own.skip = gs_floats_of(&step->weights[GS_SKIPS])[head];
+    }
+    return own;
 }
 
 /* Some tiles of a head, through all the rows of one sequence. A run of tokens ends before a snapshot. */
 static void run_sequence(const gs_step *step, const gs_frame *frame, worker_memory *own, int head, gs_range tiles,
                          int t) {
-    const gs_delta_args *args = &step->args.delta;
+    const gs_recurrent_heads *args = &step->args.recurrent;
     const gs_pages *pages = &frame->states[step->state->number];
     const gs_row *rows = frame->batch->rows;
     const int row_count = frame->batch->count;
     const size_t tile_floats = (size_t)args->key_size * COLUMNS;
-    const size_t offset = (size_t)head * gs_delta_head_floats(args) + tiles.first * tile_floats;
+    const size_t offset = (size_t)head * gs_head_state_floats(args) + tiles.first * tile_floats;
     const size_t bytes = (tiles.end - tiles.first) * tile_floats * sizeof(float);
     float *state = gs_live_floats(pages, &rows[t]) + offset;
     if (!rows[t].index) memset(state, 0, bytes);
@@ -135,14 +152,17 @@ static void run_sequence(const gs_step *step, const gs_frame *frame, worker_memo
             count++;
             t = gs_next_row(rows, row_count, t);
         } while (t < row_count && count < RUN_TOKENS && !rows[t].snapshot_page);
-        for (int tile = tiles.first; tile < tiles.end; tile++)
-            run_tile(state + (tile - tiles.first) * tile_floats, args, tile * COLUMNS, own->tokens, count);
+        for (int tile = tiles.first; tile < tiles.end; tile++) {
+            float *floats = state + (tile - tiles.first) * tile_floats;
+            if (step->op == GS_OP_DELTA_NET) delta_tile(floats, args, tile * COLUMNS, own->tokens, count);
+            else scan_tile(floats, args, tile * COLUMNS, own->tokens, count);
+        }
     }
 }
 
 /* A task is a head of one sequence, or a part of one where the workers would otherwise get under two each. */
-static void delta_net(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
-    const gs_delta_args *args = &step->args.delta;
+static void recurrent_heads(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const gs_recurrent_heads *args = &step->args.recurrent;
     const gs_first_rows firsts = gs_first_rows_of(frame->batch->rows, frame->batch->count);
     const int tiles = GS_CEIL_DIV(args->value_size, COLUMNS);
     const int parts = GS_MIN(GS_CEIL_DIV(2 * worker->count, args->value_heads), tiles);
@@ -154,7 +174,8 @@ static void delta_net(const gs_step *step, const gs_frame *frame, gs_worker *wor
 }
 
 static gs_scratch scratch(const gs_step *step) {
-    return (gs_scratch){0, sizeof(worker_memory) + RUN_TOKENS * 2 * step->args.delta.key_size * sizeof(float)};
+    return (gs_scratch){0, sizeof(worker_memory) + RUN_TOKENS * 2 * step->args.recurrent.key_size * sizeof(float)};
 }
 
-const gs_kernel KERNEL(delta_net) = {delta_net, scratch};
+const gs_kernel KERNEL(delta_net) = {recurrent_heads, scratch};
+const gs_kernel KERNEL(selective_scan) = {recurrent_heads, scratch};
