@@ -23,7 +23,7 @@ from .source import Folder
 from .tensor import FLOATS, Tensor, Weights
 
 # transformers 5 holds a layer's experts as [expert, gate and up, width] and [expert, width, hidden].
-FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 # The matrices that a module may have, in the order in which PEFT wraps them.
 _PARAMETERS = ("weight", "in_proj_weight", "query", "proj")
 _BESIDE_THE_ADAPTER = "non_lora_trainables.bin"  # where LLaVA's own code saves the projector that it trained
@@ -177,7 +177,9 @@ class Adapter:
     def _merge_module(self, weights: Weights, module: str, owner: str, wrappers: list[Weights]) -> None:
         """`owner` is the module's usual name, and `wrappers` has the innermost first."""
         are_experts = owner.endswith(".experts")
-        present = list(FUSED_EXPERTS) if are_experts else [name for name in _PARAMETERS if f"{owner}.{name}" in weights]
+        has_no_gate = f"{owner}.0.up_proj.weight" in weights and f"{owner}.0.gate_proj.weight" not in weights
+        of_experts = ["up_proj" if has_no_gate else "gate_up_proj", "down_proj"]
+        present = of_experts if are_experts else [name for name in _PARAMETERS if f"{owner}.{name}" in weights]
         targeted = [name for name in present if self.config.targets_parameter(f"{module}.{name}")]
         origin = next(iter(wrappers[0].values())).origin
         if not present:

@@ -66,9 +66,15 @@ def _explained(error: json.JSONDecodeError) -> str:
     return f"it has {error.doc[error.pos : error.pos + 20]!r} at {place} ({error.msg}). Correct that line."
 
 
+def _with_special_floats(fields: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers 5 writes {"__float__": "Infinity"}."""
+    is_tagged = len(fields) == 1 and fields.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(fields["__float__"]) if is_tagged else fields
+
+
 def parse_json(content: bytes | str, origin: Path | str) -> Any:
     try:
-        return json.loads(content)
+        return json.loads(content, object_hook=_with_special_floats)
     except json.JSONDecodeError as error:
         fault = _explained(error)
     except UnicodeDecodeError as error:

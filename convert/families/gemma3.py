@@ -1,13 +1,12 @@
 """Gemma 3's text model."""
 
-from ..checkpoint.config import Config
 from ..gguf.writer import Metadata
 from .common.family import Description, Family
 from .common.parts import TANH_GELUS, attention, feed_forward, rms_epsilon, zero_centred_norm
-from .common.rope import describe_rope
+from .common.rope import describe_rope, layer_rope_settings
 from .common.sizes import MAX_LAYERS, Sizes
 from .common.weight import Weight
-from .common.windows import PATTERN_KEY, WINDOW_KEY, all_but_every, sliding_layers, window_size
+from .common.windows import PATTERN_KEY, all_but_every, periodic_windows, sliding_layers
 
 USUAL_PERIOD, LAYERS_OF_27B = 6, 62
 
@@ -33,25 +32,15 @@ def _layer(sizes: Sizes, index: int) -> list[Weight]:
 
 def _window(sizes: Sizes) -> Metadata:
     stated_period = sizes.config.count("sliding_window_pattern", MAX_LAYERS + 1, USUAL_PERIOD)
-    layers = sliding_layers(sizes, all_but_every(stated_period, sizes.layers))
-    keys: Metadata = {WINDOW_KEY: window_size(sizes)}
-    if layers == all_but_every(USUAL_PERIOD, sizes.layers):
-        return keys
-    first_full = sizes.layers if all(layers) else layers.index(False)
-    if layers != all_but_every(first_full + 1, sizes.layers):
-        raise sizes.config.refusal(
-            "layer_types", "GGUF cannot express that. Use a model where every n-th layer is full."
-        )
-    return keys | {PATTERN_KEY: first_full + 1}
+    return periodic_windows(sizes, sliding_layers(sizes, all_but_every(stated_period, sizes.layers)), USUAL_PERIOD)
 
 
 def _describe(sizes: Sizes) -> Description:
-    config, by_layer = sizes.config, sizes.config.section("rope_parameters")
-    full = {"rope_theta": config.get("rope_theta")} | by_layer.section("full_attention").fields
-    full |= config.section("rope_scaling").fields
-    local = {"rope_theta": config.get("rope_local_base_freq")} | by_layer.section("sliding_attention").fields
-    keys, tensors = describe_rope(sizes, ("default", "linear"), Config(config.path, full))
-    local_keys, _ = describe_rope(sizes, ("default",), Config(config.path, local))
+    config = sizes.config
+    full = layer_rope_settings(config, "full_attention", config.get("rope_theta"))
+    local = layer_rope_settings(config, "sliding_attention", config.get("rope_local_base_freq"))
+    keys, tensors = describe_rope(sizes, ("default", "linear"), full)
+    local_keys, _ = describe_rope(sizes, ("default",), local)
     keys["rope.freq_base_swa"] = local_keys["rope.freq_base"]
     if config.get("final_logit_softcapping") is not None:
         keys["final_logit_softcapping"] = config.real("final_logit_softcapping")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from .common.mixture import NUMBERED_MATRICES
 from .common.parts import attention, experts, norms
 from .common.sizes import Sizes
 from .common.weight import Weight
@@ -28,10 +29,5 @@ MIXTRAL = replace(
         "num_experts_per_tok": 2,
     },
     aliases={"num_local_experts": "num_experts"},
-    renames={
-        r"\.block_sparse_moe\.": ".mlp.",
-        r"\.w1\.": ".gate_proj.",
-        r"\.w2\.": ".down_proj.",
-        r"\.w3\.": ".up_proj.",
-    },
+    renames={r"\.block_sparse_moe\.": ".mlp.", **NUMBERED_MATRICES},
 )

@@ -3,12 +3,10 @@
 from ..checkpoint.config import Config
 from .common.family import Description, Family
 from .common.parts import SWIGLU, attention, feed_forward, norms, require_even_split, rms_epsilon
-from .common.rope import describe_rope
+from .common.rope import PLAIN_ROPE_TYPES, describe_rope
 from .common.sizes import MAX_LAYERS, Sizes
 from .common.weight import Weight
 from .common.windows import sliding_layers, window_unknown_to_llama_cpp
-
-QWEN_ROPE_TYPES = ("default", "linear", "yarn")
 
 
 def _layer(sizes: Sizes, index: int) -> list[Weight]:
@@ -17,7 +15,7 @@ def _layer(sizes: Sizes, index: int) -> list[Weight]:
 
 def describe_qwen(sizes: Sizes, rope: Config | None = None) -> Description:
     """What the dense Qwens share. A window applies from the layer max_window_layers on."""
-    keys, tensors = describe_rope(sizes, QWEN_ROPE_TYPES, rope)
+    keys, tensors = describe_rope(sizes, PLAIN_ROPE_TYPES, rope)
     if sizes.config.flag("use_sliding_window", False):
         first = sizes.config.count("max_window_layers", MAX_LAYERS, lowest=0)
         layers = sliding_layers(sizes, [index >= first for index in range(sizes.layers)])

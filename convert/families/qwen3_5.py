@@ -3,21 +3,19 @@
 All norms but the delta net's own are zero-centred.
 """
 
-import logging
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..checkpoint.rearrange import reshaped
 from .common.delta_net import delta_net, describe_delta_net
 from .common.family import Description, Family
 from .common.hybrid import describe_layer_order, recurrent_layers, settle_layer_order
+from .common.mixture import ALL_LAYERS_SPARSE, qwen_shared_expert, qwen_shared_width
 from .common.parts import SWIGLU, attention, experts, feed_forward, rms_epsilon, zero_centred_norm
-from .common.rope import describe_rope
+from .common.rope import PLAIN_ROPE_TYPES, describe_rope
 from .common.sections import interleaved_sections, settle_sections
-from .common.sizes import MAX_WIDTH, Sizes
+from .common.sizes import Sizes
 from .common.weight import Weight, module, within
-from .qwen2 import QWEN_ROPE_TYPES
 
 
 def _gated_attention(sizes: Sizes) -> list[Weight]:
@@ -31,26 +29,12 @@ def _gated_attention(sizes: Sizes) -> list[Weight]:
     ]
 
 
-def _shared_width(sizes: Sizes) -> int:
-    return sizes.config.size("shared_expert_intermediate_size", MAX_WIDTH)
-
-
-def _shared_expert(sizes: Sizes) -> list[Weight]:
-    hidden, as_vector = _shared_width(sizes), partial(reshaped, shape=(sizes.width,))
-    return [
-        *module("mlp.shared_expert_gate", "ffn_gate_inp_shexp", (1, sizes.width), change=as_vector),
-        *module("mlp.shared_expert.gate_proj", "ffn_gate_shexp", (hidden, sizes.width)),
-        *module("mlp.shared_expert.up_proj", "ffn_up_shexp", (hidden, sizes.width)),
-        *module("mlp.shared_expert.down_proj", "ffn_down_shexp", (sizes.width, hidden)),
-    ]
-
-
 def _layer_around(sizes: Sizes, mixer: list[Weight]) -> list[Weight]:
     return [
         *zero_centred_norm("input_layernorm", "attn_norm", sizes.width),
         *mixer,
         *zero_centred_norm("post_attention_layernorm", "post_attention_norm", sizes.width),
-        *([*experts(sizes), *_shared_expert(sizes)] if sizes.experts else feed_forward(sizes)),
+        *([*experts(sizes), *qwen_shared_expert(sizes)] if sizes.experts else feed_forward(sizes)),
     ]
 
 
@@ -71,15 +55,15 @@ def _mtp_layer(sizes: Sizes, index: int) -> list[Weight]:
 
 
 def _describe(sizes: Sizes) -> Description:
-    keys, tensors = describe_rope(sizes, QWEN_ROPE_TYPES, may_be_partial=True)
+    keys, tensors = describe_rope(sizes, PLAIN_ROPE_TYPES, may_be_partial=True)
     keys |= rms_epsilon(sizes) | describe_delta_net(sizes) | describe_layer_order(sizes)
     if sizes.experts:
-        keys |= {"expert_feed_forward_length": sizes.hidden, "expert_shared_feed_forward_length": _shared_width(sizes)}
+        keys |= {
+            "expert_feed_forward_length": sizes.hidden,
+            "expert_shared_feed_forward_length": qwen_shared_width(sizes),
+        }
     if sizes.config.flag("attention_bias", False):
-        logging.getLogger("ggsmith").warning(
-            f"{sizes.config.path}: llama.cpp has no attention_bias in this family, and cannot load the file. "
-            "ggsmith can."
-        )
+        sizes.warn("llama.cpp has no attention_bias in this family, and cannot load the file. ggsmith can.")
     return keys, tensors
 
 
@@ -161,5 +145,5 @@ QWEN3_NEXT = replace(
         "num_experts": 512,
         "num_experts_per_tok": 10,
     },
-    fixed={**SWIGLU, "norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
+    fixed={**SWIGLU, "norm_topk_prob": (True,), **ALL_LAYERS_SPARSE},
 )

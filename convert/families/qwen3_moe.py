@@ -1,12 +1,13 @@
 """Qwen3 with experts in every layer."""
 
 from .common.family import Description, Family
+from .common.mixture import ALL_LAYERS_SPARSE
 from .common.parts import attention, experts, head_norms, norms, rms_epsilon
-from .common.rope import describe_rope
+from .common.rope import PLAIN_ROPE_TYPES, describe_rope
 from .common.sizes import Sizes
 from .common.weight import Weight
 from .common.windows import window_unknown_to_llama_cpp
-from .qwen2 import QWEN2, QWEN_ROPE_TYPES
+from .qwen2 import QWEN2
 from .qwen3 import QWEN3
 
 
@@ -15,7 +16,7 @@ def _layer(sizes: Sizes, index: int) -> list[Weight]:
 
 
 def _describe(sizes: Sizes) -> Description:
-    keys, tensors = describe_rope(sizes, QWEN_ROPE_TYPES)
+    keys, tensors = describe_rope(sizes, PLAIN_ROPE_TYPES)
     keys["expert_feed_forward_length"] = sizes.hidden
     if sizes.config.flag("use_sliding_window", False):
         keys |= window_unknown_to_llama_cpp(sizes)
@@ -36,6 +37,6 @@ QWEN3_MOE = Family(
         "moe_intermediate_size": 768,
         "norm_topk_prob": False,
     },
-    fixed={**QWEN3.fixed, "norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
+    fixed={**QWEN3.fixed, "norm_topk_prob": (True,), **ALL_LAYERS_SPARSE},
     aliases={"num_local_experts": "num_experts", "intermediate_size": "moe_intermediate_size"},
 )

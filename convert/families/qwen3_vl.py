@@ -6,10 +6,9 @@ from dataclasses import replace
 from ..checkpoint.config import Config
 from .common.family import Description
 from .common.parts import rms_epsilon
-from .common.rope import describe_rope, kind_field, rope_settings
+from .common.rope import PLAIN_ROPE_TYPES, describe_rope, kind_field, rope_settings
 from .common.sections import interleaved_sections, settle_sections
 from .common.sizes import MAX_LAYERS, Sizes
-from .qwen2 import QWEN_ROPE_TYPES
 from .qwen3 import QWEN3
 from .qwen3_moe import QWEN3_MOE
 
@@ -33,7 +32,7 @@ def _describe(sizes: Sizes) -> Description:
     rope = rope_settings(sizes.config)
     if rope.get(kind_field(rope)) == "mrope":
         rope = Config(rope.path, rope.fields | {"rope_type": "default"})
-    keys, tensors = describe_rope(sizes, QWEN_ROPE_TYPES, rope)
+    keys, tensors = describe_rope(sizes, PLAIN_ROPE_TYPES, rope)
     keys |= interleaved_sections(sizes, sizes.head, (24, 20, 20))
     keys[DEEPSTACK_LAYERS] = _deepstack_layers(sizes)
     if sizes.experts:

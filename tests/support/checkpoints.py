@@ -105,6 +105,10 @@ def save_checkpoint(folder, tokenizer=None, dtype=torch.bfloat16, shard_size="1G
             vector.add_(torch.randn_like(vector), alpha=0.2)
         for scale in (buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")):
             scale.uniform_(0.5, 1.5)
+        for biases in (
+            each for name, each in model.named_buffers() if name.endswith(("correction_bias", "expert_bias"))
+        ):
+            biases.normal_(std=0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     (tokenizer or train_tokenizer()).save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<|start|>", "eos_token": "<|end|>", "chat_template": TEMPLATE}

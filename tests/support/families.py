@@ -38,6 +38,15 @@ _DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
 _DELTA_NET |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 _SHARED_EXPERT = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 _SHARED_EXPERT |= {"shared_expert_intermediate_size": 96}
+_ROUTED = {"num_hidden_layers": 3, "first_k_dense_replace": 1, "moe_intermediate_size": 32, "n_shared_experts": 2}
+_ROUTED |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+_ROUTED |= {"routed_scaling_factor": 1.5}
+_LATENT = {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64, "qk_rope_head_dim": 8}
+_LATENT |= {"qk_nope_head_dim": 32, "v_head_dim": 24}
+_DEEPSEEK = _ROUTED | _LATENT | {"first_k_dense_replace": 2} | rope(YARN, mscale=1.0, mscale_all_dim=1.0)
+_CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "norm_eps": 1e-3}
+MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.3}
+MULTIPLIERS |= {"logits_scaling": 2.0, "attention_bias": True}
 EVERY_FEATURE = {
     "llama": _TIED_WITH_OWN_HEADS | {"attention_bias": True, "mlp_bias": True} | rope(LLAMA3),
     "mistral": {"head_dim": 24, "sliding_window": 1024} | rope(YARN),
@@ -67,10 +76,7 @@ EVERY_FEATURE = {
     },
     "phi3": {"original_max_position_embeddings": 64} | rope(longrope(6), partial_rotary_factor=0.75),
     "gpt2": {"n_inner": 96, "layer_norm_epsilon": 0.01},
-    "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.3}
-    | {"logits_scaling": 2.0, "attention_bias": True, "mlp_bias": True}
-    | _TIED_WITH_OWN_HEADS
-    | rope(LLAMA3),
+    "granite": MULTIPLIERS | {"mlp_bias": True} | _TIED_WITH_OWN_HEADS | rope(LLAMA3),
     "gpt_oss": {"num_local_experts": 5, "num_experts_per_tok": 2, "num_hidden_layers": 3, "sliding_window": 24}
     | _TIED_WITH_OWN_HEADS
     | rope(YARN),
@@ -87,12 +93,67 @@ EVERY_FEATURE = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
         }
     },
+    "gemma": {"head_dim": 32} | rope(LINEAR),
+    "gemma2": {"head_dim": 32, "num_hidden_layers": 3, "sliding_window": 24, "query_pre_attn_scalar": 20}
+    | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0}
+    | rope(YARN),
+    "olmo2": {"tie_word_embeddings": True} | rope(YARN),
+    "olmo3": {"num_hidden_layers": 5, "sliding_window": 24}
+    | {
+        "rope_parameters": {
+            "full_attention": YARN | {"rope_theta": 300.0, "attention_factor": 1.3},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        }
+    },
+    "ministral3": _TIED_WITH_OWN_HEADS
+    | rope(
+        YARN, factor=32.0, original_max_position_embeddings=32, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3
+    ),
+    "glm4": _TIED_WITH_OWN_HEADS | rope(YARN),
+    "glm4_moe": _TIED_WITH_OWN_HEADS | _ROUTED | {"attention_bias": True, "use_qk_norm": True} | rope(YARN),
+    "minimax_m2": _TIED_WITH_OWN_HEADS
+    | {"num_local_experts": 5, "num_experts_per_tok": 2}
+    | rope(YARN, partial_rotary_factor=0.5),
+    "qwen2_moe": _SHARED_EXPERT | {"tie_word_embeddings": True} | rope(YARN),
+    "deepseek_v3": _DEEPSEEK,
+    "glm4_moe_lite": _ROUTED
+    | _LATENT
+    | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "tie_word_embeddings": True}
+    | {"mlp_layer_types": ["dense", "dense", "sparse"]}
+    | rope(YARN),
+    "lfm2": _CONVOLUTIONS | {"block_multiple_of": 32, "block_ffn_dim_multiplier": 1.7, "conv_L_cache": 4} | rope(YARN),
+    "lfm2_moe": _CONVOLUTIONS
+    | {"num_dense_layers": 1, "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    | {"routed_scaling_factor": 1.5, "tie_word_embeddings": False},
+    "granitemoehybrid": MULTIPLIERS
+    | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"], "position_embedding_type": "rope"}
+    | {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 16, "mamba_d_conv": 3}
+    | {"num_local_experts": 5, "num_experts_per_tok": 2, "shared_intermediate_size": 32}
+    | _TIED_WITH_OWN_HEADS,
+    "nemotron_h": _ROUTED
+    | {"layers_block_type": ["mamba", "moe", "attention", "mamba", "moe"], "num_hidden_layers": 5, "head_dim": 32}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 40, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 16}
+    | {"moe_shared_expert_intermediate_size": 96, "moe_latent_size": 32, "moe_intermediate_size": 96},
 }
 # For the long tests. The other families have most of what these have.
 _ALIKE = ("qwen3_5_text", "qwen3_next", "mistral", "qwen2", "qwen3", "smollm3", "gemma3_text", "mixtral")
+# Each of these is one of the others, with a few of its parts changed.
+_VARIATIONS = (
+    "gemma",
+    "olmo2",
+    "glm4",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "qwen2_moe",
+    "minimax_m2",
+    "lfm2",
+    "granitemoehybrid",
+)
+_ALIKE += (*_VARIATIONS, "gemma2", "olmo3", "ministral3", "lfm2_moe", "nemotron_h")
+QUICK_FAMILY_CASES = [slow(name) if name in _VARIATIONS else name for name in EVERY_FEATURE]
 FAMILY_CASES = [slow(name) if name in _ALIKE else name for name in EVERY_FEATURE]
 _SPACES = {"mistral": "first", "mixtral": "normalizer", "gemma3_text": "gemma", "phi3": "normalizer"}
-_SPACES |= {"gemma4_text": "gemma"}
+_SPACES |= dict.fromkeys(("gemma", "gemma2", "gemma4_text"), "gemma")
 
 
 def save_family(folder, model_type, **changes):

@@ -1,19 +1,15 @@
 """The gated delta net: Qwen3.5's and Qwen3-Next's recurrent layer."""
 
-import logging
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
 from ...checkpoint.config import Config, Size
-from ...checkpoint.rearrange import Order, join_rows, reshaped, row_range, take_columns, take_rows
-from ...checkpoint.tensor import F32, Array, Tensor
+from ...checkpoint.rearrange import Order, join_rows, row_range, take_columns, take_rows
+from ...checkpoint.tensor import Tensor
 from ...gguf.writer import Metadata
+from .recurrent import MAX_TAPS, convolution, decay_rates
 from .sizes import MAX_HEAD_SIZE, MAX_HEADS, Sizes
 from .weight import Weight, module, parameter, within
-
-MAX_TAPS = 16  # the engine's GS_MAX_TAPS
 
 
 @dataclass(frozen=True)
@@ -60,14 +56,6 @@ class _Heads:
         return Order.grid(self.key_heads, self.group, length // self.value_heads).swapped(0, 1)
 
 
-def _decay_rates(logarithms: Tensor) -> Tensor:
-    def read(first: int, count: int) -> Array:
-        with np.errstate(over="ignore"):  # the writer names a tensor that is not finite
-            return np.asarray(-np.exp(logarithms.floats(first, count)))
-
-    return logarithms.derive(read, F32)
-
-
 def _in_tiled_order(sizes: Sizes, heads: _Heads) -> list[Weight]:
     def tiled(tensor: Tensor) -> Tensor:
         return take_rows(tensor, heads.tiled(tensor.rows))
@@ -85,7 +73,7 @@ def _in_tiled_order(sizes: Sizes, heads: _Heads) -> list[Weight]:
         *module("in_proj_b", "ssm_beta", (heads.value_heads, sizes.width), change=tiled),
         *module("in_proj_a", "ssm_alpha", (heads.value_heads, sizes.width), change=tiled),
         *module("conv1d", "ssm_conv1d", (heads.qkv_width, 1, heads.taps), change=with_tiled_values),
-        parameter("A_log", "ssm_a", (heads.value_heads,), lambda tensor: _decay_rates(tiled(tensor))),
+        parameter("A_log", "ssm_a", (heads.value_heads,), lambda tensor: decay_rates(tiled(tensor))),
         parameter("dt_bias", "ssm_dt.bias", (heads.value_heads,), tiled),
         *module("norm", "ssm_norm", (heads.value_size,)),
         *module("out_proj", "ssm_out", (sizes.width, heads.value_width), change=with_tiled_columns),
@@ -104,15 +92,12 @@ def _in_grouped_order(sizes: Sizes, heads: _Heads) -> list[Weight]:
     def gates(tensor: Tensor) -> Tensor:
         return take_rows(tensor, by_key_head.part(1, 2 * key + values, values))
 
-    def squeezed(tensor: Tensor) -> Tensor:
-        return reshaped(tensor, (heads.qkv_width, heads.taps))
-
     return [
         *module("in_proj_qkvz", "attn_qkv", (len(by_key_head), sizes.width), change=qkv),
         *module("in_proj_qkvz", "attn_gate", (len(by_key_head), sizes.width), change=gates),
         *module("in_proj_ba", "ssm_ba", (2 * heads.value_heads, sizes.width)),
-        *module("conv1d", "ssm_conv1d", (heads.qkv_width, 1, heads.taps), change=squeezed),
-        parameter("A_log", "ssm_a", (heads.value_heads,), _decay_rates),
+        *convolution("conv1d", "ssm_conv1d", heads.qkv_width, heads.taps),
+        parameter("A_log", "ssm_a", (heads.value_heads,), decay_rates),
         parameter("dt_bias", "ssm_dt.bias", (heads.value_heads,)),
         *module("norm", "ssm_norm", (heads.value_size,)),
         *module("out_proj", "ssm_out", (sizes.width, heads.value_width)),
@@ -128,9 +113,8 @@ def delta_net(sizes: Sizes, tiled: bool) -> list[Weight]:
 def describe_delta_net(sizes: Sizes) -> Metadata:
     heads = _Heads.of(sizes.config)
     if heads.key_size != heads.value_size:
-        logging.getLogger("ggsmith").warning(
-            f"{sizes.config.path}: linear_value_head_dim differs from linear_key_head_dim, "
-            "so llama.cpp cannot load the file. ggsmith can."
+        sizes.warn(
+            "linear_value_head_dim differs from linear_key_head_dim, so llama.cpp cannot load the file. ggsmith can."
         )
     return {
         "ssm.conv_kernel": heads.taps,

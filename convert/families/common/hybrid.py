@@ -1,6 +1,5 @@
 """Models in which some layers are recurrent, and the others have attention."""
 
-import logging
 from typing import Any
 
 from ...gguf.writer import Metadata
@@ -13,12 +12,9 @@ USUAL_INTERVAL = 4
 
 def recurrent_layers(sizes: Sizes) -> list[bool]:
     """Whether each layer is recurrent."""
-    if (kinds := sizes.config.get("layer_types")) is None:
+    if (kinds := sizes.layer_kinds("layer_types", ("linear_attention", "full_attention"))) is None:
         interval = sizes.config.count("full_attention_interval", MAX_LAYERS + 1, USUAL_INTERVAL)
         return all_but_every(interval, sizes.layers)
-    known = ("linear_attention", "full_attention")
-    if not isinstance(kinds, list) or len(kinds) != sizes.layers or not all(kind in known for kind in kinds):
-        raise sizes.config.refusal("layer_types", f"Give {' or '.join(known)} for each of {sizes.layers} layers.")
     return [kind == "linear_attention" for kind in kinds]
 
 
@@ -27,8 +23,8 @@ def describe_layer_order(sizes: Sizes) -> Metadata:
     interval = [*layers, False].index(False) + 1
     if layers == all_but_every(interval, sizes.layers):
         return {INTERVAL_KEY: interval}
-    logging.getLogger("ggsmith").warning(
-        f"{sizes.config.path}: layer_types has no fixed interval, so llama.cpp's build 9222 cannot load the file. "
+    sizes.warn(
+        "layer_types has no fixed interval, so llama.cpp's build 9222 cannot load the file. "
         "ggsmith and later builds can."
     )
     return {RECURRENT_KEY: layers}
@@ -41,3 +37,10 @@ def settle_layer_order(keys: dict[str, Any], sizes: Sizes) -> None:
         keys[RECURRENT_KEY] = flags[: sizes.layers]
     elif isinstance(interval, int):
         keys.setdefault(RECURRENT_KEY, all_but_every(interval, sizes.layers))
+
+
+def kv_heads_by_layer(sizes: Sizes, has_attention: list[bool]) -> Metadata:
+    """How LFM2 and the Mamba hybrids mark their other layers."""
+    if all(has_attention) or not any(has_attention):
+        sizes.warn("llama.cpp cannot run a hybrid whose layers are all of one kind. ggsmith can.")
+    return {"attention.head_count_kv": [sizes.kv_heads if has else 0 for has in has_attention]}

@@ -28,6 +28,8 @@ def _assumed_everywhere(sizes: Sizes) -> dict[str, Any]:
         "rope.freq_base": 1e4,
         "rope.freq_base_swa": 1e4,
         "rope.scaling.attn_factor": 1,
+        "rope.scaling.yarn_beta_fast": 32,
+        "rope.scaling.yarn_beta_slow": 1,
     }
 
 
@@ -56,6 +58,9 @@ def _settle_mtp(keys: dict[str, Any]) -> None:
     layers, extra = keys.get("block_count"), keys.pop(MTP_KEY, 0)
     if isinstance(layers, int) and isinstance(extra, int):
         keys["block_count"] = layers - extra
+        for key in ("attention.head_count_kv", "feed_forward_length"):
+            if isinstance(keys.get(key), list):
+                keys[key] = keys[key][: layers - extra]
 
 
 def meaning_of(metadata: Mapping[str, Any], family: Family, sizes: Sizes, ours: Mapping[str, Any]) -> dict[str, Any]:

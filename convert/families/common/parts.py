@@ -4,7 +4,7 @@ from ...checkpoint.rearrange import Order, take_rows
 from ...checkpoint.tensor import F32, Tensor
 from ...gguf.writer import Metadata
 from .sizes import Sizes
-from .weight import Weight, module, stack_of, unchanged
+from .weight import Change, Weight, module, stack_of, unchanged
 
 SWIGLU = {"hidden_act": ("silu", "swish")}
 TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh", "gelu_accurate")
@@ -34,14 +34,22 @@ def head_norms(sizes: Sizes) -> list[Weight]:
     ]
 
 
+def wide_norms(sizes: Sizes) -> list[Weight]:
+    """Of Q and of K, over all their heads together."""
+    return [
+        *module("self_attn.q_norm", "attn_q_norm", (sizes.of_heads(sizes.heads),)),
+        *module("self_attn.k_norm", "attn_k_norm", (sizes.of_heads(sizes.kv_heads),)),
+    ]
+
+
+def in_adjacent_pairs(head: int) -> Change:
+    """transformers' RoPE pairs row i of a head with row i + head / 2. This puts the two side by side."""
+    return lambda tensor: take_rows(tensor, Order.grid(tensor.rows // head, 2, head // 2).swapped(1, 2))
+
+
 def attention(sizes: Sizes, qkv_bias: bool = False, output_bias: bool = False, permute: bool = False) -> list[Weight]:
-    """transformers' RoPE pairs row i of a head with row i + head / 2. `permute` puts the two side by side."""
-    q_width, kv_width, head = sizes.of_heads(sizes.heads), sizes.of_heads(sizes.kv_heads), sizes.head
-
-    def permuted(tensor: Tensor) -> Tensor:
-        return take_rows(tensor, Order.grid(tensor.rows // head, 2, head // 2).swapped(1, 2))
-
-    change = permuted if permute else unchanged
+    q_width, kv_width = sizes.of_heads(sizes.heads), sizes.of_heads(sizes.kv_heads)
+    change = in_adjacent_pairs(sizes.head) if permute else unchanged
     return [
         *module("self_attn.q_proj", "attn_q", (q_width, sizes.width), qkv_bias, change),
         *module("self_attn.k_proj", "attn_k", (kv_width, sizes.width), qkv_bias, change),
@@ -58,18 +66,17 @@ def feed_forward(sizes: Sizes, bias: bool = False) -> list[Weight]:
     ]
 
 
+def expert_stack(sizes: Sizes, part: str, owner: str = "mlp") -> Weight:
+    """`part` is gate, up or down."""
+    sources = (f"{owner}.experts.{expert}.{part}_proj.weight" for expert in range(sizes.experts))
+    shape = (sizes.width, sizes.hidden) if part == "down" else (sizes.hidden, sizes.width)
+    return stack_of(sources, f"ffn_{part}_exps.weight", shape)
+
+
 def experts(sizes: Sizes) -> list[Weight]:
     """The router, and the experts' matrices in three stacks."""
-
-    def of_each_expert(name: str) -> list[str]:
-        return [f"mlp.experts.{expert}.{name}.weight" for expert in range(sizes.experts)]
-
-    return [
-        *module("mlp.gate", "ffn_gate_inp", (sizes.experts, sizes.width)),
-        stack_of(of_each_expert("gate_proj"), "ffn_gate_exps.weight", (sizes.hidden, sizes.width)),
-        stack_of(of_each_expert("up_proj"), "ffn_up_exps.weight", (sizes.hidden, sizes.width)),
-        stack_of(of_each_expert("down_proj"), "ffn_down_exps.weight", (sizes.width, sizes.hidden)),
-    ]
+    router = module("mlp.gate", "ffn_gate_inp", (sizes.experts, sizes.width))
+    return [*router, *(expert_stack(sizes, part) for part in ("gate", "up", "down"))]
 
 
 def rms_epsilon(sizes: Sizes) -> Metadata:

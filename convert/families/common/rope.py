@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ...checkpoint.tensor import Array, Weights, computed
 from ...gguf.writer import Metadata
 from .sizes import MAX_CONTEXT, Sizes
 
+PLAIN_ROPE_TYPES = ("default", "linear", "yarn")  # for a family in which llama.cpp reads no rope_freqs
 Scaling = tuple[Metadata, dict[str, Array]]  # keys under rope.scaling, and vectors that divide the frequencies
 
 _YARN_RAMP: dict[str, Any] = {
@@ -29,6 +31,7 @@ class _Rope:
     context: int
     original: int  # the context before scaling
     takes_divisors: bool  # whether llama.cpp reads rope_freqs in this family
+    has_beta_keys: bool  # whether to write the ends of another ramp as keys
 
     def factor(self) -> float:
         return self.settings.real("factor", self.context / self.original)
@@ -60,14 +63,16 @@ def _yarn_kept(rope: _Rope, beta_fast: float, beta_slow: float, truncate: bool) 
     return np.asarray(1 - np.clip((np.arange(rope.pairs) - first) / (last - first or 0.001), 0, 1))
 
 
+def yarn_magnitude(factor: float, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _yarn(rope: _Rope) -> Scaling:
     settings, factor = rope.settings, rope.factor()
     if rope.base <= 1:
         raise settings.refusal("rope_theta", "Set it to more than 1.")
 
-    def magnitude(weight: float = 1) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
+    magnitude = partial(yarn_magnitude, factor)
     has_weights = settings.get("mscale") and settings.get("mscale_all_dim")
     usual = (
         magnitude(settings.real("mscale")) / magnitude(settings.real("mscale_all_dim")) if has_weights else magnitude()
@@ -75,15 +80,19 @@ def _yarn(rope: _Rope) -> Scaling:
     wanted = settings.real("attention_factor", usual)
     fast = settings.real("beta_fast") if settings.get("beta_fast") else _YARN_RAMP["beta_fast"]
     slow = settings.real("beta_slow") if settings.get("beta_slow") else _YARN_RAMP["beta_slow"]
-    kept = _yarn_kept(rope, fast, slow, settings.flag("truncate", True))
-    if np.array_equal(kept, _yarn_kept(rope, **_YARN_RAMP)):
+    kept = _yarn_kept(rope, fast, slow, truncate := settings.flag("truncate", True))
+    is_usual = np.array_equal(kept, _yarn_kept(rope, **_YARN_RAMP))
+    if is_usual or (rope.has_beta_keys and truncate):
         keys: Metadata = {"type": "yarn", "factor": factor, "original_context_length": rope.original}
+        if not is_usual:
+            keys |= {"yarn_beta_fast": float(fast), "yarn_beta_slow": float(slow)}
         if wanted != magnitude():
             keys["attn_factor"] = wanted / magnitude()
         return keys, {}
     if rope.takes_divisors:
         return {"attn_factor": wanted}, _blend(kept, factor)
-    name = next(name for name, usual in _YARN_RAMP.items() if settings.get(name, usual) != usual)
+    unusual = [name for name, usual in _YARN_RAMP.items() if settings.get(name, usual) != usual]
+    name = unusual[-1 if rope.has_beta_keys else 0]
     raise settings.refusal(name, "GGUF cannot express that in this family. Use a model with YaRN's default.")
 
 
@@ -115,6 +124,14 @@ def rope_settings(config: Config) -> Config:
     return Config(config.path, dict(given))
 
 
+def layer_rope_settings(config: Config, layer_type: str, usual_base: Any) -> Config:
+    """For a family whose rope_parameters go by the type of layer. The older rope_scaling is for the full ones."""
+    fields = {"rope_theta": usual_base} | config.section("rope_parameters").section(layer_type).fields
+    return Config(
+        config.path, fields | (config.section("rope_scaling").fields if layer_type == "full_attention" else {})
+    )
+
+
 def kind_field(settings: Config) -> str:
     return "rope_type" if settings.get("rope_type") is not None else "type"
 
@@ -124,6 +141,7 @@ def describe_rope(
     kinds: Collection[str] = tuple(_SCALINGS),
     settings: Config | None = None,
     may_be_partial: bool = False,
+    has_beta_keys: bool = False,
 ) -> tuple[Metadata, Weights]:
     """`kinds` are the scalings that llama.cpp has for the family."""
     settings = settings or rope_settings(sizes.config)
@@ -140,7 +158,9 @@ def describe_rope(
             kind_field(settings), f"Use a model with RoPE of one of these types: {', '.join(kinds)}."
         )
     original = settings.count("original_max_position_embeddings", MAX_CONTEXT, sizes.context)
-    rope = _Rope(settings, settings.real("rope_theta"), rotated // 2, sizes.context, original, "llama3" in kinds)
+    rope = _Rope(
+        settings, settings.real("rope_theta"), rotated // 2, sizes.context, original, "llama3" in kinds, has_beta_keys
+    )
     scaling, divisors = _SCALINGS[kind](rope)
     keys: Metadata = {"rope.dimension_count": rotated, "rope.freq_base": rope.base}
     tensors = {

@@ -1,5 +1,7 @@
 """A decoder's dimensions, checked against the engine's limits."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -51,6 +53,18 @@ class Sizes:
     def of_heads(self, heads: int) -> Size:
         """The width of so many heads, side by side."""
         return Size(heads * self.head, f"{heads} heads x head_dim {self.head}")
+
+    def layer_kinds(self, name: str, known: Sequence[str]) -> list[str] | None:
+        """A field that has one of these words for each layer. None if it is absent."""
+        kinds = self.config.get(name)
+        if kinds is None or (
+            isinstance(kinds, list) and len(kinds) == self.layers and all(kind in known for kind in kinds)
+        ):
+            return kinds
+        raise self.config.refusal(name, f"Give {' or '.join(known)} for each of {self.layers} layers.")
+
+    def warn(self, message: str) -> None:
+        logging.getLogger("ggsmith").warning(f"{self.config.path}: {message}")
 
     def keys(self) -> Metadata:
         keys: Metadata = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...checkpoint.rearrange import stacked
-from ...checkpoint.tensor import Tensor
+from ...checkpoint.tensor import F32, Tensor
 
 Shape = tuple[int, ...]
 Change = Callable[[Tensor], Tensor]
@@ -50,6 +50,16 @@ def module(source: str, target: str, shape: Shape, bias: bool = False, change: C
 def stack_of(sources: Iterable[str], target: str, shape: Shape) -> Weight:
     """Tensors of one shape, along a new first dimension."""
     return Weight(target, tuple(Source(name, shape) for name in sources), stacked)
+
+
+def scaled(weight: Weight, factor: float) -> Weight:
+    """For a multiplier that GGUF has no key for."""
+
+    def combine(tensors: list[Tensor]) -> Tensor:
+        tensor = weight.combine(tensors)
+        return tensor.derive(lambda first, count: tensor.floats(first, count) * factor, F32)
+
+    return weight if factor == 1 else Weight(weight.target, weight.sources, combine)
 
 
 def within(source_prefix: str, target_prefix: str, weights: Iterable[Weight]) -> list[Weight]:

@@ -1,7 +1,5 @@
 """Sliding windows."""
 
-import logging
-
 from ...gguf.writer import Metadata
 from .sizes import Sizes
 
@@ -20,12 +18,23 @@ def all_but_every(period: int, layers: int) -> list[bool]:
 
 def sliding_layers(sizes: Sizes, default: list[bool]) -> list[bool]:
     """Whether each layer has the window."""
-    if (kinds := sizes.config.get("layer_types")) is None:
-        return default
-    known = ("sliding_attention", "full_attention")
-    if not isinstance(kinds, list) or len(kinds) != sizes.layers or not all(kind in known for kind in kinds):
-        raise sizes.config.refusal("layer_types", f"Give {' or '.join(known)} for each of {sizes.layers} layers.")
-    return [kind == "sliding_attention" for kind in kinds]
+    kinds = sizes.layer_kinds("layer_types", ("sliding_attention", "full_attention"))
+    return default if kinds is None else [kind == "sliding_attention" for kind in kinds]
+
+
+def periodic_windows(sizes: Sizes, layers: list[bool], usual_period: int) -> Metadata:
+    """For families in which llama.cpp has a window in all layers but every n-th."""
+    if all(layers) or not any(layers):
+        sizes.warn("llama.cpp's build 9222 cannot run this family with a window in all layers or in none. ggsmith can.")
+    keys: Metadata = {WINDOW_KEY: window_size(sizes)}
+    if layers == all_but_every(usual_period, sizes.layers):
+        return keys
+    first_full = sizes.layers if all(layers) else layers.index(False)
+    if layers != all_but_every(first_full + 1, sizes.layers):
+        raise sizes.config.refusal(
+            "layer_types", "GGUF cannot express that. Use a model where every n-th layer is full."
+        )
+    return keys | {PATTERN_KEY: first_full + 1}
 
 
 def window_unknown_to_llama_cpp(sizes: Sizes, layers: list[bool] | None = None) -> Metadata:
@@ -43,8 +52,8 @@ def window_unknown_to_llama_cpp(sizes: Sizes, layers: list[bool] | None = None) 
             "llama.cpp has no window in this family, and would answer wrongly past that many tokens. "
             f"Use a model with none, or with one of at least {SHORTEST_CAPPED_CONTEXT}.",
         )
-    logging.getLogger("ggsmith").warning(
-        f"{sizes.config.path}: llama.cpp ignores this family's sliding_window, so the file's context is {size} tokens "
+    sizes.warn(
+        f"llama.cpp ignores this family's sliding_window, so the file's context is {size} tokens "
         f"in place of {sizes.context}. ggsmith runs longer ones correctly, with -c."
     )
     keys: Metadata = {"context_length": size, WINDOW_KEY: size}

@@ -9,7 +9,15 @@ import transformers
 import ggsmith
 from ggsmith._convert import families
 from tests.support.checkpoints import PROSE, edit_json, edit_weights, save_checkpoint
-from tests.support.families import EVERY_FEATURE, LLAMA3, YARN, rope, save_family, save_wrapped_gemma
+from tests.support.families import (
+    EVERY_FEATURE,
+    LLAMA3,
+    QUICK_FAMILY_CASES,
+    YARN,
+    rope,
+    save_family,
+    save_wrapped_gemma,
+)
 from tests.support.files import metadata_of
 from tests.support.judges import (
     F16_BOUND,
@@ -33,7 +41,7 @@ def random_ids(count):
 
 def test_every_family_has_a_config_here():
     elsewhere = ["qwen2_vl_text"]
-    elsewhere += ["gemma4_unified_text"]
+    elsewhere += ["gemma4_unified_text", "kimi_k2"]
     elsewhere += ["qwen3_vl_text", "qwen3_vl_moe_text"]
     assert sorted([*EVERY_FEATURE, *elsewhere]) == sorted(family.model_type for family in families.FAMILIES)
 
@@ -43,7 +51,7 @@ def test_every_feature_matches_transformers(family, tmp_path, model_type):
     assert_both_engines_match(family(model_type), converted(family(model_type), tmp_path))
 
 
-@pytest.mark.parametrize("model_type", EVERY_FEATURE)
+@pytest.mark.parametrize("model_type", QUICK_FAMILY_CASES)
 def test_token_by_token_matches_transformers(family, tmp_path, model_type):
     file, ids = converted(family(model_type), tmp_path), random_ids(60)
     want = source_logits(family(model_type), ids)
@@ -132,11 +140,11 @@ def test_gemma_inside_a_vision_model_gives_its_text_model(family, tmp_path):
     assert logit_error(with_f32_cache(converted(folder, tmp_path)).eval(ids), source_logits(folder, ids)) < F32_BOUND
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "lfm2_moe", "granitemoehybrid", "nemotron_h"])
 def test_experts_saved_fused_give_the_same_file(family, tmp_path, model_type):
     folder = shutil.copytree(family(model_type), tmp_path / "fused")
     fused = transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
-    assert any(name.endswith("gate_up_proj") for name in fused)
+    assert any(name.endswith("experts.down_proj") for name in fused)
     edit_weights(folder, lambda weights: (weights.clear(), weights.update({k: v.clone() for k, v in fused.items()})))
     assert converted(folder, tmp_path).read_bytes() == converted(family(model_type), tmp_path).read_bytes()
 
@@ -163,6 +171,17 @@ def test_experts_saved_fused_give_the_same_file(family, tmp_path, model_type):
         ("smollm3", {"layer_types": None, "use_sliding_window": True, "sliding_window": 16}, "use_sliding_window"),
         ("smollm3", {"mlp_bias": True}, "mlp_bias"),
         ("smollm3", rope(LLAMA3), "rope_type"),
+        ("deepseek_v3", {"n_group": 5}, "n_group"),
+        ("deepseek_v3", {"topk_group": 1, "num_experts_per_tok": 4}, "topk_group"),
+        ("deepseek_v3", rope(YARN, beta_fast=2, truncate=False), "truncate"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense", "sparse", "dense"]}, "mlp_layer_types"),
+        ("qwen2_moe", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
+        ("granitemoehybrid", {"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
+        ("granitemoehybrid", {"mamba_n_groups": 3}, "mamba_n_groups"),
+        ("nemotron_h", {"layers_block_type": None, "hybrid_override_pattern": "M?"}, "hybrid_override_pattern"),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act"),
+        ("gemma2", {"tie_word_embeddings": False}, "tie_word_embeddings"),
     ],
     ids=str,
 )

@@ -7,7 +7,7 @@ import pytest
 
 import ggsmith
 from tests.support.checkpoints import edit_json, save_checkpoint
-from tests.support.families import EVERY_FEATURE
+from tests.support.families import QUICK_FAMILY_CASES
 from tests.support.judges import F32_BOUND, logit_error, source_logits, with_f32_cache
 from tests.support.vision import F32_VISION_BOUND, MARKER, Source, in_f32, picture, save_vision
 
@@ -27,7 +27,7 @@ def assert_as_in_transformers(folder, output):
     assert logit_error(with_f32_cache(file).eval(IDS), source_logits(folder, IDS)) < F32_BOUND
 
 
-@pytest.mark.parametrize("model_type", EVERY_FEATURE)
+@pytest.mark.parametrize("model_type", QUICK_FAMILY_CASES)
 def test_other_families_fields_change_nothing(family, tmp_path, model_type):
     path = shutil.copytree(family(model_type), tmp_path / "model") / "config.json"
     path.write_text(json.dumps(OF_OTHER_FAMILIES | json.loads(path.read_text())))

@@ -1,6 +1,6 @@
 """Other converters may join the matrices that share an input. The source's are then joined in the same way."""
 
-from .._convert.checkpoint.rearrange import join_rows, reshaped, row_range, split_rows, stacked
+from .._convert.checkpoint.rearrange import join_rows, reshaped, row_range, split_rows, stacked, transposed
 from .._convert.checkpoint.tensor import Tensor, Weights
 from .._convert.gguf.reader import GgufFile
 
@@ -35,8 +35,19 @@ def _unused_keys_and_values(file: GgufFile, tensors: Weights) -> Weights:
     return unused
 
 
+def _join_latent_halves(file: GgufFile, tensors: Weights) -> None:
+    """Older files have each head's keys and values in one matrix, as the source does. Some have both forms."""
+    for name in (name for name in file.tensors if name.endswith("attn_kv_b.weight")):
+        halves = [name.replace("kv_b", half) for half in ("k_b", "v_b")]
+        if all(half in tensors for half in halves):
+            keys, values = (tensors[half] if half in file.tensors else tensors.pop(half) for half in halves)
+            both = _joined([transposed(keys), values])
+            tensors[name] = reshaped(both, (both.rows, both.row_size))
+
+
 def in_layout_of(file: GgufFile, tensors: Weights) -> Weights:
     tensors = tensors | _unused_keys_and_values(file, tensors)
+    _join_latent_halves(file, tensors)
     for name, stored in file.tensors.items():
         owner, _, ending = name.rpartition(".")
         layer, _, kind = owner.rpartition(".")

@@ -111,6 +111,15 @@ def _explanation(stored: Encoded, wanted: Weights, checkpoint: Checkpoint) -> st
     return next((f"; it holds the values of {name}" for name, tensor in wanted.items() if is_held(tensor)), "")
 
 
+def _mtp_tensors_left_out(file: GgufFile, checkpoint: Checkpoint) -> list[str]:
+    """Those of the file's layers for multi-token prediction that our converter would not write."""
+    family, layers = checkpoint.decoder.family, checkpoint.decoder.sizes.layers
+    if not file.metadata.get(f"{family.architecture}.{MTP_KEY}"):
+        return []
+    names = [name for name in file.tensors if (found := re.match(r"blk\.(\d+)\.", name)) and int(found[1]) >= layers]
+    return [name for name in names if not family.mtp_layer or re.search(r"\.(embed_tokens|shared_head_head)\.", name)]
+
+
 def wanted_tensors(file: GgufFile, checkpoint: Checkpoint) -> Weights:
     """Other converters may store a tied output again, and may cut the rows that no token has."""
     has_mtp = file.metadata.get(f"{checkpoint.decoder.family.architecture}.{MTP_KEY}")
@@ -172,7 +181,8 @@ def check_tensors(
             elif not is_moved and len(errors.unsound_rows):
                 rows = errors.unsound_rows
                 faults.append(f"the tensor {name} is wrong in {len(rows)} of its rows, from row {rows[0]}")
-    findings.faults += faults + [
-        f"the tensor {name} is not in the source" for name in file.tensors if name not in wanted
-    ]
+    if left_out := _mtp_tensors_left_out(file, checkpoint):
+        findings.notes.append(f"{len(left_out)} tensors for multi-token prediction were not compared with anything")
+    strangers = [name for name in file.tensors if name not in wanted and name not in left_out]
+    findings.faults += faults + [f"the tensor {name} is not in the source" for name in strangers]
     return {"count": len(wanted), "largest_errors": largest}
