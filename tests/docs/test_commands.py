@@ -31,6 +31,7 @@ from tests.support.hub_caches import cache_repository, go_offline
 from tests.support.in_process import in_process
 from tests.support.judges import stock_tool
 from tests.support.marks import slow
+from tests.support.projects import BUILD_FILES, Maintainer
 from tests.support.repositories import Repository, snapshot, write_files
 from tests.support.servers import serving, user
 from tests.support.vision import picture
@@ -43,9 +44,10 @@ KINDS = {
     "gpu": r"ggsmith .* -ngl ",
     "cluster": r"dask |ggsmith .* --scheduler ",
     "bench": r"ggsmith bench |/usr/bin/time .* ggsmith-bench ",
+    "prepare": r"python prepare\.py|ggsmith (prepare|bump)\b",
+    "project": r"ggsmith build\b|tar -xf dist/|(GGSMITH_VARIANT=\S+ )?my-server-\S+/bin/",
     "ggsmith": r"ggsmith ",
     "benchmark": r"(\.venv/bin/)?python -m tools\.bench\.",
-    "prepare": r"python prepare\.py",
     "planned build": r"scons .*(release|cuda=|sycl=|debug=)",
     "build": r"scons\b",
     "pkg-config": r"export PKG_CONFIG_PATH=|cc .*pkg-config",
@@ -232,9 +234,26 @@ def test_prepare_stages_or_reviews(folder, line):
     upstream = Repository(folder / "upstream")
     pin = upstream.commit({"a.c": "old"})
     upstream.git("tag", "REV", upstream.commit({"a.c": "new"}))
-    write_files(folder, {"FILE": f'[sources.NAME]\ngit = "upstream"\nrev = "{pin}"\npatches = []'})
+    source = f'git = "upstream"\nrev = "{pin}"\npatches = []\n'
+    write_files(folder, dict.fromkeys(["FILE", "ggsmith.toml"], f"[sources.NAME]\n{source}[sources.engine]\n{source}"))
     printed = shell(line)
     assert "Nothing breaks" in printed if "bump" in line else (folder / "build/staged/engine").is_dir()
+
+
+@pytest.mark.slow
+def test_the_worked_project_builds_and_its_package_runs(tmp_path, monkeypatch):
+    """With the page's own manifest. The commands run in order, since each needs what those before it made."""
+    rules = BUILD_FILES["cmake"]["CMakeLists.txt"]
+    user = Maintainer(tmp_path, "cmake", {"CMakeLists.txt": rules.partition("file(GLOB")[0]})
+    user.patch({"CMakeLists.txt": rules.replace("server/", "examples/server/")})
+    manifest = re.search(r"```toml\n(.*?)```", (CHECKOUT / "docs/projects.md").read_text("utf-8"), re.DOTALL)[1]
+    user.write({"ggsmith.toml": manifest.replace("URL", "upstream").replace("a full commit id", user.pin)})
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    for line in lines_of("project"):
+        printed = shell(line, cwd=tmp_path)
+        assert "/bin/" not in line or printed.startswith("plain" if "=x64" in line else "avx")
+        assert not line.startswith("ggsmith") or "passes the audit" in printed
+    assert len(list(tmp_path.glob("dist/my-server-1.0-linux-*.tar.gz"))) == 2
 
 
 @pytest.fixture(scope="module")

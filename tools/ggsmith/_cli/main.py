@@ -10,7 +10,8 @@ from typing import Any
 from .._binding import library
 from .._console import running_a_command
 from .._errors import Error, naming_files
-from . import audit_command, reports
+from .._toolchain.patching import cli as pins
+from . import audit_command, build_command, reports
 from . import conversion_commands as conversion
 from . import quantizing_commands as quantizing
 from . import running_commands as running
@@ -52,6 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     serving.add_options(command("serve", serving.serve, "serve a model over the OpenAI API"))
     running.add_tokenize_options(command("tokenize", running.tokenize, "print a text's token ids as JSON"))
     command("bench", None, "time prompts and generation")
+    pins.add_prepare_options(command("prepare", pins.prepare, pins.PREPARE_SUMMARY))
+    pins.add_bump_options(command("bump", pins.bump, pins.BUMP_SUMMARY))
+    build_command.add_options(command("build", build_command.build, "build your own project for each CPU, and pack it"))
     audit_command.add_options(
         command("audit", audit_command.audit, "find the instructions in a binary that a CPU lacks")
     )

@@ -11,7 +11,6 @@ from .._errors import Error
 from .._toolchain.building.job import Job
 
 _OWN_FOLDER = re.compile(r"^(\$ORIGIN|\$\{ORIGIN\}|@loader_path)(?=/|$)")
-_BINARY_START = re.compile(rb"\x7fELF|\xcf\xfa\xed\xfe|MZ.\0", re.DOTALL)
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Contents:
 
 def _is_binary(path: Path) -> bool:
     with path.open("rb") as file:
-        return bool(_BINARY_START.match(file.read(4)))
+        return binary.is_binary(file.read(binary.HEAD_BYTES))
 
 
 def _listed_files(job: Job) -> list[Path]:
@@ -66,17 +65,18 @@ def collect(job: Job) -> Contents:
     for place in pending:
         path = contents.files[place]
         file = binary.read(path)
-        contents.binaries.append(path)
+        if not any(map(path.samefile, contents.binaries)):
+            contents.binaries.append(path)
         contents.fixed_run_paths |= {each for each in file.run_paths if not _OWN_FOLDER.match(each)}
-        looks_beside = job.tools.system.os == "windows" or any(map(_OWN_FOLDER.fullmatch, file.run_paths))
+        looks_nearby = file.is_windows or any(map(_OWN_FOLDER.match, file.run_paths))
         for needed in file.needed:
             name = posixpath.basename(needed)
             if not (own := _own_library(job, name, path, place, file.run_paths)):
                 contents.outside_libraries.add(needed)
                 continue
-            if needed.removeprefix("@rpath/") != name:
+            if needed not in (name, f"@rpath/{name}", f"@loader_path/{name}"):
                 contents.obstacles.append(f"{path} needs {needed} by that path. Link the library with a soname.")
-            elif place in contents.programs and not looks_beside and not file.run_paths:
+            elif place in contents.programs and not looks_nearby:
                 contents.obstacles.append(f"{path} would not find {name}. Link it with CC or CXX.")
             if own[1] not in contents.files:
                 contents.files[own[1]] = own[0]

@@ -36,14 +36,6 @@ def _stage(manifest: Manifest, out: Path, outputs: Sequence[Path]) -> dict[str, 
     return {each.tree.name: each.tree for each in staged}
 
 
-def _audit(jobs: Sequence[Job]) -> dict[Job, contents.Contents]:
-    built = {job: contents.collect(job) for job in jobs}
-    checks.refuse([fault for job in jobs for fault in checks.faults(job, built[job].binaries, job.variant)])
-    for job in jobs:
-        print(f"{job.variant.name} passes the audit: {', '.join(map(str, dict.fromkeys(built[job].binaries)))}")
-    return built
-
-
 def build(
     manifest: Manifest,
     *,
@@ -69,8 +61,11 @@ def build(
             trees = _stage(manifest, out, [build_dir or Path("build"), dist_dir])
             jobs = [Job(recipe, variant, tools, trees, out) for variant in chosen]
             runner.run(jobs, out, processes, verbose)
-            built = _audit(jobs)
+            built = {job: contents.collect(job) for job in jobs}
+            reports = checks.check_variants({job: built[job].binaries for job in jobs})
+            for job in jobs:
+                print(printable(f"{job.variant.name} passes the audit: {', '.join(map(str, built[job].binaries))}"))
             if is_release:
-                release.release(manifest, trees, built, dist_dir)
+                release.release(manifest, trees, built, reports, dist_dir)
     except (StepError, UnreadableError) as error:
         raise Error(str(error)) from None

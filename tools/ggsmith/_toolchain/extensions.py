@@ -56,6 +56,22 @@ _ON_REQUEST = (
     Feature("fma4", "fma4", "FMA4", (_EXTENDED, 0, "ECX", 16, AVX_STATE)),
     Feature("xop", "xop", "XOP", (_EXTENDED, 0, "ECX", 11, AVX_STATE)),
     Feature("tbm", "tbm", "TBM", (_EXTENDED, 0, "ECX", 21, 0)),
+    Feature("lwp", "lwp", "LWP", (_EXTENDED, 0, "ECX", 15, 0)),
+    Feature("mwaitx", "mwaitx", "MONITORX", (_EXTENDED, 0, "ECX", 29, 0)),
+    Feature("clzero", "clzero", "CLZERO", (_EXTENDED + 7, 0, "EBX", 0, 0)),
+    Feature("rdpru", "rdpru", "RDPRU", (_EXTENDED + 7, 0, "EBX", 4, 0)),
+    Feature("wbnoinvd", "wbnoinvd", "WBNOINVD", (_EXTENDED + 7, 0, "EBX", 9, 0)),
+    Feature("xsaves", "xsaves", "XSAVES", (13, 1, "EAX", 3, 0)),
+    Feature("pconfig", "pconfig", "PCONFIG", (7, 0, "EDX", 18, 0)),
+    Feature("serialize", "serialize", "SERIALIZE", (7, 0, "EDX", 14, 0)),
+    Feature("tsxldtrk", "tsxldtrk", "TSXLDTRK", (7, 0, "EDX", 16, 0)),
+    Feature("enqcmd", "enqcmd", "ENQCMD", (7, 0, "ECX", 29, 0)),
+    Feature("uintr", "", "UINTR", (7, 0, "EDX", 5, 0)),  # Linux lists none of the rest
+    Feature("ptwrite", "", "PTWRITE", (0x14, 0, "EBX", 4, 0)),
+    Feature("hreset", "", "HRESET", (7, 1, "EAX", 22, 0)),
+    Feature("kl", "", "KL", (7, 0, "ECX", 23, 0)),
+    Feature("aeskle", "", "AESKLE", (0x19, 0, "EBX", 0, 0)),
+    Feature("widekl", "", "WIDE_KL", (0x19, 0, "EBX", 2, 0)),
 )
 
 EVERY_FEATURE = (*cpus.FEATURES[cpus.X86], *_COMPILED, *_ON_REQUEST, *cpus.FEATURES[cpus.ARM])

@@ -57,6 +57,8 @@ class Job:
         words = ["cmake", "-S", str((self._copy / self.recipe.folder).resolve()), "-B", ".", "-G", "Unix Makefiles"]
         if self.tools.is_cross:
             words += [f"-DCMAKE_SYSTEM_NAME={_CMAKE_SYSTEMS[system.os]}", f"-DCMAKE_SYSTEM_PROCESSOR={system.arch}"]
+        if system.os == "macos":  # CMake would name each library by its whole path, unless it runs on a Mac
+            words += ["-DCMAKE_BUILD_WITH_INSTALL_NAME_DIR=ON", "-DCMAKE_INSTALL_NAME_DIR=@loader_path"]
         return [*words, "--no-warn-unused-cli", *_CMAKE_DEFAULTS, *self._options]
 
     def _building(self, jobs: int) -> list[str]:

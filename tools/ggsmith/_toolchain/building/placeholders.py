@@ -17,7 +17,7 @@ def _bare(name: str) -> str:
     return re.sub(r"[._-]", "", name.lower())
 
 
-_FEATURES = {_bare(name): each for each in extensions.EVERY_FEATURE for name in (each.name, each.kernel_name)}
+_FEATURES = {_bare(name): each for each in extensions.EVERY_FEATURE for name in (each.name, each.kernel_name) if name}
 
 
 def options_for(recipe: Recipe, variant: Variant, flags: list[str], trees: Mapping[str, Path]) -> list[str]:

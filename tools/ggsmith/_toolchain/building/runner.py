@@ -30,8 +30,13 @@ class BuildError(Error):
     """The project's own build failed."""
 
 
+def _rank(variant: Variant) -> float:
+    """The table's order, with each level of x86-64 just below the CPU that it is cut from."""
+    return _rank(variant.lineage[-2]) - 0.5 if variant in cpus.LEVELS.values() else cpus.VARIANTS.index(variant)
+
+
 def choose_variants(names: Sequence[str], arch: str, where: str) -> list[Variant]:
-    """In the table's order. Names of another architecture are passed over, so that one list serves every target."""
+    """From the lowest up. Names of another architecture are passed over, so that one list serves every target."""
     chosen, foreign = set(), {variant.name for variant in cpus.VARIANTS if variant.arch != arch}
     for name in (name for name in names if name not in foreign):
         try:
@@ -40,7 +45,7 @@ def choose_variants(names: Sequence[str], arch: str, where: str) -> list[Variant
             raise Error(f"{where}: {error}") from None
     if not chosen:
         raise Error(f"{where} names no variant for {arch}. Add some of: {', '.join(cpus.named(arch))}.")
-    return [variant for variant in cpus.named(arch).values() if variant in chosen]
+    return sorted(chosen, key=_rank)
 
 
 def _first_error(log: Path) -> str:
