@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shlex
 import shutil
 import sys
@@ -105,6 +106,20 @@ def test_the_launcher_looks_for_what_the_code_uses_beyond_the_flags(tmp_path):
     assert (
         "error: this package needs pclmul," in run(*emulator("SandyBridge,-pclmulqdq"), package / "bin/server").stderr
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("generator", ["make", "ninja"])
+def test_cmake_leaves_only_run_paths_that_move(tmp_path, generator):
+    find_tool("cmake"), find_tool(generator)
+    user = Maintainer(tmp_path / "user", "cmake")
+    user.recipe |= {"variants": ["x64"], "targets": ["server"], "options": ["-G", "Ninja"] * (generator == "ninja")}
+    user.built("--release")
+    package = user.unpacked(tmp_path / "moved")
+    shutil.rmtree(user.folder)
+    dynamic = output_of(find_tool("readelf"), "--dynamic", package / "variants/x64/bin/server")
+    assert all(path.startswith("$ORIGIN") for path in re.search(r"runpath: \[(.*)]", dynamic)[1].split(":"))
+    assert output_of(package / "bin/server") == "plain 6"
 
 
 @pytest.fixture

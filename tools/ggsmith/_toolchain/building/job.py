@@ -28,9 +28,11 @@ WORK = "work"
 _SETTINGS = ".ggsmith-settings"  # marks a build folder as ours
 _MAKEFILE = re.compile(r"(.*/)?(GNUmakefile|[Mm]akefile[^/]*|[^/]*\.(mk|mak))")
 _CMAKE_SYSTEMS = {"linux": "Linux", "windows": "Windows", "macos": "Darwin"}
+_CMAKE_DEFAULTS = ("-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON")
 
-# Run paths then move with the files. Otherwise CMake pads them with empty entries, which stand for the current folder.
-_CMAKE_DEFAULTS = ("-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON", "-DCMAKE_NO_BUILTIN_CHRPATH=ON")
+# CMake would pad run paths with empty entries, which stand for the current folder. Each generator has its way out.
+_WITH_MAKE = ("-G", "Unix Makefiles", "-DCMAKE_NO_BUILTIN_CHRPATH=ON")
+_WITH_NINJA = ("-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",)
 
 
 class Job:
@@ -50,11 +52,16 @@ class Job:
         if os.path.lexists(self.top) and not (self.top / _SETTINGS).exists():
             raise Error(f"{self.top} exists, and is not from `ggsmith build`. Move it, or build from another folder.")
 
+    def _build_tools(self) -> list[str]:
+        generator = "ninja" if re.search(r"(^| )-G ?Ninja", " ".join(self._options)) else "make"
+        return {"cmake": ["cmake", generator], "make": ["make"], "scons": []}[self.recipe.system]
+
     def _configuring(self) -> list[str]:
         if self.recipe.system != "cmake":
             return []
         system = self.tools.system
-        words = ["cmake", "-S", str((self._copy / self.recipe.folder).resolve()), "-B", ".", "-G", "Unix Makefiles"]
+        words = ["cmake", "-S", str((self._copy / self.recipe.folder).resolve()), "-B", "."]
+        words += _WITH_NINJA if "ninja" in self._build_tools() else _WITH_MAKE
         if self.tools.is_cross:
             words += [f"-DCMAKE_SYSTEM_NAME={_CMAKE_SYSTEMS[system.os]}", f"-DCMAKE_SYSTEM_PROCESSOR={system.arch}"]
         if system.os == "macos":  # CMake would name each library by its whole path, unless it runs on a Mac
@@ -64,7 +71,7 @@ class Job:
     def _building(self, jobs: int) -> list[str]:
         targets = self.recipe.targets
         if self.recipe.system == "cmake":
-            return ["cmake", "--build", ".", f"--parallel={jobs}", *(f"--target={target}" for target in targets)]
+            return ["cmake", "--build", ".", "--parallel", str(jobs), *(["--target", *targets] if targets else [])]
         if self.recipe.system == "make":
             named = (f"{variable}={script}" for variable, script in self.tools.variables.items())
             return ["make", f"--jobs={jobs}", *named, *self._options, *targets]
@@ -101,7 +108,7 @@ class Job:
 
     def prepare(self, jobs: int, verbose: bool) -> dict[str, Any]:
         """Brings the folders up to date, and returns the job as schedule.py takes it."""
-        for program in {"cmake": ["cmake", "make"], "make": ["make"], "scons": []}[self.recipe.system]:
+        for program in self._build_tools():
             compilers.require((program,), "program", "Install it.")
         fingerprints = [compiler.fingerprint for compiler in self.tools.compilers.values()]
         described = [self.recipe.source, self.recipe.system, self.recipe.folder, self._options, self._configuring()]
