@@ -216,7 +216,7 @@ class Ops:
         k, q = kq.unflatten(-1, (2, groups, -1)).repeat_interleave(heads // groups, 3).unbind(2)
         time_steps = functional.softplus(self._input(1) + self._vector("time_biases", 0))
         parts = (q, k, v * time_steps[..., None], (self._vector("decay_rates", 0) * time_steps)[..., None])
-        answers = recurrent_answers(*(part.transpose(1, 2) for part in parts), betas=None).transpose(1, 2)
+        answers = recurrent_answers(*(part.transpose(1, 2) for part in parts)).transpose(1, 2)
         return (answers + v * self._in_groups("skips", 1, 0)).flatten(2)
 
     def select(self) -> Values:

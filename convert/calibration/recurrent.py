@@ -17,7 +17,7 @@ def recurrent_answers(
     keys: torch.Tensor,
     values: torch.Tensor,
     log_decays: torch.Tensor,
-    betas: torch.Tensor | None,
+    betas: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The first three are [chunks, heads, length, size], and the others [chunks, heads, length, 1].
 

@@ -22,6 +22,7 @@ NEW_IDS, BOTH_SIDES = list(range(VOCAB, GROWN)), ["embed_tokens", "lm_head"]
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 NO_EMBEDDINGS = {"save_embedding_layers": False}
 pytestmark = PEFT_WARNINGS
+NEMOTRONS_EXPERTS = ["experts.up_proj", "experts.down_proj"]
 
 
 def save_adapter(base, folder, resized_to=None, **options):
@@ -30,6 +31,8 @@ def save_adapter(base, folder, resized_to=None, **options):
     torch.manual_seed(1)
     if resized_to:
         model.resize_token_embeddings(resized_to, mean_resizing=False)
+    if model.config.model_type == "nemotron_h":  # where PEFT refuses to adapt Mamba's out_proj
+        options |= {"target_modules": ["in_proj", "q_proj", "o_proj"], "target_parameters": NEMOTRONS_EXPERTS}
     rows = model.get_input_embeddings().num_embeddings
     ids = [*range(5, 390, 9), *range(rows - 4, rows)]
     with torch.no_grad(), delta_rule_token_by_token(model):
@@ -126,6 +129,7 @@ def test_each_option_matches_peft(family, tmp_path, monkeypatch, model_type, opt
 @pytest.mark.parametrize("model_type", FAMILY_CASES)
 def test_a_grown_vocabulary_on_every_family_matches_peft_and_is_verified(family, tmp_path, model_type):
     others = {"gpt2": ["wte", "lm_head"], "gemma4_text": [*BOTH_SIDES, "embed_tokens_per_layer"]}
+    others["nemotron_h"] = ["embeddings", "lm_head"]
     sides = others.get(model_type, BOTH_SIDES)
     assert_matches_peft(family(model_type), tmp_path, verify=True, resized_to=GROWN, modules_to_save=sides)
 

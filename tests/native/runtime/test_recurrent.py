@@ -9,6 +9,7 @@ import ggsmith
 from ggsmith._generate.context import Context, Piece
 from ggsmith._generate.loaded_model import LoadedModel
 from tests.support.checkpoints import PROSE, VOCAB, edit_json
+from tests.support.marks import slow
 from tests.support.servers import assistant, serving, user
 
 # As in Qwen3.5's, a prompt opens the reply's reasoning, and only the replies after the user's last message keep theirs.
@@ -42,7 +43,9 @@ def logits_of(context, pieces):
     return logits
 
 
-def test_a_token_has_the_same_bits_in_any_batch_and_after_any_cut(hybrid):
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", slow("nemotron_h"), slow("lfm2_moe")])
+def test_a_token_has_the_same_bits_in_any_batch_and_after_any_cut(family, tmp_path, model_type):
+    hybrid = ggsmith.convert(family(model_type), tmp_path, type="q8_0")
     ids, others = np.random.default_rng(0).integers(4, 390, (2, 600)).tolist()
     context = LoadedModel(hybrid, context=1024, threads=3).new_context(sequences=3)
     whole = logits_of(context, [Piece(0, ids, len(ids))])
