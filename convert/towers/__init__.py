@@ -5,7 +5,7 @@ from ..discovery import defined_in
 from .common.family import VisionFamily
 
 _FAMILIES = list(defined_in(__name__, VisionFamily))
-VISION_TYPES = {name: family for family in _FAMILIES for name in family.model_types}
+VISION_TYPES = tuple(dict.fromkeys(name for family in _FAMILIES for name in family.model_types))
 
 
 def vision_family_of(config: Config) -> VisionFamily | None:

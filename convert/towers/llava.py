@@ -22,12 +22,17 @@ _TEXT_SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_head
 _HIDDEN_WIDTHS = {"llama": 11008, "mistral": 14336, "mixtral": 14336, "qwen2": 22016}
 
 
-def _text_config(config: Config) -> Config:
+def llava_text_config(config: Config) -> Config:
     if is_original(config):
         return Config(config.path, config.fields | {"model_type": TEXT_TYPES.get(config.get("model_type"), "llama")})
     kind = config.section("text_config").get("model_type", "llama")
     sizes = _TEXT_SIZES | {"intermediate_size": _HIDDEN_WIDTHS[kind]} if str(kind) in _HIDDEN_WIDTHS else {}
     return inner_config(config, model_type=kind, **sizes)
+
+
+def has_pixtral_tower(config: Config) -> bool:
+    tower = config.get("vision_config")
+    return config.get("model_type") == "llava" and isinstance(tower, dict) and tower.get("model_type") == "pixtral"
 
 
 def _square_side(settings: Config, name: str) -> object:
@@ -80,13 +85,13 @@ def _describe_grids(projector: Projector, side: int) -> None:
     projector.weights.append(parameter("image_newline", "model.image_newline", (projector.text_width,)))
 
 
-def _layers_used(config: Config, tower: Tower, is_clip: bool) -> int:
-    wanted = "default" if is_clip else "full"  # every patch, and no class token
-    fixed = {"vision_feature_select_strategy": ("default", wanted), "projector_hidden_act": ("gelu", "gelu")}
-    for name, (usual, value) in fixed.items():
-        if config.get(name, usual) != value:
+def layers_used(config: Config, tower: Tower, usual: int, strategy: str | None = None) -> int:
+    """`strategy` is the one that takes every patch and no class token, in a model that has the setting."""
+    fixed = {"vision_feature_select_strategy": ("default", strategy), "projector_hidden_act": ("gelu", "gelu")}
+    for name, (default, value) in fixed.items():
+        if value and config.get(name, default) != value:
             raise config.refusal(name, f"GGUF cannot express that with this tower. Use a model where it is {value}.")
-    layer = config.get("vision_feature_layer", -2)
+    layer = config.get("vision_feature_layer", usual)
     if isinstance(layer, list) and len(layer) == 1:
         layer = layer[0]
     if type(layer) is not int or not 0 < abs(layer) <= tower.layers:
@@ -101,9 +106,11 @@ def _describe(projector: Projector) -> None:
     config, width = projector.config, projector.text_width
     section = config.section("vision_config") if config.get("vision_config") else Config(config.path, CLIP_LARGE)
     if (kind := str(section.get("model_type", "clip_vision_model"))) not in _TOWERS:
-        raise section.refusal("model_type", f"Use a model whose tower is {' or '.join(_TOWERS)}.")
+        raise section.refusal(
+            "model_type", f"Use a model whose tower is {' or '.join(_TOWERS)}, or a llava with pixtral."
+        )
     tower, is_clip = read_tower(section, _TOWERS[kind]), kind == "clip_vision_model"
-    layers = _layers_used(config, tower, is_clip)
+    layers = layers_used(config, tower, usual=-2, strategy="default" if is_clip else "full")
     describe_tower(projector, "mlp", tower, layers)
     projector.set("clip", {"has_llava_projector": True, "vision.feature_layer": [layers]})
     add_encoder(projector, tower, layers, is_clip)
@@ -128,9 +135,10 @@ def _meaning(keys: dict[str, Any]) -> dict[str, Any]:
 
 LLAVA = VisionFamily(
     model_types=("llava", "llava_next", *TEXT_TYPES),
-    text_config=_text_config,
+    text_config=llava_text_config,
     describe=_describe,
     last_weight="multi_modal_projector.linear_2.weight",
     meaning=_meaning,
     optional_keys=("clip.vision.mm_patch_merge_type",),
+    has_tower=lambda config: not has_pixtral_tower(config),
 )

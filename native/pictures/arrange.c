@@ -166,6 +166,14 @@ static void within_budget(settings *s, gs_size size, gs_arrangement *a) {
     a->overview = stretched(size_of(fmax(columns, 1) * unit, fmax(rows, 1) * unit));
 }
 
+/* A picture is only ever shrunk to the edge, and then stretched to whole tokens. */
+static void in_rows(settings *s, gs_size size, gs_arrangement *a) {
+    const double ratio = fmax((double)GS_MAX(size.width, size.height) / s->longest_edge, 1);
+    const int unit = s->patch * s->merge;
+    size = size_of(floor(size.width / ratio), floor(size.height / ratio));
+    a->overview = stretched((gs_size){GS_ROUND_UP(size.width, unit), GS_ROUND_UP(size.height, unit)});
+}
+
 bool gs_arrange(settings *s, gs_size size, gs_arrangement *a) {
     const int longer = GS_MAX(size.width, size.height), shorter = GS_MIN(size.width, size.height);
     if (shorter < 1 || area(size) > GS_MAX_PIXELS)
@@ -180,6 +188,7 @@ bool gs_arrange(settings *s, gs_size size, gs_arrangement *a) {
     case GS_SLICES: in_slices(s, size, a); break;
     case GS_CROPS: with_crops(s, size, a); break;
     case GS_BUDGETED: within_budget(s, size, a); break;
+    case GS_ROWS: in_rows(s, size, a); break;
     }
     const int longest_side = GS_MAX(a->overview.resized.width, a->overview.resized.height);
     const double largest = fmax(area(a->first->canvas), fmax(area(a->overview.canvas), area(a->tiled.canvas)));
@@ -206,8 +215,10 @@ int gs_token_count(settings *s, const gs_arrangement *a) {
     return overview.width * overview.height + (joined.width + s->ends_rows) * joined.height;
 }
 
+_Static_assert(GS_MAX_VIEW_SIDE * sizeof(GS_RUN "[IMG_BREAK]") < GS_MARKUP_BYTES, "a row may be one pixel high");
+
 typedef struct {
-    char *bytes; /* [GS_MARKUP_BYTES], which is enough for the most tiles */
+    char *bytes; /* [GS_MARKUP_BYTES], which is enough for the most tiles or rows */
     int length;
 } markup_writer;
 
@@ -239,6 +250,10 @@ int gs_write_markup(settings *s, const gs_arrangement *a, size_t number, char ma
         for (int i = 0; i < gs_tile_count(a); i++) append(&out, " %s", VIEW);
     } else if (s->scheme == GS_BUDGETED) {
         append(&out, "<|image>" GS_RUN "<image|>");
+    } else if (s->scheme == GS_ROWS) {
+        const int rows = gs_token_grid(s, a->overview.canvas).height;
+        for (int row = 1; row <= rows; row++) append(&out, GS_RUN "%s", row < rows ? "[IMG_BREAK]" : "[IMG_END]");
+        return rows;
     } else {
         append(&out, "%s", s->scheme == GS_ONE_WHOLE ? "<|vision_start|>" GS_RUN "<|vision_end|>" : GS_RUN);
         return 1;

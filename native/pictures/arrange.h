@@ -13,6 +13,7 @@ typedef enum {
     GS_SLICES,     /* MiniCPM-V: an overview, then slices of about a square's area */
     GS_CROPS,      /* Gemma 3: an overview, then with pan and scan the parts of a long picture */
     GS_BUDGETED,   /* Gemma 4: one view, as large as its number of tokens allows */
+    GS_ROWS,       /* Pixtral: one view, no longer than an edge, with a token of text after each row */
 } gs_scheme;
 
 typedef struct {

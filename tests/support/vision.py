@@ -60,6 +60,8 @@ _GEMMA_TOKENS = {
 }
 _CROPS = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 40, "pan_and_scan_max_num_crops": 4}
 _CROPS |= {"pan_and_scan_min_ratio_to_activate": 1.2}
+_PIXTRAL_TOWER = _TOWER | {"model_type": "pixtral", "hidden_act": "silu", "image_size": 280}
+_PIXTRAL_TOKENS = ["[IMG_BREAK]", "[IMG_END]"]
 
 # The model type, the config, and the image processor with its settings.
 KINDS = {
@@ -114,6 +116,16 @@ KINDS = {
         "Gemma4",
         _GEMMA4_PROCESSOR,
     ),
+    "mistral3": (
+        "mistral3",
+        {
+            "tie_word_embeddings": False,
+            "text_config": _TEXT | {"model_type": "mistral", "head_dim": 32, "sliding_window": None},
+            "vision_config": _PIXTRAL_TOWER,
+        },
+        "Pixtral",
+        {"size": {"longest_edge": 280}, "patch_size": 14},
+    ),
     "smolvlm": (
         "idefics3",
         {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": _TOWER, "scale_factor": 2},
@@ -140,6 +152,17 @@ FORMS = {
         },
         "Qwen2VL",
         _QWEN3_PROCESSOR,
+    ),
+    "pixtral": (
+        "llava",
+        {
+            "text_config": _TEXT | {"model_type": "mistral", "sliding_window": None},
+            "vision_config": _PIXTRAL_TOWER | {"patch_size": 16, "image_size": 256, "hidden_act": "gelu"},
+            "vision_feature_select_strategy": "full",
+            "vision_feature_layer": -1,
+        },
+        "Pixtral",
+        {"size": {"longest_edge": 256}},
     ),
     "gemma3-crops": (*KINDS["gemma3"][:3], {"size": _SQUARE} | _CROPS),
     "gemma4-small": (  # as in E2B
@@ -225,8 +248,11 @@ def save_vision(folder, kind, seed=7, processor_changes=None, **changes):
         named = {f"{role}_id": text for role, text in _GEMMA_TOKENS[processor].items()}
     if processor == "Gemma4":
         named |= {"video_token_id": "<|video|>", "audio_token_id": "<|audio|>"}
+    if processor == "Pixtral":
+        named = {"image_token_index": "[IMG]"}
     folder.mkdir(exist_ok=True)
-    tokenizer = save_tokenizer(folder, [*named.values(), *(_TILE_TOKENS if processor == "Idefics3" else [])])
+    others = {"Idefics3": _TILE_TOKENS, "Pixtral": _PIXTRAL_TOKENS}.get(processor, [])
+    tokenizer = save_tokenizer(folder, [*named.values(), *others])
     config |= {name: tokenizer.token_to_id(text) for name, text in named.items()} | {"pad_token_id": None}
     for name, value in changes.items():
         config[name] = config.get(name, {}) | value if isinstance(value, dict) else value
@@ -262,6 +288,8 @@ class Source:
         self.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
         name = json.loads((folder / "preprocessor_config.json").read_text())["image_processor_type"]
         self.images = getattr(transformers, f"{name.removesuffix('Pil')}Pil").from_pretrained(folder)
+        if self.model.config.model_type == "mistral3":  # it squeezes a dimension that a picture of one token needs
+            self.model.model.multi_modal_projector.register_forward_hook(lambda *call: call[2][None])
 
     def _qwen_inputs(self, text, pictures):
         """Its processor's class needs torchvision, for videos."""
@@ -298,12 +326,23 @@ class Source:
             inputs["attention_mask"] = masks
         return inputs | kinds | {"input_ids": ids}
 
+    def _pixtral_inputs(self, text, pictures):
+        """Its processor's class needs torchvision."""
+        config = self.model.config
+        side = config.vision_config.patch_size * getattr(config, "spatial_merge_size", 1)
+        inputs = dict(self.images(pictures, patch_size=side, return_tensors="pt"))
+        for rows, columns in (inputs["image_sizes"] // side).tolist():
+            text = text.replace(MARKER, "[IMG_BREAK]".join(["[IMG]" * columns] * rows) + "[IMG_END]", 1)
+        return inputs | {"input_ids": self.tokenizer(text, return_tensors="pt").input_ids}
+
     def inputs(self, text, pictures):
         config, tower = self.model.config, self.model.config.vision_config
         if config.model_type.startswith("qwen"):
             return self._qwen_inputs(text, pictures)
         if config.model_type.startswith("gemma"):
             return (self._gemma3_inputs if config.model_type == "gemma3" else self._gemma4_inputs)(text, pictures)
+        if tower.model_type == "pixtral":
+            return self._pixtral_inputs(text, pictures)
         if config.model_type == "idefics3":
             tokens = (tower.image_size // tower.patch_size // config.scale_factor) ** 2
             processor = transformers.Idefics3Processor(self.images, self.tokenizer, image_seq_len=tokens)

@@ -1,5 +1,7 @@
 #include "model/layers/vision.h"
 
+#include <math.h>
+
 int gs_weight_length(gs_builder *b, const char *name, int dimension) {
     const gs_tensor *tensor = gs_find_weight(b->weights, name);
     return tensor ? (int)GS_MIN(GS_MAX(tensor->shape[dimension], 1), GS_MAX_WIDTH) : 1;
@@ -13,6 +15,31 @@ void gs_add_learned_positions(gs_builder *b, gs_projector *projector, gs_value x
     projector->table_side = side;
     const int rows = side * side + (projector->class_token ? 1 : 0);
     gs_add(b, x, gs_table_rows(b, gs_take_matrix(b->weights, "v.position_embd", rows, b->width)));
+}
+
+void gs_check_merge(gs_gguf *file, const gs_processor_settings *processor) {
+    const int patches = processor->side / processor->patch;
+    if (patches % processor->merge)
+        gs_gguf_fail(file, "%d patches cannot be merged by %d." GS_REMEDY_DAMAGED, patches, processor->merge);
+}
+
+gs_value gs_patch_angles(gs_builder *b, float usual_base, const gs_patch_axis *axes, int count) {
+    const gs_heads h = gs_read_heads(b);
+    if (h.key_size % 4 || h.value_size != h.key_size)
+        gs_gguf_fail(b->file, "heads of %d dimensions cannot be rotated." GS_REMEDY_DAMAGED, h.key_size);
+    const int each = h.key_size / 4, pairs = count * each;
+    const float base = gs_gguf_real(b->file, "clip.ggsmith.rope_base", FLT_MIN, FLT_MAX, usual_base);
+    float *frequencies = gs_gguf_alloc(b->file, pairs, sizeof(float));
+    float *parts = gs_gguf_alloc(b->file, pairs, sizeof(float));
+    if (b->file->failed) return (gs_value){0};
+    for (int i = 0; i < pairs; i++) {
+        frequencies[i] = pow(base, -(i % each + axes[i / each].offset) / each);
+        parts[i] = (float)axes[i / each].axis;
+    }
+    gs_step step = {GS_OP_ANGLES, .args.angles = {1}};
+    step.weights[GS_FREQUENCIES] = step.weights[GS_LONG_FREQUENCIES] = gs_computed_vector(frequencies, pairs);
+    step.weights[GS_AXES] = gs_computed_vector(parts, pairs);
+    return gs_emit(b, step, 2 * pairs);
 }
 
 gs_activation gs_tower_activation(gs_builder *b, gs_activation fallback) {
@@ -50,7 +77,7 @@ void gs_vision_encoder(gs_builder *b, gs_value x, gs_encoder_options options) {
     gs_value (*const norm)(gs_builder *, gs_value, const char *) = options.norms_by_rms ? gs_rms_norm : gs_layer_norm;
     /* No layer needs another's keys, so all write to one cache. */
     gs_attention_options attention = {.angles = options.angles,
-                                      .neox_rope = true,
+                                      .neox_rope = !options.has_adjacent_pairs,
                                       .cache = gs_new_cache(b, read_even_heads(b), 0),
                                       .output = "attn_out"};
     if (gs_find_weight(b->weights, "v.pre_ln")) gs_assign(b, x, norm(b, x, "v.pre_ln"));

@@ -8,10 +8,9 @@ static void read_processor(gs_settings *s, gs_processor_settings *p) {
     p->most_tiles = gs_gguf_integer(s->file, "clip.ggsmith.most_crops", 0, GS_MAX_CROPS, 0);
     p->smallest_crop = gs_gguf_integer(s->file, "clip.ggsmith.smallest_crop", 1, GS_MAX_PIXELS, 256);
     p->cropped_ratio = gs_gguf_real(s->file, "clip.ggsmith.cropped_ratio", 0, FLT_MAX, 1.2f);
-    const int patches = p->side / p->patch;
-    if (patches % p->merge)
-        gs_gguf_fail(s->file, "%d patches cannot be merged by %d." GS_REMEDY_DAMAGED, patches, p->merge);
-    p->longest_span = (patches / p->merge) * (patches / p->merge);
+    gs_check_merge(s->file, p);
+    const int tokens_along = p->side / p->patch / p->merge;
+    p->longest_span = tokens_along * tokens_along;
 }
 
 /* The file has a row of this matrix for each input, and the kernels want one for each output. */

@@ -5,7 +5,7 @@
 
 #include "model/layers/vision.h"
 
-enum { USUAL_TOKENS = 280, E2B_WIDTH = 1536, E4B_WIDTH = 2560, NAME_BYTES = 64 };
+enum { USUAL_TOKENS = 280, USUAL_ROPE_BASE = 100, E2B_WIDTH = 1536, E4B_WIDTH = 2560, NAME_BYTES = 64 };
 
 static const char PROJECTION[] = "mm.input_projection", POSITIONS[] = "v.position_embd";
 
@@ -100,17 +100,6 @@ typedef struct {
     gs_value by_column, by_row;
 } axial_angles;
 
-static gs_value angles_along(gs_builder *b, int axis, int pairs) {
-    const float base = gs_gguf_real(b->file, "clip.ggsmith.rope_base", FLT_MIN, FLT_MAX, 100);
-    float *frequencies = gs_gguf_alloc(b->file, pairs, sizeof(float));
-    if (b->file->failed) return (gs_value){0};
-    for (int i = 0; i < pairs; i++) frequencies[i] = pow(base, -(double)i / pairs);
-    gs_step step = {GS_OP_ANGLES, .args.angles = {1}};
-    step.weights[GS_FREQUENCIES] = step.weights[GS_LONG_FREQUENCIES] = gs_computed_vector(frequencies, pairs);
-    step.weights[GS_AXES] = repeated(b, (float)axis, pairs);
-    return gs_emit(b, step, 2 * pairs);
-}
-
 /* Norms the heads, if there is a gain, and turns the first half of each. */
 static void rotate(gs_builder *b, gs_value heads, int size, gs_weight gain, gs_value angles) {
     const gs_rope_args args = {heads.width / size, size, gs_norm_epsilon(b, false), .neox_rope = true};
@@ -148,9 +137,8 @@ static void encode(gs_builder *b, gs_projector *projector, gs_value patches, gs_
     gs_add(b, x, gs_linear(b, centered, "v.patch_embd", b->width, GS_IDENTITY));
     add_positions(b, projector, x);
     const gs_heads h = gs_read_heads(b);
-    if (h.key_size % 4 || h.value_size != h.key_size)
-        gs_gguf_fail(b->file, "heads of %d dimensions cannot be rotated." GS_REMEDY_DAMAGED, h.key_size);
-    const gs_value by_column = angles_along(b, 2, h.key_size / 4), by_row = angles_along(b, 1, h.key_size / 4);
+    const gs_value by_column = gs_patch_angles(b, USUAL_ROPE_BASE, &(gs_patch_axis){GS_BY_COLUMN}, 1);
+    const gs_value by_row = gs_patch_angles(b, USUAL_ROPE_BASE, &(gs_patch_axis){GS_BY_ROW}, 1);
     const gs_state *cache = gs_new_cache(b, h, 0); /* no layer needs another's keys */
     while (gs_next_layer(b)) {
         const gs_value attended = attention(b, gs_rms_norm(b, x, "ln1"), h, (axial_angles){by_column, by_row}, cache);
@@ -177,10 +165,7 @@ static gs_value project(gs_builder *b, gs_projector *projector, gs_value feature
 
 /* These keep torch's epsilon, whatever the config's is. */
 static gs_value patch_norm(gs_builder *b, gs_value x, const char *name) {
-    gs_step step = {GS_OP_NORM, .in = {x}, .args.norm = {1e-5f, .centers = true}};
-    step.weights[GS_GAIN] = gs_take_vector(b->weights, name, x.width);
-    step.weights[GS_SHIFT] = gs_take_bias(b->weights, name, x.width);
-    return gs_emit(b, step, x.width);
+    return gs_norm_with(b, x, name, (gs_norm_args){1e-5f, .centers = true});
 }
 
 static void encode_unified(gs_builder *b, gs_projector *projector, gs_value patches, gs_value x) {

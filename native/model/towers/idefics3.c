@@ -7,8 +7,7 @@ static void read_processor(gs_settings *s, gs_processor_settings *p) {
     p->merge = gs_count(s, "projector.scale_factor", GS_MAX_POOLING, GS_REQUIRED);
     p->longest_edge = gs_count(s, "preproc_image_size", 4 * GS_MAX_VIEW_SIDE, 4 * p->side);
     p->most_tiles = gs_gguf_integer(s->file, "clip.ggsmith.splits", 0, 1, true) ? GS_MAX_TILES : 1;
-    if (p->side / p->patch % p->merge)
-        gs_gguf_fail(s->file, "%d patches cannot be merged by %d." GS_REMEDY_DAMAGED, p->side / p->patch, p->merge);
+    gs_check_merge(s->file, p);
 }
 
 static gs_value project(gs_builder *b, gs_projector *projector, gs_value features) {

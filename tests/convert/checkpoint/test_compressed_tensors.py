@@ -136,7 +136,7 @@ def test_experts_alone_in_4_bits_as_kimi_k2_has_them_convert_and_verify(tmp_path
     assert report["faults"] == [] and report["logits"]["largest_relative_error"] < F16_BOUND  # of the cache
 
 
-@pytest.mark.parametrize("has_own_file", [False])
+@pytest.mark.parametrize("has_own_file", [False, True])
 def test_modelopts_nvfp4_is_the_same_under_other_names(tmp_path, has_own_file):
     compressed, plain = compressed_and_plain(tmp_path, [preset("NVFP4A16")])
 

@@ -24,7 +24,8 @@ def assert_sees_as_peft(adapter, source, tmp_path):
     [
         ("qwen2.5-vl", {}),
         *(slow(kind, {}) for kind in ("llava-clip", "llava-1.6-siglip", "qwen2-vl", "smolvlm")),
-        *(slow(kind, {}) for kind in ("qwen3-vl", "qwen3.5")),
+        *(slow(kind, {}) for kind in ("qwen3-vl", "qwen3.5", "mistral3", "pixtral")),
+        slow("mistral3", {"target_modules": ["patch_conv"], "trainable_token_indices": list(range(4, VOCAB))}),
         slow("qwen3-vl", {"target_modules": ["pos_embed", "proj"], "modules_to_save": ["merger"]}),
         slow("qwen3-vl-moe", {"target_modules": ["linear_fc1"], "target_parameters": ["gate_up_proj", "down_proj"]}),
         slow("qwen2-vl", {"target_modules": ["proj", "qkv"], "use_dora": True}),  # the patches' kernel is a proj too

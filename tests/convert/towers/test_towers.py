@@ -10,6 +10,7 @@ import ggsmith
 from tests.support.checkpoints import edit_weights
 from tests.support.files import types_of
 from tests.support.judges import logit_error, stock_vision_model
+from tests.support.marks import slow
 from tests.support.vision import (
     F32_VISION_BOUND,
     KINDS,
@@ -23,7 +24,7 @@ from tests.support.vision import (
     stock_error,
 )
 
-ALL_KINDS = [*KINDS, "minicpm"]
+ALL_KINDS = [*KINDS, "minicpm", slow("pixtral")]
 # For Qwen2.5-VL, 112 is a window: these are below one, a multiple, and no multiple in one or both directions.
 SIZES = [(56, 56), (224, 112), (97, 251), (333, 140), (150, 149), (611, 431), (20, 9)]
 
@@ -68,6 +69,8 @@ FOR_STOCK = {
     "qwen2.5-vl": [picture(140, 252), picture(336, 84)],
     "qwen3-vl": TABLE_SIZED,
     "qwen3.5": TABLE_SIZED,
+    "mistral3": [picture(140, 252), picture(196, 84)],
+    "pixtral": [picture(144, 256), picture(192, 80)],
     "smolvlm": [ramps(168, 168), ramps(168, 168).rotate(90)],
     "minicpm": [picture(448, 448), ramps(896, 896)],
 }
@@ -107,11 +110,14 @@ def test_extreme_shapes_are_as_in_the_source_or_refused(vision_model, kind):
         if kind.startswith("qwen") or kind == "llava-padded":  # Qwen refuses them too; padded, they are too large
             with pytest.raises(ggsmith.Error, match=f"{strip.width} x {strip.height} pixels is too long"):
                 model.prompt(MARKER, [strip])
+        elif kind in ("mistral3", "pixtral"):  # transformers shrinks them to no pixels, and fails
+            shape = model.measure_image(*strip.size)
+            assert min(shape["rows"], shape["columns"]) == 1 and np.isfinite(model.embed_image(strip)).all()
         else:
             assert_sees_as_source(model, made.source, f"{MARKER} is", [strip])
 
 
-@pytest.mark.parametrize("kind", ["llava-1.6-clip", "qwen2-vl", "smolvlm"])
+@pytest.mark.parametrize("kind", ["llava-1.6-clip", "qwen2-vl", "smolvlm", slow("mistral3")])
 def test_token_counts_are_the_processors_at_random_sizes(vision_model, kind):
     made = vision_model(kind)
     model = ggsmith.Model(made.text, mmproj=made.mmproj)
@@ -141,6 +147,8 @@ def test_activations_past_the_range_of_f16_stay_right(tmp_path):
         ("llava-siglip", {"vision_feature_layer": 2, "multimodal_projector_bias": False}),
         ("qwen2.5-vl", {"vision_config": {"fullatt_block_indexes": [0, 1, 2, 3]}}),
         ("qwen2.5-vl", {"vision_config": {"fullatt_block_indexes": []}}),
+        slow("mistral3", {"vision_config": {"intermediate_size": 32}, "multimodal_projector_bias": True}),
+        slow("mistral3", {"spatial_merge_size": 1, "vision_feature_layer": -2, "tie_word_embeddings": True}),
     ],
 )
 def test_other_configs_in_both_engines(kind, changes, tmp_path):

@@ -17,6 +17,7 @@ from tests.support.gemma4 import save_size
 from tests.support.gpt_oss import FEW_HEADS, save_gpt_oss
 from tests.support.gpus import ggsmith_in
 from tests.support.judges import logit_error, source_ids, source_logits
+from tests.support.marks import slow
 from tests.support.variants import KERNEL_CHECKS
 from tests.support.vision import embedding_error, picture, save_long_gemma
 
@@ -118,7 +119,18 @@ def test_experts_split_in_any_way_match_the_cpu(assert_as_the_cpu, family, devic
 
 
 @pytest.mark.parametrize(
-    "kind", ["qwen2.5-vl", "qwen3-vl", "llava-clip", "smolvlm", "minicpm", "gemma3", "gemma4", "gemma4-small"]
+    "kind",
+    [
+        "qwen2.5-vl",
+        "qwen3-vl",
+        "llava-clip",
+        "smolvlm",
+        "minicpm",
+        "gemma3",
+        "gemma4",
+        "gemma4-small",
+        slow("mistral3"),
+    ],
 )
 def test_pictures_match_the_cpu(in_gpu_process, vision_model, kind, device):
     given = vision_model(kind).text, vision_model(kind).mmproj, [picture(170, 120), picture(30, 50)]

@@ -26,6 +26,7 @@ _PLACEHOLDERS = (
     "<image>",
     "<start_of_image>",
     "<|image|>",
+    "[IMG]",
 )
 _PLACEHOLDER = re.compile(f"(?<!{_FROM_MESSAGE})({'|'.join(map(re.escape, _PLACEHOLDERS))})")
 # Follows a message that is to be continued. No valid text holds it either.

@@ -7,6 +7,13 @@ PIECE_SECONDS = 0.5
 FEWEST_TOKENS, MOST_TOKENS = 32, 512  # the engine's own batches hold 512
 
 
+def _cuts_a_view(keys: Sequence[int], end: int) -> bool:
+    """Both pieces would encode all of it. Pixtral has one token of text between a view's rows, and others have more
+    between their views."""
+    sides = ((end - 1, end), (end - 2, end), (end - 1, end + 1))
+    return any(keys[before] == keys[after] < 0 for before, after in sides if before >= 0 and after < len(keys))
+
+
 class Pacer:
     def __init__(self) -> None:
         self._tokens = FEWEST_TOKENS  # in a piece: as many as the last one's speed affords
@@ -18,7 +25,7 @@ class Pacer:
         """
         while first < len(keys):
             end = max(first + self._tokens, first_end)
-            while end < len(keys) and keys[end] < 0 and keys[end] == keys[end - 1]:  # a view is encoded whole
+            while end < len(keys) and _cuts_a_view(keys, end):
                 end += 1
             if len(keys) - end < FEWEST_TOKENS:
                 end = len(keys)

@@ -54,7 +54,11 @@ def _processed(checkpoint: Checkpoint, picture: Image.Image) -> dict[str, Any]:
     settings, model_type = checkpoint.projector.processor, checkpoint.projector.config.get("model_type")
     named = str(settings.get("image_processor_type", "CLIP" if settings.get("do_center_crop") else "Siglip"))
     kind = _PROCESSORS.get(model_type) or next((k for k in ("Llava", "Siglip") if named.startswith(k)), "CLIP")
-    fields = settings.fields
+    fields, keys = settings.fields, checkpoint.projector.metadata
+    if keys["clip.projector_type"] == "pixtral":  # the processor around it asks for whole tokens
+        patch, merge = keys["clip.vision.patch_size"], keys.get("clip.vision.spatial_merge_size", 1)
+        assert isinstance(patch, int) and isinstance(merge, int)
+        kind, fields = "Pixtral", fields | {"patch_size": patch * merge}
     if model_type == "gemma4_unified":  # its own class needs torchvision, and only joins the patches of each token
         fields = fields | {"patch_size": fields["patch_size"] * fields["pooling_kernel_size"], "pooling_kernel_size": 1}
     with quietly(checkpoint):

@@ -45,7 +45,7 @@ def test_smolvlm_sees_pictures_in_any_turn(smolvlm, tmp_path):
         assert "cat" in server.say(first, assistant("The animal is a"), max_tokens=3).lower()
 
 
-@pytest.mark.parametrize("kind", ["qwen2.5-vl", "smolvlm", "llava-1.6-clip", slow("qwen3-vl")])
+@pytest.mark.parametrize("kind", ["qwen2.5-vl", "smolvlm", "llava-1.6-clip", slow("qwen3-vl"), slow("mistral3")])
 def test_a_cached_prefix_changes_no_bit_and_never_stands_for_another_picture(vision_model, kind, tmp_path):
     """With a quantized file, since float weights add in another order in a batch of up to four tokens."""
     file, mmproj = ggsmith.quantize(vision_model(kind).text, tmp_path / "m.gguf", "q8_0"), vision_model(kind).mmproj
@@ -85,9 +85,9 @@ def test_a_recurrent_models_next_turn_goes_on_after_the_picture(vision_model, tm
         assert scores(server, *turns)[0] == warm
 
 
-@pytest.mark.parametrize(("kind", "views"), [("smolvlm", 10), ("llava-1.6-clip", 5), ("qwen2-vl", 1)])
+@pytest.mark.parametrize(("kind", "views"), [("smolvlm", 10), ("llava-1.6-clip", 5), ("qwen2-vl", 1), ("mistral3", 7)])
 def test_a_picture_is_encoded_a_view_at_a_time_to_its_sources_logits(vision_model, kind, views):
-    """LLaVA 1.6 mixes its tiles' tokens row by row, and each tile is still encoded once."""
+    """LLaVA 1.6 mixes its tiles' tokens row by row, and each tile is still encoded once. Pixtral's rows come singly."""
     made, image = vision_model(kind), picture(170, 170)
     with LoadedModel(made.text, mmproj=made.mmproj) as model:
         context, prompt = model.new_context(1), model.prompt(f"a {MARKER} b", [image])
