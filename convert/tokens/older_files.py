@@ -12,7 +12,7 @@ from ..._errors import Error
 from ..checkpoint.config import Config
 from ..checkpoint.source import REMEDY_DAMAGED, REMEDY_MISWRITTEN, expecting_layout, read_json, read_text
 from .sentencepiece_model import load_model
-from .splitters import QWEN2
+from .splitters import as_steps
 from .tokenizer import SPACE_MARK, Tokenizer, text_of
 from .tokenizer_json import check_merge, read_content
 
@@ -65,14 +65,13 @@ def read_vocab_and_merges(vocab: Path, merges: Path, settings: Config, model_typ
     usual = "Qwen2" if model_type.startswith("qwen") else "Roberta" if model_type == "roberta" else "GPT2"
     kind = _class_of(settings, usual, ("GPT2", "Qwen2", "Roberta"))
     is_qwen = kind.startswith("Qwen2")
-    to_bytes = {"type": "ByteLevel", "trim_offsets": False, "use_regex": not is_qwen}
-    to_bytes["add_prefix_space"] = settings.flag("add_prefix_space", False)
-    split = {"type": "Split", "pattern": {"Regex": QWEN2}, "behavior": "Isolated", "invert": False}
+    if settings.flag("add_prefix_space", False):
+        raise settings.refusal("add_prefix_space", "GGUF cannot express that. Use a model where it is false.")
     known = read_json(vocab)
     content = {
         "model": {"type": "BPE", "vocab": known, "merges": _read_merges(merges, known)},
         "normalizer": {"type": "NFC"} if is_qwen else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, to_bytes] if is_qwen else [to_bytes]},
+        "pre_tokenizer": as_steps("qwen2" if is_qwen else "gpt-2"),
     }
     with expecting_layout(vocab):
         if kind.startswith("Roberta"):

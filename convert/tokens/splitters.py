@@ -1,51 +1,90 @@
-"""Recognizes a byte-level tokenizer's pre-tokenizer, which splits text into words, and gives GGUF's name for it."""
+"""Recognizes a byte-level tokenizer's pre-tokenizer, which splits text into words, in the engine's table of them."""
 
+import functools
 import json
+import logging
+import re
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from ..._binding.library import library, take_json
 from ..._errors import Error
 from .tokenizer import Tokenizer
 
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_EACH_DIGIT, _TO_BYTES = "<each digit>", "<to bytes>"
+_EACH_DIGIT, _TO_BYTES = r"\p{Numeric}", "<to bytes>"
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = _CONTRACTION + "|" + _BEFORE_WORD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-QWEN2 = _LLAMA3.replace("{1,3}", "")
-_QWEN35 = _CONTRACTION + "|" + _BEFORE_WORD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
-_DEEPSEEK3 = (
-    r"\p{N}{1,3}",
-    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"""
-    + _SPACES,
-)
-
-
-def _by_case(after_word: str, digits: str) -> str:
-    words = (f"{_BEFORE_WORD}{_UPPER}*{_LOWER}+{after_word}", f"{_BEFORE_WORD}{_UPPER}+{_LOWER}*{after_word}")
-    return "|".join([*words, r"\p{N}" + digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
-
-
-# Each name's patterns, and whether a word that is itself a token skips merging. The engine has a row for each.
-SPLITTERS = {
-    "gpt-2": ((_GPT2,), False),
-    "smollm": ((_EACH_DIGIT, _GPT2), False),
-    "refact": ((_EACH_DIGIT, _GPT2), False),
-    "llama-bpe": ((_LLAMA3,), True),
-    "glm4": ((_LLAMA3,), True),
-    "dbrx": ((_LLAMA3,), False),
-    "smaug-bpe": ((_LLAMA3,), False),
-    "qwen2": ((QWEN2,), False),
-    "deepseek-r1-qwen": ((QWEN2,), False),
-    "qwen35": ((_QWEN35,), False),
-    "tekken": ((_by_case("", ""),), True),
-    "gpt-4o": ((_by_case(f"{_CONTRACTION}?", "{1,3}"),), False),
-    "deepseek-v3": (_DEEPSEEK3, False),
+# Spellings that the engine does not read, and the same in one that it does.
+_RESPELLINGS = {
+    "\r": r"\r",
+    "\n": r"\n",
+    "\t": r"\t",
+    r"(?:\d{3})*\b": r"(?:\d{3})*(?!\w)",
+    "|[.,!?…。，、।۔،])]": "|.,!?…。，、।۔،)]",
 }
+
+# Spellings that llama.cpp takes as one, since they differ in no text, or only in rare characters.
+_NEAR_SPELLINGS = {
+    "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": _CONTRACTION,
+    "'(?:[sSdDmMtT]|[lL][lL]|[vV][eE]|[rR][eE])": _CONTRACTION,
+    "'(?i:[sdmt]|ll|ve|re)": _CONTRACTION,
+    r"]?+\p{L}": r"]?\p{L}",
+    r"]++[\r\n]": r"]+[\r\n]",
+    r"\s*[\r\n]|": r"\s*[\r\n]+|",
+    r"|\s+(?!\S)|\s+": r"|\s+(?!\S)",
+    "{1}": "",
+    _EACH_DIGIT: r"\p{N}",
+}
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """A row of native/tokens/splitter_table.c."""
+
+    names: tuple[str, ...]
+    patterns: tuple[str, ...]
+    whole_words: bool
+    is_recent: bool
+
+
+@functools.cache
+def splitters() -> list[Splitter]:
+    return [
+        Splitter(tuple(row["names"].split()), tuple(row["patterns"]), row["whole_words"], row["is_recent"])
+        for row in take_json(library().gs_describe_pre_tokenizers())["pre_tokenizers"]
+    ]
+
+
+def patterns_of(name: str) -> tuple[str, ...] | None:
+    return next((row.patterns for row in splitters() if name in row.names), None)
+
+
+def as_steps(name: str) -> dict[str, Any]:
+    """The pre-tokenizer of that name, in the format of `tokenizers`."""
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in patterns_of(name) or ()
+    ]
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    return {"type": "Sequence", "pretokenizers": [*splits, to_bytes]}
+
+
+def _replaced(pattern: str, replacements: dict[str, str]) -> str:
+    for old, new in replacements.items():
+        pattern = pattern.replace(old, new)
+    return pattern
+
+
+def _likeness(patterns: tuple[str, ...]) -> list[str]:
+    """What patterns have in common if one name stands for them."""
+    plain = (re.sub(r"\\u([0-9a-fA-F]{4})", lambda code: chr(int(code[1], 16)), pattern) for pattern in patterns)
+    return [_replaced(pattern, _NEAR_SPELLINGS) for pattern in plain]
+
+
+def _matches_everything(pattern: str) -> bool:
+    """Of the known patterns, those do that take letters, numbers, whatever is neither, and spaces."""
+    return r" ?[^\s\p{L}" in pattern and pattern.endswith(r"|\s+")
 
 
 def _steps(step: Any) -> tuple[str, ...]:
@@ -53,14 +92,14 @@ def _steps(step: Any) -> tuple[str, ...]:
         case {"type": "Sequence", "pretokenizers": inner}:
             return tuple(name for each in inner for name in _steps(each))
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return (_GPT2, _TO_BYTES) if step.get("use_regex", True) else (_TO_BYTES,)
-        case {"type": "Digits", "individual_digits": True}:
-            return (_EACH_DIGIT,)
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
-            return (pattern.replace("\r", r"\r").replace("\n", r"\n"),)
+            return (*(patterns_of("gpt-2") or ()), _TO_BYTES) if step.get("use_regex", True) else (_TO_BYTES,)
+        case {"type": "Digits", "individual_digits": bool(is_each)}:
+            return (_EACH_DIGIT if is_each else f"{_EACH_DIGIT}+",)
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
+            return (_replaced(pattern, _RESPELLINGS),)
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
-            if pattern not in _DEEPSEEK3:  # the others match every character, so nothing is removed
-                return (pattern,)
+            if _matches_everything(pattern):  # so nothing is removed
+                return (_replaced(pattern, _RESPELLINGS),)
     return (json.dumps(step),)
 
 
@@ -77,19 +116,39 @@ def _word_that_merges_miss(tokenizer: Tokenizer, added: set[int]) -> str | None:
     return None
 
 
-def splitter_name(tokenizer: Tokenizer, pre_tokenizer: Any, whole_words: bool, added: set[int]) -> str:
+def _by_whole_words(tokenizer: Tokenizer, rows: list[Splitter], whole_words: bool, added: set[int]) -> Splitter:
+    """A name that every llama.cpp knows is better than a recent one, if it gives the same ids."""
+    exact = next((row for row in rows if row.whole_words == whole_words), None)
+    if exact and (exact is rows[0] or not exact.is_recent):
+        return exact
+    if not (word := _word_that_merges_miss(tokenizer, added)):
+        return rows[0]
+    if exact:
+        return exact
+    raise Error(
+        f"{tokenizer.path}: ignore_merges is {json.dumps(whole_words)}, which GGUF's {rows[0].names[0]} splitter "
+        f"cannot express, and which changes the token {word!r}. Use a model where it is {json.dumps(not whole_words)}."
+    )
+
+
+def read_splitter(tokenizer: Tokenizer, pre_tokenizer: Any, whole_words: bool, added: set[int]) -> None:
     steps = _steps(pre_tokenizer)
-    names = [name for name, (patterns, _) in SPLITTERS.items() if (*patterns, _TO_BYTES) == steps]
-    if not names:
+    patterns, known = steps[:-1], [row for row in splitters() if row.patterns and row.names != ("default",)]
+    rows = [row for row in known if steps[-1:] == (_TO_BYTES,) and _likeness(row.patterns) == _likeness(patterns)]
+    if not rows:
+        names = ", ".join(dict.fromkeys(row.names[0] for row in known))
         raise Error(
             f"{tokenizer.path}: the pre-tokenizer {' then '.join(steps):.300} is not supported. "
-            f"Use a model that splits text as one of these does: {', '.join(SPLITTERS)}."
+            f"Use a model that splits text as one of these does: {names}."
         )
-    if exact := [name for name in names if SPLITTERS[name][1] == whole_words]:
-        return exact[0]
-    if word := _word_that_merges_miss(tokenizer, added):
-        raise Error(
-            f"{tokenizer.path}: ignore_merges is {json.dumps(whole_words)}, which GGUF's {names[0]} splitter cannot "
-            f"express, and which changes the token {word!r}. Use a model where it is {json.dumps(not whole_words)}."
+    row = _by_whole_words(tokenizer, rows, whole_words, added)
+    tokenizer.splitter = name = row.names[0]
+    named = patterns_of(name) or ()
+    if patterns != named:
+        tokenizer.keys["ggsmith.patterns"] = list(patterns)
+    if _likeness(patterns) != _likeness(named):
+        tokenizer.warn_of_llama_cpp(f"splits some texts otherwise by its nearest pre-tokenizer, {name}")
+    if row.is_recent:
+        logging.getLogger("ggsmith").warning(
+            f"{tokenizer.path}: the pre-tokenizer is {name}, so the file needs a later llama.cpp than build 9222."
         )
-    return names[0]

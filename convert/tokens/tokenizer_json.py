@@ -10,7 +10,7 @@ from ..._errors import Error
 from ..checkpoint.source import REMEDY_MISWRITTEN, expecting_layout, read_json
 from .normalizers import read_normalizers
 from .post_processor import read_post_processor
-from .splitters import splitter_name
+from .splitters import read_splitter
 from .tokenizer import SPACE_MARK, Kind, Tokenizer, prepend_scheme
 from .unigram import read_unigram
 from .wordpiece import read_wordpiece
@@ -105,7 +105,7 @@ def _read_bpe(tokenizer: Tokenizer, content: dict[str, Any], normalizers: list[A
         _read_pieces(tokenizer, model)
     else:
         added = {token["id"] for token in content.get("added_tokens") or []}
-        tokenizer.splitter = splitter_name(tokenizer, content["pre_tokenizer"], bool(model.get("ignore_merges")), added)
+        read_splitter(tokenizer, content["pre_tokenizer"], bool(model.get("ignore_merges")), added)
 
 
 def _kind_of(path: Path, model: dict[str, Any], steps: list[Any]) -> Kind:

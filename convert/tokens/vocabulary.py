@@ -13,6 +13,7 @@ from .end_tokens import END_KEYS, listed_ids, named_ends, with_turn_ends
 from .listing import check_ids, describe_tokens
 from .normalizers import lowercase_first
 from .older_files import read_vocab_and_merges, read_vocab_txt, read_xlm_roberta_model
+from .ranked_bytes import read_tekken_json, read_tiktoken_model
 from .sentencepiece_model import read_sentencepiece
 from .templates import describe_templates, find_templates
 from .tokenizer import FIRST_TEXT, SECOND_TEXT, Kind, Tokenizer, text_of
@@ -29,6 +30,8 @@ def _read_tokenizer(source: Folder, settings: Config, model_type: str) -> Tokeni
         "vocab.json": lambda path: read_vocab_and_merges(path, source.require("merges.txt"), settings, model_type),
         "vocab.txt": lambda path: read_vocab_txt(path, settings),
         "sentencepiece.bpe.model": lambda path: read_xlm_roberta_model(path, settings),
+        "tiktoken.model": lambda path: read_tiktoken_model(path, settings, source.find("tokenization_kimi.py")),
+        "tekken.json": read_tekken_json,
     }
     for name, read in readers.items():
         if path := source.find(name):

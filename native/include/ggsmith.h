@@ -61,6 +61,8 @@ GS_API int32_t gs_default_threads(void);
 /* JSON text, as `ggsmith info --json` and `ggsmith inspect --json` print it. Release it with gs_free. */
 GS_API char *gs_describe_system(void);
 GS_API char *gs_describe_file(const char *path);
+/* The same for the pre-tokenizers that tokenizer.ggml.pre may name, and their patterns. */
+GS_API char *gs_describe_pre_tokenizers(void);
 GS_API void gs_free(char *description);
 
 /* Models */

@@ -8,6 +8,7 @@ typedef struct {
     gs_word_encoder words;
     const gs_vocab *vocab;
     bool parses_control;
+    gs_splitting splitting;
     gs_text_buffer normalized[2], prefixed, unescaped, marked; /* each stage's text */
 } encoder;
 
@@ -63,7 +64,7 @@ static void split_at_spaces(encoder *e, gs_text text, uint32_t isolated, text_st
 static void encode_words(encoder *e, gs_text text, bool is_first) {
     const gs_vocab *vocab = e->vocab;
     if (memchr(text.bytes, GS_ESCAPE, text.length)) text = rewrite(&e->unescaped, "", text, GS_ESCAPE, "");
-    if (vocab->splitter) gs_split(vocab->splitter->patterns, text, gs_merge_word, &e->words);
+    if (vocab->kind == GS_BYTE_BPE) gs_split(&e->splitting, text);
     else if (vocab->kind == GS_WORDPIECE) split_at_spaces(e, text, GS_BERT_PUNCTUATION, encode_wordpiece);
     else if (vocab->splits_at_spaces) split_at_spaces(e, text, 0, encode_marked);
     else encode_marked(e, text, is_first);
@@ -130,15 +131,19 @@ static bool is_acceptable(gs_text text, bool with_escapes) {
     return true;
 }
 
-/* False if any stage had run out of memory. */
+/* Gives whether the buffer had failed. */
+static bool release_buffer(gs_text_buffer *buffer) {
+    free(buffer->bytes);
+    return buffer->failed;
+}
+
+/* False if any stage had failed. */
 static bool release(encoder *e) {
     gs_text_buffer *buffers[] = {&e->normalized[0], &e->normalized[1], &e->prefixed,
                                  &e->unescaped,     &e->marked,        &e->words.work};
     bool failed = e->words.out_of_memory;
-    for (int i = 0; i < GS_COUNT(buffers); i++) {
-        failed |= buffers[i]->failed;
-        free(buffers[i]->bytes);
-    }
+    for (int i = 0; i < GS_COUNT(buffers); i++) failed |= release_buffer(buffers[i]);
+    for (int i = 0; i < GS_MAX_PATTERNS; i++) failed |= release_buffer(&e->splitting.work[i]);
     gs_arena_free(&e->words.arena);
     return !failed;
 }
@@ -146,6 +151,7 @@ static bool release(encoder *e) {
 int64_t gs_vocab_encode_start(const gs_vocab *vocab, gs_text text, uint32_t flags, int32_t *ids, size_t capacity) {
     if (!is_acceptable(text, flags & GS_PARSE_ESCAPES)) return -1;
     encoder e = {{.vocab = vocab, .ids = ids, .capacity = capacity}, vocab, .parses_control = flags & GS_PARSE_SPECIAL};
+    e.splitting = (gs_splitting){&vocab->patterns, gs_merge_word, .state = &e.words};
     e.words.spells_control = e.parses_control && !(flags & GS_PARSE_ESCAPES);
     const bool is_first = !(flags & GS_FOLLOWS_TOKENS), is_last = !(flags & GS_PRECEDES_TOKENS);
     bool is_past_text = false;

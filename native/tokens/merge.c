@@ -66,7 +66,7 @@ static int32_t list_symbols(gs_word_encoder *m) {
     int32_t count = 0;
     for (size_t start = 0, end = 0; start < m->word.length; start = end) {
         int32_t token;
-        if (vocab->splitter) {
+        if (vocab->kind == GS_BYTE_BPE) {
             token = vocab->byte_tokens[(uint8_t)m->word.bytes[end++]];
             if (token == GS_NO_TOKEN) continue; /* `tokenizers` also drops a byte that the vocabulary lacks */
         } else {
@@ -96,8 +96,7 @@ static void emit_symbol(gs_word_encoder *m, const symbol *s) {
 void gs_merge_word(void *state, gs_text word) {
     gs_word_encoder *m = state;
     const gs_vocab *vocab = m->vocab;
-    const int32_t whole =
-        vocab->splitter && vocab->splitter->whole_words ? gs_find_token(&vocab->pieces, word) : GS_NO_TOKEN;
+    const int32_t whole = vocab->splitter.whole_words ? gs_find_token(&vocab->pieces, word) : GS_NO_TOKEN;
     if (whole != GS_NO_TOKEN && !vocab->tokens[whole].is_added) {
         gs_emit(m, whole);
         return;

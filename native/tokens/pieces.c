@@ -21,7 +21,7 @@ static int byte_spelled_by(int32_t character) {
 
 /* The key of a spelling among the pieces, which is never longer. Its bytes are NULL if it can have none. */
 static gs_text key_of(const gs_vocab *vocab, gs_text spelling, char *buffer) {
-    if (!vocab->splitter) return spelling;
+    if (vocab->kind != GS_BYTE_BPE) return spelling;
     size_t length = 0;
     for (size_t at = 0; at < spelling.length;) {
         int byte = byte_spelled_by(gs_utf8_next(spelling, &at));
@@ -55,7 +55,7 @@ static void add_token(gs_vocab *vocab, int32_t id, gs_text spelling, double kind
     token->is_added = kind == KIND_UNKNOWN || kind == KIND_CONTROL || kind == KIND_USER_DEFINED;
     token->is_control = kind == KIND_UNKNOWN || kind == KIND_CONTROL || kind == KIND_UNUSED;
     if (token->is_added || !key.bytes) token->bytes = spelling;
-    else if (vocab->splitter) token->bytes = key;
+    else if (vocab->kind == GS_BYTE_BPE) token->bytes = key;
     else token->bytes = with_plain_spaces(spelling, buffer);
     if (kind != KIND_UNUSED) vocab->longest_piece = GS_MAX(vocab->longest_piece, key.length);
     if (key.length && kind != KIND_UNUSED && (!token->is_added || gs_find_token(&vocab->pieces, key) == GS_NO_TOKEN))
@@ -96,7 +96,7 @@ static void find_byte_tokens(gs_vocab *vocab, gs_gguf *file) {
         const gs_text byte = {bytes + i, 1};
         bytes[i] = (char)i;
         snprintf(spelling, sizeof spelling, "<0x%02X>", i);
-        const int32_t id = gs_find_token(&vocab->pieces, vocab->splitter ? byte : gs_text_of(spelling));
+        const int32_t id = gs_find_token(&vocab->pieces, vocab->kind == GS_BYTE_BPE ? byte : gs_text_of(spelling));
         if (id != GS_NO_TOKEN && !vocab->tokens[id].is_added) vocab->tokens[id].bytes = byte;
         vocab->byte_tokens[i] = id;
     }
@@ -174,6 +174,6 @@ bool gs_load_pieces(gs_vocab *vocab, gs_gguf *file) {
     if (vocab->kind == GS_WORDPIECE) return true;
     find_byte_tokens(vocab, file);
     if (vocab->kind == GS_UNIGRAM) return load_unigram(vocab, file);
-    const bool has_merges = vocab->splitter || gs_gguf_entry(file, "tokenizer.ggml.merges");
+    const bool has_merges = vocab->kind == GS_BYTE_BPE || gs_gguf_entry(file, "tokenizer.ggml.merges");
     return has_merges ? load_merges(vocab, file) : load_scores(vocab, file);
 }

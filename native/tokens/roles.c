@@ -23,7 +23,8 @@ static void load_ids(gs_vocab *vocab, gs_gguf *file) {
     }
     vocab->bos = token_id(vocab, file, "tokenizer.ggml.bos_token_id", bos);
     vocab->eos = token_id(vocab, file, "tokenizer.ggml.eos_token_id", eos);
-    vocab->unknown = vocab->splitter ? GS_NO_TOKEN : token_id(vocab, file, "tokenizer.ggml.unknown_token_id", unknown);
+    vocab->unknown =
+        vocab->kind == GS_BYTE_BPE ? GS_NO_TOKEN : token_id(vocab, file, "tokenizer.ggml.unknown_token_id", unknown);
     if (unknown != GS_NO_TOKEN && vocab->unknown == GS_NO_TOKEN)
         gs_gguf_fail(file, "has no tokenizer.ggml.unknown_token_id." GS_REMEDY_DAMAGED);
 }
@@ -37,7 +38,7 @@ static void add_part(gs_template *template, int32_t id, int32_t type) {
 static void load_single(gs_vocab *vocab, gs_gguf *file) {
     const gs_vocab_kind kind = vocab->kind;
     const bool adds_both = kind == GS_WORDPIECE && !gs_gguf_entry(file, "tokenizer.ggsmith.normalizers");
-    const bool usually_adds_bos = vocab->splitter ? vocab->splitter->adds_bos : kind != GS_UNIGRAM;
+    const bool usually_adds_bos = vocab->splitter.names ? vocab->splitter.adds_bos : kind != GS_UNIGRAM;
     const bool adds_bos = adds_both || gs_gguf_integer(file, "tokenizer.ggml.add_bos_token", 0, 1, usually_adds_bos);
     const bool adds_eos = adds_both || gs_gguf_integer(file, "tokenizer.ggml.add_eos_token", 0, 1, kind == GS_UNIGRAM);
     const int32_t eos = adds_both ? token_id(vocab, file, "tokenizer.ggml.seperator_token_id", vocab->eos) : vocab->eos;

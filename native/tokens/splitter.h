@@ -1,22 +1,40 @@
-/* The pre-tokenizers, or splitters. They cut text into the words within which BPE merges, and are plain functions that
- * match as the regular expressions of `tokenizers` do. */
+/* The pre-tokenizers, or splitters. They cut text into the words within which BPE merges. */
 #pragma once
 
-#include "base/text.h"
+#include "tokens/buffer.h"
+#include "tokens/matcher.h"
 
-/* Gives the end of the match that starts at `at`, or `at` for none. */
-typedef size_t (*gs_pattern)(gs_text text, size_t at);
+enum { GS_MAX_PATTERNS = 6 };
 
+/* A row of the table in splitter_table.c. */
 typedef struct {
-    const char *const *names; /* as in tokenizer.ggml.pre; NULL ends them */
-    gs_pattern patterns[4]; /* each cuts the matches of the one before it, and the gaps between them; NULL ends them */
-    bool whole_words;       /* a word that is itself a token skips merging */
-    bool adds_bos;          /* when the file does not say */
-    bool strips_mask;       /* the token <mask> takes the spaces before it */
+    const char *names;                     /* as in tokenizer.ggml.pre, with spaces between them */
+    const char *patterns[GS_MAX_PATTERNS]; /* each cuts the matches of the one before it, and the gaps between them */
+    bool whole_words;                      /* a word that is itself a token skips merging */
+    bool adds_bos;                         /* when the file does not say */
+    bool strips_mask;                      /* the token <mask> takes the spaces before it */
+    bool is_recent;                        /* llama.cpp's build 9222 does not know the names */
+    bool marks_spaces;                     /* no patterns and no bytes: BPE is on SentencePiece's characters */
+    bool is_metaspace;                     /* with that, a mark starts the text and each word */
 } gs_splitter;
 
-/* NULL for an unknown name. */
+/* The first row with that name, or NULL. */
 const gs_splitter *gs_find_splitter(gs_text name);
 
+typedef struct {
+    gs_matcher matchers[GS_MAX_PATTERNS];
+    int count;
+} gs_patterns;
+
+/* Those of tokenizer.ggsmith.patterns, or else the row's. */
+bool gs_load_patterns(gs_patterns *patterns, const gs_splitter *splitter, gs_gguf *file);
+
+typedef struct {
+    const gs_patterns *patterns;
+    void (*take)(void *state, gs_text word);
+    void *state;
+    gs_text_buffer work[GS_MAX_PATTERNS];
+} gs_splitting;
+
 /* Calls `take` with each word of valid UTF-8 text, in linear time. */
-void gs_split(const gs_pattern *patterns, gs_text text, void (*take)(void *state, gs_text word), void *state);
+void gs_split(gs_splitting *splitting, gs_text text);

@@ -5,21 +5,30 @@
 #include "base/numbers.h"
 #include "tokens/unicode_tables.inc"
 
-/* Tables of runs hold each run's first character << 11 | its value, in order. */
-static int value_in_runs(const uint32_t *runs, int count, uint32_t character) {
+static int find_run(const uint32_t *runs, int count, uint32_t character) {
     int low = 0, high = count;
     while (high - low > 1) {
         const int middle = (low + high) / 2;
-        if (runs[middle] >> 11 <= character) low = middle;
+        if (runs[middle] >> GS_RUN_BITS <= character) low = middle;
         else high = middle;
     }
-    return runs[low] & 0x7ff;
+    return low;
+}
+
+int gs_value_in_runs(const uint32_t *runs, int count, uint32_t character) {
+    return runs[find_run(runs, count, character)] & GS_RUN_VALUE;
+}
+
+uint32_t gs_class_of_run(uint32_t character, uint32_t *end) {
+    const int run = find_run(RUNS, GS_COUNT(RUNS), character);
+    *end = run + 1 < GS_COUNT(RUNS) ? RUNS[run + 1] >> GS_RUN_BITS : GS_CHARACTER_COUNT;
+    return CLASSES[RUNS[run] & GS_RUN_VALUE];
 }
 
 uint32_t gs_next_class(gs_text text, size_t *at) {
     const int32_t character = *at < text.length ? gs_utf8_next(text, at) : -1;
     if (character < 0) return 0;
-    return character < 0x80 ? ASCII_CLASSES[character] : CLASSES[value_in_runs(RUNS, GS_COUNT(RUNS), character)];
+    return character < 0x80 ? ASCII_CLASSES[character] : CLASSES[gs_value_in_runs(RUNS, GS_COUNT(RUNS), character)];
 }
 
 size_t gs_past_spaces(gs_text text, size_t at) {
@@ -87,7 +96,7 @@ static const uint64_t *entry_from(const uint64_t *table, int count, uint64_t key
 
 /* An item is its combining class << 56 | its place << 21 | the character, so that sorting is stable. */
 static size_t add_item(uint32_t character, uint64_t *items, size_t count) {
-    const uint64_t class = character < 0x80 ? 0 : value_in_runs(COMBINING, GS_COUNT(COMBINING), character);
+    const uint64_t class = character < 0x80 ? 0 : gs_value_in_runs(COMBINING, GS_COUNT(COMBINING), character);
     items[count] = class << 56 | (uint64_t)count << 21 | character;
     return count + 1;
 }

@@ -3,34 +3,49 @@
 
 #include "tokens/buffer.h"
 
-/* A character has one of the first nine bits. By other versions of Unicode, GS_DIGIT is what the digit step isolates,
- * and GS_WORD what may not touch an added token with single_word. */
+/* The bits of a character's class. Each step of `tokenizers` has its own version of Unicode, and so its own bits. */
 enum {
-    GS_UPPER = 1 << 0, /* Lu, Lt */
-    GS_LOWER = 1 << 1,
-    GS_CASELESS = 1 << 2, /* Lm, Lo */
-    GS_MARK = 1 << 3,
-    GS_NUMBER = 1 << 4,
-    GS_BLANK = 1 << 5,
-    GS_NEWLINE = 1 << 6,
-    GS_SYMBOL = 1 << 7, /* P, S */
-    GS_OTHER = 1 << 8,
-    GS_DIGIT = 1 << 9,
-    GS_WORD = 1 << 10,
-    GS_BERT_CONTROL = 1 << 11, /* what BERT's normalizer drops */
-    GS_BERT_HAN = 1 << 12,
-    GS_BERT_ACCENT = 1 << 13,
-    GS_BERT_PUNCTUATION = 1 << 14,
-    GS_COMBINING_MARK = 1 << 15, /* what StripAccents drops */
-    GS_CLUSTER_EXTEND = 1 << 16, /* these six are the roles in a grapheme cluster */
-    GS_CLUSTER_CONTROL = 1 << 17,
-    GS_CLUSTER_PREPEND = 1 << 18,
-    GS_PICTOGRAPH = 1 << 19,
-    GS_CONSONANT = 1 << 20,
-    GS_LINKER = 1 << 21,
-    GS_LETTER = GS_UPPER | GS_LOWER | GS_CASELESS,
-    GS_SPACE = GS_BLANK | GS_NEWLINE,
+    /* In regular expressions. */
+    GS_UPPER = 1 << 0,
+    GS_TITLE = 1 << 1,
+    GS_LOWER = 1 << 2,
+    GS_MODIFIER = 1 << 3,
+    GS_CASELESS = 1 << 4,
+    GS_MARK = 1 << 5,
+    GS_NUMBER = 1 << 6,
+    GS_DECIMAL = 1 << 7,
+    GS_PUNCTUATION = 1 << 8,
+    GS_SYMBOL = 1 << 9,
+    GS_SPACE = 1 << 10, /* which all steps share */
+    GS_HAN = 1 << 11,
+    GS_REGEX_WORD = 1 << 12,
+    GS_LETTER = GS_UPPER | GS_TITLE | GS_LOWER | GS_MODIFIER | GS_CASELESS,
+
+    GS_NUMERIC = 1 << 13, /* what the step Digits isolates */
+    GS_WORD = 1 << 14,    /* what may not touch an added token with single_word */
+    GS_BERT_CONTROL = 1 << 15,
+    GS_BERT_HAN = 1 << 16,
+    GS_BERT_ACCENT = 1 << 17,
+    GS_BERT_PUNCTUATION = 1 << 18,
+    GS_COMBINING_MARK = 1 << 19, /* what StripAccents drops */
+
+    /* The roles in a grapheme cluster. */
+    GS_CLUSTER_EXTEND = 1 << 20,
+    GS_CLUSTER_CONTROL = 1 << 21,
+    GS_CLUSTER_PREPEND = 1 << 22,
+    GS_PICTOGRAPH = 1 << 23,
+    GS_CONSONANT = 1 << 24,
+    GS_LINKER = 1 << 25,
 };
+
+/* A table of runs holds each run's first character << GS_RUN_BITS | its value, in order, from character 0 on. */
+enum { GS_RUN_BITS = 11, GS_RUN_VALUE = (1 << GS_RUN_BITS) - 1 };
+int gs_value_in_runs(const uint32_t *runs, int count, uint32_t character);
+
+enum { GS_CHARACTER_COUNT = 0x110000 };
+
+/* The character's class. Sets *end past the last character from there on that has the same. */
+uint32_t gs_class_of_run(uint32_t character, uint32_t *end);
 
 /* The one byte outside UTF-8 that these functions let through, for GS_PARSE_ESCAPES. */
 #define GS_ESCAPE '\xff'

@@ -13,15 +13,6 @@ static gs_prefix prefix_of(gs_gguf *file, gs_text metaspace) {
     return GS_PREFIX_EACH;
 }
 
-static void load_byte_bpe(gs_vocab *vocab, gs_gguf *file) {
-    const gs_text splitter = gs_gguf_string(file, "tokenizer.ggml.pre", NULL);
-    vocab->kind = GS_BYTE_BPE;
-    vocab->splitter = gs_find_splitter(splitter);
-    if (!vocab->splitter)
-        gs_gguf_fail(file, "the pre-tokenizer \"%.*s\" is not supported. Convert the model with `ggsmith convert`.",
-                     GS_SHOW(splitter));
-}
-
 static void load_sentencepiece_bpe(gs_vocab *vocab, gs_gguf *file) {
     const gs_text metaspace = gs_gguf_string(file, "tokenizer.ggsmith.metaspace", "");
     vocab->kind = GS_SENTENCEPIECE_BPE;
@@ -34,6 +25,25 @@ static void load_gemma4(gs_vocab *vocab, gs_gguf *file) {
     load_sentencepiece_bpe(vocab, file);
     vocab->prefix = GS_PREFIX_NEVER;
     gs_gguf_array(file, "tokenizer.ggml.merges", true, true);
+}
+
+static void load_gpt2(gs_vocab *vocab, gs_gguf *file) {
+    const gs_text name = gs_gguf_string(file, "tokenizer.ggml.pre", NULL);
+    const gs_splitter *splitter = gs_find_splitter(name);
+    if (!splitter) {
+        gs_gguf_fail(file, "the pre-tokenizer \"%.*s\" is not supported. Convert the model with `ggsmith convert`.",
+                     GS_SHOW(name));
+        return;
+    }
+    vocab->splitter = *splitter;
+    if (splitter->marks_spaces) {
+        load_gemma4(vocab, file);
+        vocab->is_metaspace = vocab->splits_at_marks = splitter->is_metaspace;
+        if (splitter->is_metaspace) vocab->prefix = GS_PREFIX_UNSPACED;
+        return;
+    }
+    vocab->kind = GS_BYTE_BPE;
+    gs_load_patterns(&vocab->patterns, splitter, file);
 }
 
 static void load_wordpiece(gs_vocab *vocab, gs_gguf *file) {
@@ -57,7 +67,7 @@ static bool load_kind(gs_vocab *vocab, gs_gguf *file) {
     static const struct {
         const char *name;
         void (*load)(gs_vocab *vocab, gs_gguf *file);
-    } MODELS[] = {{"gpt2", load_byte_bpe},
+    } MODELS[] = {{"gpt2", load_gpt2},
                   {"llama", load_sentencepiece_bpe},
                   {"gemma4", load_gemma4},
                   {"bert", load_wordpiece},
@@ -205,7 +215,7 @@ static void load_strips(gs_vocab *vocab, gs_gguf *file) {
     for (size_t i = 0; i < count_of(left); i++) vocab->tokens[listed_id(vocab, file, left, i)].strips_left = true;
     for (size_t i = 0; i < count_of(right); i++) vocab->tokens[listed_id(vocab, file, right, i)].strips_right = true;
     const int32_t mask = gs_find_token(&vocab->raw.names, gs_text_of("<mask>"));
-    if (vocab->splitter && vocab->splitter->strips_mask && mask != GS_NO_TOKEN) vocab->tokens[mask].strips_left = true;
+    if (vocab->splitter.strips_mask && mask != GS_NO_TOKEN) vocab->tokens[mask].strips_left = true;
     if (right || vocab->kind != GS_SENTENCEPIECE_BPE || !is_named_phi3(file)) return;
     /* Other converters' files rely on llama.cpp knowing Phi-3's tokens by the model's name. */
     for (gs_token *token = vocab->tokens; token < vocab->tokens + vocab->size; token++)

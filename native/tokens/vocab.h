@@ -42,7 +42,8 @@ typedef struct {
     int32_t size, bos, eos, unknown;
     gs_template single, pair;
     gs_normalizer normalizer;
-    const gs_splitter *splitter; /* for byte-level BPE alone */
+    gs_splitter splitter; /* the row that the file names, or zeros */
+    gs_patterns patterns;
     bool is_metaspace;
     bool splits_at_spaces; /* and drops them */
     bool splits_at_marks;  /* each of which then starts a word */

@@ -17,9 +17,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 TABLE = Path(__file__).parents[2] / "native/tokens/unicode_tables.inc"
 
-# In the order of their bits in unicode.h.
-CLASSES = (r"\p{Lu}\p{Lt}", r"\p{Ll}", r"\p{Lm}\p{Lo}", r"\p{M}", r"\p{N}", r"\s", r"\r\n", r"\p{P}\p{S}")
-OTHER, FIRST_PROBED_BIT = 1 << 8, 9
+# What each class of regular expressions leaves out, in the order of their bits in unicode.h.
+COMPLEMENTS = (
+    *(r"\P{Lu}", r"\P{Lt}", r"\P{Ll}", r"\P{Lm}", r"\P{Lo}", r"\P{M}", r"\P{N}", r"\D"),
+    *(r"\P{P}", r"\P{S}", r"\S", r"\P{Han}", r"\W"),
+)
 LOWEST_MARK, HIGHEST_MARK = "\u0334", "\u0345"  # by combining class
 
 
@@ -95,19 +97,16 @@ def _cluster_roles(characters: str) -> list[set[str]]:
 
 
 def _classes(everything: str) -> dict[str, int]:
-    classes = dict.fromkeys(everything, OTHER)
-    for bit, members in enumerate(CLASSES):
-        for run, _ in pre_tokenizers.Split(Regex(f"[^{members}]+"), "removed").pre_tokenize_str(everything):
-            classes.update(dict.fromkeys(run, 1 << bit))
-    used = _in_use(everything)
+    classes, used = dict.fromkeys(everything, 0), _in_use(everything)
     probed = [
+        *(set(normalizers.Replace(Regex(f"{others}+"), "").normalize_str(used)) for others in COMPLEMENTS),
         _isolated(pre_tokenizers.Digits(individual_digits=True), used),
         _word_characters(used),
         *_bert_classes(everything),
         _dropped(normalizers.StripAccents(), used),
         *_cluster_roles(used),
     ]
-    for bit, characters in enumerate(probed, FIRST_PROBED_BIT):
+    for bit, characters in enumerate(probed):
         for character in characters:
             classes[character] |= 1 << bit
     return classes

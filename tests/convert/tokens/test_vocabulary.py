@@ -172,6 +172,13 @@ def test_a_tokenizer_model_that_would_give_other_ids_is_refused(checkpoint, opti
         converted(checkpoint)
 
 
+def test_two_tokens_before_a_text_as_in_glm4(checkpoint, caplog):
+    tokenizer, tokens = train_tokenizer(), [("<|start|>", START), ("<|turn|>", TURN)]
+    tokenizer.post_processor = processors.TemplateProcessing("<|start|> <|turn|> $A", special_tokens=tokens)
+    assert ggsmith.Model(converted(checkpoint, tokenizer)).tokenize("a") == tokenizer.encode("a").ids
+    assert "llama.cpp adds only the first" in caplog.text
+
+
 TWO_SUFFIXES = processors.TemplateProcessing("$A <|start|> <|start|>", special_tokens=[("<|start|>", START)])
 
 

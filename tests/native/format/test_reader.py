@@ -8,8 +8,10 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import ggsmith
+from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
 from tests.support.files import metadata_of, rewrite
+from tests.support.vocabularies import unigram_tokenizer, wordpiece_tokenizer
 
 
 def assert_mutants_are_survived(build, file, seed, count, *model):
@@ -26,6 +28,9 @@ def assert_mutants_are_survived(build, file, seed, count, *model):
         ("phi3", "f16"),
         ("gpt2", "q8_0"),
         ("qwen3_moe", "q4_0"),
+        ("deepseek_v3", "q8_0"),
+        ("nemotron_h", "f16"),
+        ("lfm2_moe", "f16"),
         ("wide", "q4_k_m"),
     ],
 )
@@ -36,8 +41,18 @@ def test_mutated_files_are_refused_or_run_under_the_sanitizers(
     assert_mutants_are_survived(sanitized_build, file, len(type_name), 1000)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [wordpiece_tokenizer, unigram_tokenizer])
+def test_mutated_wordpiece_and_unigram_are_refused_or_run_under_the_sanitizers(sanitized_build, tmp_path, make):
+    tokenizer = make()
+    tokenizer.add_tokens(["Naïve"])
+    file = ggsmith.convert(save_checkpoint(tmp_path / "model", tokenizer, vocab_size=2560), tmp_path, type="q8_0")
+    assert_mutants_are_survived(sanitized_build, file, 1, 500)
+
+
 @pytest.mark.parametrize(
-    "kind", ["llava-1.6-clip", "qwen2.5-vl", "qwen3-vl", "smolvlm", "minicpm", "gemma3-crops", "gemma4-small"]
+    "kind",
+    ["llava-1.6-clip", "qwen2.5-vl", "qwen3-vl", "smolvlm", "minicpm", "gemma3-crops", "gemma4-small", "mistral3"],
 )
 def test_mutated_projectors_are_refused_or_run_under_the_sanitizers(sanitized_build, vision_model, kind, tmp_path):
     small = rewrite(vision_model(kind).mmproj, tmp_path / "p.gguf", {"clip.vision.image_size": 56})
@@ -118,7 +133,7 @@ def test_what_is_not_a_file_is_refused(tmp_path, make):
         ({"llama.block_count": 1}, {}, "blk.1.attn_norm.weight is not part"),
         ({"llama.feed_forward_length": 128}, {}, "is 64 x 96, but the metadata implies 64 x 128"),
         ({"tokenizer.ggml.model": "bert"}, {}, 'tokenizer "bert"'),
-        ({"tokenizer.ggml.pre": "falcon"}, {}, 'pre-tokenizer "falcon"'),
+        ({"tokenizer.ggml.pre": "heron"}, {}, 'pre-tokenizer "heron"'),
         ({"tokenizer.ggml.eos_token_id": 448}, {}, "is 448; it must be a whole number from 0 to 447"),
         ({}, {"blk.1.ffn_up.weight": None}, "blk.1.ffn_up.weight is missing"),
         ({}, {"blk.1.ffn_up.weight": (np.zeros((96, 36), np.uint8), Type.NVFP4)}, "type NVFP4"),

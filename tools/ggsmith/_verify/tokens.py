@@ -9,7 +9,7 @@ from typing import Any
 from gguf import TokenType
 
 from .._convert.tokens.end_tokens import END_KEYS
-from .._convert.tokens.splitters import SPLITTERS
+from .._convert.tokens.splitters import patterns_of
 from .._convert.tokens.tokenizer import SPACE_MARK, Kind
 from .._convert.tokens.vocabulary import Vocabulary
 from .._generate.session import Session
@@ -56,8 +56,8 @@ def _check_list(got: Mapping[str, Any], want: Mapping[str, Any], findings: Findi
 
 
 def _splits_otherwise(name: str, wanted: str) -> bool:
-    """A name that is not in the table may be an alias. The ids will tell."""
-    return name in ("absent", "default") or SPLITTERS.get(name, SPLITTERS[wanted])[0] != SPLITTERS[wanted][0]
+    """Another name for the same patterns may still differ in whole words. The ids will tell."""
+    return patterns_of(name) != patterns_of(wanted)
 
 
 def check_token_keys(got: Mapping[str, Any], vocabulary: Vocabulary, findings: Findings) -> None:
