@@ -89,18 +89,18 @@ class _Trial:
         shown, laid_over = self._checker.shown, set(self._overlays.values())
         units = [Unit(shown(file), file) for file in self._used_by if file not in laid_over]
         for place, file in self._overlays.items():
-            if (_is_code(place) or file in self._used_by) and (self._old.root / place).is_file():
+            if _is_code(place) or file in self._used_by:
                 units.append(Unit(shown(file), place))
-        patched = {
-            name for patch, each in self._at_old.items() if patch not in self._lost_patches for name in each.after
-        }
-        for place in sorted(patched - self._overlays.keys()):
-            if _is_code(place) and (self._old.root / place).is_file():
-                units.append(Unit(place, place, is_users=False))
+        outcomes = (each for each in (*self._at_old.values(), *self._outcomes) if each.patch not in self._lost_patches)
+        patched = {name for outcome in outcomes for name, file in outcome.after.items() if file and _is_code(name)}
+        units += [Unit(place, place, is_users=False) for place in sorted(patched - self._overlays.keys())]
         return units
 
     def _compile(self, review: Review) -> None:
         units = self._units()
+        lacking = [unit for unit in units if not unit.path_in(self._old).is_file()]
+        review.gaps += [Gap(unit.name, "the old pin does not have it", unit.is_users) for unit in lacking]
+        units = [unit for unit in units if unit not in lacking]
         has_compilers = all(shutil.which((*compiler_words(each), name)[0]) for each, name in ((C, "cc"), (CXX, "c++")))
         if not has_compilers and not any(unit.is_users for unit in units):  # patches alone need only git
             review.gaps += [Gap(unit.name, "it takes a C and a C++ compiler") for unit in units]

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from .functions import HEADER_SUFFIXES, names_in
-from .includes import Absence
 from .syntax import CXX, C, Checker, Compilation, Diagnostic, Dialect
 from .trees import Tree
 
@@ -143,11 +142,12 @@ class Comparison:
     def gaps(self) -> list[str]:
         """Each reason why this file may break although no new error shows."""
         before, after, gaps = self.baseline.compilation, self.after, []
-        missing = {e.stand_in.header for e in before.errors if e.stand_in and e.stand_in.absence == Absence.MISSING}
-        if before.errors:
-            cause = f"{_some(missing)} was not found" if missing else before.errors[0]
-            count = f"{len(before.errors)} error" + "s" * (len(before.errors) > 1)
-            gaps.append(f"it does not compile at the old pin, and its {count} there may hide new ones: {cause}")
+        known = {error.identity for error in before.errors}
+        if lasting := [error for error in after.errors if error.identity in known]:
+            missing = {error.stand_in.header for error in lasting if error.stand_in}
+            cause = f"{_some(missing)} was not found" if missing else lasting[0]
+            count = f"{len(lasting)} error" + "s" * (len(lasting) > 1)
+            gaps.append(f"it compiles at neither pin, and {count} at both may hide new ones: {cause}")
             if lost := self._lost_names():
                 gaps.append(f"it mentions names that the new pin's headers no longer have: {_some(lost, 10)}")
         if after.generated:

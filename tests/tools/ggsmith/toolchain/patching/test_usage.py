@@ -90,6 +90,7 @@ def test_a_header_that_is_gone_is_not_replaced_by_a_namesake_and_hides_no_other_
     assert lines(report) == [3, 9]
 
 
+@pytest.mark.slow
 def test_a_header_in_another_folder_leaves_the_verdict_open(caller):
     caller.upstream.commit({"common/log.h": None, "tools/log.h": FILES["common/log.h"]})
     result = caller.prepare("bump", "engine", "main")
@@ -102,10 +103,17 @@ def test_a_file_that_never_compiled_is_checked_as_far_as_it_goes(caller):
     write_files(caller.folder, {"server/main.c": MAIN + more, "server/main.go": ""})
     report = caller.bump({"include/lib.h": API.replace("LIB_SLOW", "LIB_EXACT")})
     assert lines(report) == [8] and not report["complete"]
-    assert "server/main.c: it does not compile at the old pin" in reasons(report) and "api.pb.h" in reasons(report)
+    assert "server/main.c: it compiles at neither pin" in reasons(report) and "api.pb.h" in reasons(report)
     assert "server/main.go: it is not a C or C++" in reasons(report)
 
 
+def test_code_that_was_already_adapted_to_the_new_pin_passes_in_full(caller):
+    write_files(caller.folder, {"server/main.c": '#include "exact.h"\n' + MAIN.replace("LIB_SLOW", "LIB_EXACT")})
+    report = caller.bump({"include/lib.h": API.replace(", LIB_SLOW", ""), "include/exact.h": "enum { LIB_EXACT };\n"})
+    assert not report["breaks"] and report["complete"]
+
+
+@pytest.mark.slow
 def test_a_header_that_upstream_starts_to_generate_is_no_break(caller):
     template = "#cmakedefine LIB_GPU\n#define LIB_MAX @LIB_MAX@\n"
     api = API.replace("#define LIB_MAX 8", '#include "config.h"')
@@ -128,6 +136,7 @@ def test_settings_choose_a_header_and_a_side_of_an_if(caller):
     assert_refused(caller.prepare("bump", "engine", "main", env={"CC": "no-such-cc"}), "no-such-cc")
 
 
+@pytest.mark.slow
 def test_an_include_flag_wins_over_a_guess_but_does_not_lead_to_a_checkout(caller):
     write_files(caller.folder, {"generated/log.h": "int log_line(char *);\n"})
     caller.write_manifest('used_by = ["server/*"]\ncheck_flags = ["-I", "generated", "-Iupstream/include"]')
@@ -151,6 +160,7 @@ def test_overlays_and_patches_are_compiled_in_their_places(caller):
     assert "COMMIT" in reasons(report) and snapshot(caller.folder / "server") == before
 
 
+@pytest.mark.slow
 def test_the_commit_is_found_in_a_merged_branch_and_on_the_way_back(caller):
     git = caller.upstream.git
     git("switch", "--create", "topic")
