@@ -1,11 +1,12 @@
 """bump's verdict on the user's code."""
 
+import json
 from pathlib import Path
 
 import pytest
 import SCons
 
-from tests.support.commands import assert_refused, find_tool
+from tests.support.commands import GGSMITH, assert_refused, find_tool, run
 from tests.support.repositories import snapshot, write_files
 
 API = """\
@@ -255,3 +256,20 @@ def test_only_a_build_finds_a_function_that_lost_its_body(user, monkeypatch):
     report = user.bump({}, "--build", "--write")
     assert report["breaks"] and "lib_run" in report["build"]["error"] and not report["written"]
     assert not (user.folder / "build").exists()
+
+
+@pytest.mark.slow
+def test_the_installed_commands_do_the_same(caller):
+    new = caller.upstream.commit({"include/lib.h": API.replace("LIB_SLOW", "LIB_EXACT")})
+    expected = caller.prepare("bump", "engine", "main", "--json")
+    result = run(*GGSMITH, "bump", "engine", "main", "--manifest", "sources.toml", "--json", cwd=caller.folder)
+    assert (result.returncode, json.loads(result.stdout)) == (1, json.loads(expected.stdout))
+
+    manifest = caller.manifest.rename(caller.folder / "ggsmith.toml")
+    assert_refused(run(*GGSMITH, "bump", "engine", "main", "--build", cwd=caller.folder), "ggsmith.toml", "no [build]")
+    assert run(*GGSMITH, "bump", "engine", "main", "--write", "--refresh", cwd=caller.folder).returncode == 1
+    assert caller.pin in manifest.read_text()
+    assert run(*GGSMITH, "bump", "engine", "main", "--force", cwd=caller.folder).returncode == 0
+    assert new in manifest.read_text()
+    assert run(*GGSMITH, "prepare", "--manifest", manifest, "--output", "out", cwd=caller.folder).returncode == 0
+    assert "LIB_EXACT" in (caller.folder / "out/engine/include/lib.h").read_text()
