@@ -8,7 +8,7 @@ from ..checkpoint.config import Config
 from ..checkpoint.rearrange import row_range
 from .common.family import Description, Family
 from .common.hybrid import kv_heads_by_layer
-from .common.mamba import UNLIMITED_TIME_STEP, Mamba
+from .common.mamba import Mamba
 from .common.parts import SWIGLU, attention, experts, norms
 from .common.recurrent import MAX_TAPS
 from .common.sizes import MAX_HEAD_SIZE, MAX_HEADS, MAX_WIDTH, Sizes
@@ -40,7 +40,7 @@ def _mamba(sizes: Sizes) -> Mamba:
         taps=config.count("mamba_d_conv", MAX_TAPS),
         has_convolution_bias=config.flag("mamba_conv_bias", False),
     )
-    mamba.check_groups(config, "mamba_n_groups")
+    mamba.check(config, "mamba_n_groups")
     return mamba
 
 
@@ -120,7 +120,7 @@ GRANITE_HYBRID: Family = replace(
         "mamba_expand": 2,
         "mamba_conv_bias": True,
     },
-    fixed={**SWIGLU, "mamba_proj_bias": (False,), "time_step_limit": UNLIMITED_TIME_STEP},
+    fixed={**SWIGLU, "mamba_proj_bias": (False,)},
     aliases={"layer_types": "layers_block_type"},
     renames={
         r"\.block_sparse_moe\.input_linear\.weight$": ".mlp.experts.gate_up_proj",

@@ -6,7 +6,7 @@ from typing import Any
 from ..checkpoint.config import Config
 from .common.family import Description, Family
 from .common.hybrid import kv_heads_by_layer
-from .common.mamba import UNLIMITED_TIME_STEP, Mamba
+from .common.mamba import Mamba
 from .common.mixture import SIGMOID, assumed_routing, choice_biases, describe_router, of_one_expert, settle_routing
 from .common.parts import attention, expert_stack, rms_epsilon
 from .common.recurrent import MAX_TAPS
@@ -42,7 +42,7 @@ def _mamba(config: Config) -> Mamba:
         taps=config.count("conv_kernel", MAX_TAPS),
         has_convolution_bias=config.flag("use_conv_bias", False),
     )
-    mamba.check_groups(config, "n_groups")
+    mamba.check(config, "n_groups")
     return mamba
 
 
@@ -152,7 +152,6 @@ NEMOTRON_H: Family = Family(
         "mlp_hidden_act": ("relu2",),
         "mamba_hidden_act": ("silu", "swish"),
         "use_bias": (False,),
-        "time_step_limit": UNLIMITED_TIME_STEP,
     },
     aliases={
         "rms_norm_eps": "layer_norm_epsilon",

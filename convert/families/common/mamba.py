@@ -1,20 +1,17 @@
 """Mamba-2: the recurrent layer of Granite 4 and Nemotron-H."""
 
-import math
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from ...checkpoint.config import Config
+from ...checkpoint.config import LARGEST_FLOAT32, Config
 from ...checkpoint.rearrange import reshaped
 from ...checkpoint.tensor import Tensor, computed
 from ...gguf.writer import Metadata
 from .recurrent import convolution, decay_rates
 from .sizes import Sizes
 from .weight import Weight, module, parameter
-
-UNLIMITED_TIME_STEP = ([0, math.inf],)
 
 
 @dataclass(frozen=True)
@@ -26,9 +23,16 @@ class Mamba:
     taps: int
     has_convolution_bias: bool
 
-    def check_groups(self, config: Config, name: str) -> None:
+    def check(self, config: Config, groups_field: str) -> None:
         if self.heads % self.groups:
-            raise config.refusal(name, f"Set it to a divisor of the number of Mamba heads, {self.heads}.")
+            raise config.refusal(groups_field, f"Set it to a divisor of the number of Mamba heads, {self.heads}.")
+        match config.get("time_step_limit"):
+            case None:
+                pass
+            case [0, int() | float() as highest] if highest >= LARGEST_FLOAT32:  # some configs have 1e308 for infinity
+                pass
+            case _:
+                raise config.refusal("time_step_limit", "GGUF cannot express that. Use a model with no such limit.")
 
     def _convolution_bias(self, channels: int) -> Weight:
         """llama.cpp crashes without one."""

@@ -58,13 +58,13 @@ def lfm2(config):
 
 def granite(config):
     older_rope(config)
-    without(config, "time_step_limit")
+    config["time_step_limit"] = [0.0, float("inf")]
     config["layer_types"] = ["mamba", "attention", "mamba"]
 
 
 def nemotron(config):
     without(config, "layers_block_type")
-    config |= {"hybrid_override_pattern": "ME*ME", "num_hidden_layers": 5, "time_step_limit": [0.0, float("inf")]}
+    config |= {"hybrid_override_pattern": "ME*ME", "num_hidden_layers": 5, "time_step_limit": [0.0, 1e308]}
 
 
 def as_backbone(weights):
