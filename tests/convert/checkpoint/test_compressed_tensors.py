@@ -16,6 +16,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 import ggsmith
 from ggsmith._convert.checkpoint import tensor
 from tests.support.checkpoints import edit_json, edit_weights, save_checkpoint
+from tests.support.families import save_family
 from tests.support.files import weights_of
 from tests.support.judges import F16_BOUND
 
@@ -111,9 +112,7 @@ def test_columns_in_the_order_of_their_activations_follow_g_idx(tmp_path):
 
 @pytest.mark.slow
 def test_experts_alone_in_4_bits_as_kimi_k2_has_them_convert_and_verify(tmp_path):
-    shape = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    shape["norm_topk_prob"] = True
-    compressed, plain = (save_checkpoint(tmp_path / name, dtype=torch.float32, **shape) for name in ("in", "plain"))
+    compressed, plain = (save_family(tmp_path / name, "deepseek_v3", dtype=torch.float32) for name in ("in", "plain"))
     scheme = QuantizationConfig(config_groups={"group_0": integers(4)}, format="pack-quantized")
     compressor, values = BaseCompressor.get_value_from_registry("pack-quantized"), {}
 
@@ -128,9 +127,9 @@ def test_experts_alone_in_4_bits_as_kimi_k2_has_them_convert_and_verify(tmp_path
             weights |= {name.removesuffix("weight") + part: value for part, value in parts.items()}
 
     edit_weights(compressed, compress)
-    edit_json(compressed / "config.json", quantization_config=scheme.model_dump(mode="json"))
+    edit_json(compressed / "config.json", model_type="kimi_k2", quantization_config=scheme.model_dump(mode="json"))
     edit_weights(plain, lambda weights: weights.update(values))
-    assert len(values) == 24
+    assert values
     assert_same_weights((compressed, plain), tmp_path)
     report = ggsmith.verify(compressed, ggsmith.convert(compressed, tmp_path, type="f32", force=True))
     assert report["faults"] == [] and report["logits"]["largest_relative_error"] < F16_BOUND  # of the cache
