@@ -66,6 +66,7 @@ class Compilation:
     found: dict[str, list[str]]  # as in Includes
     users_code: dict[str, str]  # each of their files that was read, after preprocessing
     upstream_code: dict[str, str]
+    system_code: list[str]
     copies: list[str]  # headers that check_flags led to outside the pinned tree
 
 
@@ -193,7 +194,7 @@ class Checker:
                     message = f"{stand_in.header} {fate}" + f", moved to {stand_in.moved_to}" * bool(stand_in.moved_to)
                     absent.append(replace(self._at(includer, line, 0, message, tree, includes), stand_in=stand_in))
 
-            users_code, upstream_code, copies = {}, {}, []
+            users_code, upstream_code, system_code, copies = {}, {}, [], []
             for file, texts in read.texts.items():
                 if includes.is_users(file):
                     users_code[self._name(file, tree, includes)] = "".join(texts)
@@ -201,5 +202,9 @@ class Checker:
                     upstream_code[place] = "".join(texts)
                 elif not file.is_relative_to(folder) and self._project.copy_of(file):
                     copies.append(self.shown(file))
+                else:
+                    system_code += texts
         errors, generated = list(dict.fromkeys(absent + errors)), sorted(set(generated))
-        return Compilation(dialect, errors, warnings, generated, includes.found, users_code, upstream_code, copies)
+        return Compilation(
+            dialect, errors, warnings, generated, includes.found, users_code, upstream_code, system_code, copies
+        )

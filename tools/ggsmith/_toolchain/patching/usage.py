@@ -135,7 +135,8 @@ class Comparison:
 
     def _lost_names(self) -> set[str]:
         """After an error a compiler may skip a whole function or class, so these are worth a look."""
-        lost = names_in(self.baseline.compilation.upstream_code.values()) - names_in(self.after.upstream_code.values())
+        kept = names_in([*self.after.upstream_code.values(), *self.after.system_code])
+        lost = names_in(self.baseline.compilation.upstream_code.values()) - kept
         reported = {name for error in self.breaks for name in re.findall(r"\w+", error.message)}
         return lost & names_in(self.after.users_code.values()) - reported
 

@@ -229,8 +229,13 @@ def test_cxx(user, monkeypatch, cc, cxx):
 @pytest.mark.slow
 def test_the_standard_follows_upstream_and_names_that_an_error_hides_are_listed(user):
     find_tool("g++")
-    user.start({"lib.h": "int lib_run();\nint lib_stop();\n", "CMakeLists.txt": "set(CMAKE_CXX_STANDARD 17)"})
-    hidden = '#include "lib.h"\n#include "api.pb.h"\n'
+    user.start(
+        {
+            "lib.h": "int lib_run();\nint lib_stop();\n#define FLUSH fflush(0)\n",
+            "CMakeLists.txt": "set(CMAKE_CXX_STANDARD 17)",
+        }
+    )
+    hidden = '#include "lib.h"\n#include "api.pb.h"\n#include <stdio.h>\nint g() { return fflush(0); }\n'
     hidden += "class Mine final : public api::Service { int f() { return lib_stop(); } };\n"
     write_files(user.folder, {"a.cpp": '#include "lib.h"\nint f() { return lib_run(); }\n', "b.cpp": hidden})
     user.write_manifest('used_by = ["*.cpp"]')
