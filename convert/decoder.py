@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from .._errors import Error
@@ -90,10 +91,17 @@ class Decoder:
     """Making one checks the whole config, so a model is refused before its weights are downloaded."""
 
     def __init__(
-        self, config: Config, adapter: Adapter | None, renames: Mapping[str, str], other_types: Iterable[str]
+        self,
+        config: Config,
+        adapter: Adapter | None,
+        renames: Mapping[str, str],
+        other_types: Iterable[str],
+        family: Family | None = None,
     ) -> None:
-        """`renames` are those of a vision model around this one. `other_types` only complete a message."""
-        self.family, config = _family_of(config, other_types)
+        """`renames` are those of a vision model around this one. `other_types` only complete a message. Without
+        a `family`, the config's model_type chooses one."""
+        self.family, config = (family, config) if family else _family_of(config, other_types)
+        self.warnings: list[str] = []  # about the file
         self.family = self.family.for_config(config) or self.family
         self._has_tower = bool(renames)
         self._renames = [*renames.items(), *self.family.renames.items()]
@@ -117,6 +125,13 @@ class Decoder:
             if self.config.get(name) not in (None, *allowed):
                 remedy = f"Use a model where it is {allowed[0]}." if allowed else "Use a model without it."
                 raise self.config.refusal(name, f"GGUF's {self.family.architecture} cannot express that. {remedy}")
+
+    def accept_architecture(self, found: object) -> None:
+        """Of another converter's file. llama.cpp's has called Mistral Small 3 both llama and mistral3."""
+        if (self.family.model_type, found) == ("mistral", "mistral3"):
+            self.family = replace(self.family, architecture="mistral3")
+            self.metadata = {re.sub(r"^llama\.", "mistral3.", key): value for key, value in self.metadata.items()}
+            self.metadata["general.architecture"] = "mistral3"
 
     def meaning_of(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
         """Of the keys of any converter's file of this model."""

@@ -86,7 +86,7 @@ def _text_recipe(checkpoint: Checkpoint, path: Path, mix: Mix, request: Request)
     metadata = with_model_name(metadata, request.name) if request.name else metadata
     entries = {key: entry(key, value) for key, value in metadata.items()}
     recipe = Recipe(path, metadata, entries, checkpoint.tensors | mtp.tensors, mix, request.options)
-    recipe.warnings += mtp.warnings
+    recipe.warnings += [*checkpoint.decoder.warnings, *mtp.warnings]
     return recipe
 
 

@@ -12,14 +12,19 @@ from .checkpoint import extras, files, quantized
 from .checkpoint.adapter import Adapter
 from .checkpoint.config import Config
 from .checkpoint.hub import open_named, open_source
-from .checkpoint.source import Folder, Overlay, read_json
+from .checkpoint.source import Folder, Overlay, Subfolder, read_json
 from .checkpoint.tensor import Weights
 from .decoder import Decoder
+from .encoder import Encoder, is_encoder, modules_of
+from .encoders import ENCODERS
+from .families import MODEL_TYPES
 from .tokens.vocabulary import Vocabulary
 from .towers import VISION_TYPES, vision_family_of
 from .towers.common.family import IN_PROJECTOR, RENAMES
 from .towers.common.projector import Projector
 from .towers.llava_original import is_original
+
+OTHER_TYPES = [*(name for name in ENCODERS if name not in MODEL_TYPES), *VISION_TYPES]  # than those of generators
 
 
 def _base_of(source: Folder, adapter: Config) -> Folder:
@@ -47,6 +52,10 @@ class Checkpoint:
             raise Error(
                 f"{self.base.location}, the base of {source.location}, is an adapter too. Merge that one first."
             )
+        whole = Overlay(source, self.base)
+        modules = modules_of(whole, self.base)
+        if modules.transformer_folder:
+            self.base = Subfolder(self.base, modules.transformer_folder)
         path = self.base.require("config.json", "Give a whole checkpoint, as save_pretrained writes it.")
         self.config = quantized.with_modelopt_file(Config(path, read_json(path)), self.base)
         extras.refuse_rotated_weights(self.base, self.config)
@@ -58,8 +67,14 @@ class Checkpoint:
         if tower and not is_original(self.config):
             raise Error(f"{path} names no tower to replace. Leave out --vision-tower.")
         text_config, renames = (self.vision.text_config(self.config), RENAMES) if self.vision else (self.config, {})
-        self.decoder = Decoder(text_config, self.adapter, renames, VISION_TYPES)
-        self.vocabulary = Vocabulary(self._files, [source, self.base], self.decoder, sees_images=bool(self.vision))
+        self.encoder = None
+        if is_encoder(self.config, modules, self.base.name):
+            self.encoder = Encoder(self.config, self.adapter, modules, whole, self._files, self.base.name)
+        self.decoder = self.encoder or Decoder(text_config, self.adapter, renames, OTHER_TYPES)
+        lowercases = bool(self.encoder and self.encoder.settings.transformer.flag("do_lower_case", False))
+        self.vocabulary = Vocabulary(self._files, [source, self.base], self.decoder, bool(self.vision), lowercases)
+        if self.encoder:
+            self.encoder.take_vocabulary(self.vocabulary)
         if not self.vision:
             extras.warn_of_own_code(self.config)
         if self.config.get("audio_config") is not None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from .._binding.handles import GENERATES
 from .._errors import Error
 from .._generate.loaded_model import LoadedModel
 from .checkpoint.source import refuse_lfs_pointer
@@ -25,7 +26,7 @@ _INSIDE_A_CHARACTER = bytes(range(0x80, 0xC0))
 
 
 def chunk_length(model: LoadedModel, wanted: int | None = None) -> int:
-    return min(wanted or CHUNK_LENGTH, model.handle.trained_context)
+    return min(wanted or CHUNK_LENGTH, model.handle.length_limit)
 
 
 def _sections(path: Path, offset: int) -> Iterator[str]:
@@ -50,6 +51,21 @@ def _sections(path: Path, offset: int) -> Iterator[str]:
         except UnicodeDecodeError as error:
             raise Error(f"{path} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
         yield pending
+
+
+def lines_of(path: Path) -> Iterator[str]:
+    """Those that are not blank."""
+    pending = ""
+    for section in _sections(path, 0):
+        *lines, pending = (pending + section).split("\n")
+        yield from filter(str.strip, lines)
+    yield from filter(str.strip, [pending])
+
+
+def _closed(model: LoadedModel, chunks: list[list[int]]) -> list[list[int]]:
+    """An embedder takes each chunk as a whole text, which ends with any token that the model asks for."""
+    end = model.tokenize("")[len(_start_token(model)) :] if model.handle.purpose != GENERATES else []
+    return [chunk[: len(chunk) - len(end)] + end for chunk in chunks]
 
 
 def _start_token(model: LoadedModel) -> list[int]:
@@ -79,7 +95,8 @@ def first_chunks(
     if len(ids) < needed:
         raise Error(f"{path} has {len(ids)} tokens, and at least {needed} are needed. Give a longer text.")
     start = _start_token(model)
-    return [start + ids[at + len(start) : at + length] for at in range(0, len(ids) - length + 1, length)][:most]
+    chunks = [start + ids[at + len(start) : at + length] for at in range(0, len(ids) - length + 1, length)]
+    return _closed(model, chunks[:most])
 
 
 def spread(chunks: list[list[int]], count: int) -> list[list[int]]:
@@ -92,4 +109,5 @@ def spread_chunks(model: LoadedModel, path: Path, length: int, fewest_tokens: in
     if size <= max(WHOLE_TEXT_BYTES, most * length * MOST_BYTES_PER_TOKEN):
         return spread(first_chunks(model, path, length, fewest_tokens), most)
     chunks = [list(islice(_token_ids(model, path, i * size // most), length)) for i in range(most)]
-    return [chunk for chunk in chunks if len(chunk) == length] or first_chunks(model, path, length, fewest_tokens, most)
+    full = _closed(model, [chunk for chunk in chunks if len(chunk) == length])
+    return full or first_chunks(model, path, length, fewest_tokens, most)

@@ -68,7 +68,8 @@ def write_imatrix(
             for done, steps in enumerate(network.layers, batch * len(network.layers) + 1):
                 memory = network.run(steps, memory, sums.multiply)
                 progress("measuring", done, len(starts) * len(network.layers))
-            if network.output.name == "output.weight":  # a tied one also embeds, where all its columns count alike
+            # A tied output matrix also embeds, where all its columns count alike.
+            if network.output and network.output.name == "output.weight":
                 sums.add(network.output, network.output_inputs(memory))
     metadata: Metadata = {"imatrix.datasets": [text.name.encode(errors="replace").decode()]}
     metadata |= {

@@ -107,7 +107,7 @@ class _Calibration:
 
     def finish(self, rounded: Memory) -> None:
         part = self._network.output
-        if part.name in self._types:
+        if part and part.name in self._types:
             doubt = TIED_DOUBT if part == self._network.embedding else DOUBT
             inputs = _Inputs(self._network.output_inputs(rounded), part)
             self._quantize(part, self._network.weights(part), inputs, doubt)

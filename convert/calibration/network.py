@@ -1,12 +1,15 @@
 """Runs the engine's own plan of a model in torch, one step at a time, reading each matrix when it is needed."""
 
+import functools
 import itertools
 from pathlib import Path
 
 import torch
 
+from ..._binding.handles import GENERATES
 from ..._generate.loaded_model import LoadedModel
 from ..gguf.reader import GgufFile
+from .encoder_ops import EncoderOps
 from .ops import IDS, LookUp, Memory, Multiply, Ops, Values, read, write
 from .plan import Part, Step, needed_later, read_steps
 
@@ -22,7 +25,9 @@ class Network:
         # By the layer before. The residual is among them, and so are the angles, shared caches and per-layer inputs.
         self._passed_on = dict(enumerate(needed_later([*self.layers, self.end]), -1))
         self.embedding = self.start[0].weights["table"]
-        self.output = self.end[-1].weights["first"]
+        self.output = self.end[-1].weights["first"] if model.handle.purpose == GENERATES else None
+        self._pooling, self._type_rows = described["pooling"], described["type_rows"]
+        self._ops = Ops if self.output else functools.partial(EncoderOps, window_radius=described["window_radius"])
 
     def weights(self, part: Part) -> Values:
         tensor = self.file.tensors[part.name]
@@ -44,6 +49,8 @@ class Network:
     def begin(self, chunks: list[list[int]], look_up: LookUp | None = None) -> Memory:
         """The memory before the first layer. `look_up` gives a table's rows in place of the file's."""
         memory: Memory = {IDS: torch.tensor(chunks, device=self.device)}
+        if self._type_rows:  # a lone text has the first type throughout
+            memory[self._type_rows["buffer"]] = self.weights(Part("token_types.weight", 0, 1))
         return self.passed_on(self._after(self.start, memory, self.exactly, look_up), -1)
 
     def run(self, layer: list[Step], memory: Memory, multiply: Multiply) -> Memory:
@@ -58,6 +65,12 @@ class Network:
     def logits(self, memory: Memory, multiply: Multiply) -> Values:
         return read(self._after(self.end, memory, multiply), self.end[-1].out)
 
+    def vectors(self, memory: Memory) -> Values:
+        """An embedder's pooled states, of length 1. The mean stands in for the rarer poolings."""
+        states = self.logits(memory, self.exactly)
+        token = {"cls": 0, "lasttoken": -1}.get(self._pooling)
+        return torch.nn.functional.normalize(states.mean(1) if token is None else states[:, token], dim=-1)
+
     def _after(self, steps: list[Step], memory: Memory, multiply: Multiply, look_up: LookUp | None = None) -> Memory:
         later = dict(memory)
         for step in steps:
@@ -65,7 +78,7 @@ class Network:
         return later
 
     def run_step(self, step: Step, memory: Memory, multiply: Multiply, look_up: LookUp | None = None) -> None:
-        ops = Ops(step, memory, self.weights, look_up or self.rows, multiply, self._short_context)
+        ops = self._ops(step, memory, self.weights, look_up or self.rows, multiply, self._short_context)
         result = getattr(ops, step.op)()
         if step.scale != 1:
             result = result * step.scale

@@ -1,7 +1,8 @@
 """Measures what each type would cost in each matrix, and spends a file's bytes where they help most.
 
 A small change of the weights moves the KL divergence by half the mean square of the change in the log-likelihood of
-tokens that the model itself draws. One backward pass gives that for every matrix.
+tokens that the model itself draws. One backward pass gives that for every matrix. In an embedder, the change of its
+vectors along random directions does the same for their squared error.
 """
 
 import heapq
@@ -46,6 +47,9 @@ class _Survey:
     def draw(self, logits: Values) -> Values:
         return torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=self._chance)[:, 0].to(logits.device)
 
+    def draw_direction(self, vectors: Values) -> Values:
+        return torch.randn(vectors.shape, generator=self._chance).to(vectors.device)
+
     def add(self, name: str, weights: Values, by_row: Values, by_column: Values) -> None:
         """An error costs its square times its row's factor and its column's. Rows are sampled by their likely cost."""
         weights, by_row, by_column = weights.cpu(), by_row.cpu().double(), by_column.cpu().double()
@@ -86,6 +90,10 @@ def _pass_back(memory: Memory, gradients: Memory) -> None:
 def _survey_output(network: Network, memory: Memory, survey: _Survey) -> Memory:
     """Gives the gradients after the last layer. Logits are large, so it takes one chunk at a time."""
     watched = _watched(memory)
+    if not network.output:
+        vectors = network.vectors(watched)
+        vectors.backward(survey.draw_direction(vectors))
+        return _gradients(watched)
     for chunk in range(len(memory[IDS])):
         logits = network.logits({key: values[chunk : chunk + 1] for key, values in watched.items()}, survey.watching)[0]
         torch.nn.functional.cross_entropy(logits, survey.draw(logits), reduction="sum").backward()

@@ -80,6 +80,10 @@ def _improve(recipe: Recipe, folder: Path, threads: int | None, progress: Progre
         network = Network(source, model)
         if options.calibrate:
             chunks = spread_chunks(model, Path(options.calibrate), chunk_length(model), FEWEST_TOKENS, options.chunks)
+        elif not network.output:
+            raise Error(
+                f"{recipe.path}: --size measures an embedder or a reranker on a text. Give one with --calibrate."
+            )
         else:
             chunks = _drawn_chunks(model, progress)
     version = library.version()

@@ -108,3 +108,17 @@ class Overlay(Folder):
 
     def _locate(self, name: str) -> Path | None:
         return self._top.find(name) or self._base.find(name)
+
+
+class Subfolder(Folder):
+    """The part of a checkpoint whose names start with `prefix`, which ends in a slash."""
+
+    def __init__(self, whole: Folder, prefix: str) -> None:
+        super().__init__(f"{whole.location}/{prefix[:-1]}")
+        self._whole, self._prefix, self.name = whole, prefix, whole.name
+
+    def _locate(self, name: str) -> Path | None:
+        return self._whole.find(self._prefix + name)
+
+    def has(self, name: str) -> bool:
+        return self._whole.has(self._prefix + name)

@@ -23,7 +23,7 @@ _FALLBACKS |= {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
 # Weights of two or more dimensions that stay as they are: they are small, or an engine takes them only as floats.
 _KEPT = re.compile(
     r"_norm\.weight|ffn_gate_inp\.weight|altup|laurel|per_layer_model_proj"
-    r"|(^|\.)position_embd\.|^token_types\.|attn_rel_b\.weight|ssm_conv1d|shortconv\.conv\.weight"
+    r"|(^|\.)position_embd\.|^token_types\.|^cls\.|attn_rel_b\.weight|ssm_conv1d|shortconv\.conv\.weight"
     r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
 )
 _EXPERTS = re.compile(r"_(ch)?exps\.")

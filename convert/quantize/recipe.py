@@ -69,7 +69,9 @@ class Recipe:
             wanted = dict.fromkeys(self.matrices, mix.usual) if options.pure else mix.types_of(self.matrices, place)
         # A model that comes in MXFP4 was trained for it. Any other type would add either errors or bytes.
         self._in_mxfp4 = {name: Type.MXFP4 for name in self.matrices if self.types[name] == Type.MXFP4}
-        self._pinned = ({} if options.pure else self._in_mxfp4) | self._types_by_pattern()
+        # --size measures only the layers, and not an embedder's dense ones after them.
+        unmeasured = {name: Type.Q8_0 for name in self.matrices if name.startswith("dense_") and options.size}
+        self._pinned = unmeasured | ({} if options.pure else self._in_mxfp4) | self._types_by_pattern()
         wanted |= self._pinned
         self.types |= {name: fitted(type_, tensors[name].row_size) for name, type_ in wanted.items()}
         self.warnings = fallback_warnings(path, wanted if options.size is None else self._pinned, self.types)

@@ -99,6 +99,36 @@ static double time_once(const test *t, int32_t generated, float *logits) {
     return now() - start;
 }
 
+static bool generates(const test *t) { return gs_model_property(t->model, GS_PURPOSE) == GS_GENERATES; }
+
+/* Each sequence is a text of so many words. Returns the tokens of one. */
+static int32_t embed_words(const test *t, int32_t words) {
+    const int32_t count = t->options.sequences;
+    char *text = allocate(words, 2);
+    for (int32_t i = 0; i < words; i++) memcpy(text + 2 * i, " a", 2);
+    gs_string texts[GS_MAX_SEQUENCES];
+    gs_text_count counts[GS_MAX_SEQUENCES];
+    for (int32_t i = 0; i < count; i++) texts[i] = (gs_string){text, 2 * (size_t)words};
+    const int64_t width = gs_model_property(t->model, GS_VECTOR_WIDTH);
+    float *results = allocate(count * (width + 1), sizeof *results);
+    require(width ? gs_embed(t->context, texts, count, NULL, results, counts)
+                  : gs_rerank(t->context, &(gs_string){"a", 1}, texts, count, NULL, results, counts));
+    free(results);
+    free(text);
+    return counts[0].tokens;
+}
+
+/* An embedder takes texts, so the time includes tokenizing. The prompt's length becomes that of the nearest text. */
+static void run_embedding_test(test *t) {
+    const int32_t others = embed_words(t, 1) - 1, words = t->prompt > others ? t->prompt - others : 1;
+    embed_words(t, words); /* warms up */
+    for (int i = 0; i < t->repetitions; i++) {
+        const double start = now();
+        t->prompt = embed_words(t, words);
+        t->seconds[i] = now() - start;
+    }
+}
+
 static void run_test(test *t) {
     float *logits = allocate(t->options.sequences * gs_model_property(t->model, GS_VOCAB_SIZE), sizeof *logits);
     time_once(t, t->generated ? 1 : 0, logits); /* warms up */
@@ -242,8 +272,9 @@ static int run_lengths(settings *s, test *t, int done) {
     for (int i = 0; i < s->prompts.count + s->generations.count; i++) {
         t->prompt = i < s->prompts.count ? s->prompts.numbers[i] : 0;
         t->generated = i < s->prompts.count ? 0 : s->generations.numbers[i - s->prompts.count];
-        if (!t->prompt && !t->generated) continue;
-        run_test(t);
+        if (!t->prompt && !(t->generated && generates(t))) continue;
+        if (generates(t)) run_test(t);
+        else run_embedding_test(t);
         if (!done && strcmp(gs_context_device(t->context), "CPU")) s->shows_placement = true;
         if (!strcmp(s->format, "json")) print_json(t, done ? ",\n" : "[\n", "");
         else if (!strcmp(s->format, "jsonl")) print_json(t, "", "\n");
@@ -279,7 +310,7 @@ static bool choose_context(const settings *s, int combination, test *t) {
     t->options.value_type = s->value_types.texts[pick(&s->value_types, &combination)];
     t->options.key_type = s->key_types.texts[pick(&s->key_types, &combination)];
     if (!t->options.threads) t->options.threads = gs_default_threads();
-    t->options.length = t->depth + s->longest;
+    t->options.length = generates(t) ? t->depth + s->longest : s->prompts.largest;
     return !combination;
 }
 
@@ -296,7 +327,7 @@ static int run_model(settings *s, test *t, int done) {
         for (int c = 0; choose_context(s, c, t); c++) {
             t->options.placement = placement;
             t->context = create_context(t->model, &t->options);
-            feed(t, t->depth, NULL);
+            if (t->depth) feed(t, t->depth, NULL);
             done = run_lengths(s, t, done);
             gs_context_free(t->context);
         }
@@ -309,6 +340,7 @@ static int run_model(settings *s, test *t, int done) {
 static gs_model *open_checked(const settings *s, const char *path) {
     gs_model *model = open_model(path);
     test t = {.model = model};
+    if (s->depths.largest || !s->prompts.largest) require(gs_check_purpose(model, GS_GENERATES));
     const bool has_several = s->models.count > 1 || choose_placement(s, 1, &t);
     if (has_several && s->shows_placement) {
         for (int p = 0; choose_placement(s, p, &t); p++) gs_placement_free(place(&t));

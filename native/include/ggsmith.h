@@ -82,11 +82,20 @@ typedef enum {
     GS_TRAINED_CONTEXT = 1,
     GS_PARAMETER_COUNT = 2,
     GS_WEIGHT_BYTES = 3,
-    GS_BOS_TOKEN = 4,  /* -1 when the model has none */
-    GS_EOS_TOKEN = 5,  /* likewise */
-    GS_ADDS_SPACE = 6, /* 1 if tokenizing puts a space before a text */
-    GS_WIDTH = 7,      /* values in a token's embedding */
+    GS_BOS_TOKEN = 4,    /* -1 when the model has none */
+    GS_EOS_TOKEN = 5,    /* likewise */
+    GS_ADDS_SPACE = 6,   /* 1 if tokenizing puts a space before a text */
+    GS_WIDTH = 7,        /* values in a token's embedding */
+    GS_PURPOSE = 8,      /* a gs_purpose */
+    GS_VECTOR_WIDTH = 9, /* values in a text's vector; 0 unless the model embeds */
+    GS_TEXT_LIMIT = 10,  /* tokens of a text, to which an embedder or a reranker cuts it; 0 for a generator */
 } gs_property;
+
+/* A model serves one of gs_eval, gs_embed and gs_rerank. The other two refuse it. */
+typedef enum { GS_GENERATES = 0, GS_EMBEDS = 1, GS_RERANKS = 2 } gs_purpose;
+
+/* Fails for a model of another purpose, with a message that names the call and the command for it. */
+GS_API bool gs_check_purpose(const gs_model *model, gs_purpose wanted);
 
 GS_API int64_t gs_model_property(const gs_model *model, gs_property property);
 
@@ -187,6 +196,37 @@ GS_API int32_t gs_reused_length(const gs_context *context, int32_t sequence, siz
 /* Replaces the sequence `to` by the first `length` tokens of another, without computing them. It then goes on as `from`
  * would after gs_truncate. Bad arguments change nothing, and any other failure leaves `to` empty. */
 GS_API bool gs_copy_sequence(gs_context *context, int32_t from, int32_t to, int32_t length);
+
+/* Embedders and rerankers. Their context's length is the most tokens in a text, by default the model's own limit. Its
+ * sequences and cache types do not matter. */
+
+typedef struct {
+    const char *text; /* UTF-8 */
+    size_t length;
+} gs_string;
+
+/* Give at most one of the two. With neither, the model's default prompt is used, if it has one. */
+typedef struct {
+    size_t size;
+    const char *prompt_name; /* of one of the model's prompts, such as "query" */
+    const char *prompt;      /* a text of your own, which may be empty */
+} gs_embedding_options;
+
+#define GS_EMBEDDING_DEFAULTS {sizeof(gs_embedding_options), NULL, NULL}
+
+typedef struct {
+    int32_t tokens;  /* that the model read, with the prompt, the query and special tokens */
+    int32_t dropped; /* those more that were cut off, since the text was too long */
+} gs_text_count;
+
+/* Writes GS_VECTOR_WIDTH floats for each text. Short texts share a batch, so give many at once. NULL options are the
+ * defaults. `counts` gets one for each text, unless it is NULL. */
+GS_API bool gs_embed(gs_context *context, const gs_string *texts, size_t count, const gs_embedding_options *options,
+                     float *vectors, gs_text_count *counts);
+
+/* The same, with one score for each document. A higher one is a better answer to the query. */
+GS_API bool gs_rerank(gs_context *context, const gs_string *query, const gs_string *documents, size_t count,
+                      const gs_embedding_options *options, float *scores, gs_text_count *counts);
 
 /* Pictures */
 

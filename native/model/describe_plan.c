@@ -78,7 +78,11 @@ char *gs_describe_plan(const gs_model *model) {
     if (!gs_check_weights(model)) return NULL;
     const gs_plan *plan = &model->plan;
     gs_json json = {0};
-    gs_json_printf(&json, "{\"short_context\":%d,\"states\":[", model->short_context);
+    gs_json_printf(&json,
+                   "{\"short_context\":%d,\"window_radius\":%d,\"pooling\":\"%s\",\"type_rows\":", model->short_context,
+                   model->embedder.window_radius, gs_pooling_name(model->embedder.poolings[0]));
+    write_view(&json, gs_named_view(plan, GS_TYPE_ROWS));
+    gs_json_printf(&json, ",\"states\":[");
     for (int i = 0; i < plan->state_count; i++) {
         gs_json_next(&json);
         write_state(&json, plan->states[i]);

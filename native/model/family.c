@@ -54,9 +54,13 @@ bool gs_load_text_model(gs_model *model) {
     b.model = model;
     b.width = model->width;
     b.layer_prefix = "blk.";
-    const gs_value logits = family->logits(&b);
-    gs_drop_unwanted_rows(&b);
-    gs_finish_plan(&b, logits, "logits");
+    if (family->states && (!family->logits || gs_has_pooling(&settings))) {
+        gs_finish_embedder(&b, family->states(&b));
+    } else {
+        const gs_value logits = family->logits(&b);
+        gs_drop_unwanted_rows(&b);
+        gs_finish_plan(&b, logits, "logits");
+    }
     model->warning = gs_check_unread_keys(file, family->architecture);
     return gs_all_weights_taken(&weights);
 }

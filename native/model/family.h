@@ -8,6 +8,7 @@
 typedef struct {
     const char *architecture; /* in general.architecture */
     gs_value (*logits)(gs_builder *b);
+    gs_value (*states)(gs_builder *b); /* of an embedder's or a reranker's tokens. Either of the two may be NULL */
 } gs_family;
 
 /* Reads the vocabulary and builds the plan of a text model, from its open file. */

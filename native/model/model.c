@@ -31,18 +31,33 @@ bool gs_check_weights(const gs_model *model) {
                    model->file.path);
 }
 
+bool gs_check_purpose(const gs_model *model, gs_purpose wanted) {
+    static const struct {
+        const char *kind, *product, *callers;
+    } PURPOSES[] = {
+        [GS_GENERATES] = {"a text generator", "text", "`ggsmith run`, Model.generate or gs_eval"},
+        [GS_EMBEDS] = {"an embedder", "vectors", "`ggsmith embed`, Model.embed or gs_embed"},
+        [GS_RERANKS] = {"a reranker", "scores", "`ggsmith embed --query`, Model.rerank or gs_rerank"},
+    };
+    if ((unsigned)wanted >= (unsigned)GS_COUNT(PURPOSES))
+        return gs_fail("this library has no purpose %d.", (int)wanted);
+    return model->purpose == wanted ||
+           gs_fail("%s: is %s, so it gives no %s. Use it with %s.", model->file.path, PURPOSES[model->purpose].kind,
+                   PURPOSES[wanted].product, PURPOSES[model->purpose].callers);
+}
+
 bool gs_fail_for_logits(const gs_model *model, bool has_narrow_cache) {
+    const char *results = model->purpose == GS_GENERATES ? "logits" : "results";
     const gs_tensor *damaged = gs_first_tensor_not_finite(&model->file);
     if (damaged)
-        return gs_fail("%s: the logits are not finite, since its tensor %.*s is damaged." GS_REMEDY_DAMAGED,
-                       model->file.path, GS_SHOW(damaged->name));
+        return gs_fail("%s: the %s are not finite, since its tensor %.*s is damaged." GS_REMEDY_DAMAGED,
+                       model->file.path, results, GS_SHOW(damaged->name));
     if (has_narrow_cache)
         return gs_fail("%s: the logits are not finite, though its weights are. Its values may overflow the KV cache's "
                        "16 bits: pass -ctk f32 -ctv f32.",
                        model->file.path);
-    return gs_fail(
-        "%s: the logits are not finite, since its values outgrow 32 bits. Check the file with `ggsmith verify`.",
-        model->file.path);
+    return gs_fail("%s: the %s are not finite, since its values outgrow 32 bits. Check the file with `ggsmith verify`.",
+                   model->file.path, results);
 }
 
 int64_t gs_model_property(const gs_model *model, gs_property property) {
@@ -53,6 +68,9 @@ int64_t gs_model_property(const gs_model *model, gs_property property) {
     case GS_BOS_TOKEN: return model->vocab.bos;
     case GS_EOS_TOKEN: return model->vocab.eos;
     case GS_WIDTH: return model->width;
+    case GS_PURPOSE: return model->purpose;
+    case GS_TEXT_LIMIT: return model->embedder.max_length;
+    case GS_VECTOR_WIDTH: return model->embedder.vector_width;
     case GS_ADDS_SPACE: return model->vocab.prefix != GS_PREFIX_NEVER;
     case GS_PARAMETER_COUNT:
     case GS_WEIGHT_BYTES:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ggsmith.h"
+#include "model/embedder.h"
 #include "plan/plan.h"
 #include "tokens/vocab.h"
 
@@ -14,6 +15,8 @@ struct gs_model {
     int32_t width;
     int32_t image_width; /* of a picture's token: the width, and as much again for each layer that it adds to */
     bool has_sections;   /* a picture's tokens have their row and column in their positions */
+    gs_purpose purpose;
+    gs_embedder embedder; /* unless it generates */
     const char *warning;
 };
 

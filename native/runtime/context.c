@@ -16,7 +16,8 @@ bool gs_check_range(const char *what, int32_t value, int32_t lowest, int32_t hig
 static bool settle_options(gs_context_options *options, const gs_context_options *given, const gs_model *model) {
     if (!gs_read_options(options, given, "GS_CONTEXT_DEFAULTS")) return false;
     if (options->placement && options->placement->model != model) return gs_fail("the placement is another model's.");
-    if (!options->length) options->length = GS_MIN(model->trained_context, LONGEST_DEFAULT_CONTEXT);
+    const int32_t own_length = model->purpose == GS_GENERATES ? model->trained_context : model->embedder.max_length;
+    if (!options->length) options->length = GS_MIN(own_length, LONGEST_DEFAULT_CONTEXT);
     if (!options->threads) options->threads = gs_default_threads();
     return gs_check_range("the context length", options->length, 1, model->longest_context) &&
            gs_check_range("the number of sequences", options->sequences, 1, GS_MAX_SEQUENCES) &&
@@ -43,9 +44,13 @@ static bool take_memory(gs_context *context) {
         return false;
     context->has_narrow_cache = extent.cache_types.of[GS_KEYS] != GS_F32 || extent.cache_types.of[GS_VALUES] != GS_F32;
     context->team = gs_team_create(options->threads);
-    if (!context->team || !gs_runner_open(&context->runner, &context->model->plan, placement ? &placement->text : NULL,
-                                          context->team, extent, context->warning))
-        return false;
+    if (!context->team) return false;
+    const gs_model *model = context->model;
+    const gs_placed *placed = placement ? &placement->text : NULL;
+    if (model->purpose != GS_GENERATES)
+        return gs_passes_open(&context->passes, model, &context->runner, placed, context->team, options->length,
+                              context->warning);
+    if (!gs_runner_open(&context->runner, &model->plan, placed, context->team, extent, context->warning)) return false;
     for (gs_sequence *sequence = context->sequences; sequence < context->sequences + options->sequences; sequence++) {
         sequence->history = GS_NEW(&context->arena, gs_past_token, options->length);
         if (!sequence->history) return false;
@@ -74,6 +79,7 @@ void gs_context_free(gs_context *context) {
         if (context->sequences[i].length) gs_truncate(context, i, 0);
     gs_team_free(context->team);
     gs_runner_close(&context->runner);
+    gs_passes_close(&context->passes);
     gs_arena_free(&context->arena);
     free(context);
 }
@@ -94,7 +100,7 @@ static bool copy_history(gs_sequence *to, const gs_sequence *from, int32_t lengt
 
 bool gs_copy_sequence(gs_context *context, int32_t from, int32_t to, int32_t length) {
     const int32_t last = context->options.sequences - 1;
-    if (!gs_check_range("the sequence to copy", from, 0, last) ||
+    if (!gs_check_purpose(context->model, GS_GENERATES) || !gs_check_range("the sequence to copy", from, 0, last) ||
         !gs_check_range("the sequence to replace", to, 0, last) ||
         !gs_check_range("the length to copy", length, 0, context->sequences[from].length))
         return false;
@@ -117,6 +123,7 @@ const char *gs_context_device(const gs_context *context) {
 const char *gs_context_warning(const gs_context *context) { return *context->warning ? context->warning : NULL; }
 
 bool gs_check_projector(const gs_context *context, const gs_projector *projector) {
+    if (!gs_check_purpose(context->model, GS_GENERATES)) return false;
     return context->model == projector->model ||
            gs_fail("the projector was opened against another model than the context's.");
 }

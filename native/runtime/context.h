@@ -1,6 +1,7 @@
 /* A context, for the parts of the runtime that work on one. */
 #pragma once
 
+#include "runtime/embedding/passes.h"
 #include "runtime/runner.h"
 
 /* All that is needed to run a token again. */
@@ -26,6 +27,7 @@ struct gs_context {
     int32_t longest_pass; /* in tokens: a batch, or the projector's longest span if that is more */
     gs_team *team;
     gs_runner runner;
+    gs_passes passes; /* of an embedder or a reranker, which has no sequences */
     gs_arena arena;
     bool has_narrow_cache; /* of F16, or of Q8_0 with its F16 scales */
     char warning[GS_WARNING_BYTES];

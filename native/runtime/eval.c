@@ -10,7 +10,8 @@
 #include "runtime/images/spans.h"
 
 static bool check_sequence(const gs_context *context, int32_t sequence) {
-    return gs_check_range("the sequence", sequence, 0, context->options.sequences - 1);
+    return gs_check_purpose(context->model, GS_GENERATES) &&
+           gs_check_range("the sequence", sequence, 0, context->options.sequences - 1);
 }
 
 /* Also counts the inputs of each sequence. */
@@ -155,7 +156,7 @@ static bool append(gs_context *context, const gs_input *inputs, const gs_image_t
 
 bool gs_eval_with_images(gs_context *context, const gs_input *inputs, const gs_image_token *image_tokens, size_t count,
                          float *logits) {
-    if (!count) return true;
+    if (!count) return gs_check_purpose(context->model, GS_GENERATES);
     size_t added[GS_MAX_SEQUENCES] = {0};
     if (!check_inputs(context, inputs, count, logits, added)) return false;
     int32_t lengths[GS_MAX_SEQUENCES];

@@ -127,6 +127,7 @@ bool gs_states_open(gs_states *states, const gs_plan *plan, gs_extent extent, co
         if (!members[i].pool || !members[i].pool->pages.first) continue;
         states->pages[i] = members[i].pool->pages;
         states->pages[i].first += members[i].offset;
+        if (extent.is_packed) states->pages[i].sequence_stride = states->pages[i].page_stride;
     }
     return true;
 }

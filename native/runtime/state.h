@@ -12,6 +12,7 @@ typedef struct {
     int length; /* tokens in a sequence */
     int rows;   /* the most in one pass */
     gs_cache_types cache_types;
+    bool is_packed; /* many share the pages of one sequence: the number of each is that of its first page */
 } gs_extent;
 
 /* Starts as {0}. */

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from .._binding.handles import PromptChoice
+from .._errors import Error
 from .._generate.prompts import ImagePrompt, ImageSource
 from .._generate.sampling import Sampling
 from .._generate.session import Session
@@ -35,7 +37,8 @@ def _tokens_of(prompt: Sequence[int] | Prompt) -> Sequence[int] | ImagePrompt:
 class Model:
     """A GGUF model and the one sequence that it is working on.
 
-    `context` is the most tokens in that sequence: by default the model's trained length, up to 32,768.
+    `context` is the most tokens in that sequence: by default the model's trained length, up to 32,768. In an
+    embedder or a reranker it is the most in one text.
     `mmproj` is the model's projector file, for prompts with pictures.
     `gpu_layers`, `device` and `override_tensor` are -ngl, --device and -ot.
     """
@@ -113,6 +116,23 @@ class Model:
     def embed_image(self, image: ImageSource) -> "NDArray[np.float32]":
         """A picture's tokens as the text model gets them: [tokens, its width]."""
         return self._session.embed_image(image)
+
+    def embed(
+        self, texts: Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None
+    ) -> "NDArray[np.float32]":
+        """An embedder's vectors, with a row for each text. A text that is too long is cut, with a warning.
+
+        `prompt_name` chooses one of the model's prompts, such as "query", and `prompt` is one of your own.
+        """
+        return self._session.run_texts(texts, None, PromptChoice(prompt_name, prompt)).values
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None
+    ) -> "NDArray[np.float32]":
+        """A reranker's score for each document, in their order. A higher one is a better answer to the query."""
+        if query is None:
+            raise Error("the query is None. Give it as text.")
+        return self._session.run_texts(documents, query, PromptChoice(prompt_name, prompt)).values
 
     def reset(self) -> None:
         """Empties the sequence."""

@@ -19,6 +19,7 @@ ADD_SPECIAL = HEADER.constant("GS_ADD_SPECIAL")
 PARSE_SPECIAL = HEADER.constant("GS_PARSE_SPECIAL")
 PARSE_ESCAPES = HEADER.constant("GS_PARSE_ESCAPES")
 IMAGE_TOKEN = HEADER.constant("GS_IMAGE_TOKEN")
+GENERATES, EMBEDS, RERANKS = map(HEADER.constant, ("GS_GENERATES", "GS_EMBEDS", "GS_RERANKS"))
 _TOKEN_CONTROL = HEADER.constant("GS_TOKEN_CONTROL")
 _TOKEN_END = HEADER.constant("GS_TOKEN_END")
 
@@ -80,6 +81,9 @@ class ModelHandle(Handle):
         self.vocab_size = self._property("GS_VOCAB_SIZE")
         self.width = self._property("GS_WIDTH")
         self.trained_context = self._property("GS_TRAINED_CONTEXT")
+        self.purpose = self._property("GS_PURPOSE")
+        self.vector_width = self._property("GS_VECTOR_WIDTH")
+        self.length_limit = self._property("GS_TEXT_LIMIT") or self.trained_context
         self.adds_space = bool(self._property("GS_ADDS_SPACE"))
         self.bos_token = self._token_property("GS_BOS_TOKEN")
         self.eos_token = self._token_property("GS_EOS_TOKEN")
@@ -95,6 +99,11 @@ class ModelHandle(Handle):
     def _token_property(self, name: str) -> int | None:
         token = self._property(name)
         return token if token >= 0 else None
+
+    def check_purpose(self, wanted: int) -> None:
+        """Refuses with the name of the right command, before a context is made."""
+        with self.lock:
+            checked(library().gs_check_purpose(self.pointer, wanted))
 
     def describe_plan(self) -> dict[str, Any]:
         with self.lock:
@@ -254,6 +263,20 @@ class Input(NamedTuple):
     wants_logits: bool
 
 
+class PromptChoice(NamedTuple):
+    """With neither, it is the model's default."""
+
+    name: str | None = None
+    text: str | None = None
+
+
+def _embedding_options(prompt: PromptChoice) -> ctypes.Structure:
+    if any(each is not None and (not isinstance(each, str) or "\0" in each) for each in prompt):
+        raise Error("the prompt or its name is not plain text. Give a string without zero bytes.")
+    name, text = (None if each is None else utf8(each) for each in prompt)
+    return HEADER.options("gs_embedding_options", prompt_name=name, prompt=text)
+
+
 class ContextHandle(Handle):
     """It serves one call at a time, in the process that made it. The caller keeps the model open during a call."""
 
@@ -296,6 +319,21 @@ class ContextHandle(Handle):
         rows = sum(each.wants_logits for each in inputs)
         target = float_pointer(logits, rows * self._model.vocab_size)
         checked(library().gs_eval(self.pointer, structs, len(structs), target))
+
+    def run_texts(
+        self, texts: Sequence[bytes], query: bytes | None, prompt: PromptChoice, results: Floats
+    ) -> list[tuple[int, int]]:
+        """`results` gets vectors, or with a query scores. Returns the fields of each text's gs_text_count."""
+        string, options = HEADER.struct("gs_string"), _embedding_options(prompt)
+        strings = (string * len(texts))(*(string(text, len(text)) for text in texts))
+        counts = (HEADER.struct("gs_text_count") * len(texts))()
+        target = float_pointer(results, len(texts) * (self._model.vector_width if query is None else 1))
+        if query is None:
+            checked(library().gs_embed(self.pointer, strings, len(texts), options, target, counts))
+        else:
+            given = string(query, len(query))
+            checked(library().gs_rerank(self.pointer, given, strings, len(texts), options, target, counts))
+        return [(count.tokens, count.dropped) for count in counts]
 
     def eval_part(
         self,

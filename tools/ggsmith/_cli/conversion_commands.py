@@ -41,9 +41,9 @@ class _Unsupported(argparse.Action):
 class _PrintFamilies(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         from .._convert.families import MODEL_TYPES
-        from .._convert.towers import VISION_TYPES
+        from .._convert.source_model import OTHER_TYPES
 
-        print("\n".join([*MODEL_TYPES, *VISION_TYPES]))
+        print("\n".join([*MODEL_TYPES, *OTHER_TYPES]))
         parser.exit()
 
 

@@ -11,7 +11,7 @@ from .._binding import library
 from .._console import running_a_command
 from .._errors import Error, naming_files
 from .._toolchain.patching import cli as pins
-from . import audit_command, build_command, reports
+from . import audit_command, build_command, embedding_command, reports
 from . import conversion_commands as conversion
 from . import quantizing_commands as quantizing
 from . import running_commands as running
@@ -50,6 +50,9 @@ def _parser() -> argparse.ArgumentParser:
         command("surgery", conversion.surgery, "write a LLaVA's llava.projector and llava.clip")
     )
     running.add_run_options(command("run", running.run, "continue a text, answer it with --chat, or chat"))
+    embedding_command.add_options(
+        command("embed", embedding_command.embed, "print texts' vectors, or a reranker's scores, as JSON")
+    )
     serving.add_options(command("serve", serving.serve, "serve a model over the OpenAI API"))
     running.add_tokenize_options(command("tokenize", running.tokenize, "print a text's token ids as JSON"))
     command("bench", None, "time prompts and generation")
@@ -57,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     pins.add_bump_options(command("bump", pins.bump, pins.BUMP_SUMMARY))
     build_command.add_options(command("build", build_command.build, "build your own project for each CPU, and pack it"))
     audit_command.add_options(
-        command("audit", audit_command.audit, "find the instructions in a binary that a CPU lacks")
+        command("audit", audit_command.audit, "say which CPUs and systems can run a binary or a package")
     )
     inspect = command("inspect", _inspect, "show a GGUF file's metadata and tensors")
     inspect.add_argument("file", metavar="GGUF")

@@ -1,4 +1,4 @@
-"""The plain-text forms of `inspect`, `info`, `audit`, `verify`, `compare` and `convert --dry-run`."""
+"""The plain-text forms of `inspect`, `info`, `verify`, `compare` and `convert --dry-run`."""
 
 import json
 import math
@@ -9,6 +9,15 @@ from typing import Any
 from .plots import mark_of, text_plot
 
 MOST_FAULTS_SHOWN = 10
+# Of an embedder, and then of a reranker: the key, the name and the format.
+_ENCODER_FIGURES = (
+    ("cosine_distance", "mean cosine distance", ".3g"),
+    ("lowest_cosine", "lowest cosine", ".6f"),
+    ("neighbour_agreement", "same nearest text", ".1%"),
+    ("score_error", "mean score error", ".3g"),
+    ("largest_error", "largest score error", ".3g"),
+    ("order_agreement", "pairs in the same order", ".1%"),
+)
 
 
 def printable(text: str) -> str:
@@ -44,7 +53,22 @@ def file_report(file: dict[str, Any]) -> str:
     return f"GGUF version {file['version']}\n\n{metadata}\n\n{tensor_report(file['tensors'], file['bytes'])}"
 
 
+def _encoder_rows(figures: dict[str, Any] | None) -> list[tuple[str, str]]:
+    return [(name, f"{figures[key]:{form}}") for key, name, form in _ENCODER_FIGURES if figures and key in figures]
+
+
+def _encoder_comparison_report(report: dict[str, Any]) -> str:
+    files = report["files"]
+    rows = [("", "file", "size, MB", *(name for name, _ in _encoder_rows(files[0])))]
+    for number, file in enumerate(files):
+        figures = (text for _, text in _encoder_rows(file))
+        rows.append((mark_of(number), file["file"], f"{file['bytes'] / 1e6:,.1f}", *figures))
+    return "\n\n".join([table(rows), f"Over {report['texts']:,} texts.", *([text_plot(files)] if files[1:] else [])])
+
+
 def comparison_report(report: dict[str, Any]) -> str:
+    if "texts" in report:
+        return _encoder_comparison_report(report)
     rows = [("", "file", "size, MB", "KL divergence", "perplexity", "same top token")]
     rows += [
         (
@@ -63,20 +87,6 @@ def comparison_report(report: dict[str, Any]) -> str:
 
 def _with_count(verdict: str, faults: int) -> str:
     return f"{verdict}: {faults} faults" if faults > 1 else verdict
-
-
-def audit_report(file: str, report: dict[str, Any]) -> str:
-    lists = {
-        "run paths": "run_paths",
-        "needed libraries": "needed",
-        "exported symbols": "exports",
-        "GPU code": "gpu_code",
-    }
-    rows = [(label, " ".join(report[key]) or "none") for label, key in lists.items()]
-    count = len(report["faults"])
-    verdict = f"{file} {'fails' if count else 'passes'} as {report['variant']}"
-    lines = [*(f"fault: {fault}" for fault in report["faults"]), _with_count(verdict, count)]
-    return "\n".join([table([("glibc needed", report["glibc"] or "none"), *rows]), "", *map(printable, lines)])
 
 
 def _tensor_rows(label: str, tensors: dict[str, Any] | None) -> list[tuple[str, str]]:
@@ -102,6 +112,7 @@ def verify_report(file: str, source: str, report: dict[str, Any]) -> str:
         (name, f"{n:,}") for name, n in counts.items() if n is not None
     ]
     rows += _logit_rows("", report["logits"]) + _tensor_rows("projector's tensors", report["projector_tensors"])
+    rows += _encoder_rows(report.get("vectors") or report.get("scores"))
     images = report["images"]
     if images and images["embedding_error"] is not None:
         rows.append(("largest pixel error", f"{images['largest_pixel_error']:.2g}"))

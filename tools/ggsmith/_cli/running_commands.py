@@ -9,6 +9,7 @@ import signal
 from pathlib import Path
 from typing import Any, NoReturn
 
+from .._binding.handles import GENERATES
 from .._binding.locations import engine_folder
 from .._errors import Error
 from .._generate.prompts import MARKER, ImageSource, Tokens, cut_at_markers, has_markers
@@ -110,9 +111,14 @@ def _prompt(model: Session, args: argparse.Namespace, parts: list[dict[str, Any]
     )
 
 
+def device_options(args: argparse.Namespace) -> dict[str, Any]:
+    plain = {name: getattr(args, name) for name in ("threads", "gpu_layers", "device")}
+    return plain | {"override_tensor": ";".join(args.override_tensor)}
+
+
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
-    plain = {name: getattr(args, name) for name in ("threads", "cache_type_k", "cache_type_v", "gpu_layers", "device")}
-    return plain | {"context": args.ctx_size, "override_tensor": ";".join(args.override_tensor)}
+    cache = {"context": args.ctx_size, "cache_type_k": args.cache_type_k, "cache_type_v": args.cache_type_v}
+    return device_options(args) | cache
 
 
 def run(args: argparse.Namespace) -> None:
@@ -122,6 +128,7 @@ def run(args: argparse.Namespace) -> None:
     grammar = _grammar(args)
     limit = None if args.n_predict == -1 else args.n_predict
     with open_model(args, mmproj=_projector(args), **model_options(args)) as model:
+        model.handle.check_purpose(GENERATES)
         if args.prompt is None:
             from .interactive import Chat
 
@@ -169,10 +176,14 @@ def add_engine_options(command: argparse.ArgumentParser, default_context: str) -
     )
     command.add_argument("--no-mmproj", action="store_true", help="neither fetch nor load a projector")
     command.add_argument("-c", "--ctx-size", type=int, metavar="N", help=f"context length (default: {default_context})")
-    command.add_argument("-t", "--threads", type=int, metavar="N", help="default: one for each usable core")
     for side, what in (("k", "keys"), ("v", "values")):
         explanation = f"the cached {what}' type: f16, q8_0 or f32 (default f16)"
         command.add_argument(f"-ct{side}", f"--cache-type-{side}", default="f16", metavar="TYPE", help=explanation)
+    add_device_options(command)
+
+
+def add_device_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("-t", "--threads", type=int, metavar="N", help="default: one for each usable core")
     layers = "how many layers a GPU runs, or all (default: all, if there is a GPU)"
     command.add_argument("-ngl", "--n-gpu-layers", dest="gpu_layers", type=layer_count, metavar="N", help=layers)
     command.add_argument(

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from .._binding.handles import GENERATES
 from .._binding.header import HEADER
 from .._errors import Error, missing_extra, whole
 from . import running_commands as running
@@ -38,6 +39,7 @@ def serve(args: argparse.Namespace) -> None:
         send_seconds=whole("the send timeout", args.send_timeout, 1),
     )
     with running.open_model(args, mmproj=running.any_projector(args), **running.model_options(args)) as model:
+        model.handle.check_purpose(GENERATES)
         server.serve(model, settings)
 
 

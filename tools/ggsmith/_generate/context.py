@@ -2,11 +2,12 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .._binding.arrays import Floats
-from .._binding.handles import Bitmap, ContextHandle, Input, ProjectorHandle, ViewsHandle
+from .._binding.handles import Bitmap, ContextHandle, Input, ModelHandle, ProjectorHandle, PromptChoice, ViewsHandle
+from .embedding import Results, run_texts
 from .prompts import ImagePrompt
 
 
@@ -85,6 +86,10 @@ class Context:
         self.held[sequence] += [key] * self._handle.eval_views(views, sequence, part, logits)
         self.changes += 1
         self._log_new_warning()
+
+    def run_texts(self, model: ModelHandle, texts: Iterable[str], query: str | None, prompt: PromptChoice) -> Results:
+        """Their vectors, or with a query their scores."""
+        return run_texts(model, self._handle, texts, query, prompt)
 
     def encode_image(self, bitmap: Bitmap, embeddings: Floats) -> None:
         assert self._projector

@@ -1,4 +1,4 @@
-"""A model with one sequence: evaluating and generating."""
+"""A model with one context: evaluating and generating, or embedding."""
 
 import codecs
 import functools
@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._binding.arrays import Floats, new_floats
+from .._binding.handles import EMBEDS, GENERATES, RERANKS, PromptChoice
 from .._errors import Error, whole
 from .context import Context, Piece
+from .embedding import Results, warn_of_cuts
 from .loaded_model import LoadedModel
 from .pacing import Pacer
 from .prompts import ImagePrompt, ImageSource, Tokens, bitmap_of, keys_of
@@ -88,6 +90,7 @@ class Session(LoadedModel):
         """Appends the tokens, and returns the logits after each, or after each of the last `wanted`."""
         import numpy as np
 
+        self.handle.check_purpose(GENERATES)
         rows = len(tokens) if wanted is None else wanted
         if len(tokens) > self.context.length:
             rows = 0  # the library will refuse them, so no memory is taken
@@ -105,6 +108,15 @@ class Session(LoadedModel):
             self.context.encode_image(bitmap, embeddings)
         return embeddings
 
+    def run_texts(self, texts: Iterable[str], query: str | None, prompt: PromptChoice, warns: bool = True) -> Results:
+        """Their vectors, or with a query their scores."""
+        self.handle.check_purpose(EMBEDS if query is None else RERANKS)
+        with self.handle.lock:
+            results = self.context.run_texts(self.handle, texts, query, prompt)
+        if warns:
+            warn_of_cuts(self.handle.path, results)
+        return results
+
     def stream(
         self,
         prompt: str | Sequence[int] | ImagePrompt,
@@ -114,6 +126,7 @@ class Session(LoadedModel):
         reuses_cache: bool = False,
     ) -> Iterator[str]:
         """The continuation, in pieces that are whole characters. Bad arguments are refused before the first."""
+        self.handle.check_purpose(GENERATES)
         if isinstance(prompt, str):
             prompt = self.tokenize(prompt)
         elif not isinstance(prompt, ImagePrompt):

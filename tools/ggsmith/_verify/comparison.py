@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .._binding.handles import GENERATES
 from .._binding.library import thread_count
 from .._convert.checkpoint.hub import open_source
 from .._convert.checkpoint.tensor import Array
@@ -20,6 +21,7 @@ from .._errors import Error, check_installed, whole
 from .._generate.scores import log_softmax
 from .._generate.session import Session
 from .copies import runnable
+from .encoder_comparison import compare_encoders
 from .probes import PROSE
 from .report import check_ready
 from .runs import own_logits
@@ -57,9 +59,8 @@ def _opened(file: GgufFile, length: int | None, threads: int) -> Iterator[Sessio
         yield model
 
 
-def _checkpoints_logits(
-    source: FilePath, revision: str | None, tokens: list[str], chunks: list[list[int]]
-) -> Iterator[Array]:
+def _checkpoint_with(tokens: list[str], source: FilePath, revision: str | None) -> Checkpoint:
+    check_installed("comparing with a checkpoint", "torch", "verify")
     checkpoint = Checkpoint(open_source(source, revision))
     check_ready()
     known = checkpoint.vocabulary.metadata["tokenizer.ggml.tokens"]
@@ -67,6 +68,10 @@ def _checkpoints_logits(
     differences = sum(a != b for a, b in zip(known, tokens, strict=False))  # some are allowed, since padding differs
     if len(known) < len(tokens) or differences > len(tokens) // 10:
         raise Error(f"{source} has other tokens than the files. Give the checkpoint that they were made from.")
+    return checkpoint
+
+
+def _checkpoints_logits(checkpoint: Checkpoint, tokens: list[str], chunks: list[list[int]]) -> Iterator[Array]:
     from .reference import Reference
 
     reference = Reference(checkpoint, with_tower=False)
@@ -95,6 +100,9 @@ def compare(
         raise Error(f"{other.path} has other tokens than {files[0].path}. Compare files of one model.")
     with ExitStack() as stack:
         models = [stack.enter_context(_opened(file, length, threads)) for file in files + own]
+        if models[0].handle.purpose != GENERATES:
+            encoder = None if own else _checkpoint_with(tokens, source, revision)
+            return compare_encoders(encoder, models, files, text, most_chunks, threads, progress)
         length = min(model.context.length for model in models)
         chunks = (
             first_chunks(models[0], text, length, length, most_chunks) if text else [models[0].tokenize(PROSE)[:length]]
@@ -102,11 +110,11 @@ def compare(
         if own:
             wanted: Iterator[Array] = (_files_logits(models[-1], own[0], ids) for ids in chunks)
         else:
-            check_installed("comparing with a checkpoint", "torch", "verify")
+            checkpoint = _checkpoint_with(tokens, source, revision)
             from .._convert.calibration.stages import torch_threads
 
             stack.enter_context(torch_threads(threads))
-            wanted = _checkpoints_logits(source, revision, tokens, chunks)
+            wanted = _checkpoints_logits(checkpoint, tokens, chunks)
         scores = []  # [chunk][the source, then each file][divergence, surprise, agreement][token]
         for ids, want in zip(chunks, wanted, strict=True):
             found = (_files_logits(model, file, ids) for model, file in zip(models, files, strict=False))

@@ -27,7 +27,7 @@ def _is_stale(name: str, section: dict[str, Any]) -> bool:
     return name == "pad_token_id" and isinstance(value, int) and isinstance(vocab, int) and not -vocab <= value < vocab
 
 
-def _config(fields: dict[str, Any]) -> Any:
+def config_of(fields: dict[str, Any]) -> Any:
     def cleaned(section: dict[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in section.items() if not _LEFT_OUT.fullmatch(name)}
         kept |= {name: None for name in kept if _is_stale(name, section)}
@@ -63,7 +63,7 @@ def _assembled(checkpoint: Checkpoint, with_tower: bool) -> tuple[Any, dict[str,
         fields = checkpoint.projector.config.fields | untied | placeholder | {"text_config": fields}
         fields.pop("audio_config", None)
         weights = weights | checkpoint.projector_weights
-    config = _config(fields)
+    config = config_of(fields)
     with torch.device("meta"):
         names = {name: decoder.usual_name(name) for name in _class_for(config)(config).state_dict()}
     present = {name: usual for name, usual in names.items() if usual in weights or ".tower." not in usual}
@@ -78,7 +78,7 @@ def reads_it_itself(checkpoint: Checkpoint) -> bool:
 
 def _load(checkpoint: Checkpoint, with_tower: bool) -> Any:
     if reads_it_itself(checkpoint):  # it gets the tensors as they are stored, and does its own renaming and joining
-        config = _config(checkpoint.config.fields)
+        config = config_of(checkpoint.config.fields)
         state = {name: lazy_weight(tensor) for name, tensor in checkpoint.stored.items()}
     else:
         has_no_text_class = checkpoint.decoder.family.model_type.endswith(("_vl_text", "_vl_moe_text"))

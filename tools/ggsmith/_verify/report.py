@@ -33,12 +33,16 @@ def _check_contents(
     from .chat import check_templates
 
     metadata, vocabulary = file.metadata, checkpoint.vocabulary
-    check_keys(metadata, checkpoint.decoder, findings)
+    lacking = checkpoint.encoder.lacking_in(metadata) if checkpoint.encoder else {}
+    if lacking:
+        findings.notes.append(f"the file lacks keys that only ggsmith writes: {', '.join(lacking)}")
+    check_keys(metadata | lacking, checkpoint.decoder, findings)
     figures: dict[str, Any] = {
         "tensors": check_tensors(file, wanted_tensors(file, checkpoint), checkpoint, threads, findings)
     }
     check_token_keys(metadata, vocabulary, findings)
-    check_end_tokens(metadata, vocabulary, findings)
+    if not checkpoint.encoder:
+        check_end_tokens(metadata, vocabulary, findings)
     if projector:
         check_projector_keys(projector.metadata, checkpoint, findings)
         wanted = wanted_projector_tensors(projector, checkpoint)
@@ -66,6 +70,7 @@ def _check_answers(
         if not logits:
             return figures
         from .._convert.calibration.stages import torch_threads
+        from .embeddings import check_results
         from .images import check_images
         from .logits import check_logits
         from .reference import Reference, reads_it_itself
@@ -78,6 +83,9 @@ def _check_answers(
         if not reads_it_itself(checkpoint):
             findings.notes.append("transformers ran the source's weights as ggsmith reads them")
         stack.enter_context(torch_threads(threads))
+        if checkpoint.encoder:
+            kind = "scores" if checkpoint.encoder.ranks else "vectors"
+            return figures | {kind: check_results(model, file, checkpoint, threads, findings)}
         reference = Reference(checkpoint, with_tower=bool(projector))
         ids = judge.encode(PROSE)[: min(context_for(file), checkpoint.decoder.sizes.context)]
         figures["logits"] = check_logits(model, file, checkpoint, reference, ids, threads, findings)
@@ -93,9 +101,12 @@ def compare(
 ) -> dict[str, Any]:
     file, projector, findings = GgufFile.joined(path), GgufFile(mmproj) if mmproj else None, Findings()
     figures = dict.fromkeys(("tensors", "texts", "templates", "logits", "projector_tensors", "images"))
+    if checkpoint.encoder:
+        figures["scores" if checkpoint.encoder.ranks else "vectors"] = None
     found = file.metadata.get("general.architecture")
     if found == "clip":
         raise Error(f"{path} is a projector. Give the text model here, and this file with --mmproj.")
+    checkpoint.decoder.accept_architecture(found)
     wanted = checkpoint.decoder.family.architecture
     if found != wanted:
         findings.add(f"the key general.architecture is {found}, and should be {wanted}")

@@ -1,0 +1,1 @@
+"""What the families of embedders and rerankers are made of."""
