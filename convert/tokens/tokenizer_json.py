@@ -53,15 +53,15 @@ def _read_spaces(tokenizer: Tokenizer, normalizers: list[Any], steps: list[Any])
     match steps:
         case [] | [{"type": "Split", "pattern": {"String": " "}, "invert": False}] if _REPLACE in normalizers:
             tokenizer.adds_space = _PREPEND in normalizers  # no space is left to split at
-        case [{"type": "Metaspace", "replacement": "▁"} as step] if not normalizers:
+        case [{"type": "Metaspace", "replacement": "▁"} as step] if _PREPEND not in normalizers:
             tokenizer.metaspace = prepend_scheme(step)
             tokenizer.adds_space = {"always": True, "first": True, "never": False}[tokenizer.metaspace]
             crossing = (merge for merge in tokenizer.merges or [] if f" {SPACE_MARK}" in merge)
             if step.get("split", True) and (merge := next(crossing, None)):
-                raise Error(
-                    f"{tokenizer.path}: Metaspace has split, which GGUF cannot express, and which stops the merge "
-                    f"{merge!r}. Use a model where it is false."
-                )
+                tokenizer.keys["ggsmith.metaspace_split"] = True
+                tokenizer.warn_of_llama_cpp(f"does not start a word at each space, so it makes the merge {merge!r}")
+            if normalizers:  # as in mmBERT
+                tokenizer.normalizers.append("mark_spaces")
         case _:
             kinds = " then ".join(step["type"] for step in normalizers + steps) or "none"
             raise Error(

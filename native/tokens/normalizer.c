@@ -10,7 +10,7 @@ typedef struct gs_normalizer_step step;
 struct gs_normalizer_step {
     const char *name;
     void (*apply)(const step *s, const gs_normalizer *normalizer, gs_text text, gs_text_buffer *out);
-    uint32_t argument;       /* a class of characters, or a normal form */
+    uint32_t argument;       /* a class of characters, a normal form or a count */
     const char *replacement; /* for what the step finds */
     bool keeps_ascii;        /* so that most texts can skip it */
 };
@@ -49,13 +49,14 @@ static void replace_class(const step *s, const gs_normalizer *normalizer, gs_tex
     gs_append(out, gs_slice(text, copied, text.length));
 }
 
-/* Two or more spaces. */
+/* The argument is the fewest spaces that count. If that is 1, each is replaced on its own. */
 static void replace_space_runs(const step *s, const gs_normalizer *normalizer, gs_text text, gs_text_buffer *out) {
     (void)normalizer;
     for (size_t at = 0, end; at < text.length; at = end) {
         end = at + 1;
-        while (text.bytes[at] == ' ' && end < text.length && text.bytes[end] == ' ') end++;
-        gs_append(out, end - at > 1 ? gs_text_of(s->replacement) : gs_slice(text, at, end));
+        const bool is_space = text.bytes[at] == ' ';
+        while (is_space && s->argument > 1 && end < text.length && text.bytes[end] == ' ') end++;
+        gs_append(out, is_space && end - at >= s->argument ? gs_text_of(s->replacement) : gs_slice(text, at, end));
     }
 }
 
@@ -81,8 +82,9 @@ static const step STEPS[] = {
     {"space_han", replace_class, GS_BERT_HAN, .keeps_ascii = true},
     {"drop_accents", replace_class, GS_BERT_ACCENT, "", .keeps_ascii = true},
     {"drop_marks", replace_class, GS_COMBINING_MARK, "", .keeps_ascii = true},
-    {"merge_spaces", replace_space_runs, .replacement = " "},
-    {"mark_space_runs", replace_space_runs, .replacement = GS_SPACE_MARK},
+    {"merge_spaces", replace_space_runs, 2, .replacement = " "},
+    {"mark_space_runs", replace_space_runs, 2, .replacement = GS_SPACE_MARK},
+    {"mark_spaces", replace_space_runs, 1, .replacement = GS_SPACE_MARK},
     {"strip_left", .apply = strip_left},
     {"strip_right", .apply = strip_right},
 };

@@ -17,6 +17,7 @@ static void load_sentencepiece_bpe(gs_vocab *vocab, gs_gguf *file) {
     const gs_text metaspace = gs_gguf_string(file, "tokenizer.ggsmith.metaspace", "");
     vocab->kind = GS_SENTENCEPIECE_BPE;
     vocab->is_metaspace = metaspace.length;
+    vocab->splits_at_marks = flag(file, "tokenizer.ggsmith.metaspace_split", false);
     vocab->prefix = prefix_of(file, metaspace);
 }
 

@@ -7,7 +7,7 @@ import pytest
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import ggsmith
-from tests.support.checkpoints import PROSE, split_by, train_tokenizer
+from tests.support.checkpoints import PROSE, save_checkpoint, split_by, train_tokenizer
 from tests.support.files import metadata_of
 from tests.support.judges import stock_ids
 from tests.support.vocabularies import odd_texts, training_texts, vocabulary_file
@@ -68,6 +68,13 @@ def test_kimis_files_are_refused_when_cut_or_changed(kimi, tmp_path, name, chang
     (tmp_path / name).write_text(change((tmp_path / name).read_text()))
     with pytest.raises(ggsmith.Error, match=rf"{name}.*{cause}"):
         vocabulary_file(tmp_path, rows=SIZE + 256, **SETTINGS)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_with_kimis_files_converts_and_verifies(kimi, tmp_path):
+    (save_checkpoint(tmp_path, vocab_size=SIZE + 256, bos_token_id=None, eos_token_id=None) / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(SETTINGS))
+    assert ggsmith.verify(tmp_path, ggsmith.convert(tmp_path, tmp_path / "out.gguf", type="f32"))["faults"] == []
 
 
 def test_tekken_json_gives_the_ids_of_its_ranks(tmp_path):

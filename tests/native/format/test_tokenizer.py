@@ -205,6 +205,14 @@ def test_sentencepiece_from_tokenizer_json_equals_tokenizers(tmp_path, pieces, s
     assert stock_ids(file, PROSE) == judge.encode(PROSE).ids
 
 
+def test_metaspace_that_splits_after_a_normalizer_that_marks_as_in_mmbert(tmp_path, pieces, caplog):
+    judge = pieces_tokenizer(pieces, "gemma")
+    judge.pre_tokenizer = pre_tokenizers.Metaspace(split=True)
+    judge.add_tokens([AddedToken(" the", normalized=True)])
+    assert_same_on_random_texts(converted(tmp_path, judge), judge, decodes=False)
+    assert "llama.cpp does not start a word at each space" in caplog.text
+
+
 @pytest.mark.parametrize("spaces", ["normalizer", "first", None])
 def test_added_tokens_of_each_kind_equal_tokenizers(tmp_path, pieces, spaces):
     judge = pieces_tokenizer(pieces, spaces) if spaces else train_tokenizer()
