@@ -7,14 +7,17 @@
 #include "cpu/simd/simd.h"
 #include "plan/ops.h"
 
-/* v times the normal distribution's mass below it, by Abramowitz and Stegun's 7.1.26, which errs by 1.5e-7. */
+/* v times the normal distribution's mass below it. The mass of a tail is half of a polynomial to the power -16, by
+ * Abramowitz and Stegun's 7.1.28, which errs by 3e-7 and needs no exponential. */
 GS_INLINE vfloat exact_gelu(vfloat v) {
-    static const float TERMS[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-    const vfloat size = larger(v, -v), t = 1 / (1 + size * (0.3275911f * (float)M_SQRT1_2));
-    vfloat series = splat(1.061405429f);
-    for (int i = 0; i < GS_COUNT(TERMS); i++) series = multiply_add(series, t, splat(TERMS[i]));
-    const vfloat tail = 0.5f * series * t * exponential(-0.5f * v * v);
-    return v * pick(v < 0, tail, 1 - tail);
+    static const float TERMS[] = {0.0002765672f, 0.0001520143f, 0.0092705272f, 0.0422820123f, 0.0705230784f, 1};
+    const vfloat size = magnitude(v), x = smaller(splat(8), size * (float)M_SQRT1_2); /* so that the power is finite */
+    vfloat power = splat(0.0000430638f);
+    GS_UNROLL
+    for (int i = 0; i < GS_COUNT(TERMS); i++) power = multiply_add(power, x, splat(TERMS[i]));
+    GS_UNROLL
+    for (int i = 0; i < 4; i++) power *= power;
+    return larger(splat(0), v) - 0.5f * size / power;
 }
 
 GS_INLINE vfloat sigmoid(vfloat v) { return 1 / (1 + exponential(-v)); }

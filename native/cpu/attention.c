@@ -73,32 +73,33 @@ static void cap_scores(float *scores, int count, float cap) {
     for (int i = 0; i < count; i += LANES) store(scores + i, soft_cap(load(scores + i), cap));
 }
 
-static void mask_scores(float *scores, gs_range visible, int page_start) {
-    for (int i = 0; i < PAGE; i += LANES) {
+GS_INLINE void mask_scores(float *scores, int count, gs_range visible, int page_start) {
+    for (int i = 0; i < count; i += LANES) {
         const vint index = lane_numbers() + (page_start + i);
         store(scores + i, pick((index >= visible.first) & (index < visible.end), load(scores + i), splat(-INFINITY)));
     }
 }
 
-/* Turns a page's scores into weights, and rescales what came before if the highest score has risen. */
-static void weigh_scores(queries *w, int query, int page_start, int width) {
+/* Turns the first `count` of a page's scores, whole vectors of them, into weights. What came before is rescaled if the
+ * highest score has risen. */
+GS_INLINE void weigh_scores(queries *w, int query, int page_start, int count, int width) {
     const gs_range visible = w->visible[query];
     float *scores = w->scores[query];
-    if (visible.first > page_start || visible.end < page_start + PAGE) mask_scores(scores, visible, page_start);
+    if (visible.first > page_start || visible.end < page_start + count) mask_scores(scores, count, visible, page_start);
     vfloat top = splat(w->highest[query]), total = splat(0);
-    for (int i = 0; i < PAGE; i += LANES) top = larger(top, load(scores + i));
+    for (int i = 0; i < count; i += LANES) top = larger(top, load(scores + i));
     const float highest = largest_lane(top);
-    for (int i = 0; i < PAGE; i += LANES) {
+    for (int i = 0; i < count; i += LANES) {
         store(scores + i, exponential(load(scores + i) - highest));
         total += load(scores + i);
     }
-    if (highest > w->highest[query]) {
+    if (highest > w->highest[query] && w->total[query] != 0) {
         vfloat shrink = exponential(splat(w->highest[query] - highest));
         for (float *out = w->out + query * width, *end = out + width; out < end; out += LANES)
             store(out, load(out) * shrink);
         w->total[query] *= shrink[0];
-        w->highest[query] = highest;
     }
+    w->highest[query] = highest;
     w->total[query] += sum_of_lanes(total);
 }
 
@@ -115,7 +116,8 @@ static void attend_pages(const cached_head *head, queries *w, int count, float s
                     GS_ROUND_UP(filled, DENSE_COLUMNS));
         for (int i = 0; i < count; i++) {
             if (score_cap) cap_scores(w->scores[i], PAGE, score_cap);
-            weigh_scores(w, i, first, width);
+            if (filled == PAGE) weigh_scores(w, i, first, PAGE, width); /* which unrolls */
+            else weigh_scores(w, i, first, GS_ROUND_UP(filled, LANES), width);
         }
         const dense_product weighted = {w->out, *w->scores, NULL, width, PAGE, width, filled};
         if (head->layout->sides[GS_VALUES].bytes)

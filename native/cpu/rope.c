@@ -57,6 +57,13 @@ GS_INLINE void cache_side(const cached_head *head, int side, int index, const fl
     }
 }
 
+/* A head lies a whole row from the same one of the next token, too far for the CPU's own prefetcher. */
+GS_INLINE void prefetch_later_token(const float *head, int size, gs_view view) {
+    enum { TOKENS_AHEAD = 6 };
+    const uintptr_t later = (uintptr_t)head + TOKENS_AHEAD * sizeof *head * view.stride;
+    for (size_t at = 0; at < size * sizeof *head; at += CACHE_LINE) __builtin_prefetch((const void *)(later + at));
+}
+
 /* An item is one token's KV head with its heads of Q. Without a cache, it is one head of Q. */
 static void rope(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_state *cache = step->state;
@@ -74,12 +81,14 @@ static void rope(const gs_step *step, const gs_frame *frame, gs_worker *worker) 
             prepare_head(step, GS_Q_GAIN, turn, q + head * q_stride);
         if (!cache) continue;
         float *key = q + heads * q_stride + group * size;
+        prefetch_later_token(key, size, step->out);
         prepare_head(step, GS_K_GAIN, turn, key);
         const gs_row *row = &frame->batch->rows[t];
         const cached_head head = {&layout, &frame->states[cache->number], row->sequence, group};
         cache_side(&head, GS_KEYS, row->index, key);
         if (cache->has_only_keys) continue;
         const float *value = gs_row_at(gs_rows_of(frame, step->in[1]), t) + group * cache->head_sizes[GS_VALUES];
+        prefetch_later_token(value, cache->head_sizes[GS_VALUES], step->in[1]);
         cache_side(&head, GS_VALUES, row->index, value);
     }
 }
