@@ -158,3 +158,15 @@ def test_what_gguf_cannot_express_is_refused_by_name(vision_model, kind, file, f
     edit_json(folder / file, **fields)
     with pytest.raises(ggsmith.Error, match=f"{file}: {next(iter(fields))} is"):
         ggsmith.convert(folder, tmp_path / "m.gguf")
+
+
+@pytest.mark.slow
+def test_mistral_small_is_verified_under_either_architecture(vision_model, tmp_path):
+    """llama.cpp's converter has written both llama and mistral3."""
+    made = vision_model("mistral3")
+    ours = {key: value for key, value in metadata_of(made.text).items() if key.startswith("llama.")}
+    theirs = dict.fromkeys(ours) | {key.replace("llama", "mistral3"): value for key, value in ours.items()}
+    theirs["general.architecture"] = "mistral3"
+    for changes, faults in (({}, False), ({"mistral3.rope.freq_base": 50.0}, True)):
+        text = rewrite(made.text, tmp_path / f"{faults}.gguf", theirs | changes)
+        assert bool(ggsmith.verify(made.folder, text, mmproj=made.mmproj)["faults"]) == faults
