@@ -8,6 +8,7 @@ from typing import TypeAlias
 import torch
 from torch.nn import functional
 
+from .ngrams import ngram_rows
 from .plan import Part, Step, View
 from .recurrent import recurrent_answers
 
@@ -16,7 +17,7 @@ Memory = dict[int | str, Values]  # the plan's buffers by number, each [chunks, 
 Multiply = Callable[[Part, Values], Values]  # from [tokens, columns] to [tokens, rows]
 LookUp = Callable[[Part, Values], Values]  # from row numbers of any shape to those rows of a table
 IDS = "ids"
-DELTA_EPSILON, ROUTE_EPSILON = 1e-6, 1e-20  # as in the engine's ops.h
+DELTA_EPSILON, ROUTE_EPSILON, LEAST_SIMILARITY = 1e-6, 1e-20, 1e-6  # as in the engine's ops.h
 
 _ACTIVATIONS: dict[str, Callable[[Values], Values]] = {
     "IDENTITY": lambda values: values,
@@ -65,6 +66,9 @@ class Ops:
         rows = self._positions() if self.step.args["by_position"] else self.memory[IDS]
         return self.look_up(self.step.weights["table"], rows) * self.step.args["table_scale"]
 
+    def ngrams(self) -> Values:
+        return self.look_up(self.step.weights["table"], ngram_rows(self.step, self.memory[IDS])).flatten(-2)
+
     def angles(self) -> Values:
         """A text's position is the same on every axis."""
         positions = self._positions()
@@ -89,6 +93,11 @@ class Ops:
     def multiply(self) -> Values:
         return self._input() * self._activated(self._input(1)) if 1 in self.step.inputs else self._input()
 
+    def similarity(self) -> Values:
+        products = (self._input() * self._input(1)).unflatten(-1, (self.step.out.width, -1))
+        dots = products.sum(-1) / products.shape[-1] ** 0.5
+        return dots.sign() * dots.abs().clamp(min=LEAST_SIMILARITY).sqrt()
+
     def join(self) -> Values:
         args = self.step.args
         heads = self.step.out.width // (args["first_size"] + args["second_size"])
@@ -105,7 +114,7 @@ class Ops:
         return product + self._vector(bias, 0) if bias in self.step.weights else product
 
     def _activated(self, values: Values) -> Values:
-        activation, cap = self.step.args["activation"], self.step.args["cap"]
+        activation, cap = self.step.args["activation"], self.step.args.get("cap", 0)
         return cap * (values / cap).tanh() if activation == "SOFT_CAP" else _ACTIVATIONS[activation](values)
 
     def _gated(self, gate: Values, up: Values) -> Values:
@@ -159,6 +168,22 @@ class Ops:
             self.memory[f"values {cache.number}"] = values
         return torch.cat([q, k], 2).flatten(2)
 
+    def indexer(self) -> Values:
+        size, wanted = self.step.args["block_tokens"], self.step.out.width
+        keys = self._input(1)[:, None, size - 1 :: size]
+        scores = (self._input().unflatten(-1, (-1, keys.shape[-1])).transpose(1, 2) @ keys.mT).relu().sum(1)
+        last_tokens = self._positions()[size - 1 :: size]
+        scores = scores.masked_fill(last_tokens > self._positions()[:, None], -1)
+        scores = functional.pad(scores, (0, max(wanted - len(last_tokens), 0)), value=-1)
+        return scores.argsort(descending=True, stable=True)[..., :wanted].sort().values.to(scores.dtype)
+
+    def _in_chosen_blocks(self) -> Values:
+        """[chunks, 1, token, token that it may see]"""
+        size, chosen, positions = self.step.args["block_tokens"], self._input(1).long(), self._positions()
+        is_chosen = chosen.new_zeros(*chosen.shape[:2], chosen.shape[2] + len(positions) // size, dtype=torch.bool)
+        is_open = positions // size == (positions[:, None] + 1) // size
+        return (is_chosen.scatter(-1, chosen, True)[..., positions // size] | is_open)[:, None]
+
     def attention(self) -> Values:
         cache = self.step.state
         assert cache
@@ -177,9 +202,11 @@ class Ops:
     def _attended(self, q: Values, k: Values, v: Values, window: int) -> Values:
         length, scale, has_sinks = q.shape[2], self.step.args["score_scale"], "sinks" in self.step.weights
         cap = self.step.args["score_cap"]
-        if not (has_sinks or cap or 0 < window < length):
+        if not (has_sinks or cap or 1 in self.step.inputs or 0 < window < length):
             return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
         mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - (window or length))
+        if 1 in self.step.inputs:
+            mask = mask & self._in_chosen_blocks()
         if cap:
             return (cap * (q @ k.mT * (scale / cap)).tanh()).masked_fill(~mask, -torch.inf).softmax(-1) @ v
         if has_sinks:  # a sink is a key and a value of zeros, whose score comes from the mask
@@ -189,11 +216,15 @@ class Ops:
         return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
     def convolution(self) -> Values:
-        taps = self.load(self.step.weights["taps"])
-        padded = functional.pad(self._input().mT, (taps.shape[1] - 1, 0))
-        return self._activated(
-            functional.conv1d(padded, taps[:, None], groups=len(taps)).mT + self._vector("biases", 0)
-        )
+        """Computed taps are the same for every column."""
+        values, dilation = self._input().mT, self.step.args["dilation"]
+        if "taps" in self.step.computed:
+            taps = values.new_tensor(self.step.computed["taps"]).expand(self.step.out.width, -1)
+        else:
+            taps = self.load(self.step.weights["taps"])
+        padded = functional.pad(values, ((taps.shape[1] - 1) * dilation, 0))
+        sums = functional.conv1d(padded, taps[:, None], dilation=dilation, groups=len(taps)).mT
+        return self._activated(sums + self._vector("biases", 0))
 
     def delta_net(self) -> Values:
         args = self.step.args

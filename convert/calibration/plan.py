@@ -42,7 +42,7 @@ class Step:
     inputs: Mapping[int, View]  # those that are present, by their place
     out: View
     weights: Mapping[str, Part]
-    computed: Mapping[str, list[float]]  # the weights that are no tensor of the file
+    computed: Mapping[str, list[float]]  # the weights that are no tensor of the file; of a matrix, its first row
     state: State | None
     args: Mapping[str, Any]
     scale: float

@@ -3,6 +3,7 @@
 
 #include "cpu/activate.h"
 #include "cpu/cache.h"
+#include "plan/indexer.h"
 
 enum { QUERIES = 32 };
 
@@ -13,6 +14,7 @@ typedef struct {
     float values[PAGE * GS_MAX_HEAD_SIZE];  /* of a page that has only keys */
     float highest[QUERIES], total[QUERIES]; /* the softmax so far: out is a sum weighted by e^(score - highest) */
     gs_range visible[QUERIES];              /* the cached tokens that the query may see */
+    uint8_t gathered[];                     /* a page, in a step with an indexer */
 } queries;
 
 GS_INLINE void expand_bytes(int side, int width, const int8_t *restrict codes, float *restrict out) {
@@ -103,13 +105,47 @@ GS_INLINE void weigh_scores(queries *w, int query, int page_start, int count, in
     w->total[query] += sum_of_lanes(total);
 }
 
-static void attend_pages(const cached_head *head, queries *w, int count, float score_cap) {
+/* Copies a run of tokens from one page to another. In both, a side's tokens are `bytes` apart in each of its lines. */
+GS_INLINE void copy_run(uint8_t *to, const uint8_t *from, int place, int slot, int tokens, int lines, size_t bytes) {
+    enum { USUAL_BYTES = 4 * sizeof(gs_half) };
+    for (size_t line = 0; line < (size_t)lines * PAGE; line += PAGE) {
+        if (tokens * bytes == USUAL_BYTES)
+            memcpy(to + (line + place) * bytes, from + (line + slot) * bytes, USUAL_BYTES);
+        else memcpy(to + (line + place) * bytes, from + (line + slot) * bytes, tokens * bytes);
+    }
+}
+
+/* Makes a page of the tokens that have the places from `first` on in a choice. */
+static const uint8_t *gather_page(const cached_head *head, const gs_choice *choice, int first, int count,
+                                  uint8_t *page) {
+    for (int place = 0, tokens; place < count; place += tokens) {
+        const int index = gs_chosen_token(choice, first + place), slot = index % PAGE;
+        const uint8_t *source = page_with(head, index);
+        tokens = GS_MIN(choice->block_tokens - index % choice->block_tokens, GS_MIN(count - place, PAGE - slot));
+        for (int side = 0; side < GS_CACHE_SIDES; side++) {
+            const side_layout own = head->layout->sides[side];
+            const size_t bytes = own.type == GS_Q8_0 ? 1 : gs_bytes_of(own.type, 1), scales = PAGE * own.width;
+            uint8_t *to = page + own.offset;
+            const uint8_t *from = source + own.offset;
+            if (!own.bytes) continue;
+            if (side == GS_KEYS) copy_run(to, from, place, slot, tokens, own.width, bytes);
+            else copy_run(to, from, place, slot, tokens, 1, own.width * bytes);
+            if (own.type == GS_Q8_0)
+                copy_run(to + scales, from + scales, place, slot, tokens, GS_CEIL_DIV(own.width, RUN), sizeof(gs_half));
+        }
+    }
+    return page;
+}
+
+/* Queries with a choice are one token's, and count the cached tokens by their places in it. */
+static void attend_pages(const cached_head *head, const gs_choice *choice, queries *w, int count, float score_cap) {
     const side_layout *keys = &head->layout->sides[GS_KEYS];
     const int width = head->layout->sides[GS_VALUES].width, end = w->visible[count - 1].end;
     const uint8_t *page = page_with(head, w->visible[0].first);
     for (int first = w->visible[0].first / PAGE * PAGE; first < end; first += PAGE) {
         const int filled = GS_MIN(PAGE, end - first);
-        const uint8_t *next_page = first + PAGE < end ? page_with(head, first + PAGE) : NULL;
+        const uint8_t *next_page = first + PAGE < end && !choice->blocks ? page_with(head, first + PAGE) : NULL;
+        if (choice->blocks) page = gather_page(head, choice, first, filled, w->gathered);
         memset(w->scores, 0, count * sizeof *w->scores);
         multiply_by(head->layout, GS_KEYS, page, next_page, w,
                     (dense_product){*w->scores, w->q, NULL, PAGE, keys->width, PAGE, keys->size}, count,
@@ -132,6 +168,11 @@ static void apply_gate(float *values, const float *gate, int count) {
         store_some(values + i, load_some(values + i, count - i) * sigmoid(load_some(gate + i, count - i)), count - i);
 }
 
+static gs_choice choice_of(const gs_step *step, const gs_frame *frame, int t) {
+    return gs_choice_of(gs_rows_of(frame, step->in[1]), step->in[1].width, step->args.attention.block_tokens,
+                        frame->batch->rows, t);
+}
+
 /* Query i of a KV head is head i % group of its group, in token i / group. */
 static void attend_queries(const gs_step *step, const gs_frame *frame, queries *w, int kv_head, int first, int count) {
     const gs_attention_args args = step->args.attention;
@@ -141,6 +182,7 @@ static void attend_queries(const gs_step *step, const gs_frame *frame, queries *
     const gs_rows in = gs_rows_of(frame, step->in[0]), out = gs_rows_of(frame, step->out);
     const int group = args.heads / cache->kv_heads, q_stride = args.is_gated ? 2 * keys.size : keys.size;
     const float *sinks = gs_floats_of(&step->weights[GS_SINKS]);
+    const gs_choice choice = choice_of(step, frame, first / group);
     memset(w->out, 0, count * values.width * sizeof(float));
     for (int i = 0; i < count; i++) {
         const int t = (first + i) / group, head = kv_head * group + (first + i) % group;
@@ -150,10 +192,12 @@ static void attend_queries(const gs_step *step, const gs_frame *frame, queries *
         w->highest[i] =
             sinks ? sinks[head] : -FLT_MAX; /* finite, for a first page that lies wholly before the window */
         w->total[i] = sinks ? 1 : 0;
-        w->visible[i] = gs_visible_to(&frame->batch->rows[t], args.mask, cache->window);
+        w->visible[i] = choice.blocks ? (gs_range){0, choice.tokens}
+                                      : gs_visible_to(&frame->batch->rows[t], args.mask, cache->window);
     }
     const int sequence = frame->batch->rows[first / group].sequence;
-    attend_pages(&(cached_head){&layout, &frame->states[cache->number], sequence, kv_head}, w, count, args.score_cap);
+    attend_pages(&(cached_head){&layout, &frame->states[cache->number], sequence, kv_head}, &choice, w, count,
+                 args.score_cap);
     for (int i = 0; i < count; i++) {
         const int t = (first + i) / group, head = kv_head * group + (first + i) % group;
         const float inverse = 1 / w->total[i];
@@ -166,11 +210,11 @@ static void attend_queries(const gs_step *step, const gs_frame *frame, queries *
 static void attention(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_batch *batch = frame->batch;
     const int kv_heads = step->state->kv_heads, group = step->args.attention.heads / kv_heads;
-    gs_range runs[GS_MAX_BATCH]; /* of consecutive tokens of one sequence */
+    gs_range runs[GS_MAX_BATCH]; /* of consecutive tokens of one sequence, or of one token with a choice */
     int count = 0;
     for (int t = 0; t < gs_step_rows(step, batch); t++) {
-        const bool joins =
-            t && batch->rows[t].sequence == batch->rows[t - 1].sequence && t - runs[count - 1].first < QUERIES;
+        const bool joins = t && batch->rows[t].sequence == batch->rows[t - 1].sequence &&
+                           t - runs[count - 1].first < QUERIES && !choice_of(step, frame, t).blocks;
         if (!joins) runs[count++].first = t;
         runs[count - 1].end = t + 1;
     }
@@ -187,8 +231,8 @@ static void attention(const gs_step *step, const gs_frame *frame, gs_worker *wor
 }
 
 static gs_scratch scratch(const gs_step *step) {
-    (void)step;
-    return (gs_scratch){.worker_bytes = sizeof(queries)};
+    const size_t page_bytes = layout_of_head(step->state, (gs_cache_types){{GS_F32, GS_F32}}).bytes;
+    return (gs_scratch){.worker_bytes = sizeof(queries) + (step->in[1].width ? page_bytes : 0)};
 }
 
 const gs_kernel KERNEL(attention) = {attention, scratch};

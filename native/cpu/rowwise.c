@@ -2,6 +2,7 @@
 #include "cpu/activate.h"
 #include "cpu/decode.h"
 #include "cpu/steps.h"
+#include "plan/ngrams.h"
 
 static void gather_row(const gs_step *step, const gs_row *row, float *out) {
     const gs_weight *table = &step->weights[GS_TABLE];
@@ -23,6 +24,18 @@ static void gather(const gs_step *step, const gs_frame *frame, gs_worker *worker
     const gs_rows out = gs_rows_of(frame, step->out);
     const gs_range mine = gs_share(worker, gs_step_rows(step, frame->batch));
     for (int t = mine.first; t < mine.end; t++) gather_row(step, &frame->batch->rows[t], gs_row_at(out, t));
+}
+
+/* Heads are shared out too, since each row of a large table may have to come from the disk. */
+static void ngrams(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const gs_weight *table = &step->weights[GS_TABLE];
+    const int heads = step->out.width / table->columns;
+    const gs_range mine = gs_share(worker, heads * gs_step_rows(step, frame->batch));
+    for (int item = mine.first; item < mine.end; item++) {
+        const int t = item / heads, head = item % heads;
+        gs_dequantize(table->type, gs_ngram_row(&step->args.ngrams, step->weights, &frame->batch->rows[t], head),
+                      table->columns, gs_row_at(gs_rows_of(frame, step->out), t) + head * table->columns);
+    }
 }
 
 static void angles(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
@@ -98,6 +111,25 @@ static void multiply(const gs_step *step, const gs_frame *frame, gs_worker *work
                      gs_row_at(out, t));
 }
 
+float gs_dot(const float *a, const float *b, int count) {
+    vfloat sums = splat(0);
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) sums = multiply_add(load(a + i), load(b + i), sums);
+    if (i < count) sums = multiply_add(load_some(a + i, count - i), load_some(b + i, count - i), sums);
+    return sum_of_lanes(sums);
+}
+
+static void similarity(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
+    const gs_rows firsts = gs_rows_of(frame, step->in[0]), seconds = gs_rows_of(frame, step->in[1]);
+    const int heads = step->out.width, size = step->in[0].width / heads;
+    const gs_range mine = gs_share(worker, heads * gs_step_rows(step, frame->batch));
+    for (int item = mine.first; item < mine.end; item++) {
+        const int t = item / heads, head = item % heads;
+        const float dot = gs_dot(gs_row_at(firsts, t) + head * size, gs_row_at(seconds, t) + head * size, size);
+        gs_row_at(gs_rows_of(frame, step->out), t)[head] = gs_similarity(dot, size);
+    }
+}
+
 static void join(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_join_args args = step->args.join;
     const gs_rows firsts = gs_rows_of(frame, step->in[0]), seconds = gs_rows_of(frame, step->in[1]);
@@ -124,8 +156,10 @@ static void select_rows(const gs_step *step, const gs_frame *frame, gs_worker *w
 }
 
 const gs_kernel KERNEL(gather) = {gather};
+const gs_kernel KERNEL(ngrams) = {ngrams};
 const gs_kernel KERNEL(angles) = {angles};
 const gs_kernel KERNEL(norm) = {norm};
 const gs_kernel KERNEL(multiply) = {multiply};
+const gs_kernel KERNEL(similarity) = {similarity};
 const gs_kernel KERNEL(join) = {join};
 const gs_kernel KERNEL(select) = {select_rows};

@@ -10,6 +10,7 @@
 GS_EACH_OP(DECLARE_KERNEL)
 
 #define gs_norm_row PER_VARIANT(gs_norm_row)
+#define gs_dot PER_VARIANT(gs_dot)
 #define gs_multiply PER_VARIANT(gs_multiply)
 #define gs_multiply_bundles PER_VARIANT(gs_multiply_bundles)
 #define gs_product_scratch PER_VARIANT(gs_product_scratch)
@@ -22,6 +23,8 @@ typedef struct {
 } gs_norm;
 
 void gs_norm_row(const gs_norm *norm, const float *in, float *out, int width);
+
+float gs_dot(const float *a, const float *b, int count);
 
 /* All workers call it. It uses the start of both scratch areas. */
 void gs_multiply(const gs_product *product, const gs_frame *frame, gs_worker *worker, gs_rows in, gs_rows out,

@@ -4,6 +4,7 @@
 #include <float.h>
 
 #include "gpu/rowwise.h"
+#include "plan/indexer.h"
 
 namespace gpu {
 
@@ -111,20 +112,36 @@ struct Attend : Cache {
     int tokens, splits;
     Softmax *softmaxes; /* [token][head][split], if there are several splits */
     const float *sinks;
+    gs_rows chosen; /* by an indexer, if there is a count */
+    int chosen_count;
 
+    /* With a choice, the keys are counted by their places in it. */
     struct Tile {
-        const uint8_t *place; /* of the first key */
-        int first, count;
+        const uint8_t *place; /* of the first key, without a choice */
+        int first, count, sequence;
+        gs_choice choice;
     };
 
-    GS_DEVICE gs_range visible_to(int token) const { return gs_visible_to(rows + token, args.mask, window); }
+    GS_DEVICE gs_choice choice_of(int token) const {
+        return gs_choice_of(chosen, chosen_count, args.block_tokens, rows, token);
+    }
+
+    GS_DEVICE gs_range visible_to(int token) const {
+        const gs_choice choice = choice_of(token);
+        return choice.blocks ? gs_range{0, choice.tokens} : gs_visible_to(rows + token, args.mask, window);
+    }
+
+    GS_DEVICE const uint8_t *key_in(const Tile &tile, int key) const {
+        if (!tile.choice.blocks) return tile.place + key * token_bytes;
+        return place(tile.sequence, group_y(), gs_chosen_token(&tile.choice, tile.first + key));
+    }
 
     /* Zeros stand for what lies past the tile or the head. */
     GS_DEVICE void load_chunk(Shared &shared, const Tile &tile, int side, int chunk) const {
         sync_group();
         for (int key = thread_index() / CHUNK, i = thread_index() % CHUNK; key < KEYS; key += THREADS / CHUNK) {
             const bool exists = key < tile.count && chunk + i < head_sizes[side];
-            shared.cached[key][i] = exists ? load(tile.place + key * token_bytes, side, chunk + i) : 0;
+            shared.cached[key][i] = exists ? load(key_in(tile, key), side, chunk + i) : 0;
         }
     }
 
@@ -199,15 +216,18 @@ struct Attend : Cache {
         Softmax softmax = {-FLT_MAX, 0}; /* finite, for a first tile that the query does not see */
         if (sinks && !group_z()) softmax = {sinks[head], 1};
         float sums[CHUNKS][EACH] = {};
-        /* Consecutive tokens of one sequence share a pass over its cache. */
+        /* Consecutive tokens of one sequence share a pass over its cache, until they have choices of their own. */
         for (int first = first_query / group, last; first <= last_query / group; first = last + 1) {
             last = first;
-            while (last < last_query / group && rows[last + 1].sequence == rows[first].sequence) last++;
+            while (last < last_query / group && rows[last + 1].sequence == rows[first].sequence &&
+                   !choice_of(last + 1).blocks)
+                last++;
             const bool is_active = wanted == query && token >= first && token <= last;
             const gs_range seen = is_active ? visible_to(token) : gs_range{};
             const int start = visible_to(first).first / KEYS * KEYS, end = visible_to(last).end;
             for (int key = start + group_z() * KEYS; key < end; key += splits * KEYS) {
-                const Tile tile = {place(rows[first].sequence, group_y(), key), key, GS_MIN(KEYS, end - key)};
+                const Tile tile = {place(rows[first].sequence, group_y(), key), key, GS_MIN(KEYS, end - key),
+                                   rows[first].sequence, choice_of(first)};
                 float scores[EACH] = {};
                 score(shared, tile, q, scale, is_active, scores);
                 add_values(shared, tile, is_active, weigh(shared, tile, seen, scores, softmax), sums);
@@ -300,7 +320,8 @@ inline void start_attention(Launcher &launch, const gs_step &step) {
     const gs_rows sums = {launch.take<float>(MOST_RESULTS * size), (size_t)args.heads * splits * size};
     const gs_rows out = launch.rows(step.out);
     launch(Attend{cache_of(frame, step.state), args, window, frame.rows, launch.rows(step.in[0]),
-                  splits > 1 ? sums : out, frame.count, splits, softmaxes, gs_floats_of(&step.weights[GS_SINKS])},
+                  splits > 1 ? sums : out, frame.count, splits, softmaxes, gs_floats_of(&step.weights[GS_SINKS]),
+                  launch.rows(step.in[1]), step.in[1].width},
            query_groups, kv_heads, splits);
     if (splits > 1)
         launch(JoinSplits{softmaxes, sums.first, launch.rows(step.in[0]), out, args, splits, size}, frame.count,

@@ -30,13 +30,13 @@ struct Convolution {
     Sequences sequences;
     gs_product_args args;
     const float *weights, *biases;
-    int taps, channels;
+    int taps, dilation, span, channels;
     gs_rows in, out;
 
     GS_DEVICE void keep(const float (&past)[GS_MAX_TAPS], float *state) const {
         GS_UNROLL
         for (int age = 0; age < GS_MAX_TAPS - 1; age++)
-            if (age < taps - 1) state[(size_t)age * channels] = past[age];
+            if (age < span - 1) state[(size_t)age * channels] = past[age];
     }
 
     GS_DEVICE void operator()(Shared &) const {
@@ -47,8 +47,9 @@ struct Convolution {
         float by_age[GS_MAX_TAPS], past[GS_MAX_TAPS];
         GS_UNROLL
         for (int age = 0; age < GS_MAX_TAPS; age++) {
-            by_age[age] = age < taps ? weights[(size_t)channel * taps + taps - 1 - age] : 0;
-            past[age] = age < taps - 1 && start.index ? state[(size_t)age * channels] : 0;
+            const bool has_tap = age < span && age % dilation == 0;
+            by_age[age] = has_tap ? weights[(size_t)channel * taps + taps - 1 - age / dilation] : 0;
+            past[age] = age < span - 1 && start.index ? state[(size_t)age * channels] : 0;
         }
         for (int t = sequences.first(); t < sequences.count; t = sequences.after(t)) {
             const gs_row &row = sequences.rows[t];
@@ -59,7 +60,7 @@ struct Convolution {
             float sum = biases ? biases[channel] : 0;
             GS_UNROLL
             for (int age = 0; age < GS_MAX_TAPS; age++)
-                if (age < taps) sum = fma(by_age[age], past[age], sum);
+                if (age < span) sum = fma(by_age[age], past[age], sum);
             gs_row_at(out, t)[channel] = activated(args, sum);
         }
         keep(past, state);
@@ -165,8 +166,17 @@ template <int DEPTH> struct RecurrentHeads {
 inline void start_convolution(Launcher &launch, const gs_step &step) {
     const Sequences sequences = sequences_of(launch, step);
     const gs_weight &taps = step.weights[GS_TAPS];
-    launch(Convolution{sequences, step.args.product, gs_floats_of(&taps), gs_floats_of(&step.weights[GS_TAP_BIASES]),
-                       taps.columns, taps.rows, launch.rows(step.in[0]), launch.rows(step.out)},
+    const gs_convolution_args args = step.args.convolution;
+    launch(Convolution{sequences,
+                       {args.activation, 0, false},
+                       gs_floats_of(&taps),
+                       gs_floats_of(&step.weights[GS_TAP_BIASES]),
+                       taps.columns,
+                       args.dilation,
+                       gs_convolution_span(taps.columns, args.dilation),
+                       taps.rows,
+                       launch.rows(step.in[0]),
+                       launch.rows(step.out)},
            GS_CEIL_DIV(taps.rows, Convolution::THREADS), sequences.firsts.count);
 }
 

@@ -16,12 +16,19 @@ struct Gather {
     gs_rows out;
     int width;
 
-    template <class Piece> GS_DEVICE void expand(const uint8_t *row, float *to) const {
+    template <class Piece>
+    static GS_DEVICE void expand_as(const gs_weight &table, const uint8_t *row, float scale, bool accumulates,
+                                    float *to) {
         for (int first = thread_index() * Piece::VALUES; first < table.columns; first += THREADS * Piece::VALUES) {
             const Piece piece = decode<Piece>(table.type, row, table.columns, first / Piece::VALUES);
             for (int i = 0; i < GS_MIN(Piece::VALUES, table.columns - first); i++)
-                to[first + i] = value_of(piece, i) * (scale * args.table_scale) + (accumulates ? to[first + i] : 0);
+                to[first + i] = value_of(piece, i) * scale + (accumulates ? to[first + i] : 0);
         }
+    }
+
+    static GS_DEVICE void expand(const gs_weight &table, const uint8_t *row, float scale, bool accumulates, float *to) {
+        if (gs_is_float(table.type)) expand_as<Floats>(table, row, scale, accumulates, to);
+        else expand_as<Codes>(table, row, scale, accumulates, to);
     }
 
     GS_DEVICE void operator()(Shared &) const {
@@ -36,8 +43,7 @@ struct Gather {
             return;
         }
         const uint8_t *data = gs_weight_row(&table, args.by_position ? row.position[0] : row.token);
-        if (gs_is_float(table.type)) expand<Floats>(data, to);
-        else expand<Codes>(data, to);
+        expand(table, data, scale * args.table_scale, accumulates, to);
     }
 };
 

@@ -4,6 +4,8 @@
 #include "gpu/attention.h"
 #include "gpu/clamp.h"
 #include "gpu/experts.h"
+#include "gpu/indexer.h"
+#include "gpu/ngrams.h"
 #include "gpu/recurrent.h"
 
 namespace gpu {

@@ -43,6 +43,8 @@ static const struct {
 
 /* The tensors show these, or they belong to a part that the model lacks, or they are for other uses than generating. */
 static const char *const HARMLESS[] = {
+    "attention.compress_ratios",
+    "attention.indexer.",
     "attention.layer_norm_",
     "attention.sliding_window_pattern",
     "attention.temperature_length",

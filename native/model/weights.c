@@ -97,6 +97,14 @@ gs_weight gs_take_floats(gs_weights *weights, const char *name, int rows, int co
     return take_floats(weights, find(weights, name, "", true), rows, columns);
 }
 
+gs_weight gs_take_as_floats(gs_weights *weights, const char *name, int rows, int columns) {
+    const gs_weight stored = gs_take_bare_matrix(weights, name, rows, columns);
+    float *values = stored.rows ? gs_gguf_alloc(weights->file, rows, columns * sizeof *values) : NULL;
+    if (!values) return (gs_weight){0};
+    gs_dequantize(stored.type, stored.data, (size_t)rows * columns, values);
+    return (gs_weight){GS_F32, 1, rows, columns, (const uint8_t *)values, stored.tensor};
+}
+
 gs_weight gs_weight_rows(gs_weight matrix, int first, int count) {
     if (!matrix.rows) return matrix;
     matrix.data = gs_weight_row(&matrix, first);

@@ -32,6 +32,9 @@ gs_weight gs_take_bare_vector(gs_weights *weights, const char *name, int length)
 /* By its whole name, which must be there and be F32. */
 gs_weight gs_take_floats(gs_weights *weights, const char *name, int rows, int columns);
 
+/* The same for a small matrix of any type, of which the plan gets a copy in F32. */
+gs_weight gs_take_as_floats(gs_weights *weights, const char *name, int rows, int columns);
+
 /* Some rows of a matrix that holds several. */
 gs_weight gs_weight_rows(gs_weight matrix, int first, int count);
 

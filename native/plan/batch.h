@@ -15,6 +15,8 @@ typedef struct {
     gs_range groups[2];     /* the indices of its whole image, and of its window there. Empty for text */
     bool starts_turn;       /* the token before it ended one */
     int8_t snapshot_page;   /* if not 0, recurrent steps first copy the sequence's state to this page */
+    /* The latest first, as far as the sequence has them. A picture's is GS_IMAGE_TOKEN. */
+    int32_t earlier_tokens[GS_MAX_NGRAM - 1];
 } gs_row;
 
 /* The rows of one sequence have consecutive indices, but other sequences' rows may lie between them. */

@@ -17,6 +17,12 @@ static const gs_op_description OF_GATHER = {
     .args = {FLAG(gather, by_position), REAL(gather, table_scale), INTEGER(gather, embedding_part)},
 };
 
+static const gs_op_description OF_NGRAMS = {
+    .weights = {"table", "multipliers", "head_offsets", "head_sizes"},
+    .args = {INTEGER(ngrams, longest), INTEGER(ngrams, heads_per_ngram), INTEGER(ngrams, end_token),
+             INTEGER(ngrams, image_token)},
+};
+
 static const gs_op_description OF_ANGLES = {
     .weights = {"frequencies", "long_frequencies", "axes"},
     .args = {REAL(angles, magnitude)},
@@ -29,6 +35,8 @@ static const gs_op_description OF_NORM = {
 };
 
 static const gs_op_description OF_MULTIPLY = {.can_accumulate = true, .args = PRODUCT_ARGS};
+
+static const gs_op_description OF_SIMILARITY = {0};
 
 static const gs_op_description OF_JOIN = {
     .args = {INTEGER(join, first_size), INTEGER(join, first_step), INTEGER(join, second_size),
@@ -64,14 +72,19 @@ static const gs_op_description OF_ROPE = {
              FLAG(rope, is_gated), INTEGER(rope, unrotated)},
 };
 
+static const gs_op_description OF_INDEXER = {.args = {INTEGER(indexer, block_tokens)}};
+
 static const gs_op_description OF_ATTENTION = {
     .weights = {"sinks"},
     .args = {INTEGER(attention, heads), REAL(attention, score_scale), CHOICE(attention, mask, MASKS),
              FLAG(attention, is_gated), REAL(attention, score_cap), REAL(attention, temperature_scale),
-             INTEGER(attention, temperature_length)},
+             INTEGER(attention, temperature_length), INTEGER(attention, block_tokens)},
 };
 
-static const gs_op_description OF_CONVOLUTION = {.weights = {"taps", "biases"}, .args = PRODUCT_ARGS};
+static const gs_op_description OF_CONVOLUTION = {
+    .weights = {"taps", "biases"},
+    .args = {CHOICE(convolution, activation, ACTIVATIONS), INTEGER(convolution, dilation)},
+};
 
 #define RECURRENT_ARGS                                                                                                 \
     {INTEGER(recurrent, key_heads), INTEGER(recurrent, value_heads), INTEGER(recurrent, key_size),                     \

@@ -8,14 +8,17 @@
 /* The one list of ops. The enum, the descriptions and every back end's table come from it. */
 #define GS_EACH_OP(X)                                                                                                  \
     X(GATHER, gather)                                                                                                  \
+    X(NGRAMS, ngrams)                                                                                                  \
     X(ANGLES, angles)                                                                                                  \
     X(NORM, norm)                                                                                                      \
     X(MULTIPLY, multiply)                                                                                              \
+    X(SIMILARITY, similarity)                                                                                          \
     X(JOIN, join)                                                                                                      \
     X(CLAMP, clamp)                                                                                                    \
     X(MATMUL, matmul)                                                                                                  \
     X(GATED, gated)                                                                                                    \
     X(ROPE, rope)                                                                                                      \
+    X(INDEXER, indexer)                                                                                                \
     X(ATTENTION, attention)                                                                                            \
     X(CONVOLUTION, convolution)                                                                                        \
     X(DELTA_NET, delta_net)                                                                                            \
@@ -38,6 +41,18 @@ typedef struct {
     int embedding_part; /* for a step that takes embeddings: which of a row's, each as wide as `out` */
 } gs_gather_args;
 
+/* ngrams: each head of `out` is the table's row that a hash of the latest tokens names. The first heads hash two
+ * tokens, as many more hash three, and so on. With token i being i places back, a head's row is
+ *     offset + (token 0 * multiplier 0 xor token 1 * multiplier 1 ...) modulo size
+ * in signed 64-bit arithmetic. end_token stands for the tokens before the sequence's start, and for those before an
+ * earlier end_token. image_token stands for a picture's. The three other weights are whole numbers, as in ngrams.h. */
+enum { GS_MULTIPLIERS = GS_TABLE + 1, GS_HEAD_OFFSETS, GS_HEAD_SIZES };
+enum { GS_MAX_NGRAM = 8 };
+
+typedef struct {
+    int longest, heads_per_ngram, end_token, image_token;
+} gs_ngrams_args;
+
 /* angles: out = magnitude * the cosine and the sine of each RoPE pair's angle, interleaved. The weights have a value
  * for each pair: its radians per position, the same in a long sequence, and the part of the position that turns it. */
 enum { GS_FREQUENCIES, GS_LONG_FREQUENCIES, GS_AXES };
@@ -54,6 +69,10 @@ typedef struct {
     bool centers; /* takes off the mean first, as LayerNorm does */
     int group;    /* each run of this many columns is normed by itself; 0 is the whole row. A short gain repeats */
 } gs_norm_args;
+
+/* similarity: `out` has a column for each head of in[0] and in[1]. With d their dot product over the root of their
+ * size, it is sign(d) * sqrt(max(|d|, GS_LEAST_SIMILARITY)). */
+#define GS_LEAST_SIMILARITY 1e-6f
 
 /* join: each head of `out` is some columns of in[0], and then some of in[1], which may be absent. From head to head,
  * an input moves on by its step. So a step of 0 gives every head the same columns. */
@@ -105,9 +124,18 @@ typedef struct {
     int unrotated;  /* the values of a head that come before its pairs */
 } gs_rope_args;
 
+/* indexer: chooses the blocks of tokens that attention reads. in[0] has heads of queries. in[1] is the key of the block
+ * that the token ends, if it ends one, and goes to the state. A block's score is the sum, over the heads, of
+ * max(query . key, 0). out = the numbers of the best among the blocks that have ended, ascending. An earlier block wins
+ * a tie. While there are too few to choose from, out = 0, 1, 2 and so on. */
+typedef struct {
+    int block_tokens;
+} gs_indexer_args;
+
 /* attention: out = the attention of each head of Q, in `in`, over the cached tokens that the mask allows. A head's
  * sink, if there are any, is one more score in its softmax, with no value. The last mask is the causal one, except that
- * a picture's tokens see the later ones of that picture too. */
+ * a picture's tokens see the later ones of that picture too. in[1], which goes only with the causal mask and no window,
+ * is absent or an indexer's choice. A token then sees only those blocks, and its own if that has not ended. */
 enum { GS_SINKS };
 
 #define GS_EACH_MASK(X) X(CAUSAL) X(WHOLE_IMAGE) X(IMAGE_WINDOW) X(CAUSAL_OUTSIDE_IMAGES)
@@ -122,13 +150,19 @@ typedef struct {
     float score_cap;         /* a soft cap on the scaled scores; 0 is none */
     float temperature_scale; /* Q is multiplied by 1 + this * log(1 + floor(position / temperature_length)) */
     int temperature_length;  /* 0 for no such factor */
+    int block_tokens;        /* of the indexer */
 } gs_attention_args;
 
 /* convolution: out = activation(each column's latest values in `in`, weighted, + bias). The weights are F32, with a row
  * of taps for each column; the last tap is for this token. The state has the earlier tokens' values. The bias may be
  * absent. */
 enum { GS_TAPS, GS_TAP_BIASES };
-enum { GS_MAX_TAPS = 16 };
+enum { GS_MAX_TAPS = 16 }; /* also of the tokens from the first tap to the last */
+
+typedef struct {
+    gs_activation activation;
+    int dilation; /* tokens from one tap to the next */
+} gs_convolution_args;
 
 /* delta_net: in[0] has the heads of Q, of K and of V, and in[1] a beta and an alpha for each head of V. Such a head
  * has a state S, [key_size][value_size]. With k of length 1, and q of length 1 / sqrt(key_size), a token does:
@@ -167,13 +201,16 @@ typedef struct {
 
 typedef union {
     gs_gather_args gather;
+    gs_ngrams_args ngrams;
     gs_angles_args angles;
     gs_norm_args norm;
     gs_join_args join;
     gs_clamp_args clamp;
     gs_product_args product;
     gs_rope_args rope;
+    gs_indexer_args indexer;
     gs_attention_args attention;
+    gs_convolution_args convolution;
     gs_recurrent_heads recurrent;
     gs_route_args route;
 } gs_args;

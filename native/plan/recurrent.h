@@ -35,6 +35,9 @@ GS_ANYWHERE float *gs_snapshot_floats(const gs_pages *pages, const gs_row *row) 
     return (float *)(gs_page_of(pages, row->sequence, 0) + row->snapshot_page * pages->page_stride);
 }
 
+/* The tokens from a convolution's first tap to its last. Its state has all of them but the latest. */
+GS_ANYWHERE int gs_convolution_span(int taps, int dilation) { return (taps - 1) * dilation + 1; }
+
 /* A head's state has room for whole runs of this many columns, in the back end's own layout. */
 enum { GS_STATE_COLUMNS = 32 };
 

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "plan/ngrams.h"
 #include "plan/product.h"
 
 /* One row of one step. */
@@ -30,6 +31,25 @@ static void run_gather(const task *t) {
     for (int i = 0; i < t->step->out.width; i++)
         put(t, i, embedding ? embedding[i] : (double)values[i] * args->table_scale);
     free(values);
+}
+
+static void run_ngrams(const task *t) {
+    const gs_ngrams_args *args = &t->step->args.ngrams;
+    const gs_weight *weights = t->step->weights, *table = &weights[GS_TABLE];
+    int32_t tokens[GS_MAX_NGRAM] = {t->row->embedding ? args->image_token : t->row->token};
+    for (int back = 1; back < args->longest; back++) {
+        const bool is_cut_off = back > t->row->index || (back > 1 && tokens[back - 1] == args->end_token);
+        const int32_t earlier = t->row->earlier_tokens[back - 1];
+        tokens[back] = is_cut_off ? args->end_token : earlier == GS_IMAGE_TOKEN ? args->image_token : earlier;
+    }
+    for (int head = 0; head < t->step->out.width / table->columns; head++) {
+        uint64_t hash = 0;
+        for (int back = 0; back < 2 + head / args->heads_per_ngram; back++)
+            hash ^= tokens[back] * gs_whole_number(&weights[GS_MULTIPLIERS], back);
+        const int64_t size = gs_whole_number(&weights[GS_HEAD_SIZES], head);
+        const size_t row = gs_whole_number(&weights[GS_HEAD_OFFSETS], head) + ((int64_t)hash % size + size) % size;
+        gs_dequantize(table->type, gs_weight_row(table, row), table->columns, t->out + head * table->columns);
+    }
 }
 
 static void run_angles(const task *t) {
@@ -61,6 +81,20 @@ static void run_norm(const task *t) {
         const double size = root_mean_square(in, width, mean, args->epsilon);
         for (int i = 0; i < width; i++)
             put(t, first + i, (in[i] - mean) / size * (gain ? gain[i] : 1) + (shift ? shift[i] : 0));
+    }
+}
+
+static double dot_of_floats(const float *a, const float *b, int count) {
+    double sum = 0;
+    for (int i = 0; i < count; i++) sum += (double)a[i] * b[i];
+    return sum;
+}
+
+static void run_similarity(const task *t) {
+    const int size = t->step->in[0].width / t->step->out.width;
+    for (int head = 0; head < t->step->out.width; head++) {
+        const double d = dot_of_floats(t->in[0] + head * size, t->in[1] + head * size, size) / sqrt(size);
+        t->out[head] = ((d > 0) - (d < 0)) * sqrt(fmax(fabs(d), GS_LEAST_SIMILARITY));
     }
 }
 
@@ -251,6 +285,27 @@ static void run_rope(const task *t) {
     if (!t->step->state->has_only_keys) cache_heads(t, GS_VALUES, t->in[1]);
 }
 
+static void run_indexer(const task *t) {
+    const int size = t->step->in[1].width, block_tokens = t->step->args.indexer.block_tokens;
+    const int blocks = (t->row->index + 1) / block_tokens, wanted = t->step->out.width;
+    float *keys = t->memory->caches[t->step->state->number] + (size_t)t->row->sequence * t->memory->length * size;
+    if ((t->row->index + 1) % block_tokens == 0) memcpy(keys + (blocks - 1) * size, t->in[1], size * sizeof *keys);
+    double *scores = calloc(blocks + wanted, sizeof *scores);
+    for (int block = 0; block < blocks; block++)
+        for (int first = 0; first < t->step->in[0].width; first += size)
+            scores[block] += fmax(dot_of_floats(t->in[0] + first, keys + block * size, size), 0);
+    for (int block = 0, count = 0; count < wanted; block++)
+        if (rank_among(scores, blocks, block) < wanted) t->out[count++] = (float)block;
+    free(scores);
+}
+
+static bool is_in_chosen_block(const task *t, int index) {
+    const int block_tokens = t->step->args.attention.block_tokens, block = index / block_tokens;
+    for (int i = 0; i < t->step->in[1].width; i++)
+        if (t->in[1][i] == (float)block) return true;
+    return (block + 1) * block_tokens > t->row->index + 1;
+}
+
 static void run_attention(const task *t) {
     const gs_attention_args *args = &t->step->args.attention;
     const gs_state *cache = t->step->state;
@@ -266,11 +321,10 @@ static void run_attention(const task *t) {
         double total = sinks ? exp(sinks[head]) : 0, sums[GS_MAX_HEAD_SIZE] = {0};
         for (int index = seen.first; index < seen.end; index++) {
             if (cache->window && t->row->index - index >= cache->window) continue;
+            if (t->in[1] && !is_in_chosen_block(t, index)) continue;
             const float *key = cached(t, index, GS_KEYS, kv_head),
                         *value = cache->has_only_keys ? key : cached(t, index, GS_VALUES, kv_head);
-            double score = 0;
-            for (int i = 0; i < key_size; i++) score += (double)q[i] * key[i];
-            score *= gs_score_scale(args, t->row);
+            const double score = dot_of_floats(q, key, key_size) * gs_score_scale(args, t->row);
             const double weight = exp(args->score_cap ? args->score_cap * tanh(score / args->score_cap) : score);
             total += weight;
             for (int i = 0; i < value_size; i++) sums[i] += weight * value[i];
@@ -288,18 +342,17 @@ static float *recurrent_state(const task *t) {
 }
 
 static void run_convolution(const task *t) {
-    const int taps = t->step->weights[GS_TAPS].columns;
+    const gs_convolution_args *args = &t->step->args.convolution;
+    const int taps = t->step->weights[GS_TAPS].columns, kept = (taps - 1) * args->dilation;
     const float *biases = gs_floats_of(&t->step->weights[GS_TAP_BIASES]);
     float *state = recurrent_state(t);
     for (int c = 0; c < t->step->out.width; c++) {
         const float *weights = gs_floats_of(&t->step->weights[GS_TAPS]) + c * taps;
-        float *past = state + c * (taps - 1);
+        float *past = state + c * kept;
         double sum = (double)weights[taps - 1] * t->in[0][c] + (biases ? biases[c] : 0);
-        for (int i = 0; i < taps - 1; i++) {
-            sum += (double)weights[i] * past[i];
-            past[i] = i < taps - 2 ? past[i + 1] : t->in[0][c];
-        }
-        t->out[c] = activated(&t->step->args.product, sum);
+        for (int i = 0; i < taps - 1; i++) sum += (double)weights[i] * past[i * args->dilation];
+        for (int i = 0; i < kept; i++) past[i] = i < kept - 1 ? past[i + 1] : t->in[0][c];
+        t->out[c] = activated(&(gs_product_args){args->activation}, sum);
     }
 }
 

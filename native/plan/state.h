@@ -8,7 +8,7 @@ enum { GS_PAGE_TOKENS = 64, GS_MAX_KEY_SIZE = 2 * GS_MAX_HEAD_SIZE };
 enum { GS_KEYS, GS_VALUES, GS_CACHE_SIDES };
 
 typedef enum {
-    GS_FULL_CACHE, /* the keys and values of every token */
+    GS_FULL_CACHE, /* the keys and values of every token, or an indexer's keys */
     GS_RING_CACHE, /* those of the latest tokens, for attention with a window */
     GS_RECURRENT,  /* floats that each token updates. At a sequence's index 0, a kernel takes them for zeros */
 } gs_state_kind;
@@ -18,7 +18,7 @@ typedef struct {
     gs_state_kind kind;
     int kv_heads, head_sizes[GS_CACHE_SIDES]; /* of a cache */
     int window;                               /* of a ring: the most tokens that one sees, with itself */
-    int floats;                               /* of a recurrent state */
+    int floats;                               /* of a recurrent state, or of a page of an indexer's keys */
     bool has_only_keys;                       /* of a cache: a value is the start of its key, as in latent attention */
     int number;                               /* among the plan's states */
 } gs_state;

@@ -74,6 +74,8 @@ gs_row gs_row_of(const gs_context *context, int32_t sequence, int32_t index) {
                   .groups = {past->span}};
     memcpy(row.position, past->position, sizeof row.position);
     row.starts_turn = index && !past[-1].embedding && context->model->vocab.tokens[past[-1].token].is_end;
+    for (int back = 1; back <= GS_MIN(index, GS_COUNT(row.earlier_tokens)); back++)
+        row.earlier_tokens[back - 1] = past[-back].embedding ? GS_IMAGE_TOKEN : past[-back].token;
     return row;
 }
 

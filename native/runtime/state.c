@@ -71,7 +71,7 @@ static pool *find_or_add_pool(gs_states *states, pool wanted) {
 }
 
 static size_t page_bytes(const gs_state *state, gs_cache_types types, const gs_device *device) {
-    if (state->kind == GS_RECURRENT) return state->floats * sizeof(float);
+    if (!state->kv_heads) return state->floats * sizeof(float);
     if (device) return state->kv_heads * gs_device_head_page_bytes(state, types);
     return state->kv_heads * gs_chosen_kernels()->head_page_bytes(state, types);
 }

@@ -9,7 +9,7 @@ static gs_value hybrid(gs_builder *b, gs_value x, gs_value angles, bool is_group
     gs_skip_mtp_layers(b);
     while (gs_next_layer(b)) {
         const gs_value normed = gs_rms_norm(b, x, "attn_norm");
-        if (gs_is_recurrent(b, ATTENTION_INTERVAL)) gs_add(b, x, gs_delta_net(b, normed, is_grouped));
+        if (gs_is_recurrent(b, ATTENTION_INTERVAL)) gs_add(b, x, gs_delta_net(b, normed, is_grouped, GS_SILU));
         else gs_add(b, x, gs_attention(b, normed, attention));
         gs_add(b, x, gs_feed_forward(b, gs_rms_norm(b, x, "post_attention_norm"), GS_SILU, GS_GATE_APART));
     }

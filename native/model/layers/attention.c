@@ -113,9 +113,10 @@ gs_value gs_attention(gs_builder *b, gs_value x, gs_attention_options options) {
                                     options.is_gated,
                                     options.score_cap,
                                     options.temperature_scale,
-                                    options.temperature_length};
-    gs_step attend = {GS_OP_ATTENTION, .in = {queries(b, x, h, &options)}, .state = options.cache,
-                      .args.attention = args};
+                                    options.temperature_length,
+                                    options.block_tokens};
+    gs_step attend = {GS_OP_ATTENTION, .in = {queries(b, x, h, &options), options.chosen_blocks},
+                      .state = options.cache, .args.attention = args};
     if (gs_find_weight(b->weights, "attn_sinks"))
         attend.weights[GS_SINKS] = gs_take_vector(b->weights, "attn_sinks", h.heads);
     const gs_value attended = gs_emit(b, attend, h.heads * h.value_size);

@@ -62,6 +62,18 @@ gs_value gs_linear(gs_builder *b, gs_value x, const char *name, int rows, gs_act
     return gs_products(b, x, &weights, 1, (gs_product_args){activation});
 }
 
+gs_value gs_both_products(gs_builder *b, gs_value x, const char *joined, const char *first, int first_rows,
+                          const char *second, int second_rows, gs_product_args args) {
+    gs_linear_weights parts[2];
+    if (gs_find_weight(b->weights, joined)) {
+        parts[0] = gs_take_linear(b, joined, first_rows + second_rows, x.width);
+        return gs_products(b, x, parts, 1, args);
+    }
+    parts[0] = gs_take_linear(b, first, first_rows, x.width);
+    parts[1] = gs_take_linear(b, second, second_rows, x.width);
+    return gs_products(b, x, parts, 2, args);
+}
+
 gs_value gs_gated(gs_builder *b, gs_value x, gs_linear_weights gate, gs_linear_weights up, gs_activation activation) {
     const gs_linear_weights parts[] = {[GS_GATE] = gate, [GS_UP] = up};
     return gs_emit(b, product_step(GS_OP_GATED, x, parts, 2, (gs_product_args){activation}), up.matrix.rows);

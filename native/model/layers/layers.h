@@ -27,6 +27,10 @@ gs_value gs_products(gs_builder *b, gs_value x, const gs_linear_weights *parts, 
 gs_value gs_linear(gs_builder *b, gs_value x, const char *name, int rows, gs_activation activation);
 gs_value gs_gated(gs_builder *b, gs_value x, gs_linear_weights gate, gs_linear_weights up, gs_activation activation);
 
+/* Of two matrices, or of one that has the rows of both. */
+gs_value gs_both_products(gs_builder *b, gs_value x, const char *joined, const char *first, int first_rows,
+                          const char *second, int second_rows, gs_product_args args);
+
 /* x * activation(factors), value by value. The factors may be one column. */
 gs_value gs_multiplied(gs_builder *b, gs_value x, gs_value factors, gs_activation activation);
 
@@ -92,6 +96,8 @@ typedef struct {
     float score_cap, temperature_scale; /* these three are the attention op's */
     int temperature_length;
     gs_mask mask;
+    gs_value chosen_blocks; /* by an indexer; absent for all */
+    int block_tokens;
     const gs_state *cache; /* to write to, in place of one of the layer's own */
     bool only_reads_cache; /* the layer has no K and V: an earlier one wrote `cache` */
     bool is_gated;         /* attn_q has a sigmoid gate after each head */

@@ -26,40 +26,31 @@ static gs_recurrent_heads read_heads(gs_builder *b, bool is_grouped) {
     return (gs_recurrent_heads){key_heads, value_heads, key_size, width / value_heads, is_grouped};
 }
 
-/* Two matrices, or one that has the rows of both. */
-static gs_value both_products(gs_builder *b, gs_value x, const char *joined, const char *first, int first_rows,
-                              const char *second, int second_rows, gs_product_args args) {
-    gs_linear_weights parts[2];
-    if (gs_find_weight(b->weights, joined)) {
-        parts[0] = gs_take_linear(b, joined, first_rows + second_rows, x.width);
-        return gs_products(b, x, parts, 1, args);
-    }
-    parts[0] = gs_take_linear(b, first, first_rows, x.width);
-    parts[1] = gs_take_linear(b, second, second_rows, x.width);
-    return gs_products(b, x, parts, 2, args);
-}
-
 static gs_value betas_and_alphas(gs_builder *b, gs_value x, gs_recurrent_heads args) {
     const gs_product_args invariant = {.is_batch_invariant = true};
     const int heads = args.value_heads;
     if (!args.is_grouped)
-        return both_products(b, x, "ssm_beta_alpha", "ssm_beta", heads, "ssm_alpha", heads, invariant);
+        return gs_both_products(b, x, "ssm_beta_alpha", "ssm_beta", heads, "ssm_alpha", heads, invariant);
     const gs_linear_weights by_key_head = gs_take_linear(b, "ssm_ba", 2 * heads, x.width);
     return gs_products(b, x, &by_key_head, 1, invariant);
 }
 
-static gs_value convolution(gs_builder *b, gs_value x, gs_weight taps, gs_weight biases, gs_activation activation) {
-    const gs_state *past = gs_new_state(b, (gs_state){GS_RECURRENT, .floats = (taps.columns - 1) * x.width});
-    return gs_emit(
-        b,
-        (gs_step){GS_OP_CONVOLUTION, .in = {x}, .weights = {taps, biases}, .state = past, .args.product = {activation}},
-        x.width);
+gs_value gs_convolved(gs_builder *b, gs_value x, gs_weight taps, gs_weight biases, gs_convolution_args args) {
+    const int span = gs_convolution_span(taps.columns, args.dilation);
+    if (span > GS_MAX_TAPS)
+        gs_gguf_fail(b->file,
+                     "a convolution spans %d tokens, and this engine runs up to %d. The model needs another engine.",
+                     span, GS_MAX_TAPS);
+    const gs_state *past = gs_new_state(b, (gs_state){GS_RECURRENT, .floats = (span - 1) * x.width});
+    const gs_step step = {GS_OP_CONVOLUTION, .in = {x}, .weights = {taps, biases}, .state = past,
+                          .args.convolution = args};
+    return gs_emit(b, step, x.width);
 }
 
 static gs_value ssm_convolution(gs_builder *b, gs_value x) {
     const int count = gs_count(b->settings, "ssm.conv_kernel", GS_MAX_TAPS, GS_REQUIRED);
     const gs_weight taps = gs_take_floats(b->weights, "ssm_conv1d.weight", x.width, count);
-    return convolution(b, x, taps, gs_take_bias(b->weights, "ssm_conv1d", x.width), GS_SILU);
+    return gs_convolved(b, x, taps, gs_take_bias(b->weights, "ssm_conv1d", x.width), (gs_convolution_args){GS_SILU, 1});
 }
 
 static gs_step recurrent_step(gs_builder *b, gs_op op, gs_value in, gs_value gates, gs_recurrent_heads args) {
@@ -69,7 +60,7 @@ static gs_step recurrent_step(gs_builder *b, gs_op op, gs_value in, gs_value gat
     return step;
 }
 
-gs_value gs_delta_net(gs_builder *b, gs_value x, bool is_grouped) {
+gs_value gs_delta_net(gs_builder *b, gs_value x, bool is_grouped, gs_activation gate) {
     if (gs_find_weight(b->weights, "ssm_in"))
         gs_gguf_fail(b->file,
                      "tensor %sssm_in.weight has an early layout, which this engine does not run. Convert the "
@@ -78,15 +69,15 @@ gs_value gs_delta_net(gs_builder *b, gs_value x, bool is_grouped) {
     const gs_recurrent_heads args = read_heads(b, is_grouped);
     const int heads = args.value_heads, width = heads * args.value_size;
     const int qkv_width = 2 * args.key_heads * args.key_size + width;
-    const gs_value qkvz =
-        both_products(b, x, "attn_qkv_gate", "attn_qkv", qkv_width, "attn_gate", width, (gs_product_args){GS_IDENTITY});
+    const gs_value qkvz = gs_both_products(b, x, "attn_qkv_gate", "attn_qkv", qkv_width, "attn_gate", width,
+                                           (gs_product_args){GS_IDENTITY});
     const gs_value gates = betas_and_alphas(b, x, args);
     gs_step step = recurrent_step(b, GS_OP_DELTA_NET, ssm_convolution(b, gs_columns(qkvz, 0, qkv_width)), gates, args);
     step.weights[GS_DECAY_RATES] = gs_take_floats(b->weights, "ssm_a", 1, heads);
     const gs_value answers = gs_emit(b, step, width);
     const gs_weight gain = gs_take_vector(b->weights, "ssm_norm", args.value_size);
     const gs_value normed = gs_rms_norm_with(b, answers, gain, args.value_size);
-    const gs_value gated = gs_multiplied(b, normed, gs_columns(qkvz, qkv_width, width), GS_SILU);
+    const gs_value gated = gs_multiplied(b, normed, gs_columns(qkvz, qkv_width, width), gate);
     return gs_linear(b, gated, "ssm_out", b->width, GS_IDENTITY);
 }
 
@@ -110,7 +101,7 @@ gs_value gs_short_convolution(gs_builder *b, gs_value x) {
     const gs_value all = gs_linear(b, x, "shortconv.in_proj", 3 * width, GS_IDENTITY);
     const gs_value gated = gs_multiplied(b, gs_columns(all, 2 * width, width), gs_columns(all, 0, width), GS_IDENTITY);
     const gs_weight taps = gs_take_floats(b->weights, "shortconv.conv.weight", width, count);
-    const gs_value convolved = convolution(b, gated, taps, (gs_weight){0}, GS_IDENTITY);
+    const gs_value convolved = gs_convolved(b, gated, taps, (gs_weight){0}, (gs_convolution_args){GS_IDENTITY, 1});
     const gs_value answer = gs_multiplied(b, convolved, gs_columns(all, width, width), GS_IDENTITY);
     return gs_linear(b, answer, "shortconv.out_proj", b->width, GS_IDENTITY);
 }

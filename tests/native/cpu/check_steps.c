@@ -6,6 +6,8 @@
 
 #include "ggsmith.h"
 #include "model/weights.h"
+#include "plan/indexer.h"
+#include "plan/ngrams.h"
 #include "plan/recurrent.h"
 #include "plan/reference.h"
 #include "runtime/runner.h"
@@ -90,7 +92,8 @@ static void open_pair(pair *p) {
     require(team && gs_runner_open(&p->runner, plan, &p->placed, team, extent, NULL));
     p->reference =
         (gs_reference){GS_NEW(&arena, float *, MOST_BUFFERS), GS_NEW(&arena, float *, 1), LENGTH, cache_types};
-    const int token_floats = p->cache.kv_heads * (p->cache.head_sizes[GS_KEYS] + p->cache.head_sizes[GS_VALUES]);
+    const int token_floats = p->cache.kv_heads * (p->cache.head_sizes[GS_KEYS] + p->cache.head_sizes[GS_VALUES]) +
+                             (p->cache.kind == GS_FULL_CACHE ? p->cache.floats : 0);
     p->reference.caches[0] = GS_NEW(&arena, float, SEQUENCES *(LENGTH * token_floats + p->cache.floats));
     for (int buffer = 1; buffer < plan->buffer_count; buffer++) {
         p->reference.buffers[buffer] = GS_NEW(&arena, float, GS_MAX_BATCH * p->buffers[buffer].width);
@@ -309,6 +312,7 @@ typedef struct {
     gs_cache_types types;
     bool is_gated, has_sinks, has_only_keys;
     float score_cap, temperature_scale;
+    int chosen_blocks, block_tokens;
 } attention_case;
 
 enum { ANGLES_STEP, ROPE_STEP, ATTENTION_STEP, SHARED_ROPE_STEP, SHARED_ATTENTION_STEP };
@@ -345,6 +349,8 @@ static pair *new_attention(attention_case c) {
     attend.args.attention.score_cap = c.score_cap;
     attend.args.attention.temperature_scale = c.temperature_scale;
     attend.args.attention.temperature_length = c.temperature_scale ? 7000 : 0;
+    attend.args.attention.block_tokens = c.block_tokens;
+    if (c.chosen_blocks) attend.in[1] = new_view(p, c.chosen_blocks);
     if (c.has_sinks) attend.weights[GS_SINKS] = random_vector(c.heads);
     add_step(p, attend);
     rope.in[0] = rope.out = attend.in[0] = second_q;
@@ -369,8 +375,22 @@ static void compare_rope(pair *p, gs_step step) {
     gs_reference_step(&p->reference, &step, &batch);
 }
 
+/* As an indexer might. */
+static void choose_blocks(pair *p, const gs_step *attend) {
+    const gs_view chosen = attend->in[1];
+    for (int t = 0; t < batch.count; t++) {
+        const int blocks = GS_MAX((batch.rows[t].index + 1) / attend->args.attention.block_tokens, chosen.width);
+        for (int block = 0, count = 0; count < chosen.width; block++) {
+            if ((int)random_below(blocks - block) >= chosen.width - count) continue;
+            tested_row(p, chosen, t)[count] = reference_row(p, chosen, t)[count] = (float)block;
+            count++;
+        }
+    }
+}
+
 static void compare_attention(pair *p) {
     for (int buffer = 1; buffer < p->plan.buffer_count; buffer++) fill(p, buffer);
+    if (p->steps[ATTENTION_STEP].in[1].width) choose_blocks(p, &p->steps[ATTENTION_STEP]);
     require(gs_runner_run(&p->runner, &batch, 1, NULL));
     gs_reference_step(&p->reference, &p->steps[ANGLES_STEP], &batch);
     compare_rope(p, p->steps[ROPE_STEP]);
@@ -381,18 +401,23 @@ static void compare_attention(pair *p) {
     judge(p, "attention on a shared cache", p->steps[SHARED_ATTENTION_STEP].out, batch.count, 2e-5);
 }
 
+/* Mostly of sequence 1, with the others in between. */
+static void next_batch(int count, int used[SEQUENCES]) {
+    batch.count = count;
+    for (int t = 0; t < count; t++) {
+        const int sequence = count > 100 || random_below(6) ? 1 : (int)random_below(SEQUENCES);
+        batch.rows[t] =
+            (gs_row){0, sequence, used[sequence]++, {random_below(99999), random_below(50), t}, random_below(2)};
+    }
+}
+
 /* The counts of the batches end in 0. */
 static void check_attention(attention_case c, const int *counts) {
     batch.count = 0;
     pair *p = new_attention(c);
     int used[SEQUENCES] = {0};
     for (; *counts; counts++) {
-        batch.count = *counts;
-        for (int t = 0; t < batch.count; t++) { /* mostly sequence 1, with the others in between */
-            const int sequence = batch.count > 100 || random_below(6) ? 1 : (int)random_below(SEQUENCES);
-            batch.rows[t] =
-                (gs_row){0, sequence, used[sequence]++, {random_below(99999), random_below(50), t}, random_below(2)};
-        }
+        next_batch(*counts, used);
         compare_attention(p);
     }
     close_pair(p);
@@ -422,6 +447,86 @@ static void check_attentions(void) {
         check_attention((attention_case){5, 1, 43, 37, 3, 0.4f, .types = {{OF_KEYS[i], GS_F16}}, .has_only_keys = true},
                         FEW);
     check_attention((attention_case){2, 2, 4, 4, 2, 2.0f, 66, .types = {{GS_F16, GS_F16}}}, TWICE_AROUND_A_RING);
+    check_attention((attention_case){6, 2, 20, 20, 4, 0.5f, .types = {{GS_F16, GS_F32}}, .is_gated = true,
+                                     .chosen_blocks = 18, .block_tokens = 4},
+                    MIXED);
+    check_attention(
+        (attention_case){2, 1, 40, 70, 4, 0.5f, .types = {{GS_Q8_0, GS_Q8_0}}, .chosen_blocks = 23, .block_tokens = 3},
+        MIXED);
+    check_attention(
+        (attention_case){2, 2, 8, 8, 4, 0.5f, .types = {{GS_F32, GS_F16}}, .chosen_blocks = 1, .block_tokens = 5}, FEW);
+}
+
+/* Small whole numbers give exact scores, and many ties. */
+static void check_indexer(int heads, int size, int block_tokens, int wanted, const int *counts) {
+    batch.count = 0;
+    pair *p = new_pair();
+    p->cache = (gs_state){GS_FULL_CACHE, .floats = gs_block_keys_in_page(block_tokens) * size};
+    const gs_view in = new_view(p, (heads + 1) * size), out = new_view(p, wanted);
+    add_step(p, (gs_step){GS_OP_INDEXER, .in = {gs_columns(in, 0, heads * size), gs_columns(in, heads * size, size)},
+                          .out = out, .state = &p->cache, .args.indexer = {block_tokens}});
+    open_pair(p);
+    for (int used[SEQUENCES] = {0}; *counts; counts++) {
+        next_batch(*counts, used);
+        fill(p, out.buffer);
+        for (int t = 0; t < batch.count; t++)
+            for (int i = 0; i < in.width; i++)
+                tested_row(p, in, t)[i] = reference_row(p, in, t)[i] = (float)random_below(5) - 2;
+        run_both(p);
+        judge(p, "indexer", out, batch.count, 0);
+    }
+    close_pair(p);
+}
+
+static void check_indexers(void) {
+    check_indexer(4, 37, 4, 5, (int[]){1, 70, 3, 1, 130, 40, 2, 0});
+    check_indexer(1, 8, 7, 2, (int[]){70, 1, 90, 0});
+    check_indexer(2, 3, 1, 140, (int[]){GS_MAX_BATCH, 30, 1, 2, 0});
+}
+
+static gs_weight whole_numbers(const uint64_t *numbers, int count) {
+    float *pieces = GS_NEW(&arena, float, count *GS_NUMBER_PIECES);
+    for (int i = 0; i < count; i++) gs_put_whole_number(pieces, i, numbers[i]);
+    return gs_computed_vector(pieces, count * GS_NUMBER_PIECES);
+}
+
+/* The multipliers overflow, so half of the hashes are negative. */
+static void check_ngrams(gs_type type, int size) {
+    enum { LONGEST = 4, HEADS = 6, END = 2, TOKENS = 5 };
+    batch = (gs_batch){.count = 60};
+    for (gs_row *row = batch.rows; row < batch.rows + batch.count; row++) {
+        *row = (gs_row){random_below(TOKENS), .index = random_below(8),
+                        .embedding = random_below(5) ? NULL : random_floats(1)};
+        for (int i = 0; i < LONGEST - 1; i++) row->earlier_tokens[i] = GS_IMAGE_TOKEN + random_below(TOKENS);
+    }
+    pair *p = new_pair();
+    gs_step step = {GS_OP_NGRAMS, .out = new_view(p, HEADS * size), .args.ngrams = {LONGEST, 2, END, 248056}};
+    step.weights[GS_TABLE] = random_stack(type, 1, 120, size, false);
+    step.weights[GS_MULTIPLIERS] =
+        whole_numbers((uint64_t[]){gs_mix64(1), gs_mix64(2), gs_mix64(3), gs_mix64(4)}, LONGEST);
+    step.weights[GS_HEAD_OFFSETS] = whole_numbers((uint64_t[]){0, 11, 24, 41, 60, 83}, HEADS);
+    step.weights[GS_HEAD_SIZES] = whole_numbers((uint64_t[]){11, 13, 17, 19, 23, 37}, HEADS);
+    add_step(p, step);
+    open_pair(p);
+    run_both(p);
+    judge(p, "n-grams", step.out, batch.count, 1e-6);
+    close_pair(p);
+    free((void *)step.weights[GS_TABLE].data);
+}
+
+/* The first two heads' dot products are 0, and nearly so. */
+static void check_similarity(void) {
+    enum { HEADS = 4, SIZE = 301 };
+    batch = (gs_batch){.count = 3};
+    pair *p = new_pair();
+    const gs_view first = new_view(p, HEADS * SIZE), second = new_view(p, HEADS * SIZE), out = new_view(p, HEADS);
+    add_step(p, (gs_step){GS_OP_SIMILARITY, .in = {first, second}, .out = out});
+    open_pair(p);
+    for (int i = 0; i < 2 * SIZE; i++)
+        tested_row(p, first, 0)[i] = reference_row(p, first, 0)[i] = i < SIZE ? 0 : 1e-8f;
+    run_both(p);
+    judge(p, "similarity", out, batch.count, 2e-5);
+    close_pair(p);
 }
 
 /* Patches see later ones too: those of their window, or all. */
@@ -499,13 +604,13 @@ static void check_recurrent_step(pair *p, gs_step step, int floats) {
     close_pair(p);
 }
 
-static void check_convolution(int channels, int taps, gs_activation activation) {
+static void check_convolution(int channels, int taps, int dilation, gs_activation activation) {
     pair *p = new_pair();
-    gs_step step = {GS_OP_CONVOLUTION, .in = {new_view(p, channels)}, .args.product = {activation}};
+    gs_step step = {GS_OP_CONVOLUTION, .in = {new_view(p, channels)}, .args.convolution = {activation, dilation}};
     if (activation != GS_IDENTITY) step.weights[GS_TAP_BIASES] = random_vector(channels);
     step.out = new_view(p, channels);
     step.weights[GS_TAPS] = (gs_weight){GS_F32, 1, channels, taps, (const uint8_t *)random_floats(channels * taps)};
-    check_recurrent_step(p, step, (taps - 1) * channels);
+    check_recurrent_step(p, step, (taps - 1) * dilation * channels);
 }
 
 /* The first head forgets at once, and the others slowly. */
@@ -525,9 +630,10 @@ static void check_heads(gs_op op, gs_recurrent_heads args) {
 }
 
 static void check_recurrent_steps(void) {
-    check_convolution(531, 4, GS_SILU);
-    check_convolution(7, 1, GS_SILU);
-    check_convolution(40, GS_MAX_TAPS, GS_IDENTITY);
+    check_convolution(531, 4, 1, GS_SILU);
+    check_convolution(35, 4, 3, GS_SILU);
+    check_convolution(7, 1, 1, GS_SILU);
+    check_convolution(40, GS_MAX_TAPS, 1, GS_IDENTITY);
     check_heads(GS_OP_SELECTIVE_SCAN, (gs_recurrent_heads){1, 2, 128, 80, true});
     check_heads(GS_OP_SELECTIVE_SCAN, (gs_recurrent_heads){2, 6, 131, 5, true});
     check_heads(GS_OP_DELTA_NET, (gs_recurrent_heads){1, 2, 128, 128});
@@ -670,6 +776,10 @@ int main(int argc, char **argv) {
     check_routing((gs_route_args){.is_sigmoid = true, .groups = 8, .groups_used = 3}, 264, 8);
     check_multiplying();
     check_joining();
+    check_indexers();
+    check_ngrams(GS_BF16, 13);
+    check_ngrams(GS_Q5_0, 160);
+    check_similarity();
     check_clamping();
     for (int i = 0; i < GS_COUNT(TYPES); i++) check_row_steps(TYPES[i], 1 + 3 * i);
     const unsigned digest = digest_of_quantizers();
