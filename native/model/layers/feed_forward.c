@@ -126,6 +126,7 @@ static gs_value chosen_experts(gs_builder *b, gs_value x, gs_activation activati
 
 gs_value gs_routed_feed_forward(gs_builder *b, gs_value x, gs_activation activation, gs_gate gate, gs_routing routing) {
     const bool has_experts = gs_optional_count(b->settings, "expert_count", GS_MAX_EXPERTS);
+    if (has_experts) count_used_experts(b); /* also in a dense layer, where it only checks the key */
     if (!has_experts || gs_find_weight(b->weights, "ffn_down")) return gs_dense_feed_forward(b, x, activation, gate);
     check_activation(b, activation);
     const gs_value mixed = chosen_experts(b, x, activation, gate, routing);
