@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from .._errors import Error
 from .checkpoint.tensor import Weights
 from .decoder import MTP_PREFIX, Decoder
-from .families.common.hybrid import RECURRENT_KEY
+from .families.common.hybrid import RATIOS_KEY, RECURRENT_KEY
 from .families.common.meaning import MTP_KEY
 from .families.common.sizes import MAX_LAYERS
 from .families.common.weight import within
@@ -44,6 +44,8 @@ def mtp_layers(decoder: Decoder, weights: Weights) -> MtpLayers:
     keys: Metadata = {"block_count": sizes.layers + count, MTP_KEY: count}
     if isinstance(flags := decoder.metadata.get(f"{family.architecture}.{RECURRENT_KEY}"), list):
         keys[RECURRENT_KEY] = [*map(bool, flags), *[False] * count]
+    if isinstance(ratios := decoder.metadata.get(f"{family.architecture}.{RATIOS_KEY}"), list):
+        keys[RATIOS_KEY] = [*map(int, ratios), *[max(map(int, ratios))] * count]
     warning = (
         f"{sizes.config.path}: llama.cpp's build 9222 cannot load this family with its mtp layers. "
         "ggsmith and later builds can. --no-mtp leaves them out."

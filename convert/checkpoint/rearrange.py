@@ -135,6 +135,12 @@ def join_rows(parts: Sequence[Tensor]) -> Tensor:
     return replace(joined, name=f"{joined.name}, or a tensor that is joined to it,")
 
 
+def join_columns(parts: Sequence[Tensor]) -> Tensor:
+    """Matrices side by side, in F32."""
+    shape = (parts[0].rows, sum(part.row_size for part in parts))
+    return parts[0].derive(lambda first, count: np.hstack([part.floats(first, count) for part in parts]), F32, shape)
+
+
 def stacked(parts: Sequence[Tensor]) -> Tensor:
     """Along a new first dimension."""
     return reshaped(join_rows(parts), (len(parts), *parts[0].shape))

@@ -22,6 +22,10 @@ class Uint8(int):
     """For a list of bytes."""
 
 
+class Uint64(int):
+    """For the constants of a hash."""
+
+
 class Float64(float):
     """For numbers that FLOAT32 would round."""
 
@@ -47,6 +51,8 @@ def _type_of(value: object, in_list: bool) -> GGUFValueType:
         return GGUFValueType.BOOL
     if isinstance(value, Uint8):
         return GGUFValueType.UINT8
+    if isinstance(value, Uint64):
+        return GGUFValueType.UINT64
     if isinstance(value, Float64):
         return GGUFValueType.FLOAT64
     if isinstance(value, int):

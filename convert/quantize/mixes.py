@@ -24,6 +24,7 @@ _FALLBACKS |= {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
 _KEPT = re.compile(
     r"_norm\.weight|ffn_gate_inp\.weight|altup|laurel|per_layer_model_proj"
     r"|(^|\.)position_embd\.|^token_types\.|^cls\.|attn_rel_b\.weight|ssm_conv1d|shortconv\.conv\.weight"
+    r"|ple_conv1d|indexer\.[qk]_proj\.weight"
     r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
 )
 _EXPERTS = re.compile(r"_(ch)?exps\.")

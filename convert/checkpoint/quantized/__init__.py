@@ -8,14 +8,15 @@ from ...._errors import Error
 from ..config import Config
 from ..dtypes import FP8, IN_SAFETENSORS
 from ..mxfp4 import BLOCK_BYTES, Mxfp4
-from ..tensor import Tensor, Weights
+from ..tensor import F32, Tensor, Weights
 from . import bitsandbytes, gptq, scaled
 from .module import Module
 from .settings import REMEDY, check_method, quantization_of, with_modelopt_file
 
-__all__ = ["check_method", "dequantize", "quantization_of", "with_modelopt_file"]
+__all__ = ["check_method", "dequantize", "has_scaled_table", "quantization_of", "with_modelopt_file"]
 
 _ACTIVATION_SCALES = re.compile(r"\.((input|output|activation|[qkv]|kv)_((global_)?scale|zero_point)|input_scale_ub)$")
+_TABLE_SCALE = ".ngram_embedding.weight_scale"
 _SCALED_TYPES = (*FP8, np.int8, np.uint8)
 
 
@@ -30,9 +31,30 @@ def _take_mxfp4(weights: Weights, name: str) -> Tensor:
     return Mxfp4.of(blocks, scales)
 
 
+def has_scaled_table(weights: Weights) -> bool:
+    """Qwen4's n-gram table may be in FP8 with no quantization_config. One scale then serves all its shards."""
+    return any(name.endswith(_TABLE_SCALE) for name in weights)
+
+
+def _times(tensor: Tensor, scale: Tensor) -> Tensor:
+    return tensor.derive(lambda first, count: tensor.floats(first, count) * scale.floats().item(), F32)
+
+
+def _with_tables_scaled(weights: Weights) -> Weights:
+    weights = dict(weights)
+    for scale_name in [name for name in weights if name.endswith(_TABLE_SCALE)]:
+        part = re.compile(rf"{re.escape(scale_name.removesuffix('weight_scale'))}shard_\d+\.weight")
+        if not (shards := list(filter(part.fullmatch, weights))):
+            continue
+        if (scale := weights.pop(scale_name)).size != 1:
+            raise Error(f"{scale.origin} has {scale.size} values, where a table's shards share one. {REMEDY}")
+        weights |= {name: _times(weights[name], scale) for name in shards}
+    return weights
+
+
 def dequantize(weights: Weights, config: Config) -> Weights:
     """Each quantized layer's tensors become one `weight`."""
-    settings = quantization_of(config)
+    settings, weights = quantization_of(config), _with_tables_scaled(weights)
     if not settings.fields:
         return weights
     method = str(settings.get("quant_method")).lower()

@@ -26,6 +26,8 @@ class Family:
     model_type: str  # transformers' name
     wrapper_type: str | None = None  # of a multimodal model that has this one as its text_config
     wrapper_caps_logits: bool = False  # whether that model, too, applies final_logit_softcapping
+    wrapper_defaults: Mapping[str, Any] = field(default_factory=dict)  # for that model's own token ids
+    inner_fields: tuple[str, ...] = ()  # token ids that the text model reads itself, whatever that model's are
 
     # The config
     defaults: Mapping[str, Any]  # what transformers assumes for a field that config.json lacks
@@ -39,6 +41,7 @@ class Family:
 
     # The keys
     describe: Callable[[Sizes], Description]  # beyond the sizes, whose keys it may also replace
+    take_keys: Callable[[Sizes, Weights], Metadata] = lambda sizes, weights: {}  # removes the tensors that become keys
     assumed: Callable[[Sizes], Metadata] = lambda sizes: {}  # what an absent key means, beyond those in meaning.py
     settle: Callable[[dict[str, Any], Sizes], None] = lambda keys, sizes: None  # gives a file's keys one spelling
     llama_cpp_has_window: bool = False
@@ -61,4 +64,5 @@ class Family:
     renames_for: Callable[[Sizes], Mapping[str, str]] = lambda sizes: {}  # more, which depend on the sizes
     ignored: str = r"\.rotary_emb\.inv_freq$"
     unused_modules: Callable[[Sizes], list[str]] = lambda sizes: []  # ignored too; by their usual names
+    joined: Callable[[Weights], Weights] = lambda weights: weights  # makes one tensor of those stored in shards
     transposed: str | None = None  # stored as [inputs, outputs]

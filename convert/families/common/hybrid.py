@@ -7,6 +7,7 @@ from .sizes import MAX_LAYERS, Sizes
 from .windows import all_but_every
 
 INTERVAL_KEY, RECURRENT_KEY = "full_attention_interval", "attention.recurrent_layers"
+RATIOS_KEY = "attention.compress_ratios"  # the tokens in a block of each layer's indexer, or 0
 USUAL_INTERVAL = 4
 
 

@@ -6,6 +6,7 @@ Any other operation reads the whole weight, so a model that is new to this file 
 
 # ruff: noqa: SLF001 - torch documents these names for subclasses of its tensors
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -59,7 +60,9 @@ class LazyWeight(torch.Tensor):  # type: ignore[misc]
 
 
 def lazy_weight(tensor: Tensor) -> torch.Tensor:
-    """A vector is small, so it is read at once."""
+    """A vector is small, so it is read at once. Floats would round the constants of a hash."""
+    if tensor.dtype == np.int64:
+        return torch.tensor(tensor.read(0, tensor.rows).reshape(tensor.shape))
     if len(tensor.shape) < 2 or not tensor.size:
         return torch.tensor(tensor.floats().reshape(tensor.shape))
     rows = tensor.rows // tensor.shape[0]
@@ -116,11 +119,24 @@ def _stack(parts: Sequence[Any], dim: int = 0) -> LazyWeight | None:
     )
 
 
+def _read_across(parts: list[LazyWeight], first: int, count: int) -> torch.Tensor:
+    """Of parts that lie one below the other."""
+    pieces, start = [], 0
+    for part in parts:
+        low, high = max(first - start, 0), min(first + count - start, len(part))
+        if low < high:
+            pieces.append(part.read(low, high - low))
+        start += len(part)
+    return torch.cat(pieces)
+
+
 def _cat(parts: Sequence[Any], dim: int = 0) -> LazyWeight | None:
-    if not _are_lazy(*parts) or dim % parts[0].ndim == 0:
+    if not _are_lazy(*parts):
         return None
     parts, shape = list(parts), list(parts[0].shape)
     shape[dim] = sum(part.shape[dim] for part in parts)
+    if dim % len(shape) == 0:
+        return LazyWeight(shape, functools.partial(_read_across, parts))
     return LazyWeight(shape, lambda first, count: torch.cat([part.read(first, count) for part in parts], dim))
 
 

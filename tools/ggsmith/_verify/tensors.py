@@ -130,7 +130,8 @@ def wanted_tensors(file: GgufFile, checkpoint: Checkpoint) -> Weights:
     rows = file.tensors["token_embd.weight"].rows if "token_embd.weight" in file.tensors else 0
     if max(id_ for id_ in vocabulary.tokenizer.ids.values() if id_ < checkpoint.decoder.sizes.vocab) < rows:
         for name in wanted.keys() & {"token_embd.weight", "output.weight", PER_LAYER_TABLE}:
-            wanted[name] = row_range(wanted[name], 0, min(rows, wanted[name].rows))
+            if wanted[name].rows == checkpoint.decoder.sizes.vocab:  # which a table of n-grams does not have
+                wanted[name] = row_range(wanted[name], 0, min(rows, wanted[name].rows))
     return wanted
 
 
