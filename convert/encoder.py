@@ -183,7 +183,8 @@ class Encoder(Decoder):
         keys.setdefault("hidden_activation", "gelu")
         if not (self.ranks and self.family.architecture == "modern-bert"):
             del keys["classifier.pooling_type"]
-        keys.pop("classifier.output_labels", None)
+        for shown_by_tensors in ("classifier.output_labels", "classifier.activation"):
+            keys.pop(shown_by_tensors, None)
         del keys["ggsmith.normalizes" if self.ranks else "ggsmith.score_has_sigmoid"]
         return keys
 

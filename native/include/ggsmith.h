@@ -74,7 +74,8 @@ typedef struct gs_model gs_model;
 GS_API gs_model *gs_model_open(const char *path);
 GS_API void gs_model_close(gs_model *model);
 
-/* Names the file's keys that this library does not know, or is NULL. It lives as long as the model. */
+/* Names the file's keys that this library does not know, or a part that the file lacks, or is NULL. It lives as long as
+ * the model. */
 GS_API const char *gs_model_warning(const gs_model *model);
 
 typedef enum {
@@ -113,7 +114,8 @@ enum {
     GS_PARSE_ESCAPES = 4, /* drop each byte 0xFF, and keep a control token that follows one as text */
 };
 
-/* Writes the ids of UTF-8 text and returns their count. A capacity of 4 * length + 2 is always enough. */
+/* Writes the ids of UTF-8 text and returns their count. A capacity of 4 * length + 2 is enough, unless a normalizer
+ * makes many characters of one. */
 GS_API int64_t gs_tokenize(const gs_model *model, const char *text, size_t length, uint32_t flags, int32_t *ids,
                            size_t capacity);
 

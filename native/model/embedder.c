@@ -125,6 +125,18 @@ static gs_value vector_head(gs_builder *b, gs_embedder *e, gs_value pooled) {
     return vector;
 }
 
+/* llama.cpp's converter drops it from BERT's rerankers. */
+static const char *warning_of_lost_pooler(gs_gguf *file) {
+    enum { WARNING_BYTES = 1200 };
+    char *warning = gs_gguf_alloc(file, WARNING_BYTES, 1);
+    if (warning)
+        snprintf(warning, WARNING_BYTES,
+                 "%.1024s: lacks the classifier's first layer, cls.weight, so its scores are wrong. Convert the "
+                 "checkpoint with `ggsmith convert`.",
+                 file->path);
+    return warning;
+}
+
 /* ModernBERT's has GELU and a norm, where BERT's has tanh. Qwen3's has only the output, with rows for yes and no. */
 static gs_value score_head(gs_builder *b, gs_embedder *e, gs_value x, bool is_causal) {
     const bool has_norm = gs_find_weight(b->weights, "cls.norm");
@@ -132,6 +144,7 @@ static gs_value score_head(gs_builder *b, gs_embedder *e, gs_value x, bool is_ca
     if (activation.length && !gs_text_is(activation, has_norm ? "gelu" : "tanh"))
         refuse_name(b, "classifier.activation", activation);
     if (gs_find_weight(b->weights, "cls")) x = dense(b, x, "cls", has_norm ? (gs_product_args){GS_EXACT_GELU} : TANH);
+    else if (e->token_types.rows) b->model->warning = warning_of_lost_pooler(b->file);
     if (has_norm) x = gs_layer_norm(b, x, "cls.norm");
     if (gs_find_weight(b->weights, "cls.output")) x = dense(b, x, "cls.output", (gs_product_args){GS_IDENTITY});
     if (x.width != 1 && !(is_causal && x.width == 2))
@@ -171,6 +184,7 @@ void gs_finish_embedder(gs_builder *b, gs_value states) {
     read_poolings(b, e, ranks ? ranking_pooling(b, is_causal) : pooling_type);
 
     gs_builder head = gs_start_plan(&e->head, b->settings, b->weights);
+    head.model = model;
     const gs_value pooled = gs_input_value(&head, GS_POOLED, e->pooling_count * model->width);
     if (b->file->failed) return;
     const gs_value result = ranks ? score_head(&head, e, pooled, is_causal) : vector_head(&head, e, pooled);

@@ -61,6 +61,7 @@ bool gs_load_text_model(gs_model *model) {
         gs_drop_unwanted_rows(&b);
         gs_finish_plan(&b, logits, "logits");
     }
-    model->warning = gs_check_unread_keys(file, family->architecture);
+    const char *about_keys = gs_check_unread_keys(file, family->architecture);
+    if (!model->warning) model->warning = about_keys;
     return gs_all_weights_taken(&weights);
 }

@@ -129,13 +129,14 @@ def test_verify_passes_a_quantized_file(embedder, model_type, tmp_path):
     assert report["faults"] == [] and 1e-4 < report["vectors"]["cosine_distance"] < 0.2
 
 
-def test_verify_finds_a_wrong_key_and_a_missing_head(embedder, reranker, vectors_file, scores_file, tmp_path):
+def test_verify_finds_a_wrong_key_and_a_missing_head(embedder, reranker, vectors_file, scores_file, tmp_path, caplog):
     file = rewrite(vectors_file, tmp_path / "pooling.gguf", {"bert.pooling_type": 2})
     report = ggsmith.verify(embedder("bert"), file)
     assert report["faults"] == ["the key bert.pooling_type is 2, and should be 1"]
     assert report["vectors"]["lowest_cosine"] < 0.99
     file = rewrite(scores_file, tmp_path / "head.gguf", tensors={"cls.weight": None, "cls.bias": None})
     assert "the tensor cls.weight is missing" in ggsmith.verify(reranker("bert"), file)["faults"][0]
+    assert "lacks the classifier's first layer" in caplog.text
     assert "pairs in the same order  100.0%" in in_process("verify", reranker("bert"), scores_file)
 
 
