@@ -222,6 +222,12 @@ class Decoder:
         self._refuse_unused(wanted, weights)
         return tensors
 
+    def fits(self, stored: Weights) -> bool:
+        """Whether these are this model's tensors, by their names and shapes alone."""
+        self.tie(weights := self.in_usual_form(stored))
+        shapes = {name: tensor.shape for name, tensor in weights.items() if not self.is_mtp(name)}
+        return shapes == {name: shape for weight in self._wanted for name, shape in weight.sources}
+
     def tensors(self, weights: Weights) -> Weights:
         """The file's tensors by GGUF's names, from those in the usual form."""
         own = {name: tensor for name, tensor in weights.items() if not self.is_mtp(name)}

@@ -14,6 +14,7 @@ from .._names import projector_beside
 from .checkpoint.source import Folder
 from .checkpoint.tensor import BF16
 from .gguf.writer import Layout, Metadata, entries_of, entry, lay_out
+from .like import LIKE_KEY
 from .mtp import MtpLayers, mtp_layers
 from .options import FilePath, Options, Progress
 from .output import check_output, output_path, remove_other_splits, whole_files
@@ -38,6 +39,7 @@ class Request:
     vision_tower: FilePath | None = None
     options: Options = field(default_factory=Options)
     mtp: bool = True  # whether to keep the layers for multi-token prediction
+    like: str | None = None  # the model type to convert it as. Such a file must be verified
 
 
 @dataclass
@@ -82,7 +84,7 @@ def _general_keys(checkpoint: Checkpoint, kind: str, mix: Mix) -> Metadata:
 def _text_recipe(checkpoint: Checkpoint, path: Path, mix: Mix, request: Request) -> Recipe:
     metadata = checkpoint.decoder.metadata | _general_keys(checkpoint, "model", mix) | checkpoint.vocabulary.metadata
     mtp = mtp_layers(checkpoint.decoder, checkpoint.weights) if request.mtp else MtpLayers()
-    metadata |= mtp.metadata
+    metadata |= mtp.metadata | ({LIKE_KEY: request.like} if request.like else {})
     metadata = with_model_name(metadata, request.name) if request.name else metadata
     entries = {key: entry(key, value) for key, value in metadata.items()}
     recipe = Recipe(path, metadata, entries, checkpoint.tensors | mtp.tensors, mix, request.options)
@@ -116,7 +118,7 @@ def plan(source: Folder, request: Request) -> Conversion:
     options, size = request.options, request.options.size_label
     if type_name != "auto" and not (request.mmproj or options.split_max_size or options.split_max_tensors):
         check_output(_output_path(request.output, source.name, size or type_name), force)
-    checkpoint = Checkpoint(source, request.base, request.vision_tower)
+    checkpoint = Checkpoint(source, request.base, request.vision_tower, request.like)
     has_projector = bool(checkpoint.vision) if request.mmproj is None else request.mmproj
     is_optional = request.mmproj is None and bool(checkpoint.vision and checkpoint.vision.is_optional)
     if has_projector and not is_optional:

@@ -18,6 +18,7 @@ from .decoder import Decoder
 from .encoder import Encoder, is_encoder, modules_of
 from .encoders import ENCODERS
 from .families import MODEL_TYPES
+from .like import advice_on, family_named
 from .tokens.vocabulary import Vocabulary
 from .towers import VISION_TYPES, vision_family_of
 from .towers.common.family import IN_PROJECTOR, RENAMES
@@ -39,8 +40,14 @@ class Checkpoint:
     """Making one checks all but the base's weights, which are not downloaded before they are asked for."""
 
     def __init__(
-        self, source: Folder, base: str | os.PathLike[str] | None = None, tower: str | os.PathLike[str] | None = None
+        self,
+        source: Folder,
+        base: str | os.PathLike[str] | None = None,
+        tower: str | os.PathLike[str] | None = None,
+        like: str | None = None,
     ) -> None:
+        """`like` is a listed model type, whose family then reads the checkpoint in place of its own."""
+        self.like, family = like, None if like is None else family_named(like)
         self.source = self.base = source
         self.adapter = None
         if source.has("adapter_config.json"):
@@ -60,7 +67,9 @@ class Checkpoint:
         self.config = quantized.with_modelopt_file(Config(path, read_json(path)), self.base)
         extras.refuse_rotated_weights(self.base, self.config)
         quantized.check_method(self.config)
-        self.vision = vision_family_of(self.config)
+        self.vision = None if like else vision_family_of(self.config)
+        if not like and self.config.get("model_type") not in (None, *MODEL_TYPES, *OTHER_TYPES):
+            self._refuse_if_it_fits()
         self._tower = tower
         self._files = Overlay(source, self.base)
         self._projector: Projector | None = None
@@ -68,9 +77,9 @@ class Checkpoint:
             raise Error(f"{path} names no tower to replace. Leave out --vision-tower.")
         text_config, renames = (self.vision.text_config(self.config), RENAMES) if self.vision else (self.config, {})
         self.encoder = None
-        if is_encoder(self.config, modules, self.base.name):
+        if not like and is_encoder(self.config, modules, self.base.name):
             self.encoder = Encoder(self.config, self.adapter, modules, whole, self._files, self.base.name)
-        self.decoder = self.encoder or Decoder(text_config, self.adapter, renames, OTHER_TYPES)
+        self.decoder = self.encoder or Decoder(text_config, self.adapter, renames, OTHER_TYPES, family)
         lowercases = bool(self.encoder and self.encoder.settings.transformer.flag("do_lower_case", False))
         self.vocabulary = Vocabulary(self._files, [source, self.base], self.decoder, bool(self.vision), lowercases)
         if self.encoder:
@@ -82,6 +91,16 @@ class Checkpoint:
                 f"{path}: the audio tower of audio_config is left out, so the GGUF files take no sound."
             )
         self._check_assumptions()
+
+    def _refuse_if_it_fits(self) -> None:
+        """Otherwise the decoder refuses it, with the list of types. So it does if the weights cannot be read."""
+        try:
+            stored = files.outline(self.base)
+            advice = stored and advice_on(self.config, quantized.dequantize(stored, self.config), self.source.location)
+        except (Error, OSError):
+            return
+        if advice:
+            raise self.config.refusal("model_type", f"That is not listed. {advice}")
 
     def _check_assumptions(self) -> None:
         """Without the hub's list of files, one that is not in the cache may still exist."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from ..._errors import Error
+from .hub import HubModel
 from .pickles import read_pickle
 from .safetensors import read_safetensors
 from .source import REMEDY_MISWRITTEN, Folder, expecting_layout, read_json, refuse_lfs_pointer, refuse_web_page
@@ -57,3 +58,18 @@ def read_first(source: Folder, names: Sequence[str]) -> Weights:
 def read_named(source: Folder, name: str, named_by: Path) -> Weights:
     with expecting_layout(named_by):
         return _read_files(source, _inside(source, name, named_by))
+
+
+def outline(source: Folder) -> Weights | None:
+    """A model's tensors with no more than their headers downloaded, so their values may not be readable. None if that
+    cannot be done, as for pickles on the hub."""
+    name = next(filter(source.has, MODEL_FILES), None)
+    if not name or not isinstance(source, HubModel):
+        return read_first(source, MODEL_FILES)
+    names = [name]
+    if name.endswith(".index.json"):
+        with expecting_layout(index := source.require(name)):
+            names = sorted(set(read_json(index)["weight_map"].values()))
+    if not all(isinstance(each, str) and each.endswith(".safetensors") and source.has(each) for each in names):
+        return None
+    return {tensor.name: tensor for each in names for tensor in source.tensors_in(each)}

@@ -12,7 +12,9 @@ from typing import TypeVar
 from ..._errors import Error
 from .config import Config
 from .hub_cache import CachedRepository
+from .safetensors import read_safetensors, tensors_of_header
 from .source import Folder
+from .tensor import Stored
 
 HUB_TIMEOUT_SECONDS = 30
 RETRY_DELAYS_SECONDS = (1, 2, 4)
@@ -146,6 +148,20 @@ class HubModel(Folder):
 
     def names_in(self, folder: str) -> list[str]:
         return sorted(name for name in self.file_names if name.rpartition("/")[0] == folder)
+
+    def tensors_in(self, name: str) -> list[Stored]:
+        """Of a safetensors file. Unless it is in the cache, only its header is fetched, and no value can be read."""
+        from huggingface_hub import parse_safetensors_file_metadata
+
+        if name in self._cache.file_names(self.commit):
+            return read_safetensors(self.require(name))
+        with _reaching_hub(self.location, f"{self.location}: the header of {name} could not be downloaded"):
+            header = _with_retries(
+                self.location, lambda: parse_safetensors_file_metadata(self.location, name, revision=self.commit)
+            )
+        return tensors_of_header(
+            {key: vars(entry) for key, entry in header.tensors.items()}, Path(self.location, name), 0
+        )
 
     def _locate(self, name: str) -> Path | None:
         from huggingface_hub import hf_hub_download

@@ -38,10 +38,14 @@ def _tensor(path: Path, name: str, entry: dict[str, Any], data_start: int) -> St
     return Stored(name, path, dtype, shape, data_start + start)
 
 
+def tensors_of_header(header: Any, path: Path, data_start: int) -> list[Stored]:
+    with expecting_layout(path):
+        return [_tensor(path, name, entry, data_start) for name, entry in header.items() if name != "__metadata__"]
+
+
 def read_safetensors(path: Path) -> list[Stored]:
     header, end = _read_header(path)
-    with expecting_layout(path):
-        tensors = [_tensor(path, name, entry, end) for name, entry in header.items() if name != "__metadata__"]
+    tensors = tensors_of_header(header, path, end)
     for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.size)):
         if tensor.start != end:
             raise Error(f"{tensor.origin} does not start where the tensor before it ends. {REMEDY_MISWRITTEN}")

@@ -13,6 +13,7 @@ class Hub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.heads = {}, {}
+        self.downloads = []  # the names of the files that were fetched whole
         self.failures = {}  # a pattern for "METHOD path": the statuses of its next answers
 
     def publish(self, repo, files):
@@ -44,6 +45,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         commit = hub.heads[found[1]] if found[2] == "main" else found[2]
         if (content := hub.commits[commit].get(found[3])) is None:
             return self._answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self._answer(206, content[int(part[1]) : int(part[2]) + 1])
+        hub.downloads += [found[3]] * (self.command == "GET")
         return self._answer(200, content, X_Repo_Commit=commit, ETag=f'"{hashlib.sha256(content).hexdigest()}"')
 
     do_HEAD = do_GET

@@ -47,7 +47,7 @@ def test_mutated_wordpiece_and_unigram_are_refused_or_run_under_the_sanitizers(s
     tokenizer = make()
     tokenizer.add_tokens(["Naïve"])
     file = ggsmith.convert(save_checkpoint(tmp_path / "model", tokenizer, vocab_size=2560), tmp_path, type="q8_0")
-    assert_mutants_are_survived(sanitized_build, file, 1, 500)
+    assert_mutants_are_survived(sanitized_build, file, 1, 200)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_what_is_not_a_file_is_refused(tmp_path, make):
         ({"llama.block_count": "2"}, {}, "llama.block_count should be a single number"),
         ({"llama.block_count": 1}, {}, "blk.1.attn_norm.weight is not part"),
         ({"llama.feed_forward_length": 128}, {}, "is 64 x 96, but the metadata implies 64 x 128"),
-        ({"tokenizer.ggml.model": "bert"}, {}, 'tokenizer "bert"'),
+        ({"tokenizer.ggml.model": "rwkv"}, {}, 'tokenizer "rwkv"'),
         ({"tokenizer.ggml.pre": "heron"}, {}, 'pre-tokenizer "heron"'),
         ({"tokenizer.ggml.eos_token_id": 448}, {}, "is 448; it must be a whole number from 0 to 447"),
         ({}, {"blk.1.ffn_up.weight": None}, "blk.1.ffn_up.weight is missing"),

@@ -32,6 +32,7 @@ def convert(
     mmproj_type: str | None = None,
     vision_tower: str | os.PathLike[str] | None = None,
     mtp: bool = True,
+    like: str | None = None,
     verify: bool = False,
     force: bool = False,
     threads: int | None = None,
@@ -49,6 +50,7 @@ def convert(
     `base` is the model that a LoRA adapter is merged into. With `verify`, a file that fails is not written.
     A vision model also gets `mmproj-<the file's name>`; `mmproj` true writes only that, and false leaves it out.
     `mtp` false leaves out a checkpoint's layers for multi-token prediction.
+    `like` converts an unlisted model as that model type, and always verifies it.
     `progress` is called with the number of weights done, and their total.
     """
     from .._convert import pipeline
@@ -64,9 +66,11 @@ def convert(
         scheduler=scheduler,
     )
     with naming_files():
-        request = pipeline.Request(output, type, force, base, None, mmproj, mmproj_type, vision_tower, options, mtp)
+        request = pipeline.Request(
+            output, type, force, base, None, mmproj, mmproj_type, vision_tower, options, mtp, like
+        )
         conversion = pipeline.plan(hub.open_source(model, revision), request)
-    if verify:
+    if verify or like:
         from .._verify.conversion import write_verified
 
         write_verified(conversion, threads, _counting_weights(progress))
@@ -166,9 +170,12 @@ def verify(
     """
     from .._convert import source_model
     from .._convert.checkpoint import hub
+    from .._convert.gguf.reader import GgufFile
+    from .._convert.like import like_in
     from .._verify import report
 
     with naming_files():
-        source = source_model.Checkpoint(hub.open_source(model, revision), base, vision_tower)
+        folder = hub.open_source(model, revision)
+        source = source_model.Checkpoint(folder, base, vision_tower, like_in(GgufFile(Path(file)).metadata))
         projector = _projector_to_check(Path(file), mmproj, has_tower=bool(source.vision))
         return report.compare(source, Path(file), projector, logits, threads)

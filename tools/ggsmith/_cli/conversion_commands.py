@@ -77,6 +77,7 @@ def add_convert_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--verify", action="store_true", help="compare the file with MODEL, and keep it only if it passes"
     )
+    command.add_argument("--like", metavar="MODEL_TYPE", help="convert an unlisted model as this family, and verify it")
     parts = command.add_mutually_exclusive_group()
     parts.add_argument("--mmproj", action="store_const", const=True, help="write only a vision model's projector")
     parts.add_argument(
@@ -116,9 +117,10 @@ def convert(args: argparse.Namespace) -> None:
         args.vision_tower,
         options_of(args),
         args.mtp,
+        args.like,
     )
     conversion = pipeline.plan(source, request)
-    if report := carry_out(conversion, args, args.verify):
+    if report := carry_out(conversion, args, args.verify or bool(args.like)):
         print(reports.verify_report(str(conversion.output), args.model, report))
 
 

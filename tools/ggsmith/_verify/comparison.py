@@ -14,6 +14,7 @@ from .._binding.library import thread_count
 from .._convert.checkpoint.hub import open_source
 from .._convert.checkpoint.tensor import Array
 from .._convert.gguf.reader import GgufFile
+from .._convert.like import like_in
 from .._convert.options import FilePath, Progress
 from .._convert.source_model import Checkpoint
 from .._convert.texts import chunk_length, first_chunks
@@ -59,9 +60,9 @@ def _opened(file: GgufFile, length: int | None, threads: int) -> Iterator[Sessio
         yield model
 
 
-def _checkpoint_with(tokens: list[str], source: FilePath, revision: str | None) -> Checkpoint:
+def _checkpoint_with(file: GgufFile, tokens: list[str], source: FilePath, revision: str | None) -> Checkpoint:
     check_installed("comparing with a checkpoint", "torch", "verify")
-    checkpoint = Checkpoint(open_source(source, revision))
+    checkpoint = Checkpoint(open_source(source, revision), like=like_in(file.metadata))
     check_ready()
     known = checkpoint.vocabulary.metadata["tokenizer.ggml.tokens"]
     assert isinstance(known, list)
@@ -101,7 +102,7 @@ def compare(
     with ExitStack() as stack:
         models = [stack.enter_context(_opened(file, length, threads)) for file in files + own]
         if models[0].handle.purpose != GENERATES:
-            encoder = None if own else _checkpoint_with(tokens, source, revision)
+            encoder = None if own else _checkpoint_with(files[0], tokens, source, revision)
             return compare_encoders(encoder, models, files, text, most_chunks, threads, progress)
         length = min(model.context.length for model in models)
         chunks = (
@@ -110,7 +111,7 @@ def compare(
         if own:
             wanted: Iterator[Array] = (_files_logits(models[-1], own[0], ids) for ids in chunks)
         else:
-            checkpoint = _checkpoint_with(tokens, source, revision)
+            checkpoint = _checkpoint_with(files[0], tokens, source, revision)
             from .._convert.calibration.stages import torch_threads
 
             stack.enter_context(torch_threads(threads))

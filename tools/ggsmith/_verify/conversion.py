@@ -16,6 +16,10 @@ def write_verified(conversion: pipeline.Conversion, threads: int | None, progres
     if not (conversion.text and checkpoint):
         raise Error("a projector is verified along with its text model. Leave out --mmproj or --verify.")
     check_ready()
+    if checkpoint.like:
+        from .reference import check_own_class
+
+        check_own_class(checkpoint)
     report: dict[str, Any] = {}
 
     def check(files: list[Path]) -> None:

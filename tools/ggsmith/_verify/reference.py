@@ -1,6 +1,7 @@
 """The source model, run by transformers in F32, on weights that stay on disk."""
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -31,6 +32,8 @@ def config_of(fields: dict[str, Any]) -> Any:
     def cleaned(section: dict[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in section.items() if not _LEFT_OUT.fullmatch(name)}
         kept |= {name: None for name in kept if _is_stale(name, section)}
+        # The converter takes only a limit that no float reaches, but torch refuses the 1e308 of some configs.
+        kept |= dict.fromkeys(kept.keys() & {"time_step_limit", "mamba_dt_limit"}, (0.0, math.inf))
         return {name: cleaned(value) if isinstance(value, dict) else value for name, value in kept.items()}
 
     return transformers.AutoConfig.for_model(**cleaned(fields))
@@ -52,10 +55,11 @@ def _class_for(config: Any) -> Any:
     return next(classes for classes in both if type(config) in classes)[type(config)]
 
 
-def _assembled(checkpoint: Checkpoint, with_tower: bool) -> tuple[Any, dict[str, Any]]:
+def _assembled(checkpoint: Checkpoint, with_tower: bool, changes: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A config and a state dict, from the weights as the converter reads them."""
     decoder, untied = checkpoint.decoder, {"tie_word_embeddings": False}
-    fields, weights = decoder.config.fields | untied, checkpoint.weights
+    own = checkpoint.config.fields | {"vocab_size": decoder.sizes.vocab} if checkpoint.like else decoder.config.fields
+    fields, weights = own | untied | changes, checkpoint.weights
     if not checkpoint.vision or not with_tower:
         fields = {name: value for name, value in fields.items() if name != "vision_config"}
     else:
@@ -76,20 +80,32 @@ def reads_it_itself(checkpoint: Checkpoint) -> bool:
     return checkpoint.is_plain and config.get("model_type") in transformers.CONFIG_MAPPING and not is_original(config)
 
 
-def _load(checkpoint: Checkpoint, with_tower: bool) -> Any:
+def check_own_class(checkpoint: Checkpoint) -> None:
+    """--like is only as good as its judge."""
+    config, model_type = checkpoint.config, str(checkpoint.config.get("model_type"))
+    is_known = model_type in transformers.CONFIG_MAPPING
+    if not is_known or transformers.CONFIG_MAPPING[model_type] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise config.refusal(
+            "model_type",
+            f"transformers {transformers.__version__} has no such language model to verify --like against, and a "
+            "checkpoint's own code is never run. Try a newer transformers.",
+        )
+
+
+def _load(checkpoint: Checkpoint, with_tower: bool, changes: dict[str, Any]) -> Any:
     if reads_it_itself(checkpoint):  # it gets the tensors as they are stored, and does its own renaming and joining
-        config = config_of(checkpoint.config.fields)
+        config = config_of(checkpoint.config.fields | changes)
         state = {name: lazy_weight(tensor) for name, tensor in checkpoint.stored.items()}
     else:
         has_no_text_class = checkpoint.decoder.family.model_type.endswith(("_vl_text", "_vl_moe_text"))
-        config, state = _assembled(checkpoint, with_tower or has_no_text_class)
+        config, state = _assembled(checkpoint, with_tower or has_no_text_class, changes)
     caps_scores = getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
     return _class_for(config).from_pretrained(
         None,
         config=config,
         state_dict=state,
         dtype=torch.float32,
-        attn_implementation="eager" if caps_scores else None,  # the default one ignores the cap
+        attn_implementation="eager" if caps_scores or checkpoint.like else None,  # the default ignores a cap
         experts_implementation="eager",  # the others take a whole stack at once
         generation_config=transformers.GenerationConfig(),
         local_files_only=True,
@@ -117,10 +133,11 @@ def quietly(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 class Reference:
-    def __init__(self, checkpoint: Checkpoint, with_tower: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, with_tower: bool, changes: dict[str, Any] | None = None) -> None:
+        """`changes` replace fields of a text model's config."""
         self._checkpoint = checkpoint
         with quietly(checkpoint):
-            self._model = _load(checkpoint, with_tower)
+            self._model = _load(checkpoint, with_tower, changes or {})
         self._decoder = self._model.get_decoder()
         children = self._decoder.named_children()
         self._name, self._layers = next(

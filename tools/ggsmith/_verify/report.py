@@ -72,6 +72,7 @@ def _check_answers(
         from .._convert.calibration.stages import torch_threads
         from .embeddings import check_results
         from .images import check_images
+        from .likeness import check_likeness
         from .logits import check_logits
         from .reference import Reference, reads_it_itself
 
@@ -89,6 +90,8 @@ def _check_answers(
         reference = Reference(checkpoint, with_tower=bool(projector))
         ids = judge.encode(PROSE)[: min(context_for(file), checkpoint.decoder.sizes.context)]
         figures["logits"] = check_logits(model, file, checkpoint, reference, ids, threads, findings)
+        if checkpoint.like and not findings.faults:
+            check_likeness(model, file, checkpoint, reference, ids, findings)
         if projector and mmproj and figures["logits"]:
             figures["images"] = check_images(
                 (path, mmproj), (file, projector), checkpoint, reference, threads, findings
