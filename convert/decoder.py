@@ -21,6 +21,7 @@ from .towers.common.family import IN_PROJECTOR
 
 OUTPUT = "lm_head"
 MTP_PREFIX = "model.mtp."
+_DENSE_QWEN4 = ("qwen4", "qwen4_text")
 _FIXED_EVERYWHERE: dict[str, tuple[object, ...]] = {"is_causal": (True,)}
 _SAME_LAYERS: dict[str, tuple[object, ...]] = {"per_layer_config": ({}, [])}
 
@@ -36,8 +37,18 @@ def _family_of(config: Config, other_types: Iterable[str]) -> tuple[Family, Conf
             }
             if outer.get("pad_token_id") is None:  # Gemma 4 reads the text model's own
                 outer.pop("pad_token_id", None)
+            outer = {
+                **family.wrapper_defaults,
+                **{name: outer[name] for name in outer if name not in family.inner_fields},
+            }
             outer |= {} if family.wrapper_caps_logits else UNCAPPED_LOGITS
             return family, Config(config.path, config.section("text_config").fields | outer)
+    if config.get("model_type") in _DENSE_QWEN4:
+        raise config.refusal(
+            "model_type",
+            "GGUF has no layout for the dense Qwen4: llama.cpp's qwen4exp needs experts in every layer. "
+            "Use a qwen4_moe or qwen4_exp model.",
+        )
     raise config.refusal("model_type", f"Use a model of a supported type: {', '.join([*MODEL_TYPES, *other_types])}.")
 
 
@@ -170,7 +181,7 @@ class Decoder:
             if usual_name in self.family.token_tables and tensor.rows > self.sizes.vocab:
                 tensor = row_range(tensor, 0, self.sizes.vocab)  # no token has the other rows
             weights[usual_name] = tensor
-        return weights
+        return self.family.joined(weights)
 
     def tie(self, weights: Weights) -> None:
         """As in transformers, either name may hold tied weights. Afterwards both do."""
@@ -228,9 +239,15 @@ class Decoder:
         shapes = {name: tensor.shape for name, tensor in weights.items() if not self.is_mtp(name)}
         return shapes == {name: shape for weight in self._wanted for name, shape in weight.sources}
 
+    def metadata_with(self, weights: Weights) -> Metadata:
+        """With the keys that a checkpoint stores as tensors."""
+        stored = self.family.take_keys(self.sizes, dict(weights))
+        return self.metadata | {f"{self.family.architecture}.{key}": value for key, value in stored.items()}
+
     def tensors(self, weights: Weights) -> Weights:
         """The file's tensors by GGUF's names, from those in the usual form."""
         own = {name: tensor for name, tensor in weights.items() if not self.is_mtp(name)}
+        self.family.take_keys(self.sizes, own)
         tensors = self._computed | self.matched(self._wanted, own)
         may_share = self.is_tied and self.family.llama_cpp_has_tie
         if may_share and tensors["token_embd.weight"].equals(tensors["output.weight"]):  # two that differ stay apart

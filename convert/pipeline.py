@@ -82,7 +82,8 @@ def _general_keys(checkpoint: Checkpoint, kind: str, mix: Mix) -> Metadata:
 
 
 def _text_recipe(checkpoint: Checkpoint, path: Path, mix: Mix, request: Request) -> Recipe:
-    metadata = checkpoint.decoder.metadata | _general_keys(checkpoint, "model", mix) | checkpoint.vocabulary.metadata
+    metadata = checkpoint.decoder.metadata_with(checkpoint.weights)
+    metadata |= _general_keys(checkpoint, "model", mix) | checkpoint.vocabulary.metadata
     mtp = mtp_layers(checkpoint.decoder, checkpoint.weights) if request.mtp else MtpLayers()
     metadata |= mtp.metadata | ({LIKE_KEY: request.like} if request.like else {})
     metadata = with_model_name(metadata, request.name) if request.name else metadata

@@ -143,7 +143,8 @@ class Checkpoint:
     @property
     def is_plain(self) -> bool:
         """Whether its weights are used as they are stored."""
-        return not (self.adapter or quantized.quantization_of(self.config).fields)
+        is_quantized = quantized.quantization_of(self.config).fields or quantized.has_scaled_table(self.stored)
+        return not (self.adapter or is_quantized)
 
     @property
     def stored(self) -> Weights:

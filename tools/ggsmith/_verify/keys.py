@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from .._convert.decoder import Decoder
 from .._convert.families.common.windows import PATTERN_KEY, WINDOW_KEY
 from .._convert.source_model import Checkpoint
 from .findings import Findings
@@ -16,6 +15,8 @@ _SHOWN_BY_PROJECTOR_TENSORS = ("clip.vision.feed_forward_length", "clip.vision.p
 def _are_same(got: Any, want: Any) -> bool:
     if isinstance(got, list) and isinstance(want, list):
         return len(got) == len(want) and all(map(_are_same, got, want))
+    if isinstance(got, int) and isinstance(want, int):
+        return got == want
     are_numbers = isinstance(got, int | float) and isinstance(want, int | float)
     return math.isclose(got, want, rel_tol=2e-7) if are_numbers else bool(got == want)  # one rounding to 32 bits
 
@@ -24,9 +25,10 @@ def _shown(value: Any) -> str:
     return "absent" if value is None else f"{value:.8g}" if isinstance(value, float) else f"{value}"[:200]
 
 
-def check_keys(metadata: Mapping[str, Any], decoder: Decoder, findings: Findings) -> None:
+def check_keys(metadata: Mapping[str, Any], checkpoint: Checkpoint, findings: Findings) -> None:
+    decoder = checkpoint.decoder
     name = decoder.family.architecture
-    got, want = decoder.meaning_of(metadata), decoder.meaning_of(decoder.metadata)
+    got, want = decoder.meaning_of(metadata), decoder.meaning_of(decoder.metadata_with(checkpoint.weights))
     if want[WINDOW_KEY] and not got[WINDOW_KEY] and not decoder.family.llama_cpp_has_window:
         findings.notes.append(f"the file has no sliding window, so it is right only up to {want[WINDOW_KEY]} tokens")
         del want[WINDOW_KEY], want[PATTERN_KEY], got[WINDOW_KEY], got[PATTERN_KEY]

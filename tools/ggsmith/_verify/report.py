@@ -36,7 +36,7 @@ def _check_contents(
     lacking = checkpoint.encoder.lacking_in(metadata) if checkpoint.encoder else {}
     if lacking:
         findings.notes.append(f"the file lacks keys that only ggsmith writes: {', '.join(lacking)}")
-    check_keys(metadata | lacking, checkpoint.decoder, findings)
+    check_keys(metadata | lacking, checkpoint, findings)
     figures: dict[str, Any] = {
         "tensors": check_tensors(file, wanted_tensors(file, checkpoint), checkpoint, threads, findings)
     }
