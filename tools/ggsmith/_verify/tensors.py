@@ -1,5 +1,6 @@
 """Compares every value of every tensor with the source's, against the error that its type is known to cause."""
 
+import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -32,10 +33,11 @@ CALIBRATION_SHARE = 0.25
 FEEDBACK_GAIN = 3
 F16_FINEST = 2.0**-24  # the step of the smallest F16 values, which scales are stored as too
 MOST_EXPLAINED = 4
+BAND_ROWS = 1 << 24  # whose errors take 400 MB. Only a table of n-grams has more
 _OLDER_NAMES = {"ffn_up": "ffn_down", "ffn_down": "ffn_up", "model": "v"}
 
 
-def _steps(values: Array, type_: Type) -> Array:
+def steps_of(values: Array, type_: Type) -> Array:
     """The distance between the neighbouring values that a type can hold, for each value or each 32 of them."""
     sizes, block = np.abs(values), GGML_QUANT_SIZES[type_][0]
     if block == 1:  # an F32 tensor may have passed through an F16 file
@@ -59,6 +61,7 @@ class _Errors:
     found: Array
     expected: Array
     values: Array
+    first_row: int = 0
 
     def relative(self, squares: Array) -> float:
         return float(np.sqrt(squares.sum() / max(self.values.sum(), 1e-300)))
@@ -75,7 +78,8 @@ class _Errors:
 
     @property
     def unsound_rows(self) -> Array:
-        return np.flatnonzero(~(self.found <= ROW_LIMIT**2 * np.maximum(self.expected, self.expected.mean() / 4)))
+        limits = ROW_LIMIT**2 * np.maximum(self.expected, self.expected.mean() / 4)
+        return self.first_row + np.flatnonzero(~(self.found <= limits))
 
 
 def _is_lossless(stored: Encoded, source: Tensor) -> bool:
@@ -88,13 +92,20 @@ def _slab_errors(stored: Encoded, source: Tensor, first: int, count: int) -> Arr
         got = stored.read(first, count)
         if stored.name == "rope_freqs.weight":  # the divisors of unrotated pairs, 1e30, would hide all other errors
             got, want = got / want, np.ones_like(want)
-        steps = np.zeros((count, 1)) if _is_lossless(stored, source) else _steps(want, stored.type)
+        steps = np.zeros((count, 1)) if _is_lossless(stored, source) else steps_of(want, stored.type)
         parts = (got - want, steps / 12**0.5, want)
         return np.stack([np.einsum("ij,ij->i", part, part, dtype=np.float64) / part.shape[1] for part in parts])
 
 
 def _errors(stored: Encoded, source: Tensor, pool: ThreadPoolExecutor) -> _Errors:
-    return _Errors(*np.hstack(list(pool.map(lambda slab: _slab_errors(stored, source, *slab), source.slabs()))))
+    """A table with very many rows is judged in bands. This gives the first that is unsound, or else the last."""
+    for _, band in itertools.groupby(source.slabs(), lambda slab: slab[0] // BAND_ROWS):
+        slabs = list(band)
+        found, expected, values = np.hstack(list(pool.map(lambda slab: _slab_errors(stored, source, *slab), slabs)))
+        errors = _Errors(found, expected, values, first_row=slabs[0][0])
+        if not errors.is_sound_overall or len(errors.unsound_rows):
+            break
+    return errors
 
 
 def _explanation(stored: Encoded, wanted: Weights, checkpoint: Checkpoint) -> str:
