@@ -18,7 +18,7 @@ from .common.sizes import Sizes
 from .common.weight import Weight, module, within
 
 
-def _gated_attention(sizes: Sizes) -> list[Weight]:
+def gated_attention(sizes: Sizes) -> list[Weight]:
     """q_proj has each head's Q and then its gate, in GGUF too."""
     bias = sizes.config.flag("attention_bias", False)
     return [
@@ -40,13 +40,13 @@ def _layer_around(sizes: Sizes, mixer: list[Weight]) -> list[Weight]:
 
 def _layer(sizes: Sizes, index: int, tiled: bool = True) -> list[Weight]:
     is_recurrent = recurrent_layers(sizes)[index]
-    return _layer_around(sizes, delta_net(sizes, tiled) if is_recurrent else _gated_attention(sizes))
+    return _layer_around(sizes, delta_net(sizes, tiled) if is_recurrent else gated_attention(sizes))
 
 
 def _mtp_layer(sizes: Sizes, index: int) -> list[Weight]:
     """GGUF repeats in each layer what the layers share."""
     return [
-        *within(f"layers.{index}.", "", _layer_around(sizes, _gated_attention(sizes))),
+        *within(f"layers.{index}.", "", _layer_around(sizes, gated_attention(sizes))),
         *module("fc", "nextn.eh_proj", (sizes.width, 2 * sizes.width)),
         *zero_centred_norm("pre_fc_norm_embedding", "nextn.enorm", sizes.width),
         *zero_centred_norm("pre_fc_norm_hidden", "nextn.hnorm", sizes.width),
@@ -67,7 +67,7 @@ def _describe(sizes: Sizes) -> Description:
     return keys, tensors
 
 
-def _describe_with_sections(sizes: Sizes) -> Description:
+def describe_with_sections(sizes: Sizes) -> Description:
     keys, tensors = _describe(sizes)
     rotated = keys["rope.dimension_count"]
     assert isinstance(rotated, int)
@@ -86,7 +86,7 @@ QWEN3_5 = Family(
     layer=_layer,
     after_layers=lambda sizes: zero_centred_norm("model.norm", "output_norm", sizes.width),
     mtp_layer=_mtp_layer,
-    describe=_describe_with_sections,
+    describe=describe_with_sections,
     settle=_settle,
     defaults={
         "vocab_size": 248320,

@@ -1,4 +1,4 @@
-"""The tower of Qwen3-VL and Qwen3.5: Qwen2-VL's, with a table of positions that is interpolated to the picture.
+"""The tower of Qwen3-VL, Qwen3.5 and Qwen4: Qwen2-VL's, with a table of positions interpolated to the picture.
 
 In Qwen3-VL, some layers have a merger of their own, whose tokens add to the first text layers (deepstack).
 """
@@ -130,7 +130,7 @@ QWEN3_VL = VisionFamily(
 # Many of its fine-tunes keep the whole model's config, but only the text model's weights.
 QWEN3_5 = replace(
     QWEN3_VL,
-    model_types=("qwen3_5", "qwen3_5_moe"),
+    model_types=("qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen4_moe"),
     text_config=lambda config: config,
     has_tower=lambda config: config.get("vision_config") is not None,
     is_optional=True,

@@ -6,7 +6,7 @@
 typedef struct {
     float **buffers;
     float **caches; /* for each state, [sequence][length][the keys, the values], rounded to their types;
-                       or [sequence][floats] */
+                       or [sequence][floats]; or an indexer's [sequence][length][key] */
     int length;
     gs_cache_types types;
 } gs_reference;

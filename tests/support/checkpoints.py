@@ -103,6 +103,8 @@ def save_checkpoint(folder, tokenizer=None, dtype=torch.bfloat16, shard_size="1G
     with torch.no_grad():
         for vector in (each for name, each in model.named_parameters() if each.ndim == 1 or name.endswith("proj_bias")):
             vector.add_(torch.randn_like(vector), alpha=0.2)
+        for taps in (each for name, each in model.named_parameters() if name.endswith("ple.conv1d.weight")):
+            taps.normal_(std=0.3)  # they start as zeros
         for scale in (buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")):
             scale.uniform_(0.5, 1.5)
         for biases in (

@@ -45,6 +45,10 @@ _LATENT = {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64, "qk_
 _LATENT |= {"qk_nope_head_dim": 32, "v_head_dim": 24}
 _DEEPSEEK = _ROUTED | _LATENT | {"first_k_dense_replace": 2} | rope(YARN, mscale=1.0, mscale_all_dim=1.0)
 _CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "norm_eps": 1e-3}
+# Few heads would often give two blocks the score 0, and transformers breaks a tie in no fixed way.
+QWEN4 = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 24}
+QWEN4 |= {"indexer_compress_ratio": 4, "hc_count": 3, "hc_lowrank": 32, "output_gate_type": "sigmoid"}
+QWEN4 |= {"ple_layer_ids": [2], "heads_per_ngram": 1, "ngram_vocab_size_base": 500, "split_ngram_parts": 3}
 MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.3}
 MULTIPLIERS |= {"logits_scaling": 2.0, "attention_bias": True}
 EVERY_FEATURE = {
@@ -66,6 +70,10 @@ EVERY_FEATURE = {
     | rope(YARN, partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True),
     "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT,
     "qwen3_next": _DELTA_NET | _SHARED_EXPERT | rope(YARN),
+    "qwen4_exp_text": _DELTA_NET
+    | _SHARED_EXPERT
+    | QWEN4
+    | rope(YARN, partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True),
     "gemma3_text": _TIED_WITH_OWN_HEADS
     | {"num_hidden_layers": 7, "sliding_window": 24, "query_pre_attn_scalar": 20, "final_logit_softcapping": 5.0}
     | {
@@ -149,8 +157,8 @@ _VARIATIONS = (
     "lfm2",
     "granitemoehybrid",
 )
-_ALIKE += (*_VARIATIONS, "gemma2", "olmo3", "ministral3", "lfm2_moe", "nemotron_h")
-QUICK_FAMILY_CASES = [slow(name) if name in _VARIATIONS else name for name in EVERY_FEATURE]
+_ALIKE += (*_VARIATIONS, "gemma2", "olmo3", "ministral3", "lfm2_moe", "nemotron_h", "qwen4_exp_text")
+QUICK_FAMILY_CASES = [slow(name) if name in (*_VARIATIONS, "qwen4_exp_text") else name for name in EVERY_FEATURE]
 FAMILY_CASES = [slow(name) if name in _ALIKE else name for name in EVERY_FEATURE]
 _SPACES = {"mistral": "first", "mixtral": "normalizer", "gemma3_text": "gemma", "phi3": "normalizer"}
 _SPACES |= dict.fromkeys(("gemma", "gemma2", "gemma4_text"), "gemma")

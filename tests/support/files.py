@@ -5,6 +5,8 @@ import functools
 import gguf
 import numpy as np
 
+_OF_64_BITS = [gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64]
+
 
 class _Reader(gguf.GGUFReader):
     """The library slices a memmap twice for each string, which is slow. A plain array of the same bytes is not."""
@@ -42,7 +44,9 @@ def rewrite(source, target, metadata=None, tensors=None):
     fields |= metadata or {}
     writer = gguf.GGUFWriter(target, fields.pop("general.architecture"))
     for name, value in fields.items():
-        if value is not None:
+        if name in reader.fields and reader.fields[name].types == _OF_64_BITS and value is not None:
+            writer.add_key_value(name, value, *_OF_64_BITS)
+        elif value is not None:
             is_count = type(value) is int and value >= 0
             writer.add_key_value(
                 name, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)

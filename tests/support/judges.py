@@ -23,9 +23,11 @@ import ggsmith
 
 from .checkpoints import PROSE
 from .commands import find_tool, output_of
+from .files import metadata_of
 
 # Bounds on logit_error. With F32 weights and an F32 cache, only the order of sums differs from transformers'.
 F16_BOUND, F32_BOUND = 0.01, 3e-5
+UNKNOWN_TO_STOCK = ("qwen4exp",)  # architectures that came after its build
 
 
 def source_ids(folder, text):
@@ -100,6 +102,8 @@ def assert_both_engines_match(folder, file, text=PROSE * 2):
     assert logit_error(model.eval(ids), want) < F16_BOUND
     if all(tensor["type"] == "F32" for tensor in ggsmith.inspect(file)["tensors"]):
         assert logit_error(with_f32_cache(file).eval(ids), want) < F32_BOUND
+    if metadata_of(file)["general.architecture"] in UNKNOWN_TO_STOCK:
+        return file
     ids_in_stock, logits = stock_last_logits(file, text)
     assert ids_in_stock == ids
     assert logit_error(logits, want[-1]) < F16_BOUND

@@ -1,4 +1,4 @@
-"""Qwen3.5 and Qwen3-Next checkpoints, with the names, the layouts and the extra layer of the published ones."""
+"""Qwen3.5, Qwen3-Next and Qwen4 checkpoints, with the names, the layouts and the extra layer of the published ones."""
 
 import json
 import re
@@ -18,9 +18,14 @@ def add_mtp_layer(weights):
     chance = torch.Generator().manual_seed(3)
     prefix = next(name for name in weights if name.endswith("self_attn.q_proj.weight")).partition("self_attn")[0]
     shapes = {name.replace(prefix, "mtp.layers.0."): t.shape for name, t in weights.items() if name.startswith(prefix)}
-    width = len(weights[f"{prefix}input_layernorm.weight"])
-    shapes |= {f"mtp.{name}.weight": (width,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-    shapes["mtp.fc.weight"] = (width, 2 * width)
+    width = len(weights[f"{prefix}self_attn.o_proj.weight"])
+    shapes["mtp.pre_fc_norm_embedding.weight"] = (width,)
+    if mixer := {name.replace("model.", "mtp."): t.shape for name, t in weights.items() if "_mixer." in name}:
+        shapes |= mixer | {f"mtp.fc_{name}.weight": (width, width) for name in ("embedding", "hidden")}
+        shapes["mtp.pre_fc_norm_hidden.weight"] = mixer["mtp.hyper_connection_mixer.hc_norm.weight"]
+    else:
+        shapes |= {f"mtp.{name}.weight": (width,) for name in ("norm", "pre_fc_norm_hidden")}
+        shapes["mtp.fc.weight"] = (width, 2 * width)
     weights |= {name: (0.2 * torch.randn(shape, generator=chance)).bfloat16() for name, shape in shapes.items()}
 
 
@@ -48,7 +53,7 @@ def _in_older_layout(config):
 
 
 def save_as_published(folder, model_type, **changes):
-    """Qwen3.5 gets its wrapper, but no tower."""
+    """Qwen3.5 and Qwen4 get their wrapper, but no tower."""
     save_family(folder, model_type, **changes)
     edit_weights(folder, add_mtp_layer)
     if model_type == "qwen3_next":
@@ -56,7 +61,8 @@ def save_as_published(folder, model_type, **changes):
         return folder
     edit_weights(folder, _fuse_experts)
     edit_weights(folder, _wrap)
-    inner = json.loads((folder / "config.json").read_bytes()) | UNREAD
+    inner = UNREAD | json.loads((folder / "config.json").read_bytes())
+    inner["layer_types"] = [kind.replace("indexed", "full") for kind in inner["layer_types"]]
     outer = {"model_type": model_type.removesuffix("_text"), "tie_word_embeddings": inner["tie_word_embeddings"]}
     tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "num_position_embeddings": 16}
     outer |= {"text_config": inner, "vision_config": tower | {"out_hidden_size": inner["hidden_size"]}}

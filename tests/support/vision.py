@@ -11,6 +11,7 @@ from PIL import Image
 import ggsmith
 
 from .checkpoints import END, START, TEMPLATE, VOCAB, train_tokenizer
+from .families import QWEN4
 from .judges import F16_BOUND, logit_error, with_f32_cache
 
 MARKER = "<__media__>"
@@ -149,6 +150,18 @@ FORMS = {
         {
             "text_config": _QWEN3_5_TEXT | _QWEN3_EXPERTS | {"shared_expert_intermediate_size": 32},
             "vision_config": _QWEN3_TOWER | {"deepstack_visual_indexes": [1]},  # which Qwen3.5 does not read
+        },
+        "Qwen2VL",
+        _QWEN3_PROCESSOR,
+    ),
+    "qwen4": (
+        "qwen4_exp",
+        {
+            "text_config": _QWEN3_5_TEXT
+            | _QWEN3_EXPERTS
+            | QWEN4
+            | {"shared_expert_intermediate_size": 32, "ple_layer_ids": [1]},
+            "vision_config": _QWEN3_TOWER,
         },
         "Qwen2VL",
         _QWEN3_PROCESSOR,

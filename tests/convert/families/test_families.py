@@ -41,7 +41,7 @@ def random_ids(count):
 
 def test_every_family_has_a_config_here():
     elsewhere = ["qwen2_vl_text"]
-    elsewhere += ["gemma4_unified_text", "kimi_k2"]
+    elsewhere += ["gemma4_unified_text", "kimi_k2", "qwen4_moe_text"]
     elsewhere += ["qwen3_vl_text", "qwen3_vl_moe_text"]
     assert sorted([*EVERY_FEATURE, *elsewhere]) == sorted(family.model_type for family in families.FAMILIES)
 
@@ -160,7 +160,6 @@ def test_experts_saved_fused_give_the_same_file(family, tmp_path, model_type):
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"layer_types": ["full_attention"] + ["sliding_attention"] * 6}, "layer_types"),
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),

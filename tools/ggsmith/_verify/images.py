@@ -39,6 +39,8 @@ _PROCESSORS = {
     "qwen3_vl_moe": "Qwen2VL",
     "qwen3_5": "Qwen2VL",
     "qwen3_5_moe": "Qwen2VL",
+    "qwen4_exp": "Qwen2VL",
+    "qwen4_moe": "Qwen2VL",
 }
 _MODEL_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw", "image_position_ids")
 
