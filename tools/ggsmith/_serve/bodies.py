@@ -1,25 +1,20 @@
-"""The two requests' fields. What we cannot honour is refused, and what asks nothing or is unknown is dropped."""
+"""The fields of the two requests for completions."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+# ruff: noqa: RUF012 - pydantic copies a default for each body
 
-import pydantic_core
+from typing import Annotated, Any, Literal
+
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    ValidationError,
-    ValidationInfo,
-    model_validator,
 )
 
 from . import foreign_fields
-from .errors import ApiError
-from .foreign_fields import NO_THINKING, ForeignFields
+from .fields import Count, Fields, RequestBody
+from .foreign_fields import NO_THINKING
 from .settings import LONGEST_STOP, MOST_CHOICES, MOST_MESSAGES, MOST_STOPS, MOST_TOP_LOGPROBS
 
-Count = Annotated[int, Field(ge=0, lt=2**31)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=MOST_TOP_LOGPROBS)]
@@ -54,47 +49,19 @@ def _in_our_order(samplers: Any) -> Any:
     return samplers
 
 
-class _Fields(BaseModel):
-    """Validation's context is a set, which gets the names that are unknown."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-    foreign: ClassVar[ForeignFields] = ForeignFields()
-
-    @classmethod
-    def _rewritten(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return given
-
-    @model_validator(mode="before")
-    @classmethod
-    def _what_asks_something(cls, given: Any, info: ValidationInfo) -> Any:
-        """Clients write null for what they leave to the server. A foreign field that is kept here is refused."""
-        if not isinstance(given, dict):
-            return given
-        own = {field.alias or name for name, field in cls.model_fields.items()}
-        kept = {}
-        for name, value in cls._rewritten(given).items():
-            if value is None or cls.foreign.asks_nothing(name, value):
-                continue
-            if name in own or name in cls.foreign.off:
-                kept[name] = value
-            elif info.context is not None:
-                info.context.add(name)
-        return kept
-
-
-class TextPart(_Fields):
+class TextPart(Fields):
     foreign = foreign_fields.PART
     type: Literal["text"]
     text: str
 
 
-class ImageUrl(_Fields):
+class ImageUrl(Fields):
     foreign = foreign_fields.IMAGE_URL
     url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
-class ImagePart(_Fields):
+class ImagePart(Fields):
     foreign = foreign_fields.PART
     type: Literal["image_url"]
     image_url: Annotated[ImageUrl, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
@@ -104,7 +71,7 @@ def _is_reasoning(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in foreign_fields.REASONING_PARTS
 
 
-class Message(_Fields):
+class Message(Fields):
     foreign = foreign_fields.MESSAGE
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
@@ -123,28 +90,28 @@ class Message(_Fields):
         return given | {"content": [part for part in content or () if not _is_reasoning(part)] or ""}
 
 
-class NamedSchema(_Fields):
+class NamedSchema(Fields):
     foreign = foreign_fields.SCHEMA
     rules: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(_Fields):
+class ResponseFormat(Fields):
     foreign = foreign_fields.SCHEMA
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     rules: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp's place for it
 
 
-class StreamOptions(_Fields):
+class StreamOptions(Fields):
     foreign = foreign_fields.STREAM_OPTIONS
     include_usage: bool = False
 
 
-class Options(_Fields):
+class Options(Fields):
     foreign = foreign_fields.OPTIONS
 
 
-class Body(_Fields):
+class Body(RequestBody):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Annotated[int, Field(ge=-1)] = -1
@@ -166,31 +133,6 @@ class Body(_Fields):
     ignore_eos: bool = False
     samplers: Annotated[list[str] | str, AfterValidator(_in_our_order)] = []
     options: Options = Options()
-
-    @property
-    def has_pictures(self) -> bool:
-        return False
-
-    @classmethod
-    def parse(cls, raw: bytes, unknown: set[str]) -> Self:
-        """Adds the names of the fields that it has never heard of to `unknown`."""
-        try:
-            given = pydantic_core.from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
-        except ValueError as error:
-            raise ApiError(f"the body is not valid JSON: {error}. Send a JSON object, in UTF-8.") from None
-        try:
-            return cls.model_validate(given, context=unknown)
-        except ValidationError as error:
-            fault = error.errors(include_url=False, include_input=False)[0]
-        param = ".".join(map(str, fault["loc"]))[:200]
-        if not param:
-            raise ApiError("the body is not a JSON object. Send one.")
-        if fault["type"] != "extra_forbidden":
-            raise ApiError(f"{param}: {fault['msg']:.300}.", param=param, code="invalid_value")
-        name = param.removeprefix("options.")
-        replacement = foreign_fields.REPLACEMENTS.get(name, name)
-        remedy = f"Use the body's {replacement}" if replacement in cls.model_fields else "Leave it out"
-        raise ApiError(f"{param} is not supported. {remedy}.", param=param, code="unsupported_parameter")
 
 
 class ChatBody(Body):
