@@ -28,7 +28,7 @@ from .towers.llava_original import is_original
 OTHER_TYPES = [*(name for name in ENCODERS if name not in MODEL_TYPES), *VISION_TYPES]  # than those of generators
 
 
-def _base_of(source: Folder, adapter: Config) -> Folder:
+def base_of(source: Folder, adapter: Config) -> Folder:
     """As in transformers, a folder that holds a whole model beside the adapter is its own base."""
     if source.has("config.json") and any(map(source.has, files.MODEL_FILES)):
         return source
@@ -52,7 +52,7 @@ class Checkpoint:
         self.adapter = None
         if source.has("adapter_config.json"):
             self.adapter = Adapter(source)
-            self.base = open_source(base) if base else _base_of(source, self.adapter.config)
+            self.base = open_source(base) if base else base_of(source, self.adapter.config)
         elif base:
             raise Error(f"{source.location} has no adapter_config.json, so it has no base. Leave out --base.")
         if self.base is not source and self.base.has("adapter_config.json"):

@@ -10,16 +10,25 @@
 
 typedef struct {
     const char *model, *prompt;
+    const char *temperature, *top_k, *top_p, *min_p, *penalty, *last_n; /* NULL unless given */
     int32_t limit;
     gs_placement_options placement;
     gs_context_options context;
     gs_sampling sampling;
 } settings;
 
+static void take_sampling_flags(settings *s) {
+    if (s->temperature) s->sampling.temperature = parse_real("--temp", s->temperature);
+    if (s->top_k) s->sampling.top_k = parse_integer("--top-k", s->top_k, 0, INT32_MAX);
+    if (s->top_p) s->sampling.top_p = parse_real("--top-p", s->top_p);
+    if (s->min_p) s->sampling.min_p = parse_real("--min-p", s->min_p);
+    if (s->penalty) s->sampling.repeat_penalty = parse_real("--repeat-penalty", s->penalty);
+    if (s->last_n) s->sampling.repeat_last_n = parse_integer("--repeat-last-n", s->last_n, -1, INT32_MAX);
+}
+
 static settings read_settings(int argc, char **argv) {
     settings s = {.placement = GS_PLACEMENT_DEFAULTS, .context = GS_CONTEXT_DEFAULTS, .sampling = GS_SAMPLING_DEFAULTS};
     const char *limit = "-1", *length = "0", *threads = "0", *seed = "-1", *layers = "auto";
-    const char *temperature = NULL, *top_k = NULL, *top_p = NULL, *min_p = NULL, *penalty = NULL, *last_n = NULL;
     const option options[] = {
         {"-m", "--model", "the GGUF file", &s.model},
         {"-p", "--prompt", "the text to continue", &s.prompt},
@@ -31,12 +40,13 @@ static settings read_settings(int argc, char **argv) {
         {"-ngl", "--n-gpu-layers", "how many layers a GPU runs, or all (default: all, if there is a GPU)", &layers},
         {"-dev", "--device", "such as CUDA0, SYCL0 or CPU (default: the first GPU)", &s.placement.device},
         {"-ot", "--override-tensor", "PATTERN=BUFFER;... places tensors, as in exps=CPU", &s.placement.overrides, true},
-        {NULL, "--temp", "0 is greedy (default 0.8)", &temperature},
-        {NULL, "--top-k", "0 is off (default 40)", &top_k},
-        {NULL, "--top-p", "1 is off (default 0.95)", &top_p},
-        {NULL, "--min-p", "0 is off (default 0.05)", &min_p},
-        {NULL, "--repeat-penalty", "1 is off (default 1)", &penalty},
-        {NULL, "--repeat-last-n", "tokens that the penalty looks at; -1 is all (default 64)", &last_n},
+        {NULL, "--temp", "0 is greedy (default: the file's, or 0.8)", &s.temperature},
+        {NULL, "--top-k", "0 is off (default: the file's, or 40)", &s.top_k},
+        {NULL, "--top-p", "1 is off (default: the file's, or 0.95)", &s.top_p},
+        {NULL, "--min-p", "0 is off (default: the file's, or 0.05)", &s.min_p},
+        {NULL, "--repeat-penalty", "1 is off (default: the file's, or 1)", &s.penalty},
+        {NULL, "--repeat-last-n", "tokens that the penalty looks at; -1 is all (default: the file's, or 64)",
+         &s.last_n},
         {"-s", "--seed", "default: random", &seed},
         {0},
     };
@@ -46,12 +56,7 @@ static settings read_settings(int argc, char **argv) {
     s.context.length = parse_integer("-c", length, 0, INT32_MAX);
     s.context.threads = parse_integer("-t", threads, 0, INT32_MAX);
     s.placement.gpu_layers = parse_gpu_layers(layers);
-    if (temperature) s.sampling.temperature = parse_real("--temp", temperature);
-    if (top_k) s.sampling.top_k = parse_integer("--top-k", top_k, 0, INT32_MAX);
-    if (top_p) s.sampling.top_p = parse_real("--top-p", top_p);
-    if (min_p) s.sampling.min_p = parse_real("--min-p", min_p);
-    if (penalty) s.sampling.repeat_penalty = parse_real("--repeat-penalty", penalty);
-    if (last_n) s.sampling.repeat_last_n = parse_integer("--repeat-last-n", last_n, -1, INT32_MAX);
+    take_sampling_flags(&s); /* so that a bad one is refused before the model is opened */
     int64_t chosen = parse_integer("--seed", seed, -1, INT64_MAX);
     s.sampling.seed = chosen < 0 ? (uint64_t)time(NULL) << 32 ^ (uint64_t)getpid() : (uint64_t)chosen;
     return s;
@@ -101,6 +106,8 @@ static void generate(const gs_model *model, gs_context *context, const settings 
 int main(int argc, char **argv) {
     settings s = read_settings(argc, argv);
     gs_model *model = open_model(s.model);
+    require(gs_model_sampling(model, &s.sampling));
+    take_sampling_flags(&s);
     gs_placement *placement = gs_place(model, NULL, &s.placement);
     require(placement);
     s.context.placement = placement;

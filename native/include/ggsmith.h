@@ -321,6 +321,9 @@ typedef struct {
 
 #define GS_SAMPLING_DEFAULTS {sizeof(gs_sampling), 1.0f, 64, 40, 0.95f, 0.05f, 0.8f, 0}
 
+/* Sets the fields for which the model's file has a default, in general.sampling.*, and leaves the others. */
+GS_API bool gs_model_sampling(const gs_model *model, gs_sampling *sampling);
+
 /* Picks the token that follows `history`. The draw depends only on the seed and the history's length, so a
  * sequence repeats whatever else is sampled in between. */
 GS_API int32_t gs_sample(const gs_sampling *sampling, const float *logits, int32_t vocab_size, const int32_t *history,

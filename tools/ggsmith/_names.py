@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
+_TYPED = re.compile(r"(.+)-(B?F|I?Q|MXFP)\d[A-Z\d_]*\.gguf", re.DOTALL)
 
 
 def part_name(stem: str, number: int, count: int) -> str:
@@ -23,3 +24,11 @@ def part_names(name: str) -> list[str]:
 
 def projector_beside(model: Path) -> Path:
     return model.with_name(f"mmproj-{unsplit_name(model.name)}")
+
+
+def find_projector(model: Path) -> Path | None:
+    """The model's own, or the one that a set shares: mmproj-Name-F16.gguf for Name-Q4_K_M.gguf."""
+    own = projector_beside(model.absolute())
+    typed = _TYPED.fullmatch(own.name)
+    shared = [own.with_name(f"{typed[1]}-{type_}.gguf") for type_ in ("F16", "F32", "Q8_0")] if typed else []
+    return next(filter(Path.exists, [own, *shared]), None)

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any, Self
 from .._binding.handles import PromptChoice
 from .._errors import Error
 from .._generate.prompts import ImagePrompt, ImageSource
-from .._generate.sampling import Sampling
+from .._generate.sampling import Sampling, completed
 from .._generate.session import Session
+from .arguments import listed
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
 _DEFAULT_SAMPLING = Sampling()
+_TEMPLATES_OWN = {"bos_token", "eos_token", "tools", "documents"}
 
 
 class Prompt:
@@ -89,6 +91,11 @@ class Model:
     def context(self) -> int:
         return self._session.context.length
 
+    @property
+    def sampling(self) -> Sampling:
+        """The defaults: those of the file, and llama.cpp's where it has none."""
+        return completed(_DEFAULT_SAMPLING, self._session.handle)
+
     def tokenize(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """`add_special` adds the BOS or EOS that the model asks for. `parse_special` reads control tokens."""
         return self._session.tokenize(text, add_special=add_special, parse_special=parse_special)
@@ -97,12 +104,15 @@ class Model:
         """Leaves out the space that a SentencePiece model puts before a text."""
         return self._session.detokenize(ids)
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> list[int] | Prompt:
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **arguments: Any) -> list[int] | Prompt:
         """A conversation in the model's template, up to the assistant's turn. Messages stay plain text.
 
+        `arguments` are variables for the template, such as enable_thinking=False.
         The result is ids, unless a message's content is a list with a part {"type": "image", "image": ...}.
         """
-        tokens = self._session.chat_prompt(messages)
+        if taken := _TEMPLATES_OWN.intersection(arguments):
+            raise Error(f"the template's {min(taken)} cannot be set. Leave it out.")
+        tokens = self._session.chat_prompt(messages, options=arguments)
         return Prompt(tokens) if isinstance(tokens, ImagePrompt) else tokens
 
     def prompt(self, text: str, images: Sequence[ImageSource]) -> Prompt:
@@ -149,13 +159,15 @@ class Model:
         max_tokens: int | None = None,
         sampling: Sampling = _DEFAULT_SAMPLING,
         grammar: str | Mapping[str, Any] | None = None,
+        stop: str | Iterable[str] = (),
     ) -> Iterator[str]:
         """Starts a new sequence and yields its continuation, in pieces that are whole characters.
 
         A `grammar` is a text in GBNF or Lark, or a JSON schema as a dict.
+        The text ends before the first of the `stop` strings.
         """
         given = prompt if isinstance(prompt, str) else _tokens_of(prompt)
-        return self._session.stream(given, max_tokens, sampling, grammar)
+        return self._session.stream(given, max_tokens, sampling, grammar, stops=listed(stop))
 
     def generate(
         self,
@@ -164,7 +176,8 @@ class Model:
         max_tokens: int | None = None,
         sampling: Sampling = _DEFAULT_SAMPLING,
         grammar: str | Mapping[str, Any] | None = None,
+        stop: str | Iterable[str] = (),
     ) -> str:
         """All of `stream` as one text."""
         with self._session.handle.lock:
-            return "".join(self.stream(prompt, max_tokens=max_tokens, sampling=sampling, grammar=grammar))
+            return "".join(self.stream(prompt, max_tokens=max_tokens, sampling=sampling, grammar=grammar, stop=stop))

@@ -116,6 +116,14 @@ class ModelHandle(Handle):
             address = library().gs_model_string(self.pointer, key.encode(), ctypes.byref(length))
             return None if address is None else ctypes.string_at(address, length.value)
 
+    def sampling(self, fallbacks: dict[str, float]) -> dict[str, Any]:
+        """These fields of gs_sampling, with the file's own values where it has them."""
+        options = HEADER.options("gs_sampling", **fallbacks)
+        with self.lock:
+            checked(library().gs_model_sampling(self.pointer, options))
+        found = {name: getattr(options, name) for name in fallbacks}
+        return {name: float(f"{v:.7g}") if isinstance(v, float) else v for name, v in found.items()}
+
     def tokenize(self, text: bytes, flags: int) -> list[int]:
         ids = (ctypes.c_int32 * (4 * len(text) + 2))()
         with self.lock:

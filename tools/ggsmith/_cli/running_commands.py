@@ -1,7 +1,6 @@
 """The commands that use a model: `run`, `tokenize` and `bench`."""
 
 import argparse
-import dataclasses
 import json
 import logging
 import os
@@ -15,8 +14,9 @@ from .._errors import Error
 from .._generate.prompts import MARKER, ImageSource, Tokens, cut_at_markers, has_markers
 from .._generate.sampling import Sampling
 from .._generate.session import Session
-from .._names import projector_beside
+from .._names import find_projector, projector_beside
 from .conversion_commands import text_argument
+from .sampling_flags import add_sampling_options, sampling_of
 
 
 def _fetch(reference: str, is_projector: bool = False) -> Path:
@@ -43,8 +43,7 @@ def any_projector(args: argparse.Namespace) -> Path | None:
         from .hub import has_projector
 
         return _fetch(args.hf, is_projector=True) if has_projector(args.hf) else None
-    beside = projector_beside(Path(args.model).absolute())
-    return beside if beside.exists() else None
+    return find_projector(Path(args.model))
 
 
 def _projector(args: argparse.Namespace) -> Path | None:
@@ -122,8 +121,7 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> None:
-    args.seed = None if args.seed == -1 else args.seed
-    sampling = Sampling(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Sampling)})
+    sampling = sampling_of(args)
     parts = _parts(args)
     grammar = _grammar(args)
     limit = None if args.n_predict == -1 else args.n_predict
@@ -212,26 +210,6 @@ def add_run_options(command: argparse.ArgumentParser) -> None:
         "-j", "--json-schema", type=text_argument, metavar="JSON|FILE", help="the reply follows this schema"
     )
     rules.add_argument("--grammar", type=text_argument, metavar="TEXT|FILE", help="or this grammar, in GBNF or Lark")
-    for flags, name, kind, explanation in (
-        (
-            ("-n", "--n-predict"),
-            "n_predict",
-            int,
-            "most tokens to generate (default: until the model or the context ends)",
-        ),
-        (("--temp",), "temperature", float, "0 is greedy (default %(default)s)"),
-        (("--top-k",), "top_k", int, "0 is off (default %(default)s)"),
-        (("--top-p",), "top_p", float, "1 is off (default %(default)s)"),
-        (("--min-p",), "min_p", float, "0 is off (default %(default)s)"),
-        (("--repeat-penalty",), "repeat_penalty", float, "1 is off (default %(default)s)"),
-        (
-            ("--repeat-last-n",),
-            "repeat_last_n",
-            int,
-            "tokens that the penalty looks at; -1 is all (default %(default)s)",
-        ),
-        (("-s", "--seed"), "seed", int, "default: random"),
-    ):
-        command.add_argument(
-            *flags, dest=name, type=kind, metavar="N", default=getattr(Sampling, name, None), help=explanation
-        )
+    limit = "most tokens to generate (default: until the model or the context ends)"
+    command.add_argument("-n", "--n-predict", type=int, metavar="N", help=limit)
+    add_sampling_options(command, Sampling())

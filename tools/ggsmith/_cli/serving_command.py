@@ -8,7 +8,10 @@ from pathlib import Path
 from .._binding.handles import GENERATES
 from .._binding.header import HEADER
 from .._errors import Error, missing_extra, whole
+from .._generate.sampling import check_ranges
+from .._serve.settings import OPENAI_SAMPLING, Settings
 from . import running_commands as running
+from .sampling_flags import add_sampling_options, sampling_of
 
 
 def _origin(text: str) -> str:
@@ -22,7 +25,6 @@ def _origin(text: str) -> str:
 def serve(args: argparse.Namespace) -> None:
     try:
         from .._serve import server
-        from .._serve.settings import Settings
     except ModuleNotFoundError as error:
         raise missing_extra("the server", error.name, "serve") from None
     if args.api_key is not None and not args.api_key.strip():
@@ -37,7 +39,9 @@ def serve(args: argparse.Namespace) -> None:
         prefills=not args.no_prefill_assistant,
         origins=tuple(map(_origin, args.allow_origin or ())),
         send_seconds=whole("the send timeout", args.send_timeout, 1),
+        sampling=sampling_of(args),
     )
+    check_ranges(settings.sampling)
     with running.open_model(args, mmproj=running.any_projector(args), **running.model_options(args)) as model:
         model.handle.check_purpose(GENERATES)
         server.serve(model, settings)
@@ -65,3 +69,4 @@ def add_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--send-timeout", type=int, default=30, metavar="SECONDS", help=stalled)
     command.add_argument("--no-prefill-assistant", action="store_true", help="do not continue a last assistant message")
     running.add_engine_options(command, "for each slot; the model's, up to 32768 among them all")
+    add_sampling_options(command, OPENAI_SAMPLING)

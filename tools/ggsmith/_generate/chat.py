@@ -179,9 +179,8 @@ class ChatTemplate:
             self._escaped(message) | ({"content": form(parts)} if "content" in message else {})
             for message, parts in zip(messages, contents, strict=True)
         ]
-        text = self._compiled.render(
-            {"add_generation_prompt": not continues, **options, **self._variables}, messages=formed
-        )
+        variables = {"add_generation_prompt": not continues, **options, **self._escaped(options), **self._variables}
+        text = self._compiled.render(variables, messages=formed)
         if continues and _CUT not in text:
             raise jinja2.TemplateError("it leaves out the last message, which therefore cannot be continued")
         return text.rpartition(_CUT)[0] if continues else text

@@ -3,22 +3,38 @@
 import secrets
 from array import array
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from .._binding.arrays import Floats, SamplingOptions, sample
+from .._binding.arrays import Floats, SamplingOptions, new_floats, sample
+from .._binding.handles import ModelHandle
 from .._binding.header import HEADER
 from .._errors import whole
 
 if TYPE_CHECKING:
     from .grammar import Constraint
 
-_DEFAULTS = HEADER.defaults("gs_sampling")
+
+class _UnsetInt(int):
+    """It reads as llama.cpp's default, and gives way to a file's. An equal number that a caller chose does not."""
+
+
+class _UnsetFloat(float):
+    """The same."""
+
+
+_DEFAULTS: dict[str, Any] = {
+    name: _UnsetInt(value) if isinstance(value, int) else _UnsetFloat(value)
+    for name, value in HEADER.defaults("gs_sampling").items()
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How the next token is picked. The stages run in this order, with llama.cpp's defaults."""
+    """How the next token is picked. The stages run in this order.
+
+    A setting that is left out is the one that the model's file recommends, or else llama.cpp's default.
+    """
 
     repeat_penalty: float = _DEFAULTS["repeat_penalty"]  # 1 is off
     repeat_last_n: int = _DEFAULTS["repeat_last_n"]  # how far back the penalty looks; -1 is everything
@@ -27,6 +43,17 @@ class Sampling:
     min_p: float = _DEFAULTS["min_p"]  # 0 is off
     temperature: float = _DEFAULTS["temperature"]  # 0 is greedy
     seed: int | None = None  # None is random
+
+
+def completed(given: Sampling, model: ModelHandle, fallbacks: Sampling | None = None) -> Sampling:
+    """What was left out comes from the model's file, and after that from `fallbacks`."""
+    unset = (name for name, value in vars(given).items() if isinstance(value, _UnsetInt | _UnsetFloat))
+    return replace(given, **model.sampling({name: getattr(fallbacks or given, name) for name in unset}))
+
+
+def check_ranges(sampling: Sampling) -> None:
+    """The engine knows them, and refuses as it picks."""
+    Sampler(sampling, (), None).pick(new_floats(1))
 
 
 def native_options(sampling: Sampling) -> SamplingOptions:

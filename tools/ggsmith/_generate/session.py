@@ -1,6 +1,5 @@
 """A model with one context: evaluating and generating, or embedding."""
 
-import codecs
 import functools
 import logging
 import os
@@ -9,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from .._binding.arrays import Floats, new_floats
 from .._binding.handles import EMBEDS, GENERATES, RERANKS, PromptChoice
-from .._errors import Error, whole
+from .._errors import Error, utf8, whole
 from .context import Context, Piece
 from .embedding import Results, warn_of_cuts
 from .loaded_model import LoadedModel
 from .pacing import Pacer
 from .prompts import ImagePrompt, ImageSource, Tokens, bitmap_of, keys_of
-from .sampling import Sampler, Sampling
+from .sampling import Sampler, Sampling, completed
+from .transcript import Transcript
 
 if TYPE_CHECKING:
     import numpy as np
@@ -124,6 +124,7 @@ class Session(LoadedModel):
         sampling: Sampling,
         grammar: str | Mapping[str, Any] | None,
         reuses_cache: bool = False,
+        stops: Sequence[str] = (),
     ) -> Iterator[str]:
         """The continuation, in pieces that are whole characters. Bad arguments are refused before the first."""
         self.handle.check_purpose(GENERATES)
@@ -135,9 +136,12 @@ class Session(LoadedModel):
             raise Error("the prompt has no tokens. Give some text.")
         limit = None if max_tokens is None else whole("the number of tokens to generate", max_tokens)
         constraint = None if grammar is None else self.grammars.compile(grammar)
-        tokens = self.sample_tokens(prompt, Sampler(sampling, keys_of(prompt), constraint), limit, reuses_cache)
+        if not all(isinstance(stop, str) and utf8(stop) for stop in stops):
+            raise Error("a stop string is empty, or is not text. Leave it out.")
+        sampler = Sampler(completed(sampling, self.handle), keys_of(prompt), constraint)
+        tokens = self.sample_tokens(prompt, sampler, limit, reuses_cache)
         pieces = (self.handle.token_bytes(token) for token in tokens if not self.handle.is_control(token))
-        return codecs.iterdecode(pieces, "utf-8", "replace")
+        return Transcript(stops).texts_of(pieces)
 
     def _is_next_turn(self, keys: Sequence[int]) -> bool:
         """Whether the sequence holds some whole turns of this chat, and the chat has more."""

@@ -11,8 +11,8 @@ from .._errors import Error
 from .._generate.prompts import Tokens, keys_of
 from .._generate.sampling import Sampler
 from .._generate.scores import log_softmax
+from .._generate.transcript import Scored, Transcript
 from .._generate.vocabulary import Vocabulary
-from .text import Scored, Transcript
 
 Logits = NDArray[np.float32]
 

@@ -1,17 +1,18 @@
 """From a request's fields to its jobs. All that can be refused is refused here, before a slot is taken."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from .._errors import Error
 from .._generate.loaded_model import LoadedModel
 from .._generate.prompts import Tokens, keys_of
-from .._generate.sampling import Sampler, Sampling
+from .._generate.sampling import Sampler, Sampling, completed
 from .bodies import Body, ChatBody, CompletionBody, ImagePart, Message, TextPart
 from .errors import ApiError
 from .jobs import Job, Rules
 from .pictures import Pictures
-from .settings import MOST_CHOICES, MOST_IMAGES
+from .settings import MOST_CHOICES, MOST_IMAGES, OPENAI_SAMPLING
 
 _TEMPLATES_OWN = {"messages", "add_generation_prompt", "bos_token", "eos_token", "tools", "documents"}
 
@@ -61,7 +62,8 @@ def _grammar_of(body: Body) -> str | dict[str, Any] | None:
 class Planner:
     """Threads may share it."""
 
-    def __init__(self, model: LoadedModel, context_length: int, prefills: bool) -> None:
+    def __init__(self, model: LoadedModel, context_length: int, prefills: bool, sampling: Sampling) -> None:
+        self._sampling = completed(sampling, model.handle, OPENAI_SAMPLING)
         self._model, self._length, self._prefills = model, context_length, prefills
         self._vocabulary = model.vocabulary
         self._longest_text = context_length * max(map(len, self._vocabulary.tokens))
@@ -164,11 +166,13 @@ class Planner:
             frequency_penalty=body.frequency_penalty,
             drops_first_space=is_new_text and not constraint and self._model.handle.adds_space,
         )
-        shared = body.model_dump(include={"temperature", "top_p", "top_k", "min_p", "repeat_penalty", "repeat_last_n"})
+        shared = replace(self._sampling, **body.model_dump(include=set(vars(self._sampling)), exclude_unset=True))
         jobs: list[Job] = []
         for prompt in prompts:
             for i in range(body.n):
-                sampling = Sampling(**shared, seed=None if body.seed == -1 else (body.seed + i) % 2**64)
+                sampling = replace(
+                    shared, seed=None if shared.seed is None or shared.seed == -1 else (shared.seed + i) % 2**64
+                )
                 sampler = Sampler(sampling, keys_of(prompt), constraint.fork() if constraint else None)
                 jobs.append(Job(len(jobs), prompt, sampler, rules, has_siblings=body.n > 1))
         return jobs

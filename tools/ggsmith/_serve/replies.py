@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._generate.loaded_model import LoadedModel
+from .._generate.transcript import Scored
 from .bodies import ChatBody, CompletionBody
 from .jobs import Event, Job
-from .text import Scored
 
 Json = dict[str, Any]
 

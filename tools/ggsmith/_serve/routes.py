@@ -49,7 +49,7 @@ async def _fault(request: Request, error: Exception) -> Response:
 
 
 def application(model: LoadedModel, context_length: int, desk: Desk, settings: Settings, log: Log) -> ASGIApp:
-    planner = Planner(model, context_length, settings.prefills)
+    planner = Planner(model, context_length, settings.prefills, settings.sampling)
     card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "ggsmith"}
     card["context_length"] = context_length
 

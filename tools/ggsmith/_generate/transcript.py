@@ -1,8 +1,8 @@
-"""Turns a reply's tokens into the text that a client may see."""
+"""Turns a reply's tokens into the text that a caller may see."""
 
 import codecs
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 
@@ -46,3 +46,12 @@ class Transcript:
         ):
             scores.append(self._scores.popleft()[2])
         return self._decoder.decode(held[:end], is_last), scores
+
+    def texts_of(self, pieces: Iterable[bytes]) -> Iterator[str]:
+        """It takes no piece after the one that completes a stop string."""
+        for piece in pieces:
+            self.add(piece, None)
+            if self.is_stopped:
+                break
+            yield from filter(None, self.release(is_last=False)[:1])
+        yield from filter(None, self.release(is_last=True)[:1])
