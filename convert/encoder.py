@@ -20,6 +20,7 @@ from .encoders.common.family import EncoderFamily
 from .encoders.common.head import POOLING_TYPES, RANK_POOLING, Head
 from .encoders.common.templates import Templates, flattened
 from .encoders.qwen3 import RERANKER_INSTRUCTION, RERANKER_TEMPLATE
+from .families import MODEL_TYPES
 from .families.common.sizes import MAX_CONTEXT
 from .families.common.weight import Source, Weight
 from .gguf.writer import Metadata
@@ -56,7 +57,7 @@ def modules_of(whole: Folder, base: Folder) -> Modules:
     config = optional_config(base, "config.json")
     if config.get("model_type") is None or _has_family(config):
         return read_modules(whole)
-    if base.has(MODULES_FILE):
+    if config.get("model_type") in MODEL_TYPES and base.has(MODULES_FILE):
         logging.getLogger("ggsmith").warning(
             f"{base.location}: {MODULES_FILE} is left out, since ggsmith has no such {config.get('model_type')!s:.60} "
             "embedder or reranker."
@@ -88,7 +89,7 @@ class Encoder(Decoder):
             modules.answers = Config(config.path, {})
         if modules.answers and not self.family.architecture == "qwen3":
             raise Error(f"{modules.path} scores by logits, which ggsmith does only with Qwen3. Use another reranker.")
-        self.ranks = not modules.poolings and (is_classifier or bool(modules.answers))
+        self.ranks = modules.ends_in_score or (not modules.poolings and (is_classifier or bool(modules.answers)))
         if modules.path and not (self.ranks or modules.poolings):
             raise Error(f"{modules.path} has no Pooling module, so the model gives no vector for a text. Add one.")
         self.head = Head(self.family, self.sizes, modules, self.settings, self.ranks)
@@ -179,10 +180,11 @@ class Encoder(Decoder):
         switches = {key: metadata.get(prefix + key, value) for key, value in assumed.items()}
         keys = super().meaning_of(metadata) | switches
         keys.setdefault("pooling_type", RANK_POOLING if self.ranks else POOLING_TYPES["mean"])
-        keys.setdefault("classifier.pooling_type", POOLING_TYPES["mean"])
+        if self.key("classifier.pooling_type"):
+            keys.setdefault("classifier.pooling_type", POOLING_TYPES["mean"])
+        else:
+            keys.pop("classifier.pooling_type", None)
         keys.setdefault("hidden_activation", "gelu")
-        if not (self.ranks and self.family.architecture == "modern-bert"):
-            del keys["classifier.pooling_type"]
         for shown_by_tensors in ("classifier.output_labels", "classifier.activation"):
             keys.pop(shown_by_tensors, None)
         del keys["ggsmith.normalizes" if self.ranks else "ggsmith.score_has_sigmoid"]

@@ -31,6 +31,7 @@ class Dense:
     folder: str
     config: Config
     activation: str
+    norm_folder: str | None  # of a LayerNorm module after it
 
 
 @dataclass
@@ -39,11 +40,16 @@ class Modules:
 
     path: Path | None = None  # of modules.json
     transformer_folder: str = ""
-    poolings: list[str] = field(default_factory=list)  # none in a reranker
+    poolings: list[str] = field(default_factory=list)  # none in a reranker with transformers' own head
     pools_prompt: bool = True
     dense: list[Dense] = field(default_factory=list)
     normalizes: bool = False
     answers: Config | None = None  # of a reranker that compares the logits of two tokens
+
+    @property
+    def ends_in_score(self) -> bool:
+        """Whether its Dense modules are a reranker's head."""
+        return bool(self.dense) and self.dense[-1].config.get("module_output_name") == "scores"
 
 
 def _listed(path: Path) -> list[tuple[str, str]]:
@@ -90,11 +96,13 @@ def activation_name(config: Config, name: str, default: str, known: tuple[str, .
     return path.rpartition(".")[2].lower()
 
 
-def _dense(source: Folder, folder: str) -> Dense:
+def _dense(source: Folder, folder: str, norm_folder: str | None, is_last: bool) -> Dense:
     config = _config_in(source, folder)
-    _require(config, dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding"))
-    _require(config, {"use_residual": False})
-    return Dense(folder, config, activation_name(config, "activation_function", "Tanh", _DENSE_ACTIVATIONS))
+    _require(config, {"module_input_name": "sentence_embedding", "use_residual": False})
+    if not (is_last and config.get("module_output_name") == "scores"):
+        _require(config, {"module_output_name": "sentence_embedding"})
+    activation = activation_name(config, "activation_function", "Tanh", _DENSE_ACTIVATIONS)
+    return Dense(folder, config, activation, norm_folder)
 
 
 def read_modules(source: Folder) -> Modules:
@@ -114,7 +122,8 @@ def read_modules(source: Folder) -> Modules:
         config = _config_in(source, folder)
         modules.poolings, modules.pools_prompt = _poolings(config), config.flag("include_prompt", True)
         while len(modules.dense) < _MOST_DENSE_LAYERS and (folder := takes("Dense")) is not None:
-            modules.dense.append(_dense(source, folder))
+            norm_folder = takes("LayerNorm")
+            modules.dense.append(_dense(source, folder, norm_folder, is_last=not listed and norm_folder is None))
         modules.normalizes = takes("Normalize") is not None
     if first is None or listed:
         raise Error(

@@ -14,6 +14,7 @@ static const char *const POOLING_NAMES[GS_POOLINGS] = {
     "mean", "cls", "lasttoken", "max", "mean_sqrt_len_tokens", "weightedmean",
 };
 
+static const float TORCH_NORM_EPSILON = 1e-5f;
 static const gs_product_args TANH = {GS_SOFT_CAP, .cap = 1};
 
 static const struct {
@@ -99,6 +100,13 @@ static gs_product_args dense_activation(gs_builder *b, gs_text name) {
     return (gs_product_args){GS_IDENTITY};
 }
 
+static gs_value dense_norm(gs_builder *b, gs_value x, const char *name) {
+    gs_step step = {GS_OP_NORM, .in = {x}, .args.norm = {TORCH_NORM_EPSILON, .centers = true}};
+    step.weights[GS_GAIN] = gs_take_vector(b->weights, name, x.width);
+    step.weights[GS_SHIFT] = gs_take_bias(b->weights, name, x.width);
+    return gs_emit(b, step, x.width);
+}
+
 /* llama.cpp names them after their places among EmbeddingGemma's modules, and gives them no activation. */
 static gs_value dense_layers(gs_builder *b, gs_value x) {
     const gs_entry *activations = read_strings(b, "ggsmith.dense_activations");
@@ -113,6 +121,8 @@ static gs_value dense_layers(gs_builder *b, gs_value x) {
         }
         const bool is_named = activations && i < activations->count;
         x = dense(b, x, name, is_named ? dense_activation(b, gs_next_string(&cursor)) : (gs_product_args){GS_IDENTITY});
+        snprintf(key, sizeof key, "%s_norm", name);
+        if (gs_find_weight(b->weights, key)) x = dense_norm(b, x, key);
     }
     return x;
 }
@@ -137,16 +147,19 @@ static const char *warning_of_lost_pooler(gs_gguf *file) {
     return warning;
 }
 
-/* ModernBERT's has GELU and a norm, where BERT's has tanh. Qwen3's has only the output, with rows for yes and no. */
+/* ModernBERT's has GELU and a norm, where BERT's has tanh. Qwen3's has only the output, with rows for yes and no.
+ * A head that is made of sentence-transformers' modules has only dense layers. */
 static gs_value score_head(gs_builder *b, gs_embedder *e, gs_value x, bool is_causal) {
     const bool has_norm = gs_find_weight(b->weights, "cls.norm");
     const gs_text activation = read_string(b, "classifier.activation", "");
     if (activation.length && !gs_text_is(activation, has_norm ? "gelu" : "tanh"))
         refuse_name(b, "classifier.activation", activation);
     if (gs_find_weight(b->weights, "cls")) x = dense(b, x, "cls", has_norm ? (gs_product_args){GS_EXACT_GELU} : TANH);
-    else if (e->token_types.rows) b->model->warning = warning_of_lost_pooler(b->file);
+    else if (e->token_types.rows && gs_find_weight(b->weights, "cls.output"))
+        b->model->warning = warning_of_lost_pooler(b->file);
     if (has_norm) x = gs_layer_norm(b, x, "cls.norm");
     if (gs_find_weight(b->weights, "cls.output")) x = dense(b, x, "cls.output", (gs_product_args){GS_IDENTITY});
+    x = dense_layers(b, x);
     if (x.width != 1 && !(is_causal && x.width == 2))
         gs_gguf_fail(b->file, "gives %d values for a text, where a reranker gives one score. Use a reranker's file.",
                      x.width);

@@ -25,7 +25,7 @@ def test_every_family_has_a_tiny_model():
     assert sorted(CONFIGS) == sorted(ENCODERS)
 
 
-@pytest.mark.parametrize("model_type", CONFIGS)
+@pytest.mark.parametrize("model_type", [slow(name) if name == "xlm-roberta" else name for name in CONFIGS])
 def test_vectors_match_in_both_engines(embedder, model_type, tmp_path, caplog):
     file = ggsmith.convert(embedder(model_type), tmp_path / "m.gguf", type="f32")
     assert "llama.cpp" not in caplog.text
@@ -33,7 +33,9 @@ def test_vectors_match_in_both_engines(embedder, model_type, tmp_path, caplog):
     assert cosines(stock_vectors(file), want).min() > 0.99999
 
 
-@pytest.mark.parametrize("model_type", [slow("bert"), "modernbert", slow("nomic_bert"), slow("gemma3_text"), "qwen3"])
+@pytest.mark.parametrize(
+    "model_type", [slow("bert"), "modernbert", slow("nomic_bert"), slow("gemma3_text"), slow("qwen3")]
+)
 def test_a_text_may_fill_several_batches_among_short_ones(model_type, tmp_path):
     folder = save_embedder(tmp_path / "m", model_type, max_position_embeddings=1200)
     model = opened(folder)
@@ -57,7 +59,9 @@ def test_a_vector_has_the_same_bits_in_any_batch(embedder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "modes", ["cls", ("weightedmean", "max", "cls", "lasttoken", "mean_sqrt_len_tokens", "mean")], ids=["one", "all"]
+    "modes",
+    [slow("cls"), ["weightedmean", "max", "cls", "lasttoken", "mean_sqrt_len_tokens", "mean"]],
+    ids=["one", "all"],
 )
 def test_poolings_can_leave_out_the_prompt(modes, tmp_path, caplog):
     modules = [Pooling(64, modes, include_prompt=False)]

@@ -140,12 +140,14 @@ def test_verify_finds_a_wrong_key_and_a_missing_head(embedder, reranker, vectors
     assert "pairs in the same order  100.0%" in in_process("verify", reranker("bert"), scores_file)
 
 
+@pytest.mark.slow
 def test_verify_finds_vectors_that_only_the_answers_show_wrong(embedder, monkeypatch, tmp_path):
     monkeypatch.setattr("ggsmith._convert.encoders.modernbert._window", lambda sizes: {})
     with pytest.raises(ggsmith.Error, match=r"the vectors are off by .* which quantizing does not explain"):
         ggsmith.convert(embedder("modernbert"), tmp_path, type="q8_0", verify=True)
 
 
+@pytest.mark.slow
 def test_compare_measures_vectors_and_scores(embedder, vectors_file, scores_file, lines, tmp_path):
     texts = [line for line in lines.read_text().split("\n") if line.strip()][:32]
     files = [ggsmith.quantize(vectors_file, tmp_path / f"{name}.gguf", name) for name in ("q8_0", "q4_0")]

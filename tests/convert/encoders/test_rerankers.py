@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from sentence_transformers import CrossEncoder
+from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Pooling, Transformer
 
 import ggsmith
 from ggsmith._convert.encoders.qwen3 import RERANKER_INSTRUCTION, RERANKER_TEMPLATE
@@ -24,11 +26,14 @@ from tests.support.encoders import (
 )
 from tests.support.files import rewrite
 from tests.support.judges import source_ids, source_logits
+from tests.support.marks import slow
 
 RAW = {"activation_fn": torch.nn.Identity()}
 
 
-@pytest.mark.parametrize("model_type", RERANKERS)
+@pytest.mark.parametrize(
+    "model_type", [slow(name) if name in ("xlm-roberta", "nomic_bert") else name for name in RERANKERS]
+)
 def test_scores_match_also_where_a_pair_is_cut(reranker, model_type, copied):
     folder = copied(reranker(model_type))
     edit_json(folder / "tokenizer_config.json", model_max_length=201)
@@ -42,7 +47,7 @@ def _with_one_token_type(weights):
     table[1] = table[0]
 
 
-@pytest.mark.parametrize("model_type", ["bert", "roberta", "modernbert", "qwen3"])
+@pytest.mark.parametrize("model_type", [slow("bert"), "roberta", slow("modernbert"), slow("qwen3")])
 def test_stock_llama_cpp_gives_the_scores_that_it_can(model_type, tmp_path, caplog):
     """It gives every token the first type, and pools ModernBERT's by their mean."""
     config = {"classifier_pooling": "mean"} if model_type == "modernbert" else {}
@@ -82,6 +87,18 @@ def test_qwen3_with_a_classifier_matches(template, tmp_path):
     assert_scores_match(folder, opened(folder))
 
 
+@pytest.mark.parametrize("model_type", ["modernbert", slow("bert"), slow("qwen3")])
+def test_a_head_of_pooling_and_dense_modules_matches(model_type, tmp_path):
+    first, norm = Transformer(str(save_bare(tmp_path / "bare", model_type))), LayerNorm(48)
+    for parameter in norm.parameters():
+        torch.nn.init.normal_(parameter)
+    last = Dense(48, 1, activation_function=None, module_output_name="scores")
+    modules = [first, Pooling(64, "mean"), Dense(64, 48, False, torch.nn.GELU()), norm, last]
+    CrossEncoder(modules=modules, device="cpu").save(str(folder := tmp_path / "m"), create_model_card=False)
+    assert_scores_match(folder, opened(folder))
+    assert ggsmith.verify(folder, tmp_path / "m.gguf")["faults"] == []
+
+
 def test_the_first_qwen3_reranker_is_known_by_its_name(reranker, copied):
     """Its model card takes the softmax of the logits of no and yes, after its own prompt."""
     folder = copied(reranker("qwen3").with_name("m-bare"), "Qwen3-Reranker-0.6B")
@@ -104,6 +121,7 @@ def test_a_document_stays_text_in_the_template(reranker, tmp_path):
     assert model.rerank(query, [document]) == pytest.approx([1 / (1 + np.exp(no - yes))], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_file_with_only_llama_cpps_keys_scores_as_llama_cpp_does(reranker, tmp_path):
     for model_type in ("roberta", "qwen3"):
         ours = ggsmith.convert(reranker(model_type), tmp_path / f"{model_type}.gguf", type="f32")

@@ -96,6 +96,7 @@ def test_modernberts_fields_of_transformers_4_are_read(embedder, copied):
     assert_vectors_match(folder, opened(folder))
 
 
+@pytest.mark.slow
 def test_an_adapter_is_merged(embedder, copied, tmp_path):
     base = transformers.AutoModel.from_pretrained(embedder("bert"))
     adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["query", "dense"], init_lora_weights=False))

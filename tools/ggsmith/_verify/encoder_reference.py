@@ -44,7 +44,7 @@ def _load(checkpoint: Checkpoint, encoder: Encoder) -> Any:
     classes = transformers.MODEL_MAPPING
     if encoder.answer_ids:
         classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    elif encoder.ranks:
+    elif encoder.ranks and not encoder.head.modules.ends_in_score:
         classes = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     state = {name: lazy_weight(tensor) for name, tensor in weights.items()}
     return classes[type(config)].from_pretrained(
@@ -92,20 +92,25 @@ class EncoderReference:
         for number, layer in enumerate(head.modules.dense, FIRST_DENSE_NUMBER):
             weight, bias = (self._dense.get(f"{DENSE_PREFIX}{number}.linear.{part}") for part in ("weight", "bias"))
             vector = _ACTIVATIONS[layer.activation](functional.linear(vector, weight, bias))
+            if layer.norm_folder is not None:
+                gain, shift = (self._dense[f"{DENSE_PREFIX}{number}.norm.{part}"] for part in ("weight", "bias"))
+                vector = functional.layer_norm(vector, vector.shape, gain, shift)
         vector = functional.normalize(vector, dim=0) if head.modules.normalizes else vector
         return vector[: self._encoder.key("ggsmith.vector_length")]
 
-    def _score(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    def _score(self, inputs: dict[str, torch.Tensor], prompt: str) -> torch.Tensor:
         if answers := self._encoder.answer_ids:
             yes, *no = self._model(**inputs, logits_to_keep=1).logits[0, -1, answers]
             logit = yes - sum(no)
+        elif self._encoder.head.modules.ends_in_score:
+            logit = self._vector(self._model(**inputs)[0][0], prompt)[0]
         else:
             logit = self._model(**inputs).logits[0, 0]
         return logit.sigmoid() if self._encoder.head.has_sigmoid else logit
 
     def _result(self, text: str, query: str | None, prompt: str) -> torch.Tensor:
         inputs = self._inputs(text, query, prompt)
-        return self._vector(self._model(**inputs)[0][0], prompt) if query is None else self._score(inputs)
+        return self._vector(self._model(**inputs)[0][0], prompt) if query is None else self._score(inputs, prompt)
 
     def results(self, texts: Sequence[str], query: str | None) -> Array:
         """Their vectors, or with a query their scores, after the default prompt."""
