@@ -29,3 +29,9 @@ def shutting_down() -> ApiError:
 
 def out_of_memory() -> ApiError:
     return ApiError("the server is out of memory. Try again later, or send smaller pictures.", 503)
+
+
+def context_exceeded(size: str, length: int, remedy: str, param: str) -> ApiError:
+    """Some clients know it by its code. Others, such as litellm, look for OpenAI's own words."""
+    message = f"{size}. This model's maximum context length is {length} tokens. {remedy}."
+    return ApiError(message, param=param, code="context_length_exceeded")

@@ -1,5 +1,6 @@
 """How any body is read. What we cannot honour is refused, and what asks nothing or is unknown is dropped."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic_core
@@ -10,6 +11,11 @@ from .errors import ApiError
 from .foreign_fields import ForeignFields
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+def check_ids(ids: Iterable[int], count: int, param: str) -> None:
+    if (highest := max(ids, default=0)) >= count:
+        raise ApiError(f"{param} has the token {highest}. The model's go from 0 to {count - 1}.", param=param)
 
 
 class Fields(BaseModel):

@@ -29,6 +29,7 @@ class Rules:
     presence_penalty: float
     frequency_penalty: float
     drops_first_space: bool  # the one that SentencePiece puts before a text
+    scores_prompt: bool = False  # its tokens get scores too, so none of them may come from a cache
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ def _likeliest(logprobs: Logits, count: int) -> list[tuple[int, float]]:
     return sorted(((id_, float(logprobs[id_])) for id_ in ids), key=lambda pair: (-pair[1], pair[0]))
 
 
+def _scored(token: int, logprobs: Logits, top_count: int | None) -> Scored:
+    return Scored(token, float(logprobs[token]), _likeliest(logprobs, top_count or 0))
+
+
 class Job:
     """The scheduler's thread works on it. Another may only cancel it, fail it, and read its counts."""
 
@@ -55,6 +60,7 @@ class Job:
         self.has_siblings = has_siblings  # other replies to the very same prompt
         self.pictures_end = max((at + 1 for at, key in enumerate(self.keys) if key < 0), default=0)
         self.cached = 0  # tokens of the prompt that it did not have to compute
+        self.scores_prompt = rules.scores_prompt
         self.is_over = False
         self._counts: Counter[int] = Counter()
         self._transcript = Transcript(rules.stops)
@@ -70,6 +76,12 @@ class Job:
     def fail(self, error: Error) -> None:
         self.is_over = True
         self.emit(error)
+
+    def score_prompt(self, first: int, rows: Logits) -> None:
+        """The rows are those of the prompt's tokens from `first` on. Each gives the score of the token after it."""
+        following = zip(self.keys[first + 1 : len(self.prompt)], rows, strict=False)
+        if scores := [_scored(token, log_softmax(row), self._rules.top_logprobs) for token, row in following]:
+            self.emit(Event(self.choice, "", scores, None))
 
     def _pick(self, logits: Logits) -> int:
         rules = self._rules
@@ -87,12 +99,12 @@ class Job:
         logprobs = None if rules.top_logprobs is None else log_softmax(logits)
         token = self._pick(logits)
         self.keys.append(token)
+        scored = None if logprobs is None else _scored(token, logprobs, rules.top_logprobs)
         if token in vocabulary.ends:
+            if rules.scores_prompt:  # harnesses drop the last score as the reply's, so there must be one
+                self._transcript.add(b"", scored)
             return True
         data = b"" if token in vocabulary.controls else vocabulary.tokens[token]
-        scored = None
-        if logprobs is not None:
-            scored = Scored(token, float(logprobs[token]), _likeliest(logprobs, rules.top_logprobs or 0))
         if rules.drops_first_space and self.generated == 1:
             data = data.removeprefix(b" ")
         self._transcript.add(data, scored)

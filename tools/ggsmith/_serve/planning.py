@@ -1,6 +1,7 @@
 """From a request's fields to its jobs. All that can be refused is refused here, before a slot is taken."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +9,9 @@ from .._errors import Error
 from .._generate.loaded_model import LoadedModel
 from .._generate.prompts import Tokens, keys_of
 from .._generate.sampling import Sampler, Sampling, completed
-from .bodies import Body, ChatBody, CompletionBody, ImagePart, Message, TextPart
-from .errors import ApiError
+from .bodies import Body, ChatBody, CompletionBody, ImagePart, ImageUrl, Message, TextPart
+from .errors import ApiError, context_exceeded
+from .fields import check_ids
 from .jobs import Job, Rules
 from .pictures import Pictures
 from .settings import MOST_CHOICES, MOST_IMAGES, OPENAI_SAMPLING
@@ -21,10 +23,13 @@ def _texts_of(message: Message) -> list[str]:
     return [part.text for part in message.content if isinstance(part, TextPart)]
 
 
-def _template_messages(messages: list[Message]) -> list[dict[str, Any]]:
-    count = sum(isinstance(part, ImagePart) for message in messages for part in message.content)
+def _check_image_count(count: int) -> None:
     if count > MOST_IMAGES:
         raise Error(f"the request has {count} images; the limit is {MOST_IMAGES}. Send fewer.")
+
+
+def _template_messages(messages: list[Message]) -> list[dict[str, Any]]:
+    _check_image_count(sum(isinstance(part, ImagePart) for message in messages for part in message.content))
     converted, pictures = [], Pictures()
     for m, message in enumerate(messages):
         parts: list[dict[str, Any]] = []
@@ -69,12 +74,8 @@ class Planner:
         self._longest_text = context_length * max(map(len, self._vocabulary.tokens))
 
     def _too_long(self, size: str, param: str) -> ApiError:
-        return ApiError(
-            f"the prompt has {size}, but the context holds {self._length} tokens, with the reply. "
-            "Shorten it, or start the server with a larger -c.",
-            param=param,
-            code="context_length_exceeded",
-        )
+        remedy = "Shorten the prompt to leave room for a reply, or give the server a larger context (-c)"
+        return context_exceeded(f"the prompt has {size}", self._length, remedy, param)
 
     def _check_text(self, characters: int, param: str) -> None:
         """Before it is rendered and tokenized."""
@@ -86,12 +87,7 @@ class Planner:
             raise ApiError("the prompt has no tokens. Give some text.", param=param)
         if len(prompt) >= self._length:
             raise self._too_long(f"{len(prompt)} tokens", param)
-        self._check_ids(keys_of(prompt), param)
-
-    def _check_ids(self, ids: list[int], param: str) -> None:
-        highest, count = max(ids, default=0), len(self._vocabulary.tokens)
-        if highest >= count:
-            raise ApiError(f"{param} has the token {highest}. The model's go from 0 to {count - 1}.", param=param)
+        check_ids(keys_of(prompt), len(self._vocabulary.tokens), param)
 
     def _continues(self, body: ChatBody) -> bool:
         """Whether the reply goes on from the last message."""
@@ -130,9 +126,15 @@ class Planner:
         written = "".join(_texts_of(messages[-1])) if continues else ""
         return self._jobs(body, [prompt], body.top_logprobs if body.logprobs else None, written, not continues)
 
-    def completion(self, body: CompletionBody) -> list[Job]:
-        if body.echo and body.logprobs is not None:
-            raise ApiError("a prompt's own logprobs are not supported. Leave out echo or logprobs.", param="echo")
+    def _pictured(self, text: str, images: Sequence[ImageUrl]) -> Tokens:
+        _check_image_count(len(images))
+        pictures = Pictures()
+        prompt = self._model.prompt(text, [pictures.add(image, f"image {i}") for i, image in enumerate(images)])
+        _check_image_count(len(prompt.pictures))  # a marker may be repeated
+        return prompt
+
+    def completion(self, body: CompletionBody, images: Sequence[ImageUrl] = ()) -> list[Job]:
+        """The images go where a text has their markers."""
         count = len(body.prompt) * body.n
         if count > MOST_CHOICES:
             raise ApiError(f"the request asks for {count} replies; the limit is {MOST_CHOICES}. Split it.", param="n")
@@ -140,7 +142,7 @@ class Planner:
         for given in body.prompt:
             if isinstance(given, str):
                 self._check_text(len(given), "prompt")
-                prompts.append(self._model.tokenize(given))
+                prompts.append(self._pictured(given, images) if images else self._model.tokenize(given))
             else:
                 prompts.append(given)
             self._check_prompt(prompts[-1], "prompt")
@@ -150,7 +152,7 @@ class Planner:
         self, body: Body, prompts: list[Tokens], top_logprobs: int | None, written: str, is_new_text: bool
     ) -> list[Job]:
         biases = {int(token): bias for token, bias in body.logit_bias.items()}
-        self._check_ids(list(biases), "logit_bias")
+        check_ids(biases, len(self._vocabulary.tokens), "logit_bias")
         grammar = _grammar_of(body)
         try:
             constraint = None if grammar is None else self._model.grammars.compile(grammar, written)
@@ -165,6 +167,7 @@ class Planner:
             presence_penalty=body.presence_penalty,
             frequency_penalty=body.frequency_penalty,
             drops_first_space=is_new_text and not constraint and self._model.handle.adds_space,
+            scores_prompt=isinstance(body, CompletionBody) and body.echo and top_logprobs is not None,
         )
         shared = replace(self._sampling, **body.model_dump(include=set(vars(self._sampling)), exclude_unset=True))
         jobs: list[Job] = []
@@ -174,5 +177,5 @@ class Planner:
                     shared, seed=None if shared.seed is None or shared.seed == -1 else (shared.seed + i) % 2**64
                 )
                 sampler = Sampler(sampling, keys_of(prompt), constraint.fork() if constraint else None)
-                jobs.append(Job(len(jobs), prompt, sampler, rules, has_siblings=body.n > 1))
+                jobs.append(Job(len(jobs), prompt, sampler, rules, has_siblings=body.n > 1 and not rules.scores_prompt))
         return jobs

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._generate.loaded_model import LoadedModel
-from .._generate.transcript import Scored
 from .bodies import ChatBody, CompletionBody
 from .jobs import Event, Job
+from .logprobs import CompletionLogprobs, chat_logprobs
 
 Json = dict[str, Any]
 
@@ -29,9 +29,6 @@ class Reply(ABC):
 
     @abstractmethod
     def _choice(self, event: Event, is_whole: bool, is_first: bool) -> Json: ...
-
-    def _text_of(self, token: int) -> str:
-        return self._tokens[token].decode(errors="backslashreplace")
 
     def _shaped(self, event: Event, is_whole: bool, is_first: bool) -> Json:
         return {"index": event.choice, **self._choice(event, is_whole, is_first), "finish_reason": event.finish_reason}
@@ -66,15 +63,9 @@ class Reply(ABC):
 class ChatReply(Reply):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        return {"token": self._text_of(token), "logprob": logprob, "bytes": list(self._tokens[token])}
-
-    def _scored(self, score: Scored) -> Json:
-        return self._entry(score.token, score.logprob) | {"top_logprobs": [self._entry(*pair) for pair in score.top]}
-
     def _choice(self, event: Event, is_whole: bool, is_first: bool) -> Json:
         message = ({"role": "assistant"} if is_first else {}) | {"content": event.text}
-        logprobs = {"content": list(map(self._scored, event.scores))} if self._logprobs else None
+        logprobs = chat_logprobs(event.scores, self._tokens) if self._logprobs else None
         return {"message" if is_whole else "delta": message, "logprobs": logprobs}
 
 
@@ -84,24 +75,10 @@ class CompletionReply(Reply):
     def __init__(self, body: CompletionBody, jobs: Sequence[Job], model: LoadedModel, name: str) -> None:
         super().__init__(body, jobs, model, name)
         texts = [given if isinstance(given, str) else model.detokenize(given) for given in body.prompt]
-        self._offsets = [len(texts[job.choice // body.n]) for job in jobs]
+        self._scores = [CompletionLogprobs(model.vocabulary, texts[job.choice // body.n], job) for job in jobs]
         if body.echo:
             self.openings = [Event(job.choice, texts[job.choice // body.n], [], None) for job in jobs]
 
-    def _offset(self, choice: int, token: int) -> int:
-        """In characters, from the start of the prompt. Tokens come in order."""
-        offset = self._offsets[choice]
-        self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in self._tokens[token])
-        return offset
-
     def _choice(self, event: Event, is_whole: bool, is_first: bool) -> Json:
-        logprobs = {
-            "tokens": [self._text_of(score.token) for score in event.scores],
-            "token_logprobs": [score.logprob for score in event.scores],
-            "top_logprobs": [
-                {self._text_of(token): logprob for token, logprob in (*score.top, (score.token, score.logprob))}
-                for score in event.scores
-            ],
-            "text_offset": [self._offset(event.choice, score.token) for score in event.scores],
-        }
-        return {"text": event.text, "logprobs": None if self._logprobs is None else logprobs}
+        logprobs = None if self._logprobs is None else self._scores[event.choice].listed(event.scores, is_first)
+        return {"text": event.text, "logprobs": logprobs}

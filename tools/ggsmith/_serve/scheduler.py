@@ -22,6 +22,7 @@ from .slots import Slot, Slots
 # A step takes as many tokens of prompts as keep it near this long, so that no reply stalls and no slot stays taken.
 STEP_SECONDS = 0.5
 FEWEST_TOKENS, MOST_TOKENS = 32, 512
+SCORED_TOKENS = 64  # in a step, of prompts that are scored: each takes a row of logits
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Scheduler:
     def __init__(self, model: LoadedModel, context: Context, decoder: Executor, metrics: Metrics) -> None:
         self._model, self._context, self._decoder, self._metrics = model, context, decoder, metrics
         self._slots = Slots(context, model.handle.is_end)
-        self._logits = np.empty((len(context.held), model.vocab_size), np.float32)
+        self._logits = np.empty((len(context.held) + SCORED_TOKENS, model.vocab_size), np.float32)
         self._lock = threading.Lock()  # guards _waiting and _is_stopping
         self._waiting: list[Job] = []  # a job leaves it only once it has a slot, or is over
         self._is_stopping = False
@@ -47,7 +48,8 @@ class Scheduler:
         self._texts_until = 0.0  # after a view, texts have the engine for as long as it took
         metrics.running.set_function(lambda: len(self._slots.busy()))
         metrics.waiting.set_function(lambda: len(self._waiting))
-        threading.Thread(target=self._run, name="scheduler", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
+        self._thread.start()
 
     def submit(self, jobs: Iterable[Job]) -> None:
         with self._lock:
@@ -68,6 +70,9 @@ class Scheduler:
         self._fail_all(shutting_down())
         self._has_news.set()
 
+    def join(self) -> None:
+        self._thread.join()
+
     def _fail_all(self, error: Error) -> None:
         with self._lock:
             for job in (*self._waiting, *(job for _, job in self._slots.busy())):
@@ -75,8 +80,10 @@ class Scheduler:
                     job.fail(error)
 
     def _run(self) -> None:
-        while not self._is_stopping:
-            self._has_news.clear()
+        while True:
+            self._has_news.clear()  # before the look at _is_stopping, or the news of it could be lost
+            if self._is_stopping:
+                return
             try:
                 self._admit()
                 if not self._step():
@@ -116,7 +123,12 @@ class Scheduler:
         busy = self._slots.busy()
         share = max(self._prompt_budget // max(sum(not job.generated for _, job in busy), 1), 1)
         at_picture = [(slot, job) for slot, job in busy if job.keys[self._slots.length_of(slot)] < 0]
-        batch = [(job, self._next_piece(slot, job, share)) for slot, job in busy if (slot, job) not in at_picture]
+        scored_share = max(SCORED_TOKENS // max(sum(job.scores_prompt for _, job in busy), 1), 1)
+        batch = [
+            (job, self._next_piece(slot, job, min(share, scored_share) if job.scores_prompt else share))
+            for slot, job in busy
+            if (slot, job) not in at_picture
+        ]
         start = time.monotonic()
         if batch:
             self._run_text(batch)
@@ -131,7 +143,7 @@ class Scheduler:
         return has_worked
 
     def _next_piece(self, slot: Slot, job: Job, most: int) -> Piece:
-        """Text, up to the next picture. Only a job's last token needs logits.
+        """Text, up to the next picture. Only a job's last token needs logits, unless its prompt is scored.
 
         Siblings copy all but that token. It runs a step later, because a recurrent state could not go back over it.
         """
@@ -140,7 +152,7 @@ class Scheduler:
         end = first + 1
         while end < limit and job.keys[end] >= 0:
             end += 1
-        return Piece(slot.number, job.keys[first:end], int(end == len(job.keys)))
+        return Piece(slot.number, job.keys[first:end], end - first if job.scores_prompt else int(end == len(job.keys)))
 
     def _run_text(self, batch: list[tuple[Job, Piece]]) -> None:
         try:
@@ -153,8 +165,13 @@ class Scheduler:
                 for pair in batch:
                     self._run_text([pair])
             return
-        for row, job in enumerate(job for job, piece in batch if piece.wanted):
-            self._advance(job, row)
+        end = 0
+        for job, piece in batch:
+            end, length = end + piece.wanted, len(self._context.held[piece.sequence])
+            if job.scores_prompt and not job.generated:
+                job.score_prompt(length - piece.wanted, self._logits[end - piece.wanted : end])
+            if length == len(job.keys):
+                self._advance(job, end - 1)
 
     def _drop_encoding(self) -> None:
         if self._encoding:

@@ -68,7 +68,8 @@ class Slots:
         if not free or self._awaits_sibling(job):
             return None
         sources = self._slots if job.has_siblings else free
-        kept = {slot.number: self._context.reusable(slot.number, job.keys) for slot in sources}
+        keys = job.keys[:1] if job.scores_prompt else job.keys
+        kept = {slot.number: self._context.reusable(slot.number, keys) for slot in sources}
 
         def preference(slot: Slot) -> tuple[int, int]:
             own = kept[slot.number]

@@ -25,8 +25,8 @@ HELLO = {"messages": [user("Hello")], "max_tokens": 1}
         (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "input_audio"),
         (CHAT, {"messages": [user("a"), assistant("b"), assistant("c")]}, "two or more assistant messages"),
-        (CHAT, {"messages": [user("storm " * 600)]}, "the context holds 512"),
-        (CHAT, {"messages": [user("a" * 10**7)]}, "characters, but the context holds 512"),
+        (CHAT, {"messages": [user("storm " * 600)]}, "tokens. This model's maximum context length is 512 tokens"),
+        (CHAT, {"messages": [user("a" * 10**7)]}, "characters. This model's maximum context length is 512"),
         (CHAT, HELLO | {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools is not supported"),
         (CHAT, HELLO | {"mirostat": 2}, "mirostat is not supported"),
         (CHAT, HELLO | {"tool_choice": "required"}, "tool_choice"),
@@ -63,7 +63,6 @@ HELLO = {"messages": [user("Hello")], "max_tokens": 1}
         (COMPLETIONS, {"prompt": ["a"] * 9, "n": 2}, "18 replies"),
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, "suffix"),
         (COMPLETIONS, {"prompt": "a", "best_of": 2}, "best_of"),
-        (COMPLETIONS, {"prompt": "a", "echo": True, "logprobs": 0}, "not supported"),
     ],
     ids=lambda value: ascii(value)[-30:],
 )
