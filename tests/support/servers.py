@@ -87,6 +87,11 @@ class Server:
             response = connection.getresponse()
             return response.status, response.read().decode()
 
+    def answer(self, route, body=None):
+        status, text = self.call(route, body)
+        assert status == 200, text
+        return json.loads(text)
+
     def refusal(self, route, body=None, headers=None):
         """The status and the message of an error, which must have OpenAI's shape."""
         status, text = self.call(route, body, headers)

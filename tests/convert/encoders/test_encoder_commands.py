@@ -76,7 +76,6 @@ def test_each_kind_of_model_names_its_own_command(vectors_file, scores_file, tin
     refusals = [
         (["run", "-m", vectors_file, "-p", "a"], "is an embedder, so it gives no text. Use it with `ggsmith embed`"),
         (["run", "-m", scores_file], "`ggsmith embed --query`"),
-        (["serve", "-m", vectors_file], "`ggsmith embed`"),
         (["embed", "-m", tiny_as("f16"), "-p", "a"], "is a text generator, so it gives no vectors.*`ggsmith run`"),
         (["embed", "-m", scores_file, "-p", "a"], "is a reranker"),
         (["embed", "-m", vectors_file, "-p", "a", "--query", "b"], "gives no scores"),

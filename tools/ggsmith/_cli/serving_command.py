@@ -5,7 +5,6 @@ import os
 import re
 from pathlib import Path
 
-from .._binding.handles import GENERATES
 from .._binding.header import HEADER
 from .._errors import Error, missing_extra, whole
 from .._generate.sampling import check_ranges
@@ -43,7 +42,6 @@ def serve(args: argparse.Namespace) -> None:
     )
     check_ranges(settings.sampling)
     with running.open_model(args, mmproj=running.any_projector(args), **running.model_options(args)) as model:
-        model.handle.check_purpose(GENERATES)
         server.serve(model, settings)
 
 

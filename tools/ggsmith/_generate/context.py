@@ -29,6 +29,7 @@ class Context:
         self.process = os.getpid()
         self.length = handle.length
         self.device = handle.device
+        self.takes_pictures = projector is not None
         self.held: list[list[int]] = [[] for _ in range(sequences)]  # in the terms of ImagePrompt.keys
         self.changes = 0
         self._log_new_warning()

@@ -1,7 +1,7 @@
 """Vectors and scores of texts, from an embedder or a reranker."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -35,11 +35,11 @@ def _encoded_texts(texts: Iterable[str]) -> list[bytes]:
     return [_encoded(f"text {number}", text) for number, text in enumerate(texts, 1)]
 
 
-def _slices(texts: Sequence[bytes], added_to_each: int) -> Iterator[slice]:
+def slices(texts: Sequence[Sized], added_to_each: int, enough: int) -> Iterator[slice]:
     """There is one even for no texts, so that the library checks the other arguments."""
     first = size = 0
     for index, text in enumerate(texts):
-        if size >= BYTES_AT_ONCE:
+        if size >= enough:
             yield slice(first, index)
             first, size = index, 0
         size += len(text) + added_to_each
@@ -55,7 +55,7 @@ def run_texts(
     encoded, encoded_query = _encoded_texts(texts), None if query is None else _encoded("the query", query)
     values = np.empty((len(encoded), model.vector_width) if query is None else len(encoded), np.float32)
     counts: list[tuple[int, int]] = []
-    for part in _slices(encoded, len(encoded_query or b"") + 1):
+    for part in slices(encoded, len(encoded_query or b"") + 1, BYTES_AT_ONCE):
         counts += context.run_texts(encoded[part], encoded_query, prompt, values[part])
     return Results(values, [tokens for tokens, _ in counts], [dropped for _, dropped in counts])
 

@@ -11,7 +11,7 @@ from pydantic import (
 )
 
 from . import foreign_fields
-from .fields import Count, Fields, RequestBody
+from .fields import Count, Fields, RequestBody, listed, listed_texts
 from .foreign_fields import NO_THINKING
 from .settings import LONGEST_STOP, MOST_CHOICES, MOST_MESSAGES, MOST_STOPS, MOST_TOP_LOGPROBS
 
@@ -23,20 +23,12 @@ Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
 _STAGES = {"k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 def _as_parts(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
-def _as_prompts(value: Any) -> Any:
-    return [value] if isinstance(value, list) and value and isinstance(value[0], int) else _listed(value)
-
-
 def _as_stops(value: Any) -> Any:
-    stops = _listed(value)
+    stops = listed(value)
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
@@ -167,7 +159,7 @@ class CompletionBody(Body):
     prompt: Annotated[
         list[str | Annotated[list[Count], Field(fail_fast=True)]],
         Field(min_length=1, max_length=MOST_CHOICES),
-        BeforeValidator(_as_prompts),
+        BeforeValidator(listed_texts),
     ]
     logprobs: TopCount | None = None
     echo: bool = False

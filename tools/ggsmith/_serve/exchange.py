@@ -1,32 +1,30 @@
-"""One request for completions, from its body to its last byte or to the client's leaving."""
+"""One HTTP request with a body, from its headers to its last byte or to the client's leaving."""
 
 import asyncio
 import contextlib
 import json
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import Executor
-from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+import pydantic_core
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from .._errors import Error
-from .bodies import Body
-from .errors import ApiError, out_of_memory, shutting_down
+from .desk import Desk, check_size, until
+from .errors import ApiError
+from .fields import RequestBody
 from .jobs import Event
-from .log import CLIENT_LEFT, Entry
-from .metrics import Metrics
+from .log import CLIENT_LEFT, Entry, counts_of
 from .replies import Json, Reply
-from .scheduler import Scheduler
-from .settings import BODY_SECONDS, LARGEST_BODY, SMALL_BODY
+from .settings import BODY_SECONDS
 from .spool import Spool
 
-_Body = TypeVar("_Body", bound=Body)
-_Result = TypeVar("_Result")
+_Body = TypeVar("_Body", bound=RequestBody)
 
 
 def error_response(error: ApiError) -> Response:
@@ -39,58 +37,16 @@ def _server_sent(data: Json) -> str:
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
-def _check_size(size: int) -> None:
-    if size > LARGEST_BODY:
-        raise ApiError(f"the body is over the limit of {LARGEST_BODY:,} bytes. Send less.", 413)
-
-
-@dataclass
-class Desk:
-    """What the exchanges share. Only the event loop's thread touches it."""
-
-    scheduler: Scheduler
-    metrics: Metrics
-    planners: Executor  # with a thread for each place
-    decoder: Executor  # one thread, for all that takes much memory: large bodies and pictures
-    places: int
-    taken: int = 0
-    is_closing: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def close(self) -> None:
-        """Ends every exchange with a 503, without waiting for any thread."""
-        self.is_closing.set()
-        self.scheduler.stop()
-
-
-async def _until(work: Awaitable[_Result], interruption: Awaitable[object]) -> "asyncio.Future[_Result] | None":
-    """The finished work, or None if the interruption came first."""
-    working, waiting = asyncio.ensure_future(work), asyncio.ensure_future(interruption)
-    try:
-        await asyncio.wait((working, waiting), return_when=asyncio.FIRST_COMPLETED)
-        return working if working.done() else None
-    finally:
-        working.cancel()
-        waiting.cancel()
-
-
-def _without_traceback(work: Callable[[], Reply]) -> Reply:
-    """A refusal's frames hold the body and its pixels, and would stay in a cycle until the collector came."""
-    try:
-        return work()
-    except Error as error:
-        refusal = ApiError.of(error)
-    except MemoryError:
-        refusal = out_of_memory()
-    refusal.__context__ = None
-    raise refusal.with_traceback(None)
-
-
-class Exchange(Generic[_Body]):
+class _Exchange(ABC, Generic[_Body]):
     """An ASGI application for one request."""
 
-    def __init__(self, desk: Desk, kind: type[_Body], plan: Callable[[_Body], Reply]) -> None:
-        self._desk, self._kind, self._plan = desk, kind, plan
+    def __init__(self, desk: Desk, kind: type[_Body]) -> None:
+        self._desk, self._kind = desk, kind
         self._status, self._has_body = CLIENT_LEFT, False
+
+    @abstractmethod
+    async def _serve(self, spool: Spool, scope: Scope, receive: Receive, send: Send) -> None:
+        """After the body, only a disconnect is left to receive."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._entry: Entry = scope["entry"]
@@ -123,22 +79,11 @@ class Exchange(Generic[_Body]):
         await send({"type": "http.response.body"})
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, desk = Request(scope, receive), self._desk
-        _check_size(int(request.headers.get("content-length", 0)))
-        if desk.taken >= desk.places:
-            raise ApiError(
-                f"the server has {desk.places} requests, which fills its slots and its queue. Try again later.",
-                429,
-                code="queue_full",
-            )
-        desk.taken += 1
-        try:
-            preparation = await _until(self._prepare(request), desk.is_closing.wait())
-            if not preparation:
-                raise shutting_down()
-            await self._serve(preparation.result(), scope, receive, send)
-        finally:
-            desk.taken -= 1
+        request = Request(scope, receive)
+        check_size(int(request.headers.get("content-length", 0)))
+        with self._desk.place(), contextlib.closing(Spool()) as spool:
+            await self._desk.unless_closed(self._receive(request, spool))
+            await self._serve(spool, scope, receive, send)
 
     async def _receive(self, request: Request, spool: Spool) -> None:
         try:
@@ -148,77 +93,74 @@ class Exchange(Generic[_Body]):
                     if message["type"] == "http.disconnect":
                         raise ClientDisconnect
                     self._has_body = not message.get("more_body")
-                    _check_size(spool.size + len(message["body"]))
+                    check_size(spool.size + len(message["body"]))
                     spool.add(message["body"])
                     if self._has_body:
                         return
         except TimeoutError:
             raise ApiError(f"the body did not arrive in {BODY_SECONDS} seconds. Send it again.", 408) from None
 
-    async def _prepare(self, request: Request) -> Reply:
-        run, desk = asyncio.get_running_loop().run_in_executor, self._desk
-        with contextlib.closing(Spool()) as spool:
+    def _parse(self, raw: bytes) -> _Body:
+        return self._kind.parse(raw, self._entry.unknown_fields)
 
-            def parse() -> _Body:
-                return self._kind.parse(spool.read(range(spool.size)), self._entry.unknown_fields)
 
-            await self._receive(request, spool)
-            self._start = time.monotonic()
-            if spool.size > SMALL_BODY:
-                return await run(desk.decoder, _without_traceback, lambda: self._plan(parse()))
-            body = await run(desk.planners, parse)
-        return await run(
-            desk.decoder if body.has_pictures else desk.planners, _without_traceback, lambda: self._plan(body)
-        )
+class JsonExchange(_Exchange[_Body]):
+    """Its answer is one JSON value."""
 
-    async def _serve(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, desk: Desk, kind: type[_Body], answer: Callable[[_Body], Awaitable[Json | list[Json]]]) -> None:
+        super().__init__(desk, kind)
+        self._value_for = answer
+
+    async def _encoded(self, body: _Body) -> bytes:
+        value = await self._value_for(body)
+        if isinstance(value, dict) and "usage" in value:
+            self._entry.counts = f", {value['usage']['prompt_tokens']} prompt tokens"
+        return await self._desk.in_thread(lambda: pydantic_core.to_json(value))
+
+    async def _serve(self, spool: Spool, scope: Scope, receive: Receive, send: Send) -> None:
+        work = self._desk.answer(spool, self._parse, self._encoded)
+        if encoded := await self._desk.unless_closed(until(work, receive())):
+            await Response(encoded.result(), media_type="application/json")(scope, receive, send)
+            self._status = 200
+
+
+class CompletionExchange(_Exchange[_Body]):
+    """Its answer is generated, and may be streamed."""
+
+    def __init__(self, desk: Desk, kind: type[_Body], plan: Callable[[_Body], Reply]) -> None:
+        super().__init__(desk, kind)
+        self._plan = plan
+
+    async def _serve(self, spool: Spool, scope: Scope, receive: Receive, send: Send) -> None:
+        start = time.monotonic()
+        reply = await self._desk.unless_closed(self._desk.plan(spool, self._parse, self._plan))
+        spool.close()
         try:
-            # After the body, only a disconnect is left to receive.
-            if response := await _until(self._respond(reply, scope, receive, send), receive()):
-                response.result()
+            with self._desk.generating(reply.jobs, start) as events:
+                if response := await until(self._respond(reply, events, scope, receive, send), receive()):
+                    response.result()
         finally:
-            self._desk.scheduler.cancel(reply.jobs)
-            usage = reply.usage()
-            prompt = f"{usage['prompt_tokens']} prompt tokens, {usage['prompt_tokens_details']['cached_tokens']} cached"
-            self._entry.counts = f", {prompt}, {usage['completion_tokens']} generated"
+            self._entry.counts = counts_of(reply.usage())
 
-    async def _respond(self, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
-        loop, queue = asyncio.get_running_loop(), asyncio.Queue[Event | Error]()
-
-        def emit(event: Event | Error) -> None:
-            loop.call_soon_threadsafe(queue.put_nowait, event)
-
-        for job in reply.jobs:
-            job.emit = emit
-        self._desk.scheduler.submit(reply.jobs)
-        events = self._events(queue, len(reply.jobs))
+    async def _respond(
+        self, reply: Reply, events: AsyncIterator[Event], scope: Scope, receive: Receive, send: Send
+    ) -> None:
         if reply.streams:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             chunks = self._chunks(reply, events)
             await StreamingResponse(chunks, headers=headers, media_type="text/event-stream").stream_response(send)
         else:
-            whole = await run_in_threadpool(reply.whole, [event async for event in events])
-            await JSONResponse(whole)(scope, receive, send)
-
-    async def _events(self, queue: asyncio.Queue[Event | Error], unfinished: int) -> AsyncIterator[Event]:
-        event = await queue.get()
-        self._desk.metrics.first_text_seconds.observe(time.monotonic() - self._start)
-        while isinstance(event, Event):
-            if event.finish_reason:
-                unfinished -= 1
-            if not unfinished:
-                self._status = 200
-            yield event
-            if not unfinished:
-                return
-            event = await queue.get()
-        raise event
+            gathered = [event async for event in events]
+            self._status = 200
+            await JSONResponse(await run_in_threadpool(reply.whole, gathered))(scope, receive, send)
 
     async def _chunks(self, reply: Reply, events: AsyncIterator[Event]) -> AsyncIterator[str]:
         for opening in reply.openings:
             yield _server_sent(reply.chunk(opening, is_first=True))
         try:
             async for event in events:
+                if event.finish_reason and all(job.is_over for job in reply.jobs):
+                    self._status = 200  # a client may leave as soon as it has seen this
                 yield _server_sent(reply.chunk(event))
         except Error as error:  # too late for a status
             failure = ApiError.of(error)

@@ -13,6 +13,15 @@ from .foreign_fields import ForeignFields
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 
+def listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def listed_texts(value: Any) -> Any:
+    """A text may be given as its token ids."""
+    return [value] if isinstance(value, list) and value and isinstance(value[0], int) else listed(value)
+
+
 def check_ids(ids: Iterable[int], count: int, param: str) -> None:
     if (highest := max(ids, default=0)) >= count:
         raise ApiError(f"{param} has the token {highest}. The model's go from 0 to {count - 1}.", param=param)

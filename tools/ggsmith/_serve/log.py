@@ -7,9 +7,10 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from http import HTTPMethod
+from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -55,6 +56,17 @@ def _warning_of(names: Collection[str]) -> str:
     return f"warning: ignored unknown fields of a request: {shown}{rest}."
 
 
+def counts_of(usage: Mapping[str, Any]) -> str:
+    prompt = f"{usage['prompt_tokens']} prompt tokens, {usage['prompt_tokens_details']['cached_tokens']} cached"
+    return f", {prompt}, {usage['completion_tokens']} generated"
+
+
+def write_entry(log: Log, entry: Entry, outcome: str, start: float) -> None:
+    if entry.unknown_fields:
+        log.write(_warning_of(entry.unknown_fields))
+    log.write(f"{time.strftime('%FT%T')} {outcome} {time.monotonic() - start:.3f} s{entry.counts}")
+
+
 def logged(app: ASGIApp, paths: Collection[str], log: Log) -> ASGIApp:
     """Any other path or method could hold anything, and is written as a dash."""
 
@@ -72,11 +84,6 @@ def logged(app: ASGIApp, paths: Collection[str], log: Log) -> ASGIApp:
         finally:
             method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "-"
             path = scope["path"] if scope["path"] in paths else "-"
-            if entry.unknown_fields:
-                log.write(_warning_of(entry.unknown_fields))
-            seconds = time.monotonic() - start
-            log.write(
-                f"{time.strftime('%FT%T')} {method} {path} {entry.status or status} {seconds:.3f} s{entry.counts}"
-            )
+            write_entry(log, entry, f"{method} {path} {entry.status or status}", start)
 
     return call

@@ -12,8 +12,8 @@ class Metrics:
         def gauge(name: str, meaning: str) -> Gauge:
             return Gauge(name, meaning, namespace="ggsmith", registry=self.registry)
 
-        self.requests = counter("requests", "Requests for completions; 499 is a client that left.", "status")
-        self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that got a slot.")
+        self.requests = counter("requests", "Requests with a body; 499 is a client that left.", "status")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that got a slot, or of texts.")
         self.cached_tokens = counter("cached_tokens", "Those of them that a slot already held.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")
         self.busy_seconds = counter("busy_seconds", "Time in the engine.")

@@ -2,6 +2,8 @@
 
 import hmac
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -13,15 +15,18 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .._generate.loaded_model import LoadedModel
+from .._binding.handles import GENERATES
+from . import embeddings, tokens
 from .bodies import ChatBody, CompletionBody
+from .desk import Desk
 from .errors import ApiError
-from .exchange import Desk, Exchange, error_response
+from .exchange import CompletionExchange, JsonExchange, error_response
 from .log import Log, logged
 from .planning import Planner
 from .replies import ChatReply, CompletionReply, Reply
 from .settings import Settings
 
+_RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank")  # Jina's and Cohere's two, and llama-server's
 _LOOPBACK_ORIGIN = r"https?://(([a-z0-9-]+\.)*localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]+)?"
 
 
@@ -39,7 +44,8 @@ def _guarded(app: ASGIApp, key: bytes) -> ASGIApp:
 
 async def _no_route(request: Request, error: Any) -> Response:
     cause = f"{request.method} {request.scope['path']:.200}: {error.detail}"
-    response = error_response(ApiError(f"{cause}. POST to /v1/chat/completions or /v1/completions.", error.status_code))
+    remedy = "POST to /v1/chat/completions, /v1/completions, /v1/embeddings or /v1/rerank"
+    response = error_response(ApiError(f"{cause}. {remedy}.", error.status_code))
     response.headers.update(error.headers or {})
     return response
 
@@ -48,22 +54,31 @@ async def _fault(request: Request, error: Exception) -> Response:
     return error_response(ApiError("the server failed. See its log.", 500))
 
 
-def application(model: LoadedModel, context_length: int, desk: Desk, settings: Settings, log: Log) -> ASGIApp:
+def _posted(path: str, exchange: Callable[..., ASGIApp], *arguments: object) -> Route:
+    """Each request gets an exchange of its own."""
+
+    async def endpoint(request: Request) -> ASGIApp:
+        return exchange(*arguments)
+
+    return Route(path, endpoint, methods=["POST"])
+
+
+def application(desk: Desk, settings: Settings, log: Log) -> ASGIApp:
+    model, context_length = desk.model, desk.context_length
     planner = Planner(model, context_length, settings.prefills, settings.sampling)
     card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "ggsmith"}
     card["context_length"] = context_length
 
     def plan_chat(body: ChatBody) -> Reply:
+        desk.check_purpose(GENERATES)
         return ChatReply(body, planner.chat(body), model, settings.name)
 
     def plan_completion(body: CompletionBody) -> Reply:
+        desk.check_purpose(GENERATES)
         return CompletionReply(body, planner.completion(body), model, settings.name)
 
-    async def chat(request: Request) -> ASGIApp:
-        return Exchange(desk, ChatBody, plan_chat)
-
-    async def completion(request: Request) -> ASGIApp:
-        return Exchange(desk, CompletionBody, plan_completion)
+    async def properties(request: Request) -> Response:
+        return JSONResponse(tokens.properties(desk, settings))
 
     async def models(request: Request) -> Response:
         return JSONResponse({"object": "list", "data": [card]})
@@ -81,9 +96,15 @@ def application(model: LoadedModel, context_length: int, desk: Desk, settings: S
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    embed, rerank = (partial(answer, desk, settings.name) for answer in (embeddings.embeddings, embeddings.rerank))
     routes = [
-        Route("/v1/chat/completions", chat, methods=["POST"]),
-        Route("/v1/completions", completion, methods=["POST"]),
+        _posted("/v1/chat/completions", CompletionExchange, desk, ChatBody, plan_chat),
+        _posted("/v1/completions", CompletionExchange, desk, CompletionBody, plan_completion),
+        _posted("/v1/embeddings", JsonExchange, desk, embeddings.EmbeddingBody, embed),
+        *(_posted(path, JsonExchange, desk, embeddings.RerankBody, rerank) for path in _RERANK_PATHS),
+        _posted("/tokenize", JsonExchange, desk, tokens.TokenizeBody, partial(tokens.tokenize, desk)),
+        _posted("/detokenize", JsonExchange, desk, tokens.DetokenizeBody, partial(tokens.detokenize, desk)),
+        Route("/props", properties),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", one_model),
         Route("/health", health),

@@ -78,7 +78,7 @@ def test_the_client_gets_the_parameter_and_the_code(quick):
 
 
 def test_other_routes_and_large_bodies(quick):
-    assert [quick.refusal("/v1/embeddings", {})[0], quick.refusal(CHAT)[0]] == [404, 405]
+    assert [quick.refusal("/v1/moderations", {})[0], quick.refusal(CHAT)[0]] == [404, 405]
     assert quick.refusal(CHAT, b"", {"Content-Length": str(1 << 40)})[0] == 413  # none of it is sent
     assert quick.refusal(CHAT, (b" " * (1 << 20) for _ in range(33)))[0] == 413
     assert quick.call(COMPLETIONS, b'\xef\xbb\xbf{"prompt": "a", "max_tokens": 1}')[0] == 200
