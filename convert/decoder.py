@@ -101,6 +101,8 @@ def _all_weights(family: Family, sizes: Sizes) -> list[Weight]:
 class Decoder:
     """Making one checks the whole config, so a model is refused before its weights are downloaded."""
 
+    generates = True  # and so is expected to have generation_config.json and a chat template
+
     def __init__(
         self,
         config: Config,

@@ -76,6 +76,7 @@ class Encoder(Decoder):
     """Call `take_vocabulary` before the metadata or the tensors are used."""
 
     family: EncoderFamily
+    generates = False
 
     def __init__(
         self, config: Config, adapter: Adapter | None, modules: Modules, outer: Folder, inner: Folder, name: str

@@ -25,7 +25,7 @@ from .towers.common.family import IN_PROJECTOR, RENAMES
 from .towers.common.projector import Projector
 from .towers.llava_original import is_original
 
-OTHER_TYPES = [*(name for name in ENCODERS if name not in MODEL_TYPES), *VISION_TYPES]  # than those of generators
+OTHER_TYPES = [name for name in (*ENCODERS, *VISION_TYPES) if name not in MODEL_TYPES]  # than those of generators
 
 
 def base_of(source: Folder, adapter: Config) -> Folder:
@@ -104,8 +104,9 @@ class Checkpoint:
 
     def _check_assumptions(self) -> None:
         """Without the hub's list of files, one that is not in the cache may still exist."""
+        may_lack_template = not self.vocabulary.templates and self.decoder.generates
         for source in dict.fromkeys((self.source, self.base)):
-            if "chat_template.jinja" in source.assumed_absent and not self.vocabulary.templates:
+            if "chat_template.jinja" in source.assumed_absent and may_lack_template:
                 raise source.uncertainty("chat_template.jinja")
             if names := sorted(source.assumed_absent - {*files.MODEL_FILES, *files.ADAPTER_FILES}):
                 logging.getLogger("ggsmith").warning(

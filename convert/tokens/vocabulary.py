@@ -91,7 +91,8 @@ class Vocabulary:
             self._texts = {id_: text for text, id_ in tokenizer.ids.items()}
             # As transformers gives them to a template.
             self.template_variables = {f"{role}_token": self._texts[id_] for role, id_ in self._named.items()}
-            self.metadata = self._describe(decoder.config, optional_config(source, "generation_config.json"))
+            generation = optional_config(source, "generation_config.json") if decoder.generates else decoder.config
+            self.metadata = self._describe(decoder.config, generation)
 
     def _is_stale(self, id_: int, text: str) -> bool:
         """The settings repeat tokenizer.json's added tokens, and may be left over from another vocabulary."""

@@ -92,6 +92,7 @@ def vocabulary_file(folder, tokenizer=None, rows=None, model_type="bert", **sett
         sizes=SimpleNamespace(vocab=rows or tokenizer.get_vocab_size() + 3),
         family=SimpleNamespace(model_type=model_type, has_gemma4_tokenizer=False),
         config=Config(folder / "config.json", {"eos_token_id": 2}),
+        generates=True,
     )
     source = open_source(str(folder))
     metadata = Vocabulary(source, [source], decoder, sees_images=False).metadata
