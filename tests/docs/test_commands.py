@@ -25,6 +25,7 @@ from tests.docs.manual import COMMANDS
 from tests.support.adapters import PEFT_WARNINGS, save_trained
 from tests.support.commands import CHECKOUT, GGSMITH, SHARED_OPTIONS, copy_checkout, output_of, run
 from tests.support.consumer import write_example
+from tests.support.encoders import save_bare
 from tests.support.families import save_family
 from tests.support.gpus import ggsmith_in, gpu_options
 from tests.support.hub_caches import cache_repository, go_offline
@@ -87,8 +88,23 @@ def write_program(path, script):
 
 
 @pytest.fixture(scope="module")
-def hub(tiny, vision_model, tmp_path_factory):
+def encoders(tmp_path_factory):
+    """A tiny checkpoint for each hub id, with its file beside it."""
+    home, classifier = tmp_path_factory.mktemp("encoders"), transformers.AutoModelForSequenceClassification
+    folders = {
+        "sentence-transformers/all-MiniLM-L6-v2": save_bare(home / "minilm", "bert"),
+        "cross-encoder/ms-marco-MiniLM-L6-v2": save_bare(home / "reranker", "bert", classifier, num_labels=1),
+    }
+    for each in folders.values():
+        ggsmith.convert(each, each.with_suffix(".gguf"), type="f16")
+    return folders
+
+
+@pytest.fixture(scope="module")
+def hub(tiny, vision_model, encoders, tmp_path_factory):
     cache = tmp_path_factory.mktemp("hub")
+    for repository, source in encoders.items():
+        cache_repository(cache, repository, main=source)
     for size in ("135M", "1.7B"):
         cache_repository(cache, f"HuggingFaceTB/SmolLM2-{size}-Instruct", main=tiny)
     cache_repository(cache, "HuggingFaceTB/SmolVLM-256M-Instruct", main=vision_model("smolvlm").folder)
@@ -96,12 +112,13 @@ def hub(tiny, vision_model, tmp_path_factory):
 
 
 @pytest.fixture
-def folder(hub, tiny, tiny_as, texts, vision_model, build, tmp_path, monkeypatch):
+def folder(hub, tiny, tiny_as, texts, vision_model, encoders, build, tmp_path, monkeypatch):
     vision = vision_model("smolvlm")
     files = dict.fromkeys(["smol.gguf", "GGUF", "IN", "MODEL.gguf"], tiny_as("f16"))
     files |= {f"FOLDER/any/{name}.gguf": tiny_as(name) for name in ("q3_k_m", "q4_0", "q4_k_m")}
     files |= {"smolvlm.gguf": vision.text, "mmproj-smolvlm.gguf": vision.mmproj, "FILE": build / "bin/ggsmith-run"}
     files |= {"sample.txt": texts[0], "CALIBRATIONFILE": texts[0], "TEXTFILE": texts[1]}
+    files |= {f"{each.name}.gguf": each.with_suffix(".gguf") for each in encoders.values()}
     for name, source in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, tmp_path / name)
@@ -187,6 +204,7 @@ SHORTER = {
     "conversion": "",
     "quality": "--types q4_0 --calibrated-types= --chunks 1",
     "images": "--rounds 1",
+    "embedding": "--rounds 1 --texts 8 --types q8_0 --onnx-files",
     "scaling": "--rounds 1 --width 64 --layers 2",
     "verification": "--width 128 --layers 1 --limit-mb 4000",
     "variants": "--rounds 1 --prompt 8 --generate 2",

@@ -4,8 +4,7 @@ import re
 
 from ggsmith._convert.encoders import ENCODERS
 from ggsmith._convert.families import FAMILIES
-from tests.support.commands import CHECKOUT
-from tests.support.in_process import in_process
+from tests.support.commands import CHECKOUT, GGSMITH, output_of
 
 
 def rows():
@@ -17,7 +16,7 @@ def rows():
 
 def test_it_has_each_model_type_once():
     listed = [name for model_types, _ in rows() for name in model_types]
-    assert sorted(listed) == sorted(set(in_process("convert", "--print-supported-models").split()))
+    assert sorted(listed) == sorted(output_of(*GGSMITH, "convert", "--print-supported-models").split())
 
 
 def test_each_family_has_its_architecture_beside_it():

@@ -94,6 +94,13 @@ def test_rings_go_back_on_the_device_as_on_the_cpu(in_gpu_process, tiny_as, devi
         assert 0 < logit_error(in_gpu_process(gpus.logits_after_going_back, file, **placement), want) < AS_THE_CPU
 
 
+def test_an_indexers_keys_go_back_on_the_device_as_on_the_cpu(in_gpu_process, family, device, tmp_path):
+    file = ggsmith.convert(family("qwen4_exp_text"), tmp_path / "m.gguf", type="f16")
+    want = in_gpu_process(gpus.logits_after_going_back, file, device="CPU")
+    got = in_gpu_process(gpus.logits_after_going_back, file, device=device, override_tensor="per_layer_token_embd=CPU")
+    assert 0 < logit_error(got, want) < AS_THE_CPU
+
+
 @pytest.mark.parametrize("type_name", ["q4_k_m", "q8_0"])
 def test_quantized_weights_lose_no_more_than_on_the_cpu(logits_of, wide_as, device, type_name):
     """Activations round to 8 bits on both sides, and a last bit can flip one. So each is held to the F16 file."""
