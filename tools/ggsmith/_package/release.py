@@ -3,7 +3,7 @@
 <name>/bin/<program>                a launcher
 <name>/variants/<variant>/...       that build's files, as they lie in its build folder
 <name>/licenses/<source>/...
-<name>/manifest.json
+<name>/manifest.json, sbom.spdx.json
 """
 
 import json
@@ -16,12 +16,11 @@ from typing import Any
 
 from .._audit import binary
 from .._errors import Error
-from .._toolchain import archives
+from .._toolchain import archives, provenance, sbom
 from .._toolchain.building.job import Job
 from .._toolchain.cpus import Feature
 from .._toolchain.errors import warn
-from .._toolchain.patching import staging
-from .._toolchain.patching.manifest import Manifest, Source
+from .._toolchain.patching.manifest import Manifest
 from . import checks, launcher
 from .contents import Contents
 
@@ -34,20 +33,6 @@ def _name(lowest: Job) -> str:
     system, recipe = lowest.tools.system, lowest.recipe
     floor = lowest.variant.name if lowest.variant.extends else ""
     return "-".join(filter(None, [recipe.name, recipe.version, system.name, floor]))
-
-
-def _source_record(source: Source, home: Path, outputs: set[Path]) -> dict[str, Any]:
-    if isinstance(location := source.location, Path):
-        origin = str(location.relative_to(home) if location.is_relative_to(home) else location)
-    else:
-        origin = re.sub(r"(?<=://)[^/]*@", "", location)  # without a password or a token
-    overlay = staging.overlay_files(source, outputs)
-    return {
-        "git" if source.rev else "path": origin,
-        "rev": source.rev,
-        "patches": [{"name": patch.name, "sha256": archives.digest(patch)} for patch in source.patches],
-        "overlay": {place.as_posix(): archives.digest(file) for place, file in overlay.items()},
-    }
 
 
 def _newest(versions: Iterable[str | None]) -> str | None:
@@ -64,7 +49,9 @@ def _build_record(
         "target": tools.system.name,
         **{rule: _newest(report[rule] for report in reports) for rule in _VERSIONS},
         "libraries": sorted({name for contents in built.values() for name in contents.outside_libraries}),
-        "compilers": {variable: compiler.description for variable, compiler in tools.compilers.items()},
+        "compilers": {
+            name: tools.compilers[name].description for job in built for name in ["CC", *job.used_compilers()]
+        },
         "flags": {name: shlex.join(flags) for name, flags in tools.flags.items()},
         "system": recipe.system,
         "options": recipe.options,
@@ -73,6 +60,16 @@ def _build_record(
             for job in built
         },
     }
+
+
+def _bill_of_materials(title: str, record: dict[str, Any]) -> str:
+    components = [
+        *sbom.of_sources(record["sources"]),
+        sbom.Component("ggsmith's launcher", licence="MIT"),
+        *(sbom.Component(name, "BUILD_TOOL_OF") for name in dict.fromkeys(record["compilers"].values())),
+        *(sbom.Component(name, "DYNAMIC_LINK") for name in record["libraries"]),
+    ]
+    return sbom.document(title, sbom.product(record["name"], record["version"], record), components)
 
 
 def _check_movable(built: Mapping[Job, Contents]) -> None:
@@ -94,24 +91,29 @@ def release(
     lowest, system = next((job, job.tools.system) for job in built)
     needs = {job.variant.name: checks.needs(job, contents.binaries) for job, contents in built.items()}
     files = {f"variants/{job.variant.name}/{place}": path for job in built for place, path in built[job].files.items()}
+    files["licenses/LICENSE.launcher"] = Path(__file__).with_name("LICENSE")
     for name, tree in trees.items():
         licences = (path for path in tree.iterdir() if _LICENCE.fullmatch(path.name) and path.is_file())
         files |= {f"licenses/{name}/{path.name}": path for path in licences}
 
     with tempfile.TemporaryDirectory() as scratch:
+
+        def add_text(name: str, text: str) -> None:
+            files[name] = Path(scratch, name)
+            files[name].write_text(text, "utf-8")
+
         for program in built[lowest].programs:
             name = f"bin/{Path(program).name.removesuffix(system.program_suffix)}{system.program_suffix}"
             files[name] = launcher.build(Path(scratch, name), program, needs, lowest.tools.c)
             reports = [*reports, checks.check_launcher(lowest, files[name])]
-        outputs = {lowest.top.parent.resolve(), dist.resolve()}
-        record: dict[str, Any] = _build_record(built, needs, reports) | {
-            "sources": {
-                name: _source_record(each, manifest.path.parent, outputs) for name, each in manifest.sources.items()
-            },
-            "files": {name: archives.digest(path) for name, path in sorted(files.items())},
+        home, outputs = manifest.path.parent, [lowest.top.parent, Path("build"), dist]
+        record = _build_record(built, needs, reports) | provenance.checkout_record(home, outputs)
+        record["sources"] = {
+            name: provenance.source_record(each, home, outputs) for name, each in manifest.sources.items()
         }
-        files["manifest.json"] = Path(scratch, "manifest.json")
-        files["manifest.json"].write_text(json.dumps(record, indent=1) + "\n")
+        add_text(sbom.FILE_NAME, _bill_of_materials(_name(lowest), record))
+        record["files"] = {name: archives.digest(path) for name, path in sorted(files.items())}
+        add_text("manifest.json", json.dumps(record, indent=1) + "\n")
         with archives.publishing(dist, "*.tar.gz", "*.zip") as folder:
             archives.write(folder, _name(lowest), files, system)
     versions = [f"{label} {record[rule]}" for rule, label in _VERSIONS.items() if record[rule]]

@@ -11,9 +11,18 @@ import zipfile
 import pytest
 
 from ggsmith._toolchain import cpus
-from tests.support.commands import SHARED_OPTIONS, assert_refused, copy_checkout, emulator, find_tool, output_of, run
+from tests.support.commands import (
+    CHECKOUT,
+    SHARED_OPTIONS,
+    assert_refused,
+    copy_checkout,
+    emulator,
+    find_tool,
+    output_of,
+    run,
+)
 from tests.support.projects import BUILD_FILES, HEADER, KERNEL, Maintainer
-from tests.support.repositories import snapshot
+from tests.support.repositories import Repository, snapshot
 
 LEVELS = {"x64": "plain", "sse42": "sse4.2", "haswell": "avx2", "skylakex": "avx512"}
 
@@ -27,6 +36,9 @@ def released(folder):
     user.recipe |= {"variants": ["x64", "piledriver", "sse42"], "name": "mine", "version": "1.2", "files": ["*.h"]}
     user.patch({"kernel.h": HEADER.replace("3", "4")})
     user.write({"server/other.c": "const char *other = __FILE__ __DATE__ __TIME__;\n"})
+    user.write({".gitignore": "upstream"})
+    user.write_manifest()
+    user.commit = Repository(folder).commit({})
     user.built("--release")
     return user
 
@@ -77,7 +89,10 @@ def test_the_package_records_its_sources_and_files(user, package):
     assert source["overlay"]["server/main.c"] == digest(user.folder / "server/main.c")
     assert record["files"] == {name: digest(package / name) for name in snapshot(package) if name != "manifest.json"}
     assert {"licenses/engine/LICENSE", "variants/x64/kernel.h"} < record["files"].keys()
-    assert record["libraries"] == ["libc.so.6"]
+    assert (record["commit"], record["dirty"]) == (user.commit, False)
+    assert user.pin in (package / "sbom.spdx.json").read_text()
+    assert (package / "licenses/LICENSE.launcher").read_text() == (CHECKOUT / "LICENSE").read_text()
+    assert (record["libraries"], list(record["compilers"])) == (["libc.so.6"], ["CC"])
 
 
 @pytest.mark.slow

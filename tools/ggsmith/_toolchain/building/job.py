@@ -133,6 +133,9 @@ class Job:
             "verbose": verbose,
         }
 
+    def used_compilers(self) -> list[str]:
+        return self.tools.used_from(self._scripts)
+
     def _program(self, name: str) -> Path:
         for path in (self.folder / name, self.folder / (name + self.tools.system.program_suffix)):
             if path.is_file():
@@ -144,7 +147,7 @@ class Job:
     def programs(self) -> list[Path]:
         """It refuses a build that did not do what was asked."""
         programs = list(map(self._program, self.recipe.programs))
-        if not (self._scripts / toolchain.USED).exists() and not any("{flags}" in each for each in self.recipe.options):
+        if not self.used_compilers() and not any("{flags}" in each for each in self.recipe.options):
             raise Error(
                 f"{self.recipe.source} did not compile with CC or CXX, so {self.top} lacks that variant's flags. "
                 "Patch its build to use them, or pass {flags} in the manifest's `options`."

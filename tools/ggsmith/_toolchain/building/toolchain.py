@@ -16,7 +16,6 @@ from ..errors import warn
 # Each variable, and the script that it names. CMake would take what stands before a hyphen for a target's prefix.
 SCRIPTS = {"CC": "variant_cc", "CXX": "variant_cxx", "NVCC": "variant_nvcc", "SYCLCXX": "variant_icpx"}
 FLAG_VARIABLES = ("CPPFLAGS", "CFLAGS", "CXXFLAGS", "NVCCFLAGS", "SYCLFLAGS", "LDFLAGS")
-USED = "used"  # a file beside the scripts, which they make when they build something
 
 _OWN_FLAGS = {"CC": "CFLAGS", "CXX": "CXXFLAGS", "NVCC": "NVCCFLAGS", "SYCLCXX": "SYCLFLAGS"}
 _OWN_FOLDER = {"linux": "$ORIGIN", "macos": "@loader_path"}
@@ -43,6 +42,11 @@ def _given(name: str) -> tuple[str, ...]:
 def _located(program: tuple[str, ...]) -> list[str]:
     """The project's build runs in another folder, and with the scripts first on its PATH."""
     return [str(Path(shutil.which(program[0]) or program[0]).absolute()), *program[1:]]
+
+
+def _stamp(folder: Path, variable: str) -> Path:
+    """A script makes this file when it builds something."""
+    return folder / f"{variable}.used"
 
 
 def _line(before: list[str], after: list[str]) -> str:
@@ -85,7 +89,7 @@ class Toolchain:
         command = [*_located(compiler.program), *compiler.target_flags, *["-fsycl"] * (variable == "SYCLCXX"), *ours]
         return _SCRIPT.format(
             description=compiler.description,
-            used=shlex.quote(str(folder / USED)),
+            used=shlex.quote(str(_stamp(folder, variable))),
             compiling=_line([*(_located(self._ccache) if self._ccache else []), *command], user),
             linking=_line([*command, *run_path], [*user, *user_linking]),
             asking=_line(command, user),
@@ -100,6 +104,10 @@ class Toolchain:
             for name, words in (("ar", []), ("ranlib", ["s"])):
                 texts[name] = f"#!/bin/sh\nexec {_line([*_located(self._archiver), *words], [])}\n"
         return texts
+
+    def used_from(self, folder: Path) -> list[str]:
+        """The variables whose scripts in this folder have built something."""
+        return [variable for variable in self.compilers if _stamp(folder, variable).exists()]
 
     @property
     def variables(self) -> dict[str, str]:
