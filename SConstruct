@@ -5,15 +5,17 @@ import sys
 
 from SCons.Script import ARGUMENTS, COMMAND_LINE_TARGETS, Default, GetOption, SetOption
 
-from tools.engine import checks, engine, models, options, usage
+from tools.engine import checks, engine, install, models, usage
+from tools.engine.configuration import Configuration
 from tools.engine.project import Project
-from tools.engine.release import package, rules
+from tools.engine.release import package, records, rules
 
 TARGETS = {
     "engine": "the libraries, ggsmith-run, ggsmith-bench and compile_commands.json (the default)",
-    "install": "copies the engine to DESTDIR and PREFIX",
+    "install": "copies the engine to DESTDIR, PREFIX and LIBDIR",
     "audit": "checks the instructions, glibc version, run paths, needed libraries and exports of every binary",
     "release": "an audited archive, a wheel for Linux, and checksums; built with zig unless CC is given",
+    "sbom": "the bill of materials that packages carry, as sbom.spdx.json in the build folder",
     "gguf": "a verified GGUF file of model= in each of types=, in build/gguf",
     "test": "the linters and the usual tests, through tests/run",
     "test-programs": "the engine, and the C programs that the tests drive",
@@ -24,24 +26,27 @@ TARGETS = {
     "header-sycl": "the same as SYCL",
 }
 
-settings = options.read(ARGUMENTS, os.environ)
+is_release = "release" in COMMAND_LINE_TARGETS
+configuration = Configuration(ARGUMENTS, os.environ, is_release)
 if GetOption("help"):
-    print(usage.explain(settings, TARGETS))
+    print(usage.explain(configuration.options, TARGETS))
     sys.exit()
 usage.check_targets(COMMAND_LINE_TARGETS, TARGETS)
 SetOption("num_jobs", len(os.sched_getaffinity(0)))
 
-project = Project(settings, is_release="release" in COMMAND_LINE_TARGETS)
+project = Project(configuration.options, configuration.out, is_release)
 built, commands = engine.build(project), project.commands
-Default(commands.alias("engine", [*built.files, commands.write_database(project.out / "compile_commands.json")]))
+database = commands.write_database(project.out / "compile_commands.json")
+Default(commands.alias("engine", [*built.files, *built.debug_files, database]))
 
 commands.task("audit", built.files, lambda: rules.audit(project, built))
-commands.task("release", built.files, lambda: package.release(project, built))
+commands.task("sbom", [], lambda: records.write_sbom(project, built))
+commands.task("release", [*built.files, *built.debug_files], lambda: package.release(project, built))
 commands.task("test", [], checks.run_all)
 
 # These are declared only on demand, because each may need a compiler or a folder that other builds do not.
 ON_DEMAND = {
-    "install": lambda: engine.install(project, built),
+    "install": lambda: install.declare(project, built),
     "gguf": lambda: models.declare(project, built),
     "test-programs": lambda: [*built.files, *checks.test_programs(project, built)],
     "kernel-test": lambda: [*built.files, checks.kernel_test(project)],
@@ -52,3 +57,6 @@ ON_DEMAND = {
 }
 for name in ON_DEMAND.keys() & COMMAND_LINE_TARGETS:
     commands.alias(name, ON_DEMAND[name]())
+
+if not any(map(GetOption, ("no_exec", "question", "clean"))):
+    configuration.remember()

@@ -11,7 +11,7 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[2]
 GGSMITH = (sys.executable, "-m", "ggsmith")
-SHARED_OPTIONS = ("werror=1", f"cache_dir={CHECKOUT}/build/cache")
+SHARED_OPTIONS = ("fresh=1", "werror=1", f"cache_dir={CHECKOUT}/build/cache")
 
 
 def run(*command, env=None, **options):

@@ -18,6 +18,7 @@ from .project import Project
 
 # Code for sm_XY also runs on the later chips of generation X.
 CUDA_ARCHS = (75, 80, 86, 89, 90, 100, 110, 120)
+OLDEST_CUDA_ARCH = 61  # the first with dp4a. Those before 75 are built only on request, and only by CUDA 12
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,16 @@ def _ask(compiler: Compiler, *question: str) -> str:
 
 def _cuda_archs(given: str, nvcc: Compiler) -> list[int]:
     known = sorted(map(int, re.findall(r"\bsm_(\d+)\b", _ask(nvcc, "--list-gpu-code"))))
-    known = [arch for arch in known if arch >= CUDA_ARCHS[0]]
+    known = [arch for arch in known if arch >= OLDEST_CUDA_ARCH]
     if not known:
         stop(f"{shlex.join(nvcc.program)} does not work as a CUDA compiler. Set NVCC to the nvcc of CUDA 12 or later.")
     names = {re.sub(r"^sm_|\.", "", name): name for name in listed(given.replace(";", ","))}
     for number, name in names.items():
         if number not in map(str, known):
-            stop(f"cuda_arch has {name!r}, which this nvcc does not build. Use some of: {','.join(map(str, known))}.")
+            is_dropped = number.isdecimal() and OLDEST_CUDA_ARCH <= int(number) < known[0]
+            remedy = "Set NVCC to that of CUDA 12, or use" if is_dropped else "Use"
+            choices = ",".join(map(str, known))
+            stop(f"cuda_arch has {name!r}, which cannot be built with this nvcc. {remedy} some of: {choices}.")
     return sorted(map(int, names)) or [arch for arch in CUDA_ARCHS if arch in known]
 
 
@@ -81,6 +85,7 @@ def _cuda(project: Project) -> Backend:
     archs = _cuda_archs(project.options.cuda_arch, nvcc)
     words = flags.for_cuda(nvcc, project.options, project.baseline)
     words += ["-Xcompiler=-fno-exceptions,-fno-threadsafe-statics", "--threads=0"]
+    words += ["-Wno-deprecated-gpu-targets"] * (archs[0] < CUDA_ARCHS[0])
     words += [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
     words += [f"-gencode=arch=compute_{archs[-1]},code=compute_{archs[-1]}"]
     backend = Backend(
@@ -100,7 +105,12 @@ def _sycl(project: Project) -> Backend:
     compiled = _compile(project, backend, "sycl/backend.cpp")
     runtime = Path(shutil.which(icpx.program[-1]) or "").resolve().parents[1] / "lib"
     run_path = [] if project.system.glibc else [f"-Wl,-rpath,{runtime}"]
-    command = [*icpx.program, *flags.for_linking_sycl(words, project.options), *_linking(project, backend), *run_path]
+    command = [
+        *icpx.program,
+        *flags.for_linking_sycl(icpx, words, project.options),
+        *_linking(project, backend),
+        *run_path,
+    ]
     command += ["-o", str(backend.library), str(compiled)]
     project.commands.run("link", [backend.library], [compiled], command, [icpx.fingerprint, command])
     return backend

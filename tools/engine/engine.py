@@ -8,20 +8,21 @@ from SCons.Script import GetOption
 
 from ..ggsmith._toolchain import cpus, variants
 from ..ggsmith._toolchain.cpus import Variant
-from ..ggsmith._toolchain.errors import stop
-from . import backends, consumers, model_table
+from . import backends, consumers, flags, model_table
 from .backends import Backend
 from .project import Project
 
-LIBRARY_FOLDERS = ("format", "tokens", "pictures", "plan", "model", "runtime")  # each with all that is below it
+# The number changes only if a program that was linked with an earlier library would break.
+_VERSIONED_NAMES = {"linux": "libggsmith.so.1", "macos": "libggsmith.1.dylib"}
 
-# The run path that leads from bin/ to lib/. Windows has none, and keeps its libraries in bin/.
-_RUN_PATHS = {"linux": "$ORIGIN/../lib", "macos": "@loader_path/../lib"}
+# How a run path starts from the program's folder. Windows has none, and keeps its libraries in bin/.
+_OWN_FOLDER = {"linux": "$ORIGIN", "macos": "@loader_path"}
 
 
 @dataclass(frozen=True)
 class Engine:
     library: Path
+    links: dict[Path, Path]  # the library's name without a number, for the linker and for older programs
     modules: dict[Variant, Path]
     backends: list[Backend]
     programs: list[Path]
@@ -29,6 +30,12 @@ class Engine:
     objects: dict[Path, Variant]  # all that the binaries are made of
     link_name: Path  # what a program links with: the library, or on Windows its import library
     files: list[Path]  # the whole tree
+    debug_files: list[Path]
+
+    @property
+    def opened(self) -> list[Path]:
+        """What the library opens from its own folder."""
+        return [*self.modules.values(), *(each.library for each in self.backends)]
 
 
 def _library_path(project: Project, name: str) -> Path:
@@ -60,20 +67,18 @@ def dynamic_loading(project: Project) -> list[str]:
 
 
 def library_objects(project: Project, static: bool = False) -> list[Path]:
-    system_folder = "windows" if project.system.os == "windows" else "posix"
-    patterns = ["base/*.c", f"base/{system_folder}/*.c", *(f"{folder}/**/*.c" for folder in LIBRARY_FOLDERS)]
-    left_out = {"reference", "libraries"} if static else {"reference"}
+    def is_named(source: Path, *names: str) -> bool:
+        return static and any(source.match(name) for name in names)
+
     return [
-        project.compile(source, form="STATIC" if static and source.stem in ("variants", "devices") else "")
-        for pattern in patterns
-        for source in sorted(project.sources.glob(pattern))
-        if source.stem not in left_out
+        project.compile(source, form="STATIC" * is_named(source, "runtime/variants.c", "runtime/devices/devices.c"))
+        for source in project.layout.library
+        if not is_named(source, "base/*/libraries.c")
     ]
 
 
 def _kernel_objects(project: Project, variant: Variant) -> list[Path]:
-    sources = sorted(project.sources.glob("cpu/*.c"))
-    return [project.compile(source, variant, exact=source.stem == "quantize") for source in sources]
+    return [project.compile(source, variant, exact=source.stem == "quantize") for source in project.layout.kernels]
 
 
 def _modules(project: Project) -> dict[Variant, Path]:
@@ -90,14 +95,25 @@ def _modules(project: Project) -> dict[Variant, Path]:
     return modules
 
 
-def client(project: Project, path: str, sources: list[Path], link_name: Path, archive: Path) -> Path:
-    """A program that uses only the public library."""
+def client(
+    project: Project, path: str, sources: list[Path], link_name: Path, archive: Path, libraries: str = "../lib"
+) -> Path:
+    """A program that uses only the public library. `libraries` leads from its folder to the library's."""
     output, objects = project.out / f"{path}{project.system.program_suffix}", list(map(project.compile, sources))
     if project.options.static:  # zig has no static glibc, and the other systems no static C library at all
         has_static_libc = project.system.os == "linux" and project.compiler.family != "zig"
         return project.link(output, [*objects, archive], ["-static"] * has_static_libc)
-    run_path = _RUN_PATHS.get(project.system.os)
-    return project.link(output, [*objects, link_name], [f"-Wl,-rpath,{run_path}"] if run_path else [])
+    own = ["-pie"] * flags.is_hardened(project.compiler, project.options)
+    if origin := _OWN_FOLDER.get(project.system.os):
+        own += [f"-Wl,-rpath,{origin}/{libraries}"]
+    return project.link(output, [*objects, link_name], own)
+
+
+def programs(project: Project, folder: str, link_name: Path, archive: Path, libraries: str = "../lib") -> list[Path]:
+    return [
+        client(project, f"{folder}/ggsmith-{name}", sources, link_name, archive, libraries)
+        for name, sources in project.layout.programs.items()
+    ]
 
 
 def build(project: Project) -> Engine:
@@ -105,28 +121,24 @@ def build(project: Project) -> Engine:
     project.commands.write(project.out / "generated/variant_table.h", table)
     project.commands.write(project.out / "generated/model_table.h", model_table.header(project.sources))
 
-    library = _library_path(project, "ggsmith")
+    plain = _library_path(project, "ggsmith")
+    library = plain.with_name(_VERSIONED_NAMES.get(project.system.os, plain.name))
     link_name = _shared(project, library, library_objects(project), public_functions(project), dynamic_loading(project))
+    links = {project.symlink(library, plain): library} if library != plain else {}
     modules, gpus = _modules(project), backends.build(project)
 
     members = library_objects(project, static=True)
     members += [each for variant in project.variants for each in _kernel_objects(project, variant)]
     archive = project.archive(project.out / "lib/libggsmith.a", members)
 
-    apps = project.sources / "apps"
-    programs = [
-        client(project, f"bin/ggsmith-{name}", [apps / f"{name}.c", apps / "options.c"], link_name, archive)
-        for name in ("run", "bench")
-    ]
+    made = programs(project, "bin", link_name, archive)
+    for path in set() if GetOption("no_exec") else set(project.out.glob("bin/ggsmith-*")) - set(made):
+        path.unlink()  # an earlier build's patch added it
     header = project.copy(project.sources / "include/ggsmith.h", project.out / "include/ggsmith.h")
-    files = {library, link_name, *modules.values(), *(each.library for each in gpus), *programs, archive, header}
-    files |= set(consumers.describe(project, library, link_name, archive))
-    return Engine(library, modules, gpus, programs, archive, dict(project.objects), link_name, sorted(files))
-
-
-def install(project: Project, built: Engine) -> list[Path]:
-    prefix = Path(project.options.PREFIX).expanduser().absolute()
-    root = Path(project.options.DESTDIR or "/").expanduser() / prefix.relative_to("/")
-    if root.resolve() == project.out.resolve():
-        stop(f"{root} is the build folder. Give another PREFIX.")
-    return [project.copy(path, root / path.relative_to(project.out)) for path in built.files]
+    opened = [*modules.values(), *(each.library for each in gpus)]
+    files = {library, *links, link_name, *opened, *made, archive, header}
+    places = {path: path.relative_to(project.out) for path in files}
+    texts = consumers.describe(project, places[library], places[link_name], places[archive], opened)
+    files |= {project.commands.write(project.out / place, text) for place, text in texts.items()}
+    objects, debug_files = dict(project.objects), list(project.debug_files)  # before the tests' programs add theirs
+    return Engine(library, links, modules, gpus, made, archive, objects, link_name, sorted(files), debug_files)

@@ -1,11 +1,11 @@
 """Each language's flags. Our defaults come first, so that the user's can change them. What the engine needs to be
 right comes last."""
 
-import re
 from collections.abc import Iterable
 
 from ..ggsmith._toolchain.compilers import Compiler
-from ..ggsmith._toolchain.cpus import Variant
+from ..ggsmith._toolchain.cpus import X86, Variant
+from ..ggsmith._toolchain.user_flags import for_nvcc, to_host, without_cpu
 from ..ggsmith._toolchain.variants import cpu_flags
 from .options import Options
 
@@ -26,19 +26,23 @@ _WARNINGS = (
 # On a link line these add start-up code that flushes subnormals to zero, in any process that loads the library.
 _FAST_MATH = ("-ffast-math", "-Ofast", "-funsafe-math-optimizations", "-mdaz-ftz")
 
-# nvcc's own options also start with -W, -m and -f: -Werror KIND, -Wreorder, -m64, -maxrregcount, -fmad, -ftz.
-_HOST_FLAG = re.compile(
-    r"-W(?!error$|reorder$|(no-)?deprecated-gpu|default-stream|ext-lambda|missing-launch).+"
-    r"|-m(?!64$|axrregcount).+|-f(?!mad|tz|atbin|orward|device|random-seed).+|-pthread|-pedantic|-O[gs]|-Ofast"
-)
+_CHECKED_CALLS = ("-U_FORTIFY_SOURCE", "-D_FORTIFY_SOURCE=2")
+_HARDENED_LINK = "-Wl,-z,relro,-z,now,-z,noexecstack"
 
 
-def names_a_cpu(flag: str) -> bool:
-    return flag.startswith(("-march=", "-mcpu=")) or flag == "-xHost"
+def is_hardened(compiler: Compiler, options: Options) -> bool:
+    return options.harden and compiler.system.os == "linux"
 
 
-def _of_user(*flags: str) -> list[str]:
-    return [flag for flag in flags if not names_a_cpu(flag)]
+def _hardening(compiler: Compiler, options: Options) -> list[str]:
+    """All of it adds under 0.1% to the kernels' instructions. Checked calls need optimization, would hide faults from
+    a sanitizer, and are left to a user who sets them."""
+    if not is_hardened(compiler, options):
+        return []
+    user = [*options.CPPFLAGS, *options.CFLAGS]
+    is_checked = not (options.sanitize or "-O0" in user or any("_FORTIFY_SOURCE" in flag for flag in user))
+    has_probes = compiler.family == "gcc" or compiler.system.arch == X86  # clang has them for Arm only from 18 on
+    return ["-fstack-protector-strong", *["-fstack-clash-protection"] * has_probes, *_CHECKED_CALLS * is_checked]
 
 
 def _defaults(compiler: Compiler, options: Options, is_c: bool) -> list[str]:
@@ -53,7 +57,7 @@ def _defaults(compiler: Compiler, options: Options, is_c: bool) -> list[str]:
     elif options.sanitize:
         flags += ["-O1", "-g1"]
     else:
-        flags += ["-O3", *["-g0"] * (compiler.family == "zig")]
+        flags += ["-O3", *(["-g1"] if options.debug_files else ["-g0"] * (compiler.family == "zig"))]
     return [*flags, "-fno-math-errno", *["-Werror"] * options.werror]
 
 
@@ -80,13 +84,14 @@ def _needs(compiler: Compiler, options: Options, variant: Variant) -> list[str]:
 
 
 def for_c(compiler: Compiler, options: Options, variant: Variant, exact: bool = True) -> list[str]:
-    user = _of_user(*options.CPPFLAGS, *options.CFLAGS)
+    user = without_cpu(*options.CPPFLAGS, *options.CFLAGS)
     needs = [*_arithmetic(compiler, options, user, exact), *_needs(compiler, options, variant)]
-    return ["-D_GNU_SOURCE", *_defaults(compiler, options, True), *user, "-std=gnu11", *needs]
+    defaults = ["-D_GNU_SOURCE", *_defaults(compiler, options, True), *_hardening(compiler, options)]
+    return [*defaults, *user, "-std=gnu11", *needs]
 
 
 def for_cxx(compiler: Compiler, options: Options, baseline: Variant, own: Iterable[str]) -> list[str]:
-    user = _of_user(*options.CPPFLAGS, *own)
+    user = without_cpu(*options.CPPFLAGS, *own)
     needs = [*_arithmetic(compiler, options, user, True), *_needs(compiler, options, baseline)]
     return ["-std=c++17", *_defaults(compiler, options, False), *user, *needs]
 
@@ -95,34 +100,39 @@ def for_sycl(compiler: Compiler, options: Options, baseline: Variant) -> list[st
     return ["-fsycl", *for_cxx(compiler, options, baseline, options.SYCLFLAGS)]
 
 
-def for_linking_sycl(compiling: list[str], options: Options) -> list[str]:
+def _elf_linking(compiler: Compiler, options: Options) -> list[str]:
+    """The build id is a hash of the file, so it is reproducible."""
+    flags = ["-Wl,--build-id=sha1"] * (compiler.system.os == "linux")
+    return flags + [_HARDENED_LINK] * is_hardened(compiler, options)
+
+
+def for_linking_sycl(compiler: Compiler, compiling: list[str], options: Options) -> list[str]:
     """The kernels are finished at the link, so it gets the compile's flags too."""
-    flags = [*compiling, "-Wno-unused-command-line-argument", *_of_user(*options.LDFLAGS)]
+    flags = [
+        *compiling,
+        "-Wno-unused-command-line-argument",
+        *_elf_linking(compiler, options),
+        *without_cpu(*options.LDFLAGS),
+    ]
     return [flag for flag in flags if flag not in _FAST_MATH]
-
-
-def _to_host(flag: str) -> list[str]:
-    return ["-Xcompiler", flag.replace(",", "\\,")]  # nvcc splits the value at commas
 
 
 def for_cuda(nvcc: Compiler, options: Options, baseline: Variant) -> list[str]:
     host = nvcc.host or nvcc
     flags = ["-std=c++17", *(["-g", "-G"] if options.debug else ["-O3"]), *["-Werror=all-warnings"] * options.werror]
-    flags += [word for flag in _defaults(host, options, False) for word in _to_host(flag)]
-    user = [*options.CPPFLAGS, *options.NVCCFLAGS]
-    for previous, flag, following in zip(["", *user], user, [*user[1:], ""], strict=False):
-        is_value = previous.startswith("-X") or (previous.startswith("--") and previous.endswith("-options"))
-        is_bare_werror = flag == "-Werror" and (not following or following.startswith("-"))
-        flags += _to_host(flag) if is_bare_werror or (_HOST_FLAG.fullmatch(flag) and not is_value) else [flag]
-    return flags + [word for flag in _needs(host, options, baseline) for word in _to_host(flag)]
+    flags += to_host([*_defaults(host, options, False), *_hardening(host, options)])
+    flags += for_nvcc([*options.CPPFLAGS, *options.NVCCFLAGS])
+    return flags + to_host(_needs(host, options, baseline))
 
 
 def for_linking(compiler: Compiler, options: Options, baseline: Variant) -> list[str]:
     """CFLAGS count here too, as in make: -flto and --coverage need that."""
-    user = [flag for flag in _of_user(*options.CFLAGS, *options.LDFLAGS) if flag not in _FAST_MATH]
-    flags = ["-pthread", *_sanitizers(options)]
+    user = [flag for flag in without_cpu(*options.CFLAGS, *options.LDFLAGS) if flag not in _FAST_MATH]
+    flags = ["-pthread", *_sanitizers(options), *_elf_linking(compiler, options)]
     if compiler.family == "zig":  # it compiles its own runtime while it links, with debugging information
-        keeps_symbols = options.debug or options.sanitize or any(flag.startswith("-g") for flag in user)
+        keeps_symbols = (
+            options.debug or options.debug_files or options.sanitize or any(flag.startswith("-g") for flag in user)
+        )
         flags += ["-O2", *cpu_flags(baseline, "zig"), *["-s"] * (not keeps_symbols)]
     if compiler.family == "icx":
         flags += ["-fp-model=precise", "-no-intel-lib"]

@@ -1,18 +1,24 @@
 """The build's command line."""
 
 import difflib
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from ..ggsmith._toolchain import user_flags
 from ..ggsmith._toolchain.errors import stop
 
 _SWITCHES = {"1": True, "yes": True, "true": True, "on": True, "0": False, "no": False, "false": False, "off": False}
 
 
 def _option(explanation: str, default: object = "") -> Any:
-    return field(default=default, metadata={"help": explanation})
+    """One that the build folder remembers."""
+    return field(default=default, metadata={"help": explanation, "is_remembered": True})
+
+
+def _passing(explanation: str, default: object = "") -> Any:
+    """One that holds for a single run."""
+    return field(default=default, metadata={"help": explanation, "is_remembered": False})
 
 
 def _words(explanation: str) -> Any:
@@ -33,18 +39,22 @@ class Options:
     manifest: str = _option("the source manifest whose `engine` has the patches", "patches/manifest.toml")
     fast: bool = _option("fast math in the kernels; the quantizers, NaN and infinity stay exact", False)
     debug: bool = _option("debugging information, and only the optimizations that keep it true", False)
+    debug_files: bool = _option("strip the binaries, and keep their symbols in debug/, as a release does", False)
+    harden: bool = _option("leave out the stack protection, checked libc calls, PIE and RELRO of Linux builds", True)
     sanitize: str = _option("sanitizers, such as address,undefined or thread")
     static: bool = _option("link the programs statically, with libggsmith.a and so with every variant", False)
     werror: bool = _option("treat warnings as errors", False)
     simde: bool = _option("for tests: emulate VNNI and AVX-512 on AVX2, with SIMDe", False)
     ccache: bool = _option("compile through ccache", False)
-    verbose: bool = _option("print whole commands", False)
     cache_dir: str = _option("a cache of objects, which checkouts and machines can share")
-    build_dir: str = _option("where the build goes; the default is build, or build/<target>")
-    dist_dir: str = _option("where releases go", "dist")
-    model: str = _option("for `gguf`: a checkpoint's folder or hub id")
-    revision: str = _option("for `gguf`: the hub id's branch, tag or commit")
-    types: str = _option("for `gguf`: file types separated by commas", "q4_k_m")
+    version_suffix: str = _option("follows the version, in the binaries and the packages: rc1, dev2, or a label")
+    fresh: bool = _passing("forget the options that the build folder remembers", False)
+    verbose: bool = _passing("print whole commands", False)
+    build_dir: str = _passing("where the build goes; the default is build, or build/<target>")
+    dist_dir: str = _passing("where releases go", "dist")
+    model: str = _passing("for `gguf`: a checkpoint's folder or hub id")
+    revision: str = _passing("for `gguf`: the hub id's branch, tag or commit")
+    types: str = _passing("for `gguf`: file types separated by commas", "q4_k_m")
     CC: tuple[str, ...] = _words("the C compiler: gcc, clang, icx or zig; the default is cc")
     CXX: tuple[str, ...] = _words("the C++ compiler; the default is the C compiler's sibling")
     NVCC: tuple[str, ...] = _words("the CUDA compiler; the default is nvcc")
@@ -56,8 +66,9 @@ class Options:
     NVCCFLAGS: tuple[str, ...] = _words("flags for CUDA; the host compiler gets those that are its own")
     SYCLFLAGS: tuple[str, ...] = _words("flags for SYCL")
     LDFLAGS: tuple[str, ...] = _words("flags for linking")
-    PREFIX: str = _option("where `install` puts bin, lib and include", "/usr/local")
-    DESTDIR: str = _option("a folder that `install` puts in front of PREFIX")
+    PREFIX: str = _passing("where `install` puts bin, lib and include", "/usr/local")
+    LIBDIR: str = _passing("where `install` puts the libraries: a folder below PREFIX, or a whole path", "lib")
+    DESTDIR: str = _passing("a folder that `install` puts in front of PREFIX")
 
 
 def _parse(name: str, text: str, default: object) -> object:
@@ -66,10 +77,7 @@ def _parse(name: str, text: str, default: object) -> object:
             stop(f"{name} is {text!r}. Give {name}=1 or {name}=0.")
         return _SWITCHES[text.lower()]
     if isinstance(default, tuple):
-        try:
-            return tuple(shlex.split(text))
-        except ValueError as error:
-            stop(f"{name} cannot be split into words: {str(error).lower()}. Quote it as for a shell.")
+        return user_flags.split(name, text)
     return text or default
 
 
@@ -78,11 +86,10 @@ def suggestion(word: str, known: list[str]) -> str:
     return "".join(f" Did you mean {by_case[near]}?" for near in difflib.get_close_matches(word.lower(), by_case, 1))
 
 
-def read(arguments: Mapping[str, str], environment: Mapping[str, str]) -> Options:
+def read(given: Mapping[str, str]) -> Options:
     defaults = {option.name: option.default for option in fields(Options)}
-    for name in sorted(arguments.keys() - defaults.keys()):
+    for name in sorted(given.keys() - defaults.keys()):
         stop(f"{name} is not an option.{suggestion(name, list(defaults))} `scons -h` lists them.")
-    given = {name: environment[name] for name in defaults if name.isupper() and name in environment} | dict(arguments)
     values: dict[str, Any] = {name: _parse(name, text, defaults[name]) for name, text in given.items()}
     return Options(**values)
 

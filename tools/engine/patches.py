@@ -7,6 +7,8 @@ from pathlib import Path
 from ..ggsmith._toolchain.errors import stop, warn
 from ..ggsmith._toolchain.patching import manifest, staging
 from ..ggsmith._toolchain.patching.errors import ending_on_errors
+from ..ggsmith._toolchain.patching.manifest import Source
+from .layout import SOURCE_SUFFIXES
 from .options import Options, listed
 
 SOURCES = Path("native")
@@ -33,10 +35,19 @@ def _choose(names: list[str], offered: tuple[Path, ...]) -> tuple[Path, ...]:
     return *(patch for patch in offered if "all" in names or patch in map(by_name.get, names)), *own
 
 
-def stage(options: Options, out: Path) -> tuple[Path, tuple[Path, ...]]:
-    """Returns the folder to build from, and the patches that are in it."""
+def _warn_of_strays(source: Source, tree: Path, folder: Path) -> None:
+    """Of a whole checkout only native/ is compiled."""
+    for patch in source.patches if folder != tree else ():
+        added = re.findall(r"^--- /dev/null.*\n\+\+\+ [^/]*/([^\t\r\n]+)", patch.read_text("utf-8", "replace"), re.M)
+        for path in (tree / name for name in added):
+            if path.suffix in SOURCE_SUFFIXES and path.is_file() and not path.is_relative_to(folder):
+                warn(f"{patch} adds {path.relative_to(tree)}, which is not compiled. Put it below {SOURCES}/.")
+
+
+def stage(options: Options, out: Path) -> tuple[Path, Source]:
+    """Returns the folder to build from, and what it is made of."""
     if not options.patches and options.manifest == Options.manifest:
-        return SOURCES, ()
+        return SOURCES, Source("engine", SOURCES, None, ())
     with ending_on_errors():
         source = manifest.load(Path(options.manifest)).source("engine")
         source = replace(source, patches=_choose(listed(options.patches or "all"), source.patches))
@@ -45,5 +56,6 @@ def stage(options: Options, out: Path) -> tuple[Path, tuple[Path, ...]]:
         warn(warning)
     for folder in (staged.tree, staged.tree / SOURCES):  # the source may be a whole checkout
         if (folder / "include/ggsmith.h").is_file():
-            return folder, source.patches
+            _warn_of_strays(source, staged.tree, folder)
+            return folder, source
     stop(f"{options.manifest}: `engine` does not hold include/ggsmith.h. Point it at a checkout, or at its native/.")

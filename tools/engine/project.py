@@ -1,37 +1,52 @@
 """One run of SCons: its options, compiler, variants and sources, and how they become objects and binaries."""
 
+import functools
 import os
 import platform
+import re
 import shutil
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..ggsmith._toolchain import compilers, cpus, systems, variants
+from ..ggsmith._toolchain import compilers, cpus, systems, user_flags, variants
 from ..ggsmith._toolchain.compilers import Compiler
 from ..ggsmith._toolchain.cpus import Variant
 from ..ggsmith._toolchain.errors import stop, warn
-from . import flags, patches
+from . import debug_files, flags, layout, patches
 from .commands import Commands
 from .options import Options, listed
 
 SIMDE_HEADER = Path("tests/native/cpu/emulation.h")
 
 
+def _suffixed(version: str, suffix: str) -> str:
+    """In the forms that a wheel's version may have: 0.1.0rc1, 0.1.0.dev2, or with a label, 0.1.0+acme.3."""
+    if not suffix:
+        return version
+    label = r"[a-z0-9]+([._-][a-z0-9]+)*"
+    if found := re.fullmatch(rf"[.-]?((a|b|rc|dev|post)[0-9]+(\+{label})?)", suffix):
+        return version + "." * (found[2] in ("dev", "post")) + found[1]
+    if found := re.fullmatch(rf"[.+-]?({label})", suffix, re.IGNORECASE | re.ASCII):
+        return f"{version}+{found[1]}"
+    stop(f"version_suffix is {suffix!r}. Give one such as rc1 or acme.3: letters and digits, with `.` or `-` between.")
+
+
 class Project:
-    def __init__(self, options: Options, is_release: bool) -> None:
-        self.options = options
-        self.version: str = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]["version"]
-        target = options.target or (f"linux-{platform.machine()}" if is_release else "")
-        self.compiler = compilers.c_compiler(options.CC, systems.parse(target) if target else None)
+    def __init__(self, options: Options, out: Path, is_release: bool) -> None:
+        self.options, self.out = options, out
+        self.plain_version: str = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]["version"]
+        self.version = _suffixed(self.plain_version, options.version_suffix)
+        self.compiler = compilers.c_compiler(options.CC, systems.parse(options.target) if options.target else None)
         self.system = self.compiler.system
         self.variants = variants.select(listed(options.variants), self.system.arch)
         self.baseline = cpus.libraries(self.system.arch)[0]
-        self.out = Path(options.build_dir or (f"build/{self.system.name}" if target else "build"))
         self._check_options(is_release)
-        self.sources, self.patches = patches.stage(options, self.out)
+        self.sources, self.origin = patches.stage(options, self.out)
+        self.layout = layout.read(self.sources, self.system)
         self.commands = Commands(options, self.out)
         self.objects: dict[Path, Variant] = {}
+        self.debug_files: list[Path] = []
 
     def _check_options(self, is_release: bool) -> None:
         options = self.options
@@ -41,6 +56,8 @@ class Project:
             stop("a sanitizer's runtime cannot be linked statically. Leave out static=1 or sanitize=.")
         if is_release and (options.simde or options.sanitize):
             stop("simde= and sanitize= are for tests. Leave them out of a release.")
+        if options.debug_files and self.system.os != "linux":
+            stop(f"debug_files=1 is for Linux, not for {self.system.name}. Use debug=1.")
         if options.simde and self.system.arch != cpus.X86:
             stop("simde=1 emulates x86 variants only. Run an Arm build under qemu instead.")
         if options.cuda or options.sycl:
@@ -50,15 +67,24 @@ class Project:
                 )
             if options.static:
                 stop("a static program cannot open a GPU back end. Leave out static=1, or cuda=1 and sycl=1.")
-        for flag in filter(flags.names_a_cpu, options.CPPFLAGS + options.CFLAGS + options.CXXFLAGS):
+        for flag in filter(user_flags.names_a_cpu, options.CPPFLAGS + options.CFLAGS + options.CXXFLAGS):
             warn(f"{flag} is ignored, because each variant has its own CPU. Choose among them with variants=.")
+
+    def _plain_names(self, compiler: Compiler) -> list[tuple[Path, str]]:
+        """What debugging information calls the folders that differ from one machine or build to the next."""
+        names = [(Path.cwd(), ".")]
+        if self.options.debug_files:
+            names += [(self.out / "generated", "build/generated"), (self.sources, str(patches.SOURCES))]
+            if compiler.family == "zig":  # it brings the C library's headers
+                names += [(Path(shutil.which(compiler.program[0]) or "").resolve().parent, "zig")]
+        return names
 
     def compile_as(self, source: Path, name: str, compiler: Compiler, words: list[str]) -> Path:
         """The key leaves out where the sources are, so that a staged copy rebuilds only the files that differ."""
         words = [*compiler.target_flags, *words]
         key = [compiler.fingerprint, words, self.options.debug and source.absolute()]
         if not self.options.debug and compiler.family != "nvcc":
-            words = [*words, f"-ffile-prefix-map={Path.cwd()}=."]
+            words = [*words, *(f"-ffile-prefix-map={folder}={name}" for folder, name in self._plain_names(compiler))]
         program = [*["ccache"] * self.options.ccache, *compiler.program]
         includes = [self.sources, self.sources / "include", self.out / "generated"]
         self.commands.compile(self.out / name, source, program, includes, words, key)
@@ -92,15 +118,32 @@ class Project:
 
     def link(self, output: Path, inputs: Sequence[Path], own: Sequence[str], *by_products: Path) -> Path:
         """`own` has what this binary needs. It follows the inputs, so that it can name libraries."""
-        words = [*self.compiler.program, *self.compiler.target_flags, *self.link_flags]
-        words += ["-o", str(output), *map(str, inputs), *own, "-lm"]
-        self.commands.run("link", [output, *by_products], inputs, words, [self.compiler.fingerprint, words])
+
+        def command(file: Path, *more: str) -> list[str]:
+            start = [*self.compiler.program, *self.compiler.target_flags, *self.link_flags, *more]
+            return [*start, "-o", str(file), *map(str, inputs), *own, "-lm"]
+
+        words = command(output, *["-s"] * self.options.debug_files)
+        key = [self.compiler.fingerprint, words]
+        self.commands.run("link", [output, *by_products], inputs, words, key)
+        if self.options.debug_files:
+            self.debug_files.append(twin := self.out / "debug" / f"{output.relative_to(self.out)}.debug")
+            is_zig = self.compiler.family == "zig"
+            scripts = [self.commands.write(twin.with_suffix(".ld"), debug_files.script(inputs))] if is_zig else []
+            again = functools.partial(command, twin, *(f"-T{script}" for script in scripts))
+            sources = [output, *inputs, *scripts]
+            self.commands.step(f"link {twin}", [twin], sources, key, lambda: debug_files.link(output, twin, again))
         return output
 
     def archive(self, output: Path, objects: Sequence[Path]) -> Path:
         kind = ["--format=darwin"] * (self.system.os == "macos")
         words = [*compilers.archiver(self.options.AR, self.compiler), *kind, "qcsD", str(output), *map(str, objects)]
         self.commands.run("archive", [output], objects, words, words)
+        return output
+
+    def symlink(self, library: Path, output: Path) -> Path:
+        """To a file beside it."""
+        self.commands.step(f"link {output}", [output], [library], library.name, lambda: output.symlink_to(library.name))
         return output
 
     def copy(self, source: Path, output: Path) -> Path:

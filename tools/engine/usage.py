@@ -14,8 +14,11 @@ from .options import Options, suggestion
 def _options() -> dict[str, str]:
     rows = {}
     for option in fields(Options):
-        default = f"; the default is {option.default}" if option.default else ""
-        rows[f"{option.name}={'1' * isinstance(option.default, bool)}"] = option.metadata["help"] + default
+        if isinstance(option.default, bool):
+            rows[f"{option.name}={int(not option.default)}"] = option.metadata["help"]
+        else:
+            default = f"; the default is {option.default}" if option.default else ""
+            rows[f"{option.name}="] = option.metadata["help"] + default
     return rows
 
 
@@ -27,7 +30,7 @@ def _variant(library: cpus.Variant) -> str:
 
 def explain(options: Options, targets: Mapping[str, str]) -> str:
     sections = {
-        "Options (those in capitals also come from the environment)": _options(),
+        "Options (the build folder remembers those that shape it; capitals also come from the environment)": _options(),
         "Targets": targets,
         "variants=": {each.name: _variant(each) for each in cpus.VARIANTS if each.library is each},
         "target=": {system.name: system.tested for system in SYSTEMS},

@@ -78,7 +78,7 @@ def test_forcing_an_unknown_variant_lists_the_known():
 
 @pytest.fixture
 def baseline_tree(build, tmp_path):
-    for name in ("bin/ggsmith-bench", "lib/libggsmith.so", "lib/libggsmith-x64.so"):
+    for name in ("bin/ggsmith-bench", "lib/libggsmith.so.1", "lib/libggsmith-x64.so"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(build / name, tmp_path / name)
     return tmp_path

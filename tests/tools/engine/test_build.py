@@ -3,14 +3,17 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
 import ggsmith
 from tests.support.commands import CHECKOUT, built, copy_checkout, emulator, find_tool, output_of, run, scons
 from tests.support.consumer import STRICT, write_example
-from tests.support.repositories import Repository
+from tests.support.marks import slow
+from tests.support.repositories import Repository, write_files
 from tests.support.variants import ON_HARDWARE
+from tests.tools.engine.hardening import assert_hardened
 
 LLAMA_CPP_NAMES = (
     "x64,sse42,sandybridge,ivybridge,piledriver,haswell,alderlake,"
@@ -72,7 +75,7 @@ def test_gcc_gives_the_same_bytes_in_another_folder_even_with_debugging_informat
     for folder in folders:
         assert scons("variants=x64", "CFLAGS=-g -Og", cwd=folder).returncode == 0
     first, second = ({p.name: p.read_bytes() for p in folder.glob("build/[bl]i[nb]/*ggsmith*")} for folder in folders)
-    assert len(first) == 5 and first == second
+    assert len(first) == 6 and first == second
 
 
 @pytest.mark.slow
@@ -105,6 +108,56 @@ def test_an_install_under_destdir_serves_the_manuals_example(build, smol_as, tmp
     flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lggsmith"]
     output_of("cc", write_example(tmp_path), *STRICT, *flags, "-o", tmp_path / "example")
     assert output_of(tmp_path / "example", smol_as("f16")) == " Paris\n"
+    assert "the ggsmith authors" in (prefix / "share/doc/ggsmith/LICENSE").read_text()
+
+
+@pytest.mark.parametrize("given", ["lib/x86_64-linux-gnu", slow("/opt/libraries")])
+def test_libdir_moves_the_libraries_and_all_that_leads_to_them(build, tmp_path, given):
+    built("install", "PREFIX=/usr", f"LIBDIR={given}", f"DESTDIR={tmp_path}")
+    libraries = tmp_path / Path("/usr", given).relative_to("/")
+    assert {path.parent for path in tmp_path.rglob("libggsmith*")} == {libraries}
+    assert str((libraries / "libggsmith.so").readlink()) == "libggsmith.so.1"
+    assert output_of(tmp_path / "usr/bin/ggsmith-run", "--version").startswith("ggsmith ")
+    fields = dict(re.findall(r"^(\w+)=(.*)", (libraries / "pkgconfig/ggsmith.pc").read_text(), re.MULTILINE))
+    prefix = Path(fields["prefix"].replace("${pcfiledir}", f"{libraries}/pkgconfig")).resolve()
+    assert (prefix, Path(fields["libdir"].replace("${prefix}", str(prefix))).resolve()) == (tmp_path / "usr", libraries)
+
+
+def test_a_program_from_before_the_soname_had_a_number_finds_the_library(build, tmp_path):
+    (tmp_path / "old.c").write_text("const char *gs_version(void) { return 0; }")
+    output_of("cc", "-shared", "old.c", "-Wl,-soname,libggsmith.so", "-o", "libggsmith.so", cwd=tmp_path)
+    user = "const char *gs_version(void); int main(void) { return !gs_version(); }"
+    output_of("cc", "-xc", "-", "-L.", "-lggsmith", "-o", "user", input=user, cwd=tmp_path)
+    assert run(tmp_path / "user", env={"LD_LIBRARY_PATH": build / "lib"}).returncode == 0
+    assert "soname: [libggsmith.so.1]" in output_of("readelf", "-d", build / "lib/libggsmith.so")
+
+
+def test_every_binary_is_hardened(build):
+    assert_hardened(build)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "rules",
+    [
+        "install(TARGETS app)\ninstall(IMPORTED_RUNTIME_ARTIFACTS ggsmith::ggsmith LIBRARY DESTINATION lib/own)",
+        "install(TARGETS app RUNTIME_DEPENDENCIES PRE_INCLUDE_REGEXES ggsmith PRE_EXCLUDE_REGEXES . "
+        "LIBRARY DESTINATION lib/own)",
+    ],
+    ids=["artifacts", "dependencies"],
+)
+def test_a_cmake_projects_runtime_install_brings_the_variants(build, smol_as, tmp_path, rules):
+    built("install", f"PREFIX={tmp_path}/the engine", "LIBDIR=lib/x86_64-linux-gnu")
+    top = "cmake_minimum_required(VERSION 3.21)\nproject(user C)\nset(CMAKE_INSTALL_RPATH $ORIGIN/../lib/own)\n"
+    app = "find_package(ggsmith REQUIRED)\nadd_executable(app example.c)\ntarget_link_libraries(app ggsmith::ggsmith)\n"
+    write_files(tmp_path, {"CMakeLists.txt": f"{top}add_subdirectory(app)", "app/CMakeLists.txt": app + rules})
+    write_example(tmp_path / "app")
+    output_of(find_tool("cmake"), "-B", "out", f"-DCMAKE_PREFIX_PATH={tmp_path}/the engine", cwd=tmp_path)
+    output_of("cmake", "--build", tmp_path / "out")
+    output_of("cmake", "--install", tmp_path / "out", "--prefix", "/opt", env={"DESTDIR": tmp_path / "stage"})
+    shutil.rmtree(tmp_path / "the engine")
+    assert len(list(tmp_path.glob("stage/opt/lib/own/libggsmith-*"))) == len(libraries_in(build))
+    assert output_of(tmp_path / "stage/opt/bin/app", smol_as("f16")) == " Paris\n"
 
 
 @pytest.mark.slow

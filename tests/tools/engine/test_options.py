@@ -1,5 +1,6 @@
 """The command line, and the commands that follow from it. `scons -n` prints them."""
 
+import re
 import shlex
 import sys
 from dataclasses import fields
@@ -65,6 +66,7 @@ ICX = {"__clang__": 1, "__clang_major__": 21, "__INTEL_LLVM_COMPILER": 20250302}
         ("patches=profiller", ["profiller", "step-profiler"]),
         ("static=1 sanitize=address", ["static"]),
         ("release simde=1", ["simde"]),
+        ("version_suffix=a/b", ["a/b", "rc1"]),
     ],
 )
 def test_a_bad_option_stops_the_build_with_the_remedy(arguments, words, tmp_path):
@@ -72,7 +74,7 @@ def test_a_bad_option_stops_the_build_with_the_remedy(arguments, words, tmp_path
 
 
 def test_an_old_compiler_stops_the_build(pretender):
-    assert_refused(scons(f"CC={pretender('gcc', __GNUC__=9)}"), "too old", "gcc 11")
+    assert_refused(scons("fresh=1", f"CC={pretender('gcc', __GNUC__=9)}"), "too old", "gcc 11")
 
 
 def test_help_explains_everything_even_with_no_compiler():
@@ -146,7 +148,7 @@ def test_the_user_can_change_our_defaults_but_not_a_variants_cpu(commands):
         "-I/usr/local/include"
     )
     assert [word for word in words if "-march" in word] == ["-march=x86-64"]
-    assert "warning: -march=native is ignored" in scons("-n", "CFLAGS=-march=native").stderr
+    assert "warning: -march=native is ignored" in scons("-n", "fresh=1", "CFLAGS=-march=native").stderr
 
 
 def test_fast_math_reaches_neither_the_quantizers_nor_the_linker(commands):
@@ -160,12 +162,29 @@ def test_debug_keeps_what_a_debugger_needs(commands):
     assert {"-g", "-Og"} <= set(words) and "-O3" not in words
 
 
+def test_hardening_can_be_left_out_or_to_the_user(commands):
+    plain, own = commands("harden=0"), commands("CPPFLAGS=-D_FORTIFY_SOURCE=3")["x64-cpu-matmul.o"]
+    assert not re.search("stack-|FORTIFY|relro|-pie", " ".join(plain["x64-cpu-matmul.o"] + plain["ggsmith-run"]))
+    assert [word for word in own if "FORTIFY" in word] == ["-D_FORTIFY_SOURCE=3"] and "-fstack-protector-strong" in own
+
+
+def test_an_old_chip_needs_an_nvcc_that_has_it(commands, pretender, tmp_path):
+    (tmp_path / "libcudart_static.a").touch()
+
+    def options(chips):
+        nvcc = pretender("nvcc", CHIPS=chips, LIBRARIES=f'"-L{tmp_path}"')
+        return "cuda=1", "cuda_arch=70,80", f"NVCC={nvcc}", f"CXX={pretender('g++', __GNUC__=12)}"
+
+    assert "-gencode=arch=compute_70,code=sm_70" in commands(*options("sm_50 sm_70 sm_75 sm_80"))["backend.o"]
+    assert_refused(scons(f"build_dir={tmp_path}", *options("sm_75 sm_80")), "'70'", "CUDA 12", "75,80")
+
+
 def test_flags_stay_text(commands):
     planned = commands("CFLAGS='-DNOTE=\"$(a) `b`; $SOURCE\"'", "LDFLAGS=-Wl,-rpath,$ORIGIN/x")
     assert '-DNOTE="$(a) `b`; $SOURCE"' in planned["x64-cpu-matmul.o"]
-    assert "-Wl,-rpath,$ORIGIN/x" in planned["libggsmith.so"]
+    assert "-Wl,-rpath,$ORIGIN/x" in planned["libggsmith.so.1"]
 
 
 def test_the_command_line_wins_over_the_environment(commands, pretender):
     clang = pretender("clang", __clang__=1, __clang_major__=14)
-    assert commands(f"CC={clang}", "AR=ar", env={"CC": "no-such-cc"})["libggsmith.so"][0] == str(clang)
+    assert commands(f"CC={clang}", "AR=ar", env={"CC": "no-such-cc"})["libggsmith.so.1"][0] == str(clang)

@@ -44,6 +44,8 @@ def test_a_wheel_from_pip_holds_only_our_package(sources, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         assert {name.partition("/")[0] for name in archive.namelist() if ".dist-info/" not in name} == {"ggsmith"}
         assert "ggsmith/_engine/lib/libggsmith-cascadelake.so" in archive.namelist()
+        records = {name.partition(".dist-info/")[2] for name in archive.namelist()}
+        assert records >= {"licenses/LICENSE", "sboms/sbom.spdx.json"}
 
 
 def test_the_released_wheel(builds, sources, tiny, tiny_as):

@@ -1,70 +1,53 @@
-"""`scons release`: audits the engine, and then writes its archive, its wheel and their checksums, or none of them."""
+"""`scons release`: audits the engine, and then writes its archives, its wheel and their checksums, or none of them."""
 
-import hashlib
 import json
-import shlex
-import tempfile
 from pathlib import Path
-from typing import Any
 
 from ...ggsmith._toolchain import archives
+from ...ggsmith._toolchain.errors import warn
+from .. import debug_files
 from ..engine import Engine
 from ..project import Project
-from . import rules, wheel
-
-CHECKSUMS = "SHA256SUMS"
+from . import records, rules, wheel
 
 
-def _digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def _floor(project: Project) -> list[str]:
+    """Without the baseline: the variants of which a CPU must run one."""
+    lowest = [each for each in project.variants if not any(below in project.variants for below in each.lineage[:-1])]
+    return [each.name for each in lowest if each is not project.baseline]
 
 
-def _manifest(project: Project, built: Engine, files: dict[str, Path]) -> dict[str, Any]:
-    return {
-        "version": project.version,
-        "target": project.system.name,
-        "tested": project.system.tested,
-        "glibc": project.system.glibc,
-        "compilers": {"c": " ".join([project.compiler.description, *project.compiler.target_flags])},
-        "flags": {"c": shlex.join(project.c_flags(project.baseline)), "link": shlex.join(project.link_flags)},
-        "variants": {each.name: shlex.join(project.c_flags(each, exact=False)) for each in project.variants},
-        "backends": {
-            each.name: {
-                "compiler": each.compiler.description,
-                "flags": shlex.join(each.flags),
-                "gpu_code": each.gpu_code,
-            }
-            for each in built.backends
-        },
-        "patches": [{"name": patch.name, "sha256": _digest(patch)} for patch in project.patches],
-        "files": {name: _digest(path) for name, path in files.items()},
-    }
-
-
-def _write_archive(project: Project, built: Engine, folder: Path) -> None:
-    files = {path.relative_to(project.out).as_posix(): path for path in built.files}
-    (manifest := project.out / "generated/manifest.json").write_text(
-        json.dumps(_manifest(project, built, files), indent=1) + "\n"
+def _write_archive(project: Project, built: Engine, folder: Path, top: str) -> None:
+    places = {path: path.relative_to(project.out).as_posix() for path in built.files}
+    files = {place: path for path, place in places.items()}
+    files |= {path.name: path for path in (Path("LICENSE"), records.write_sbom(project, built))}
+    record = records.manifest(project, built, files)
+    if record["dirty"]:
+        warn("the checkout has changes that are not committed. The manifest records it as dirty.")
+    (manifest := project.out / "generated/manifest.json").write_text(json.dumps(record, indent=1) + "\n")
+    archives.write(
+        folder, top, files | {manifest.name: manifest}, project.system, [places[link] for link in built.links]
     )
-    top = f"ggsmith-{project.version}-{project.system.name}"
-    entries = {f"{top}/{name}": path for name, path in (files | {manifest.name: manifest}).items()}
-    if project.system.os == "windows":
-        archives.write_zip(folder / f"{top}.zip", entries)
-    else:
-        archives.write_tar(folder / f"{top}.tar.gz", entries)
+
+
+def _write_debug_files(built: Engine, folder: Path, top: str) -> None:
+    """In the layout in which debuggers look for them."""
+    files = {f"{top}/LICENSE": Path("LICENSE")}
+    for path in built.debug_files:
+        number = debug_files.build_id(path)
+        files[f"{top}/.build-id/{number[:2]}/{number[2:]}.debug"] = path
+    archives.write_tar(folder / f"{top}.tar.xz", files)
 
 
 def release(project: Project, built: Engine) -> None:
     rules.audit(project, built)
-    (dist := Path(project.options.dist_dir)).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=dist, prefix=".partial-") as name:
-        folder = Path(name)
-        _write_archive(project, built, folder)
-        if project.system.os == "linux":
-            wheel.build(project, folder)
-        # Each target is a run of its own, so the list also covers what the others left.
-        packages = {path.name: path for each in (dist, folder) for path in each.glob("ggsmith-*") if path.is_file()}
-        (folder / CHECKSUMS).write_text("".join(f"{_digest(packages[name])}  {name}\n" for name in sorted(packages)))
-        for path in sorted(folder.iterdir(), reverse=True):
-            print(f"wrote {path.replace(dist / path.name)}")
+    floor = _floor(project)
+    top = "-".join(["ggsmith", project.version, project.system.name, *floor])
+    with archives.publishing(Path(project.options.dist_dir), "ggsmith-*") as folder:
+        _write_archive(project, built, folder, top)
+        if built.debug_files:
+            _write_debug_files(built, folder, f"{top}-debug")
+        if project.system.os == "linux":  # a wheel's tags know no CPU, so its version has the floor, as a label
+            label = ".".join(floor) and ("." if "+" in project.version else "+") + ".".join(floor)
+            wheel.build(project, folder, project.version + label)
     print(f"Builds for {project.system.name} are {project.system.tested}.")

@@ -1,6 +1,7 @@
 """The manylinux wheel: setuptools packs the Python package around an engine that was already built and audited."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,11 +17,11 @@ from ..project import Project
 def _packaged_files() -> list[Path]:
     folders = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]["package-dir"].values()
     patterns = ["pyproject.toml", "setup.py", "README.md", "LICENSE"]
-    patterns += [f"{folder}/**/{name}" for folder in folders for name in ("*.py", "*.c", "*.h", "py.typed")]
+    patterns += [f"{folder}/**/{name}" for folder in folders for name in ("*.py", "*.c", "*.h", "py.typed", "LICENSE")]
     return [path for pattern in patterns for path in Path().glob(pattern)]
 
 
-def build(project: Project, folder: Path) -> None:
+def build(project: Project, folder: Path, version: str) -> None:
     """It works in a copy, so that nothing left in the checkout gets in, and nothing is left there."""
     # SYCL's runtime is not among the libraries that manylinux allows.
     system = "linux" if project.options.sycl else f"manylinux_{str(project.system.glibc).replace('.', '_')}"
@@ -31,6 +32,10 @@ def build(project: Project, folder: Path) -> None:
         for path in _packaged_files():
             (copy / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy / path).chmod(0o644)
+        metadata = Path(copy, "pyproject.toml")
+        metadata.write_text(
+            re.sub(r"(?m)^version = .*", f'version = "{version}"', metadata.read_text("utf-8")), "utf-8"
+        )
         result = subprocess.run(
             [sys.executable, "-c", program, folder.absolute()],
             cwd=copy,

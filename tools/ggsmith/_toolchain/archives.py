@@ -3,13 +3,14 @@
 import gzip
 import hashlib
 import io
+import lzma
 import os
 import stat
 import tarfile
 import tempfile
 import time
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -31,15 +32,20 @@ def _mode(path: Path) -> int:
     return 0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644
 
 
-def write_tar(output: Path, files: Mapping[str, Path]) -> None:
+def write_tar(output: Path, files: Mapping[str, Path | str]) -> None:
+    """A string is the target of a link. The output's suffix, .gz or .xz, chooses the compression."""
     with (
         output.open("wb") as raw,
-        gzip.GzipFile("", "wb", fileobj=raw, mtime=0) as packed,
+        lzma.open(raw, "wb") if output.suffix == ".xz" else gzip.GzipFile("", "wb", fileobj=raw, mtime=0) as packed,
         tarfile.open(fileobj=packed, mode="w") as archive,
     ):
         for name, path in sorted(files.items()):
-            entry, content = tarfile.TarInfo(name), path.read_bytes()
-            entry.size, entry.mode, entry.mtime = len(content), _mode(path), timestamp()
+            entry, content = tarfile.TarInfo(name), b""
+            if isinstance(path, str):
+                entry.type, entry.linkname, entry.mode = tarfile.SYMTYPE, path, 0o777
+            else:
+                entry.mode, content = _mode(path), path.read_bytes()
+            entry.size, entry.mtime = len(content), timestamp()
             archive.addfile(entry, io.BytesIO(content))
 
 
@@ -51,13 +57,14 @@ def write_zip(output: Path, files: Mapping[str, Path]) -> None:
             archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
 
 
-def write(folder: Path, top: str, files: Mapping[str, Path], system: System) -> None:
-    """In the system's usual format. The archive holds one folder, and has that folder's name."""
+def write(folder: Path, top: str, files: Mapping[str, Path], system: System, links: Collection[str] = ()) -> None:
+    """In the system's usual format. The archive holds one folder, and has that folder's name. The files that are named
+    in `links` stay links."""
     entries = {f"{top}/{name}": path for name, path in files.items()}
     if system.os == "windows":
         write_zip(folder / f"{top}.zip", entries)
     else:
-        write_tar(folder / f"{top}.tar.gz", entries)
+        write_tar(folder / f"{top}.tar.gz", entries | {f"{top}/{name}": str(files[name].readlink()) for name in links})
 
 
 def digest(path: Path) -> str:

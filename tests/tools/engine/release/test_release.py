@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import re
+import shutil
 import sys
+import zipfile
 
 import pytest
 
@@ -22,6 +25,7 @@ from tests.support.commands import (
 from tests.support.consumer import STRICT, write_example
 from tests.support.repositories import Repository, snapshot
 from tests.support.variants import ARM, X86, name_of
+from tests.tools.engine.hardening import assert_hardened
 
 UNFORCED = {"GGSMITH_VARIANT": ""}
 
@@ -92,7 +96,7 @@ def test_a_program_builds_through_cmake(release, smol_as, tmp_path):
     output_of(find_tool("cmake"), ".", f"-DCMAKE_PREFIX_PATH={release('linux-x86_64')}", cwd=tmp_path)
     output_of("cmake", "--build", tmp_path)
     assert [output_of(tmp_path / f"with-{name}", smol_as("f16")) for name in ("ggsmith", "static")] == [" Paris\n"] * 2
-    assert "libggsmith.so" not in ggsmith.audit(tmp_path / "with-static", "native")["needed"]
+    assert "libggsmith.so.1" not in ggsmith.audit(tmp_path / "with-static", "native")["needed"]
 
 
 @pytest.mark.parametrize("arch", ["x86_64", "aarch64"])
@@ -168,16 +172,62 @@ def test_a_release_with_a_fault_of_each_kind_is_refused(build, tmp_path):
         "needs the library libgomp.so.1",
         "exports planted",
     ):
-        assert f"lib/libggsmith.so: {fault}" in result.stderr
+        assert f"lib/libggsmith.so.1: {fault}" in result.stderr
 
 
-def test_a_patched_release_lists_its_patches_and_has_the_same_bytes_from_another_folder(builds, tmp_path):
-    builds.folder("linux-x86_64")  # fills the cache, which the second build does not use
-    options, other = ["release", "patches=step-profiler", "variants=x64"], copy_checkout(tmp_path / "another checkout")
-    assert scons(*SHARED_OPTIONS, *options, f"build_dir={tmp_path}/out", f"dist_dir={tmp_path}/dist").returncode == 0
-    assert scons(*options, "werror=1", cwd=other, umask=0o077).returncode == 0
-    assert snapshot(other / "dist") == snapshot(tmp_path / "dist")
-    (archive,) = tmp_path.glob("dist/*.tar.gz")
-    manifest = json.loads(output_of("tar", "-xOf", archive, "--wildcards", "*/manifest.json"))
-    digest = hashlib.sha256((CHECKOUT / "patches/0001-step-profiler.patch").read_bytes()).hexdigest()
-    assert manifest["patches"] == [{"name": "0001-step-profiler.patch", "sha256": digest}]
+@pytest.mark.parametrize("arch", ["x86_64", "aarch64"])
+def test_a_release_is_hardened_and_its_debug_files_name_functions_and_lines(release, dist, tmp_path, arch):
+    assert_hardened(tree := release(f"linux-{arch}"))
+    (archive,) = dist.glob(f"*-linux-{arch}-debug.tar.xz")
+    shutil.unpack_archive(archive, tmp_path)
+    for binary in [*tree.glob("bin/*"), *tree.glob("lib/*.so")]:
+        number = re.search(r"Build ID: (\w+)", output_of("readelf", "-n", binary))[1]
+        (debug,) = tmp_path.glob(f"*/.build-id/{number[:2]}/{number[2:]}.debug")
+        assert ".symtab" not in output_of("readelf", "-SW", binary) and number in output_of("readelf", "-n", debug)
+        assert not re.search(rb"ziglang|" + re.escape(bytes(CHECKOUT)), debug.read_bytes())
+        if binary.name == "libggsmith.so":
+            address = re.search(r"(\w+) T gs_version", output_of("nm", "-D", binary))[1]
+            place = output_of("addr2line", "-f", "-e", debug, address)
+            assert re.fullmatch(r"gs_version\n\S*native/model/model.c:[1-9]\d*\n", place)
+
+
+class TestPatchedRelease:
+    OPTIONS = ("release", "patches=step-profiler", "variants=sse42", "version_suffix=acme.3")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def upstream(cls, tmp_path_factory):
+        repository = Repository(copy_checkout(tmp_path_factory.mktemp("upstream")))
+        return repository, repository.commit({})
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def packages(cls, builds, upstream, tmp_path_factory):
+        builds.folder("linux-x86_64")  # fills the cache
+        home = tmp_path_factory.mktemp("patched")
+        built(*cls.OPTIONS, f"build_dir={home}/out", f"dist_dir={home}/dist", cwd=upstream[0].folder)
+        return home / "dist"
+
+    def test_it_has_the_same_bytes_from_another_folder_and_with_no_cache(self, builds, upstream, packages, tmp_path):
+        upstream[0].git("clone", ".", other := tmp_path / "another checkout")
+        assert scons(*self.OPTIONS, "werror=1", cwd=other, umask=0o077).returncode == 0
+        assert (other / "dist/SHA256SUMS").read_text() == (packages / "SHA256SUMS").read_text()
+
+    def test_it_names_its_version_lowest_variant_commit_and_patches(self, builds, upstream, packages, tmp_path):
+        version = f"{ggsmith.info()['version']}+acme.3"
+        shutil.unpack_archive(packages / f"ggsmith-{version}-linux-x86_64-sse42.tar.gz", tmp_path)
+        (tree,) = tmp_path.iterdir()
+        assert output_of(tree / "bin/ggsmith-run", "--version") == f"ggsmith {version}\n"
+        assert (tree / "lib/libggsmith.so").is_symlink()
+        manifest = manifest_of(tree)
+        digest = hashlib.sha256((CHECKOUT / "patches/0001-step-profiler.patch").read_bytes()).hexdigest()
+        assert manifest["patches"] == [{"name": "0001-step-profiler.patch", "sha256": digest}]
+        assert (manifest["commit"], manifest["dirty"]) == (upstream[1], False)
+        assert manifest["sources"]["engine"].items() >= {"path": "native", "commit": upstream[1]}.items()
+
+        bill = (tree / "sbom.spdx.json").read_text()
+        assert all(fact in bill for fact in (version, upstream[1], digest, '"MIT"', '"zig"'))
+        with zipfile.ZipFile(packages / f"ggsmith-{version}.sse42-py3-none-manylinux_2_17_x86_64.whl") as wheel:
+            records = f"ggsmith-{version}.sse42.dist-info"
+            assert wheel.read(f"{records}/sboms/sbom.spdx.json").decode() == bill
+            assert wheel.read(f"{records}/licenses/LICENSE") == (tree / "LICENSE").read_bytes()
