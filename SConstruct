@@ -58,5 +58,5 @@ ON_DEMAND = {
 for name in ON_DEMAND.keys() & COMMAND_LINE_TARGETS:
     commands.alias(name, ON_DEMAND[name]())
 
-if not any(map(GetOption, ("no_exec", "question", "clean"))):
+if configuration.options.remember and not any(map(GetOption, ("no_exec", "question", "clean"))):
     configuration.remember()

@@ -21,7 +21,7 @@ class BuildWithEngine(build_py):
     def run(self) -> None:
         if not os.environ.get("GGSMITH_ENGINE"):
             # A wheel is made by SCONSFLAGS alone, and not by what the checkout was last built with.
-            words = ["engine"] if self.editable_mode else ["fresh=1", "engine", "sbom"]
+            words = ["engine"] if self.editable_mode else ["remember=0", "engine", "sbom"]
             subprocess.run([sys.executable, "-m", "SCons", "-Q", f"build_dir={ENGINE}", *words], check=True)
         if self.editable_mode:  # the package then uses the checkout's build/ directly
             return

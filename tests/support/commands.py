@@ -11,7 +11,7 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[2]
 GGSMITH = (sys.executable, "-m", "ggsmith")
-SHARED_OPTIONS = ("fresh=1", "werror=1", f"cache_dir={CHECKOUT}/build/cache")
+SHARED_OPTIONS = ("remember=0", "werror=1", f"cache_dir={CHECKOUT}/build/cache")
 
 
 def run(*command, env=None, **options):
@@ -39,7 +39,8 @@ def assert_refused(result, *words):
 
 
 def scons(*arguments, cwd=CHECKOUT, **options):
-    return run(sys.executable, "-m", "SCons", "-Q", *arguments, cwd=cwd, timeout=1200, **options)
+    """The options that a developer's build folder remembers neither reach a test, nor are lost to one."""
+    return run(sys.executable, "-m", "SCons", "-Q", "remember=0", *arguments, cwd=cwd, timeout=1200, **options)
 
 
 def built(*arguments, **options):

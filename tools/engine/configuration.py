@@ -56,7 +56,8 @@ class Configuration:
         target = now.target or (f"linux-{platform.machine()}" if is_release else "")
         self.out = Path(now.build_dir or DEFAULT_FOLDER / (target and systems.parse(target).name))
 
-        earlier = {origin: {} for origin in _ORIGINS} if now.fresh else _load(self.out / FILE_NAME)
+        recalls = now.remember and not now.fresh
+        earlier = _load(self.out / FILE_NAME) if recalls else {origin: {} for origin in _ORIGINS}
         self._layers = {origin: earlier[origin] | given[origin] for origin in _ORIGINS}
         if recalled := _words(
             {name: text for name, text in _flat(self._layers).items() if text != _flat(given).get(name)}
@@ -67,7 +68,7 @@ class Configuration:
             typed["target"] = typed.get("target") or target
             typed.setdefault("debug_files", str(int(systems.parse(typed["target"]).os == "linux")))
         self.options = options.read(_flat(self._layers))
-        if is_release and not (now.build_dir or now.fresh):
+        if is_release and recalls and not now.build_dir:
             self._warn_of_other_sources()
 
     def _warn_of_other_sources(self) -> None:

@@ -49,6 +49,7 @@ class Options:
     cache_dir: str = _option("a cache of objects, which checkouts and machines can share")
     version_suffix: str = _option("follows the version, in the binaries and the packages: rc1, dev2, or a label")
     fresh: bool = _passing("forget the options that the build folder remembers", False)
+    remember: bool = _passing("neither use nor change the options that the build folder remembers", True)
     verbose: bool = _passing("print whole commands", False)
     build_dir: str = _passing("where the build goes; the default is build, or build/<target>")
     dist_dir: str = _passing("where releases go", "dist")

@@ -107,7 +107,8 @@ class Project:
         name = f"{folder}/{'-'.join([folder, *parts.with_suffix('').parts, *filter(None, [form.lower()])])}.o"
         if self.out / name not in self.objects:
             self.objects[self.out / name] = variant or self.baseline
-            macros = [f'VERSION="{self.version}"', variant and f"VARIANT={variant.name}", form]
+            has_version = b"GS_VERSION" in source.read_bytes()  # so another version recompiles only these
+            macros = [has_version and f'VERSION="{self.version}"', variant and f"VARIANT={variant.name}", form]
             words = [*(f"-DGS_{macro}" for macro in macros if macro), *self.c_flags(variant or self.baseline, exact)]
             self.compile_as(source, name, self.compiler, words)
         return self.out / name

@@ -61,7 +61,7 @@ def test_cuda_arch_is_a_list_whose_last_also_gets_ptx(option, machine_code, tmp_
 
 @pytest.mark.slow
 def test_an_unknown_cuda_arch_stops_the_build(tmp_path):
-    assert_refused(scons(f"build_dir={tmp_path}", *gpu_options("CUDA0"), "cuda_arch=86,61"), "'61'", "75,80")
+    assert_refused(scons(f"build_dir={tmp_path}", *gpu_options("CUDA0"), "cuda_arch=86,52"), "'52'", "75,80")
 
 
 def test_a_release_holds_both_and_runs_without_their_runtimes(builds, asking, tmp_path):

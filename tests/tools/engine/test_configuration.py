@@ -48,10 +48,18 @@ def test_a_release_has_its_own_folder_and_says_what_it_leaves_out(configure, cap
 
 
 def test_a_refused_option_is_not_remembered_and_damaged_memory_is_refused(tmp_path):
-    assert_refused(scons(f"build_dir={tmp_path}", "variants=pentium"), "pentium")
+    assert_refused(scons(f"build_dir={tmp_path}", "remember=1", "variants=pentium"), "pentium")
     assert not (tmp_path / "options.json").exists()
     (tmp_path / "options.json").write_text("[")
-    assert_refused(scons(f"build_dir={tmp_path}"), "options.json", "fresh=1")
+    assert_refused(scons(f"build_dir={tmp_path}", "remember=1"), "options.json", "fresh=1")
+
+
+def test_the_tests_builds_neither_use_nor_change_what_a_folder_remembers(tmp_path):
+    folder, table = f"build_dir={tmp_path}", tmp_path / "generated/variant_table.h"
+    built(folder, "remember=1", "variants=sse42", table)
+    narrow = table.read_text()
+    assert "remembers" not in built(folder, table) and table.read_text() != narrow
+    assert "variants=sse42" in built(folder, "remember=1", table) and table.read_text() == narrow
 
 
 MAIN = "int main(void) {}"
@@ -93,11 +101,11 @@ def test_install_installs_the_program_and_the_function_that_a_patch_added(build,
         "native/apps/ask.c": "int main(void) { int gs_answer(void); return gs_answer() - 42; }",
     }
     folder, patch = f"build_dir={tmp_path}/out", adding(tmp_path / "a.patch", files)
-    built(folder, "variants=x64", f"patches={patch}")
-    result = scons(folder, "install", f"PREFIX={tmp_path}/prefix")
+    built(folder, "remember=1", "variants=x64", f"patches={patch}")
+    result = scons(folder, "remember=1", "install", f"PREFIX={tmp_path}/prefix")
     assert f"variants=x64 patches={patch}" in result.stdout and "compile" not in result.stdout
     assert output_of(tmp_path / "prefix/bin/ggsmith-ask") == ""
-    built(folder, "variants=x64")
+    built(folder, "remember=1", "patches=")
     assert not (tmp_path / "out/bin/ggsmith-ask").exists()
 
 

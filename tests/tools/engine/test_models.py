@@ -34,4 +34,4 @@ def test_files_are_made_verified_and_again_only_when_an_input_changes(tiny, tiny
     ("options", "cause"), [([], "model="), (["model=./absent"], "not a folder"), (["model=.", "types=q9"], "'q9'")]
 )
 def test_a_bad_option_gets_one_message(options, cause):
-    assert_refused(scons("gguf", "fresh=1", *options), cause)
+    assert_refused(scons("gguf", *options), cause)

@@ -74,7 +74,7 @@ def test_a_bad_option_stops_the_build_with_the_remedy(arguments, words, tmp_path
 
 
 def test_an_old_compiler_stops_the_build(pretender):
-    assert_refused(scons("fresh=1", f"CC={pretender('gcc', __GNUC__=9)}"), "too old", "gcc 11")
+    assert_refused(scons(f"CC={pretender('gcc', __GNUC__=9)}"), "too old", "gcc 11")
 
 
 def test_help_explains_everything_even_with_no_compiler():
@@ -148,7 +148,7 @@ def test_the_user_can_change_our_defaults_but_not_a_variants_cpu(commands):
         "-I/usr/local/include"
     )
     assert [word for word in words if "-march" in word] == ["-march=x86-64"]
-    assert "warning: -march=native is ignored" in scons("-n", "fresh=1", "CFLAGS=-march=native").stderr
+    assert "warning: -march=native is ignored" in scons("-n", "CFLAGS=-march=native").stderr
 
 
 def test_fast_math_reaches_neither_the_quantizers_nor_the_linker(commands):
@@ -177,6 +177,12 @@ def test_an_old_chip_needs_an_nvcc_that_has_it(commands, pretender, tmp_path):
 
     assert "-gencode=arch=compute_70,code=sm_70" in commands(*options("sm_50 sm_70 sm_75 sm_80"))["backend.o"]
     assert_refused(scons(f"build_dir={tmp_path}", *options("sm_75 sm_80")), "'70'", "CUDA 12", "75,80")
+
+
+def test_a_version_suffix_reaches_only_the_files_that_hold_the_version(commands):
+    planned = commands("version_suffix=rc1")
+    changed = {name for name, words in planned.items() if re.search(r'-DGS_VERSION="[\d.]+rc1"', " ".join(words))}
+    assert {"common-model-model.o", "x64-cpu-kernels.o"} <= changed and "x64-cpu-matmul.o" not in changed
 
 
 def test_flags_stay_text(commands):
