@@ -11,7 +11,7 @@ import ggsmith
 from tests.support.commands import CHECKOUT, built, copy_checkout, emulator, find_tool, output_of, run, scons
 from tests.support.consumer import STRICT, write_example
 from tests.support.marks import slow
-from tests.support.repositories import Repository, write_files
+from tests.support.repositories import Repository, snapshot, write_files
 from tests.support.variants import ON_HARDWARE
 from tests.tools.engine.hardening import assert_hardened
 
@@ -174,12 +174,21 @@ def test_clang_builds_without_a_warning(tmp_path):
 
 
 class TestPatches:
+    @staticmethod
+    def runtime_that_differs(staged):
+        """The objects of runtime/ for which, by the compiler's own list, a new or changed file is read."""
+        before, after = snapshot(CHECKOUT / "native"), snapshot(staged)
+        sources = (name for name in after if re.fullmatch(r"runtime/.*\.c", name))
+        rules = output_of("cc", "-MM", "-MG", "-I.", "-Iinclude", *sources, cwd=staged).replace("\\\n", "")
+        reads = (rule.split()[1:] for rule in rules.splitlines())
+        changed = (names[0] for names in reads if any(before.get(name) != after.get(name) for name in names))
+        return sorted(f"common-{name.removesuffix('.c').replace('/', '-')}" for name in changed)
+
     def test_every_shipped_patch_applies_and_rebuilds_only_what_it_touches(self, build, tiny_as, tmp_path):
         options = [f"build_dir={tmp_path}", "variants=haswell"]
         built(*options)
         touched = compiled(built(*options, "patches=all", "cache_dir="))
-        names = "context cpu_backend eval images-encode images-prompt images-spans profile runner"
-        assert touched == [f"common-runtime-{name}" for name in names.split()]
+        assert "common-runtime-profile" in touched and touched == self.runtime_that_differs(tmp_path / "staged/engine")
         assert compiled(built(*options, "patches=step-profiler", "cache_dir=")) == []
 
         command = [tmp_path / "bin/ggsmith-run", "-m", tiny_as("q8_0"), "-p", "storms", "-n", 3, "--temp", 0]

@@ -52,6 +52,8 @@ def test_a_refused_option_is_not_remembered_and_damaged_memory_is_refused(tmp_pa
     assert not (tmp_path / "options.json").exists()
     (tmp_path / "options.json").write_text("[")
     assert_refused(scons(f"build_dir={tmp_path}", "remember=1"), "options.json", "fresh=1")
+    built(f"build_dir={tmp_path}", "remember=1", "fresh=1", tmp_path / "generated/variant_table.h")
+    assert json.loads((tmp_path / "options.json").read_text())["command line"]["werror"] == "1"
 
 
 def test_the_tests_builds_neither_use_nor_change_what_a_folder_remembers(tmp_path):
