@@ -55,6 +55,7 @@ static list number_list(const char *name, const char *text) {
 typedef struct {
     const char *path;
     const gs_model *model;
+    const adapter_list *adapters;
     gs_placement_options where;
     gs_context_options options;
     gs_context *context;
@@ -181,6 +182,7 @@ static void print_json(const test *t, const char *before, const char *after) {
     print_string(",", "tensor_buft_overrides", overrides_of(t));
     printf(",\"type_k\":\"%s\",\"type_v\":\"%s\",\"n_parallel\":%d", t->options.key_type, t->options.value_type,
            t->options.sequences);
+    printf(",\"n_adapters\":%d", (int)t->adapters->count);
     printf(",\"n_threads\":%d,\"n_prompt\":%d,\"n_gen\":%d,\"n_depth\":%d", t->options.threads, t->prompt, t->generated,
            t->depth);
     print_samples(t, "ns", 0, nanoseconds);
@@ -216,6 +218,7 @@ static void print_table_row(const test *t, bool is_first, bool shows_placement, 
 
 typedef struct {
     list models, layers, devices, overrides, prompts, generations, depths, threads, key_types, value_types, sequences;
+    adapter_flags adapters;
     int32_t repetitions, longest;
     const char *format;
     bool shows_placement, shows_cache;
@@ -238,12 +241,14 @@ static void read_settings(int argc, char **argv, settings *s) {
         {"-ngl", "--n-gpu-layers", "how many layers a GPU runs (default: all, if there is a GPU)", &layers, true},
         {"-dev", "--device", "such as CUDA0, SYCL0 or CPU (default: the first GPU)", &devices, true},
         {"-ot", "--override-tensor", "PATTERN=BUFFER;... for each run; an empty one has no rules", &overrides, true},
+        ADAPTER_OPTIONS(s->adapters),
         {"-r", "--repetitions", "default 5", &repetitions},
         {"-o", "--output", "md, json or jsonl (default md)", &s->format},
         {0},
     };
     parse_options(argc, argv,
-                  "usage: ggsmith-bench -m GGUF [options]\n\nLists are separated by commas; every combination runs.",
+                  "usage: ggsmith-bench -m GGUF [options]\n\nLists are separated by commas; every combination runs. "
+                  "All the adapters apply to each run.",
                   options);
     if (!models) die("give a model with -m. See --help.");
     if (strcmp(s->format, "md") && strcmp(s->format, "json") && strcmp(s->format, "jsonl"))
@@ -326,6 +331,8 @@ static int run_model(settings *s, test *t, int done) {
         gs_placement *placement = place(t);
         for (int c = 0; choose_context(s, c, t); c++) {
             t->options.placement = placement;
+            t->options.adapters = t->adapters->all;
+            t->options.adapter_count = t->adapters->count;
             t->context = create_context(t->model, &t->options);
             if (t->depth) feed(t, t->depth, NULL);
             done = run_lengths(s, t, done);
@@ -337,8 +344,9 @@ static int run_model(settings *s, test *t, int done) {
 }
 
 /* So that a bad model or setting stops the run before any output. A lone one does that by itself. */
-static gs_model *open_checked(const settings *s, const char *path) {
+static gs_model *open_checked(const settings *s, const char *path, adapter_list *adapters) {
     gs_model *model = open_model(path);
+    *adapters = open_adapters(model, s->adapters);
     test t = {.model = model};
     if (s->depths.largest || !s->prompts.largest) require(gs_check_purpose(model, GS_GENERATES));
     const bool has_several = s->models.count > 1 || choose_placement(s, 1, &t);
@@ -356,10 +364,12 @@ int main(int argc, char **argv) {
     static settings s;
     read_settings(argc, argv, &s);
     gs_model *models[MAX_ITEMS];
-    for (int m = 0; m < s.models.count; m++) models[m] = open_checked(&s, s.models.texts[m]);
+    static adapter_list adapters[MAX_ITEMS];
+    for (int m = 0; m < s.models.count; m++) models[m] = open_checked(&s, s.models.texts[m], &adapters[m]);
     int done = 0;
     for (int m = 0; m < s.models.count; m++) {
-        done = run_model(&s, &(test){s.models.texts[m], models[m], .repetitions = s.repetitions}, done);
+        done = run_model(&s, &(test){s.models.texts[m], models[m], &adapters[m], .repetitions = s.repetitions}, done);
+        close_adapters(&adapters[m]);
         gs_model_close(models[m]);
     }
     if (!strcmp(s.format, "json")) printf("\n]\n");

@@ -41,6 +41,48 @@ gs_context *create_context(const gs_model *model, const gs_context_options *opti
     return context;
 }
 
+/* Copies the item that starts at `list`, and returns the next one or NULL. A comma in quotes is part of a name. */
+static const char *take_item(const char *list, char *item) {
+    for (bool is_quoted = false; *list && (is_quoted || *list != ','); list++) {
+        if (*list == '"') is_quoted = !is_quoted;
+        else *item++ = *list;
+    }
+    *item = 0;
+    return *list ? list + 1 : NULL;
+}
+
+static float cut_off_scale(char *item) {
+    char *colon = strrchr(item, ':');
+    if (!colon) die("--lora-scaled is \"%s\"; give a file and its scale, as in adapter.gguf:0.5.", item);
+    *colon = 0;
+    return parse_real("the scale of --lora-scaled", colon + 1);
+}
+
+static void open_listed(const gs_model *model, const char *list, bool has_scales, adapter_list *adapters) {
+    char *item = allocate(strlen(list), 1);
+    while (list) {
+        if (adapters->count == GS_MAX_ADAPTERS) die("there are more than %d adapters. Give fewer.", GS_MAX_ADAPTERS);
+        list = take_item(list, item);
+        const float scale = has_scales ? cut_off_scale(item) : 1;
+        if (!*item) die("an adapter's name is empty. Give its GGUF file.");
+        gs_adapter *adapter = gs_adapter_open(model, item);
+        require(adapter);
+        adapters->all[adapters->count++] = (gs_scaled_adapter){adapter, scale};
+    }
+    free(item);
+}
+
+adapter_list open_adapters(const gs_model *model, adapter_flags flags) {
+    adapter_list adapters = {0};
+    if (flags.plain) open_listed(model, flags.plain, false, &adapters);
+    if (flags.scaled) open_listed(model, flags.scaled, true, &adapters);
+    return adapters;
+}
+
+void close_adapters(const adapter_list *adapters) {
+    for (size_t i = 0; i < adapters->count; i++) gs_adapter_close((gs_adapter *)adapters->all[i].adapter);
+}
+
 void *allocate(int64_t count, int64_t item_bytes) {
     void *memory = calloc(count + 1, item_bytes);
     if (!memory) die("out of memory.");

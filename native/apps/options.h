@@ -29,6 +29,24 @@ void require(bool succeeded);
 gs_model *open_model(const char *path);
 gs_context *create_context(const gs_model *model, const gs_context_options *options);
 
+/* What --lora and --lora-scaled say. Either may be NULL. */
+typedef struct {
+    const char *plain, *scaled;
+} adapter_flags;
+
+#define ADAPTER_OPTIONS(flags)                                                                                         \
+    {NULL, "--lora", "GGUF,... LoRA adapters to apply", &(flags).plain, true}, {                                       \
+        NULL, "--lora-scaled", "GGUF:SCALE,... the same, each with a factor", &(flags).scaled, true                    \
+    }
+
+typedef struct {
+    gs_scaled_adapter all[GS_MAX_ADAPTERS];
+    size_t count;
+} adapter_list;
+
+adapter_list open_adapters(const gs_model *model, adapter_flags flags);
+void close_adapters(const adapter_list *adapters);
+
 /* Zeroed memory, or an exit. */
 void *allocate(int64_t count, int64_t item_bytes);
 

@@ -12,6 +12,7 @@ typedef struct {
     const char *model, *prompt;
     const char *temperature, *top_k, *top_p, *min_p, *penalty, *last_n; /* NULL unless given */
     int32_t limit;
+    adapter_flags adapters;
     gs_placement_options placement;
     gs_context_options context;
     gs_sampling sampling;
@@ -40,6 +41,7 @@ static settings read_settings(int argc, char **argv) {
         {"-ngl", "--n-gpu-layers", "how many layers a GPU runs, or all (default: all, if there is a GPU)", &layers},
         {"-dev", "--device", "such as CUDA0, SYCL0 or CPU (default: the first GPU)", &s.placement.device},
         {"-ot", "--override-tensor", "PATTERN=BUFFER;... places tensors, as in exps=CPU", &s.placement.overrides, true},
+        ADAPTER_OPTIONS(s.adapters),
         {NULL, "--temp", "0 is greedy (default: the file's, or 0.8)", &s.temperature},
         {NULL, "--top-k", "0 is off (default: the file's, or 40)", &s.top_k},
         {NULL, "--top-p", "1 is off (default: the file's, or 0.95)", &s.top_p},
@@ -108,10 +110,14 @@ int main(int argc, char **argv) {
     gs_model *model = open_model(s.model);
     require(gs_model_sampling(model, &s.sampling));
     take_sampling_flags(&s);
+    const adapter_list adapters = open_adapters(model, s.adapters);
+    s.context.adapters = adapters.all;
+    s.context.adapter_count = adapters.count;
     gs_placement *placement = gs_place(model, NULL, &s.placement);
     require(placement);
     s.context.placement = placement;
     gs_context *context = create_context(model, &s.context);
+    close_adapters(&adapters);
     generate(model, context, &s);
     gs_context_free(context);
     gs_placement_free(placement);

@@ -1,6 +1,7 @@
-/* The matmul and gated steps: shares the rows out, and finishes each product with its bias, activation, gate or
- * residual. */
+/* The matmul and gated steps: shares the rows out, and finishes each product with its adapters, bias, activation,
+ * gate or residual. */
 #include "cpu/activate.h"
+#include "cpu/low_rank.h"
 #include "cpu/product.h"
 #include "cpu/steps.h"
 
@@ -13,8 +14,10 @@ typedef struct {
 
 gs_scratch gs_product_scratch(const gs_step *step) {
     size_t token_bytes = 0;
-    for (int i = 0; i < GS_MAX_MATRICES; i++)
-        token_bytes += GS_CEIL_DIV(step->weights[i].columns, SPAN) * sizeof(activations);
+    for (const gs_weight *weight = step->weights; weight < step->weights + GS_MAX_MATRICES; weight++) {
+        const size_t low_bytes = 2 * weight->low_rank.rank * sizeof(float); /* one matrix may be both gate and up */
+        token_bytes += GS_CEIL_DIV(weight->columns, SPAN) * sizeof(activations) + GS_ROUND_UP(low_bytes, CACHE_LINE);
+    }
     return (gs_scratch){GS_MAX_BATCH * token_bytes, sizeof(worker_memory) + FEW_TOKENS * token_bytes};
 }
 
@@ -24,13 +27,12 @@ typedef struct {
     gs_rows in, out;
     int tokens;
     operand operands[GS_MAX_MATRICES];
+    const float *lows[GS_MAX_MATRICES]; /* [tokens][rank], for a part with a low-rank term */
 } job;
 
-/* Quantizes the input once for each type among the parts. For a few tokens every worker makes its own copy, which
- * is quicker than meeting at a barrier. */
-static void prepare_operands(job *j, const gs_frame *frame, gs_worker *worker) {
+/* Quantizes the input once for each type among the parts. Returns the memory that it left unused. */
+static void *quantize_input(job *j, bool shared, const gs_frame *frame, gs_worker *worker) {
     const gs_matrix *parts = j->product->parts;
-    const bool shared = j->tokens > FEW_TOKENS;
     const int padded = padded_tokens(j->tokens), columns = parts->columns;
     const gs_range mine = shared ? gs_share(worker, padded) : (gs_range){0, padded};
     activations *unused = shared ? (activations *)frame->shared_scratch : j->own->few;
@@ -45,17 +47,43 @@ static void prepare_operands(job *j, const gs_frame *frame, gs_worker *worker) {
         for (int t = mine.first; t < mine.end; t++) gs_quantize_token(type, columns, &j->operands[p], t, unused);
         unused += (size_t)GS_CEIL_DIV(columns, SPAN) * padded;
     }
-    if (shared) worker->barrier(worker);
+    return unused;
+}
+
+/* Multiplies the input by each part's A. The work is an item for each token and row, of which these are done. */
+static void project_input(job *j, float *unused, gs_range items) {
+    for (int p = 0; p < j->product->part_count; p++) {
+        const gs_matrix *part = &j->product->parts[p];
+        const int count = j->tokens * part->low_rank.rank;
+        gs_project(part, &j->operands[p], (gs_range){GS_MAX(items.first, 0), GS_MIN(items.end, count)}, unused);
+        items = (gs_range){items.first - count, items.end - count};
+        j->lows[p] = unused;
+        unused += count;
+    }
+}
+
+/* For a few tokens every worker quantizes its own copy, which is quicker than meeting at a barrier. But A is too large
+ * for each to read, unless the worker `is_alone` with this product. */
+static void prepare_operands(job *j, bool is_alone, const gs_frame *frame, gs_worker *worker) {
+    const bool has_many = j->tokens > FEW_TOKENS;
+    float *unused = quantize_input(j, has_many, frame, worker);
+    int items = 0;
+    for (int p = 0; p < j->product->part_count; p++) items += j->tokens * j->product->parts[p].low_rank.rank;
+    if (items && is_alone) project_input(j, unused, (gs_range){0, items});
+    else if (items) project_input(j, has_many ? unused : (float *)frame->shared_scratch, gs_share(worker, items));
+    if (has_many || (items && !is_alone)) worker->barrier(worker);
 }
 
 static void multiply_part(const job *j, int part, int first, int count, float (*sums)[PANEL_ROWS]) {
     const gs_matrix *matrix = &j->product->parts[part];
     const operand *x = &j->operands[part];
+    if (matrix->low_rank.rank) gs_prefetch_low_rank(&matrix->low_rank, first, count);
     /* The two kernels for floats round differently. */
     const bool keeps_to_one = matrix->type == GS_F32 && j->product->args.is_batch_invariant;
     if (j->tokens > FEW_TOKENS || keeps_to_one) gs_multiply_panel(matrix, first, count, x, sums);
     else if (gs_is_float(matrix->type)) gs_multiply_rows(matrix, first, count, x, sums);
     else gs_multiply_lanes(matrix, first, count, x, sums);
+    if (matrix->low_rank.rank) gs_add_low_rank(&matrix->low_rank, first, count, j->lows[part], j->tokens, sums);
     if (!matrix->bias) return;
     for (int t = 0; t < j->tokens; t++)
         for (int i = 0; i < count; i++) sums[t][i] += matrix->bias[first + i];
@@ -90,7 +118,7 @@ static int panel_rows(int all_rows, const gs_worker *worker) {
 
 void gs_multiply(const gs_product *p, const gs_frame *frame, gs_worker *worker, gs_rows in, gs_rows out, int tokens) {
     job j = {p, gs_own_scratch(frame, worker), in, out, tokens};
-    prepare_operands(&j, frame, worker);
+    prepare_operands(&j, false, frame, worker);
     const gs_matrix *parts = p->parts;
     int rows = 0;
     for (int part = 0; part < gs_output_parts(p); part++) rows += parts[part].rows;
@@ -117,7 +145,7 @@ static void multiply_several(const gs_bundle *bundles, int count, const gs_frame
         const gs_bundle *bundle = &bundles[task / panels];
         if (j.product != &bundle->product) {
             j = (job){&bundle->product, gs_own_scratch(frame, worker), bundle->in, bundle->out, bundle->tokens};
-            prepare_operands(&j, frame, worker);
+            prepare_operands(&j, true, frame, worker);
         }
         const int first = task % panels * size;
         compute_rows(&j, 0, 0, first, GS_MIN(size, rows - first));

@@ -4,11 +4,23 @@
 #include "cpu/steps.h"
 #include "plan/ngrams.h"
 
+/* Adds the term of `count` values of a table's row, from column `first` on. */
+static void add_low_rank(const gs_weight *table, int row, int first, int count, float *values) {
+    const gs_low_rank *term = &table->low_rank;
+    for (size_t k = 0; k < (size_t)term->rank; k++) {
+        float a[SPAN], b;
+        gs_dequantize(term->type, term->a + gs_bytes_of(term->type, k * table->columns + first), count, a);
+        gs_dequantize(term->type, term->b + gs_bytes_of(term->type, k * term->b_stride + row), 1, &b);
+        for (int i = 0; i < count; i++) values[i] += b * term->scales[k] * a[i];
+    }
+}
+
 static void gather_row(const gs_step *step, const gs_row *row, float *out) {
     const gs_weight *table = &step->weights[GS_TABLE];
     const gs_gather_args args = step->args.gather;
     const float *embedding = gs_embedding_for(step, row);
-    const uint8_t *data = table->rows ? gs_weight_row(table, args.by_position ? row->position[0] : row->token) : NULL;
+    const int chosen = args.by_position ? row->position[0] : row->token;
+    const uint8_t *data = table->rows ? gs_weight_row(table, chosen) : NULL;
     const float scale = embedding ? step->scale : step->scale * args.table_scale;
     for (int first = 0; first < step->out.width; first += SPAN) {
         const int count = GS_MIN(SPAN, step->out.width - first);
@@ -16,6 +28,7 @@ static void gather_row(const gs_step *step, const gs_row *row, float *out) {
         if (embedding) memcpy(values, embedding + first, count * sizeof *values);
         else if (data) gs_dequantize(table->type, data + gs_bytes_of(table->type, first), count, values);
         else memset(values, 0, count * sizeof *values);
+        if (!embedding) add_low_rank(table, chosen, first, count, values);
         for (int i = 0; i < count; i++) out[first + i] = values[i] * scale + (step->accumulates ? out[first + i] : 0);
     }
 }

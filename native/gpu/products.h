@@ -47,6 +47,7 @@ struct Product : gs_product {
     const int *sources;    /* each token's row of `in`; NULL: its own */
     const Codes *quantized;
     int heads = 1; /* each has its own matrix of a stack, and its own columns of `in` and `out` */
+    gs_rows lows;  /* like `out`, the products with the A of each part that has a low-rank term */
 
     struct Rows {
         int part, first, column; /* where the part starts in the output */
@@ -89,14 +90,22 @@ struct Product : gs_product {
                                   index);
     }
 
-    static GS_DEVICE float bias_of(const gs_matrix &matrix, int expert, int row) {
-        return matrix.bias ? matrix.bias[(size_t)expert * matrix.stack_rows + row] : 0;
+    /* The bias and the low-rank term. */
+    GS_DEVICE float addend(int part, int expert, int row, int token) const {
+        const gs_matrix &matrix = parts[part];
+        const size_t stack_row = (size_t)expert * matrix.stack_rows + row;
+        float sum = matrix.bias ? matrix.bias[stack_row] : 0;
+        if (!matrix.low_rank.rank) return sum;
+        const float *low = gs_row_at(lows, token) + group_z() * matrix.low_rank.rank;
+        for (int earlier = 0; earlier < part; earlier++) low += parts[earlier].low_rank.rank;
+        for (int k = 0; k < matrix.low_rank.rank; k++) sum += low[k] * scaled_b(matrix.low_rank, k, stack_row);
+        return sum;
     }
 
     /* `gate` is the sum of the first part, if the step is gated. `sum` is that of the last. */
     GS_DEVICE void finish(const Rows &own, int expert, int row, int token, float gate, float sum) const {
-        sum += bias_of(parts[last_part(own)], expert, row);
-        const float result = activated(args, is_gated ? gate + bias_of(parts[0], expert, row) : sum);
+        sum += addend(last_part(own), expert, row, token);
+        const float result = activated(args, is_gated ? gate + addend(0, expert, row, token) : sum);
         if (args.activation == GS_CLAMPED_SWIGLU)
             sum = (sum > args.cap ? args.cap : sum < -args.cap ? -args.cap : sum) + 1;
         float &place = gs_row_at(out, token)[own.column + row];
@@ -232,8 +241,31 @@ template <class Kernel> void launch_product(Launcher &launch, const Product &pro
     launch(Kernel{product}, groups, bundles, product.heads);
 }
 
-/* `in` has `in_rows` rows. The size of the bundles follows from the frame's count. */
+/* The size of the bundles follows from the frame's count. */
+inline void launch_fitting(Launcher &launch, const Product &product, int bundles) {
+    if (bundle_size(launch.frame.count) == RowProduct::TOKENS) launch_product<RowProduct>(launch, product, bundles);
+    else launch_product<TileProduct>(launch, product, bundles);
+}
+
+/* Multiplies the same tokens by each part's A, which has no rows if the part has no low-rank term. */
+inline gs_rows project(Launcher &launch, Product product, int bundles) {
+    size_t width = 0;
+    for (int i = 0; i < product.part_count; i++) {
+        product.parts[i] = gs_a_of(&product.parts[i]);
+        width += (size_t)product.heads * product.parts[i].rows;
+    }
+    if (!width) return {};
+    product.out = {launch.take<float>(product.tokens * width), width};
+    product.is_gated = product.accumulates = false;
+    product.args = {GS_IDENTITY};
+    product.scale = 1;
+    launch_fitting(launch, product, bundles);
+    return product.out;
+}
+
+/* `in` has `in_rows` rows. */
 inline void multiply(Launcher &launch, Product product, int in_rows, int bundles) {
+    product.lows = project(launch, product, bundles);
     bool quantizes = false;
     for (int i = 0; i < product.part_count; i++) quantizes |= !gs_is_float(product.parts[i].type);
     if (quantizes) {
@@ -243,8 +275,7 @@ inline void multiply(Launcher &launch, Product product, int in_rows, int bundles
         launch(Quantize{product.in, pieces, count, columns}, (int)GS_CEIL_DIV(count, Quantize::THREADS));
         product.quantized = pieces;
     }
-    if (bundle_size(launch.frame.count) == RowProduct::TOKENS) launch_product<RowProduct>(launch, product, bundles);
-    else launch_product<TileProduct>(launch, product, bundles);
+    launch_fitting(launch, product, bundles);
 }
 
 inline void start_product(Launcher &launch, const gs_step &step, bool is_gated) {

@@ -5,6 +5,15 @@
 
 namespace gpu {
 
+GS_DEVICE float low_rank_value(const gs_low_rank &term, const uint8_t *a_or_b, size_t at) {
+    return term.type == GS_F16 ? from_half(((const gs_half *)a_or_b)[at]) : ((const float *)a_or_b)[at];
+}
+
+/* What rank k counts in a row of the stack. */
+GS_DEVICE float scaled_b(const gs_low_rank &term, int k, size_t row) {
+    return term.scales[k] * low_rank_value(term, term.b, k * term.b_stride + row);
+}
+
 struct Gather {
     static constexpr int THREADS = 128;
     using Shared = Nothing;
@@ -31,6 +40,17 @@ struct Gather {
         else expand_as<Codes>(table, row, scale, accumulates, to);
     }
 
+    GS_DEVICE void add_low_rank(int row, float *to) const {
+        const gs_low_rank &term = table.low_rank;
+        sync_group();
+        for (int i = thread_index(); i < table.columns; i += THREADS) {
+            float sum = 0;
+            for (int k = 0; k < term.rank; k++)
+                sum += scaled_b(term, k, row) * low_rank_value(term, term.a, (size_t)k * table.columns + i);
+            to[i] += sum * (scale * args.table_scale);
+        }
+    }
+
     GS_DEVICE void operator()(Shared &) const {
         const gs_row &row = rows[group_x()];
         float *to = gs_row_at(out, group_x());
@@ -42,8 +62,9 @@ struct Gather {
             for (int i = thread_index(); i < width; i += THREADS) to[i] = accumulates ? to[i] : 0;
             return;
         }
-        const uint8_t *data = gs_weight_row(&table, args.by_position ? row.position[0] : row.token);
-        expand(table, data, scale * args.table_scale, accumulates, to);
+        const int chosen = args.by_position ? row.position[0] : row.token;
+        expand(table, gs_weight_row(&table, chosen), scale * args.table_scale, accumulates, to);
+        if (table.low_rank.rank) add_low_rank(chosen, to);
     }
 };
 

@@ -44,6 +44,8 @@ enum {
     GS_MAX_GRIDS = 64,    /* that LLaVA 1.6 chooses from */
     GS_MAX_SLICES = 64,   /* of a picture in MiniCPM-V */
     GS_MAX_QUERIES = 512, /* of a resampler */
+    GS_MAX_ADAPTERS = 64, /* in a context */
+    GS_MAX_RANK = 4096,   /* of all the adapters of one matrix */
 };
 
 /* The library and this machine */
@@ -151,6 +153,20 @@ GS_API gs_placement *gs_place(const gs_model *model, const gs_projector *project
                               const gs_placement_options *options);
 GS_API void gs_placement_free(gs_placement *placement);
 
+/* LoRA adapters */
+
+typedef struct gs_adapter gs_adapter;
+
+/* Maps an adapter's GGUF file, and refuses one that is not this model's. The model must outlive it. Threads may share
+ * it. A context copies what it needs, so an adapter may be closed once its contexts are made. */
+GS_API gs_adapter *gs_adapter_open(const gs_model *model, const char *path);
+GS_API void gs_adapter_close(gs_adapter *adapter);
+
+typedef struct {
+    const gs_adapter *adapter;
+    float scale; /* 1 is as it was trained */
+} gs_scaled_adapter;
+
 /* Contexts: threads, working memory and the KV cache of one or more sequences */
 
 typedef struct gs_context gs_context;
@@ -162,9 +178,11 @@ typedef struct {
     int32_t threads;                   /* 0 is gs_default_threads() */
     const gs_placement *placement;     /* NULL runs everything on the CPU */
     const char *key_type, *value_type; /* of the KV cache: "f16", "q8_0" or "f32"; NULL is "f16" */
+    const gs_scaled_adapter *adapters; /* their updates add up. Contexts with different ones may share a placement */
+    size_t adapter_count;
 } gs_context_options;
 
-#define GS_CONTEXT_DEFAULTS {sizeof(gs_context_options), 0, 1, 0, NULL, NULL, NULL}
+#define GS_CONTEXT_DEFAULTS {sizeof(gs_context_options), 0, 1, 0, NULL, NULL, NULL, NULL, 0}
 
 /* The model and the placement must outlive the context. NULL options are the defaults. */
 GS_API gs_context *gs_context_create(const gs_model *model, const gs_context_options *options);

@@ -26,8 +26,7 @@ static const gs_family *find_family(gs_gguf *file) {
 static bool check_kind_of_file(gs_gguf *file) {
     const gs_text kind = gs_gguf_string(file, "general.type", "model");
     if (gs_text_is(kind, "adapter"))
-        return gs_gguf_fail(file, "is an adapter, not a model. Merge it into its base: `ggsmith convert` takes the "
-                                  "adapter's folder, as PEFT saved it.");
+        return gs_gguf_fail(file, "is an adapter, not a model. Give its base model here, and this file with --lora.");
     if (gs_text_is(kind, "imatrix"))
         return gs_gguf_fail(file, "is an importance matrix, not a model. Give it to `ggsmith quantize --imatrix`.");
     if (gs_text_is(gs_gguf_string(file, "general.architecture", ""), "controlvector"))

@@ -5,6 +5,7 @@
 
 #include <math.h>
 
+#include "format/matrix.h"
 #include "plan/batch.h"
 #include "plan/state.h"
 
@@ -26,6 +27,7 @@ typedef struct {
     const uint8_t *data;
     const struct gs_tensor *tensor; /* that holds it; NULL if it was computed from the metadata */
     int first_row;                  /* in that tensor */
+    gs_low_rank low_rank;           /* in a context with adapters, on a product's matrix or a gather's table */
 } gs_weight;
 
 enum { GS_NO_LAYER = -1 };
@@ -48,7 +50,8 @@ typedef struct {
     gs_buffer *buffers;
     gs_state **states;
     int step_count, buffer_count, state_count, layer_count;
-    int output; /* the buffer that the last step writes. Its memory is the caller's */
+    int output;        /* the buffer that the last step writes. Its memory is the caller's */
+    bool has_adapters; /* so that its weights may have low-rank terms */
 } gs_plan;
 
 static inline int gs_step_rows(const gs_step *step, const gs_batch *batch) {

@@ -20,9 +20,14 @@ static inline gs_matrix gs_matrix_of(const gs_step *step, int slot, int expert) 
     const gs_weight *weight = &step->weights[slot];
     const float *biases = gs_floats_of(&step->weights[GS_BIASES + slot]);
     const size_t first = (size_t)expert * weight->rows;
-    return (gs_matrix){
-        weight->type, weight->rows, weight->columns, gs_weight_row(weight, first), biases ? biases + first : NULL,
-        weight->rows};
+    const size_t earlier_a = (size_t)expert * weight->low_rank.rank * weight->columns;
+    return (gs_matrix){weight->type,
+                       weight->rows,
+                       weight->columns,
+                       gs_weight_row(weight, first),
+                       biases ? biases + first : NULL,
+                       weight->rows,
+                       gs_low_rank_from(weight->low_rank, earlier_a, first)};
 }
 
 /* The first or the second half of its rows. */
@@ -30,6 +35,7 @@ static inline gs_matrix gs_half_of(gs_matrix matrix, int which) {
     matrix.rows /= 2;
     matrix.data += which * matrix.rows * gs_row_bytes(&matrix);
     if (matrix.bias) matrix.bias += which * matrix.rows;
+    matrix.low_rank = gs_low_rank_from(matrix.low_rank, 0, (size_t)which * matrix.rows);
     return matrix;
 }
 

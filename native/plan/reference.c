@@ -20,16 +20,29 @@ static void put(const task *t, int column, double value) {
     t->out[column] = (t->step->accumulates ? t->out[column] : 0) + t->step->scale * value;
 }
 
+/* What a low-rank term adds to one weight. */
+static double low_rank_at(const gs_low_rank *term, int columns, size_t row, int column) {
+    double sum = 0;
+    for (size_t k = 0; k < (size_t)term->rank; k++) {
+        float a, b;
+        gs_dequantize(term->type, term->a + gs_bytes_of(term->type, k * columns + column), 1, &a);
+        gs_dequantize(term->type, term->b + gs_bytes_of(term->type, k * term->b_stride + row), 1, &b);
+        sum += (double)b * term->scales[k] * a;
+    }
+    return sum;
+}
+
 static void run_gather(const task *t) {
     const gs_weight *table = &t->step->weights[GS_TABLE];
     const gs_gather_args *args = &t->step->args.gather;
     const float *embedding = gs_embedding_for(t->step, t->row);
     float *values = calloc(t->step->out.width, sizeof *values);
-    if (table->rows)
-        gs_dequantize(table->type, gs_weight_row(table, args->by_position ? t->row->position[0] : t->row->token),
-                      table->columns, values);
-    for (int i = 0; i < t->step->out.width; i++)
-        put(t, i, embedding ? embedding[i] : (double)values[i] * args->table_scale);
+    const int row = args->by_position ? t->row->position[0] : t->row->token;
+    if (table->rows) gs_dequantize(table->type, gs_weight_row(table, row), table->columns, values);
+    for (int i = 0; i < t->step->out.width; i++) {
+        const double value = values[i] + low_rank_at(&table->low_rank, table->columns, row, i);
+        put(t, i, embedding ? embedding[i] : value * args->table_scale);
+    }
     free(values);
 }
 
@@ -124,7 +137,8 @@ static double dot(const gs_matrix *matrix, int row, const float *in) {
     for (int at = 0, count = gs_layout_of(matrix->type).values; at < matrix->columns; at += count) {
         gs_dequantize(matrix->type, matrix->data + row * gs_row_bytes(matrix) + gs_bytes_of(matrix->type, at), count,
                       weights);
-        for (int i = 0; i < count; i++) sum += (double)weights[i] * in[at + i];
+        for (int i = 0; i < count; i++)
+            sum += (weights[i] + low_rank_at(&matrix->low_rank, matrix->columns, row, at + i)) * in[at + i];
     }
     return sum;
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "model/adapter.h"
 #include "runtime/options.h"
 
 enum { LONGEST_DEFAULT_CONTEXT = 32768 };
@@ -46,11 +47,13 @@ static bool take_memory(gs_context *context) {
     context->team = gs_team_create(options->threads);
     if (!context->team) return false;
     const gs_model *model = context->model;
+    if (!gs_adapt_plan(model, options->adapters, options->adapter_count, &context->plan, &context->arena)) return false;
     const gs_placed *placed = placement ? &placement->text : NULL;
     if (model->purpose != GS_GENERATES)
-        return gs_passes_open(&context->passes, model, &context->runner, placed, context->team, options->length,
-                              context->warning);
-    if (!gs_runner_open(&context->runner, &model->plan, placed, context->team, extent, context->warning)) return false;
+        return gs_passes_open(&context->passes, model, &context->plan, &context->runner, placed, context->team,
+                              options->length, context->warning);
+    if (!gs_runner_open(&context->runner, &context->plan, placed, context->team, extent, context->warning))
+        return false;
     for (gs_sequence *sequence = context->sequences; sequence < context->sequences + options->sequences; sequence++) {
         sequence->history = GS_NEW(&context->arena, gs_past_token, options->length);
         if (!sequence->history) return false;

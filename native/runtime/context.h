@@ -21,6 +21,7 @@ typedef struct {
 
 struct gs_context {
     const gs_model *model;
+    gs_plan plan; /* the model's, with the adapters' low-rank terms */
     gs_context_options options;
     gs_sequence sequences[GS_MAX_SEQUENCES];
     gs_batch batch;

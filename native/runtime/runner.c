@@ -32,6 +32,8 @@ static bool open_device(gs_runner *r, gs_extent extent) {
     if (!buffers || !r->contents || !r->rows || !gs_device_open(&r->memory, r->placed->device) ||
         !gs_states_open(&r->states, plan, extent, r->placed, &r->memory))
         return false;
+    if (plan->has_adapters && !(r->placed = gs_upload_adapters(plan, r->placed, &r->memory, &r->cpu.arena)))
+        return false;
     gs_device_frame *frame = &r->frame;
     *frame = (gs_device_frame){.host_rows = r->rows,
                                .count = extent.rows,

@@ -13,3 +13,7 @@ typedef struct {
 
 /* Fills in `steps` and `device` from `on_device`. A weight that several steps read is copied once. */
 bool gs_upload_plan(const gs_plan *plan, gs_placed *placed, gs_device_arena *weights, gs_arena *arena);
+
+/* `base` has the same plan without its low-rank terms. Gives a copy that has them too, or NULL. */
+const gs_placed *gs_upload_adapters(const gs_plan *plan, const gs_placed *base, gs_device_arena *memory,
+                                    gs_arena *arena);

@@ -10,8 +10,8 @@ static int pages_for(int tokens) { return GS_CEIL_DIV(tokens, GS_PAGE_TOKENS); }
 
 static int pooled_width(const gs_model *model) { return model->embedder.pooling_count * model->width; }
 
-bool gs_passes_open(gs_passes *p, const gs_model *model, gs_runner *body, const gs_placed *placed, gs_team *team,
-                    int length, char warning[GS_WARNING_BYTES]) {
+bool gs_passes_open(gs_passes *p, const gs_model *model, const gs_plan *plan, gs_runner *body, const gs_placed *placed,
+                    gs_team *team, int length, char warning[GS_WARNING_BYTES]) {
     const gs_embedder *embedder = &model->embedder;
     const int rows = GS_MAX(length, GS_MAX_BATCH);
     p->model = model;
@@ -19,7 +19,7 @@ bool gs_passes_open(gs_passes *p, const gs_model *model, gs_runner *body, const 
     p->page_capacity = GS_MAX(pages_for(length), FEWEST_PAGES);
     /* The cache holds only one layer, so full precision costs little. */
     const gs_extent extent = {1, p->page_capacity * GS_PAGE_TOKENS, rows, {{GS_F32, GS_F32}}, .is_packed = true};
-    if (!gs_runner_open(body, &model->plan, placed, team, extent, warning)) return false;
+    if (!gs_runner_open(body, plan, placed, team, extent, warning)) return false;
     p->batches = GS_NEW(&p->arena, gs_batch, GS_CEIL_DIV(rows, GS_MAX_BATCH));
     p->states = GS_NEW(&p->arena, float, (size_t)rows * model->width);
     p->pooled = p->head_output = GS_NEW(&p->arena, float, (size_t)GS_MAX_BATCH * embedder->head_width);

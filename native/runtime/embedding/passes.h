@@ -22,8 +22,8 @@ typedef struct {
 } gs_passes;
 
 /* For texts of up to `length` tokens. It opens `body` as gs_runner_open does. Close it whether or not it opened. */
-bool gs_passes_open(gs_passes *passes, const gs_model *model, gs_runner *body, const gs_placed *placed, gs_team *team,
-                    int length, char warning[GS_WARNING_BYTES]);
+bool gs_passes_open(gs_passes *passes, const gs_model *model, const gs_plan *plan, gs_runner *body,
+                    const gs_placed *placed, gs_team *team, int length, char warning[GS_WARNING_BYTES]);
 void gs_passes_close(gs_passes *passes);
 
 /* Texts are added between these two calls. Their vectors or scores go to `results`, one after another. */

@@ -19,6 +19,7 @@ static gs_batch batch;
 static int checks, failures;
 static const gs_device *device;
 static gs_cache_types cache_types;
+static bool has_adapters; /* most new matrices then get a low-rank term */
 
 static void require(bool succeeded) {
     if (!succeeded) exit(printf("%s\n", gs_error()) > 0);
@@ -53,7 +54,7 @@ typedef struct {
 
 static pair *new_pair(void) {
     pair *p = GS_NEW(&arena, pair, 1);
-    p->plan = (gs_plan){p->steps, p->buffers, p->states, .buffer_count = 1};
+    p->plan = (gs_plan){p->steps, p->buffers, p->states, .buffer_count = 1, .has_adapters = has_adapters};
     p->states[0] = &p->cache;
     return p;
 }
@@ -130,6 +131,26 @@ static void run_both(pair *p) {
     for (int i = 0; i < p->plan.step_count; i++) gs_reference_step(&p->reference, &p->steps[i], &batch);
 }
 
+/* Exactly sized, so that a sanitizer sees any read past it. */
+static uint8_t *encoded(gs_type type, const float *values, size_t count) {
+    uint8_t *data = malloc(gs_bytes_of(type, count));
+    require(gs_quantize(GS_F32, values, count, type, data));
+    return data;
+}
+
+/* About as large as the weights that it adds to. */
+static gs_low_rank random_term(int matrices, int rows, int columns) {
+    static const int RANKS[] = {0, 1, 3, 16, 67};
+    const int rank = has_adapters ? RANKS[random_below(GS_COUNT(RANKS))] : 0;
+    if (!rank) return (gs_low_rank){0};
+    const gs_type type = random_below(2) ? GS_F16 : GS_F32;
+    const size_t stride = matrices * rows + GS_LOW_RANK_PADDING, a_count = (size_t)matrices * rank * columns;
+    float *scales = random_floats(rank);
+    for (int k = 0; k < rank; k++) scales[k] *= 2 / sqrtf((float)rank);
+    const uint8_t *a = encoded(type, random_floats(a_count), a_count);
+    return (gs_low_rank){type, rank, scales, a, encoded(type, random_floats(rank * stride), rank * stride), stride};
+}
+
 /* Extreme weights have their highest or lowest code nearly everywhere, which is where int16 sums could overflow. */
 static gs_weight random_stack(gs_type type, int matrices, int rows, int columns, bool extreme) {
     const size_t count = (size_t)matrices * rows * columns;
@@ -137,19 +158,22 @@ static gs_weight random_stack(gs_type type, int matrices, int rows, int columns,
     if (extreme)
         for (size_t i = 0; i < count; i++)
             values[i] = (i % 16 && i / columns % 2 ? 1.f : -1.f) * (i / columns % 4 < 2 ? 1 : -1);
-    uint8_t *data = malloc(gs_bytes_of(type, count)); /* exactly sized, so that a sanitizer sees any read past it */
-    require(gs_quantize(GS_F32, values, count, type, data));
+    uint8_t *data = encoded(type, values, count);
     if (extreme && type == GS_Q8_0)
         for (size_t i = 0; i < count / 32; i += 3) memset(((gs_q8_0 *)data)[i].codes, -128, 32);
-    return (gs_weight){type, matrices, rows, columns, data};
+    return (gs_weight){type, matrices, rows, columns, data, .low_rank = random_term(matrices, rows, columns)};
 }
 
 static void free_matrices(const gs_step *step) {
-    for (int i = 0; i < GS_MAX_MATRICES; i++) free((void *)step->weights[i].data);
+    for (const gs_weight *weight = step->weights; weight < step->weights + GS_MAX_MATRICES; weight++) {
+        free((void *)weight->data);
+        free((void *)weight->low_rank.a);
+        free((void *)weight->low_rank.b);
+    }
 }
 
 /* The reference gets values that int8 holds exactly. Kernels that quantize get them off by under half a step, and
- * must round back to them. */
+ * must round back to them. A low-rank term takes them unrounded. */
 static void fill_with_steps(pair *p, gs_view in, bool quantizes, bool extreme) {
     const int columns = in.width;
     for (int t = 0; t < batch.count; t++)
@@ -158,7 +182,7 @@ static void fill_with_steps(pair *p, gs_view in, bool quantizes, bool extreme) {
             const int peak = (int)random_below(32);
             for (int i = 0; i < GS_MIN(32, columns - first); i++) {
                 const float code = extreme || i == peak ? (t % 2 ? -127 : 127) : (float)random_below(253) - 126;
-                const float noise = quantizes && fabsf(code) < 127 ? 0.45f * random_real() : 0;
+                const float noise = quantizes && !has_adapters && fabsf(code) < 127 ? 0.45f * random_real() : 0;
                 reference_row(p, in, t)[first + i] = code * step;
                 tested_row(p, in, t)[first + i] = (code + noise) * step;
             }
@@ -674,7 +698,7 @@ static void check_row_steps(gs_type type, int tokens) {
     judge(p, "gather without a table", part, tokens, 1e-6);
     judge(p, "select", kept, batch.selected_count, 1e-6);
     close_pair(p);
-    free((void *)table.data);
+    free_matrices(&(gs_step){.weights = {table}});
 }
 
 static void check_multiplying(void) {
@@ -754,6 +778,23 @@ static const gs_device *find_device(const char *name) {
     exit(EXIT_FAILURE);
 }
 
+static void check_adapters(void) {
+    static const int TOKENS[] = {1, 4, 5, 9};
+    has_adapters = true;
+    for (int t = 0; t < GS_COUNT(TOKENS); t++) {
+        batch.count = TOKENS[t];
+        check_product(GS_OP_MATMUL, (gs_type[]){GS_Q4_K, GS_Q4_K, GS_Q6_K}, 3, 13, 256, false);
+        check_product(GS_OP_MATMUL, (gs_type[]){GS_F16, GS_F32}, 2, 7, 21, false);
+        check_product(GS_OP_MATMUL, (gs_type[]){GS_Q8_0}, 1, 150, 32, false);
+        check_product(GS_OP_GATED, (gs_type[]){GS_Q5_0, GS_Q8_0}, 2, 37, 64, false);
+        check_head_products(GS_Q5_0, TOKENS[t], 3, 9, 32);
+        check_experts(GS_F32, 3 * TOKENS[t], 4, 2, t % 2, t < 2 ? IS_FUSED | HAS_BIASES : 0);
+        check_experts(GS_F16, TOKENS[t], 3, 2, false, t % 2 ? HAS_NO_GATE : IS_FUSED);
+        check_row_steps(t % 2 ? GS_F16 : GS_Q4_K, TOKENS[t]);
+    }
+    has_adapters = false;
+}
+
 int main(int argc, char **argv) {
     if (argc > 1) device = find_device(argv[1]);
     check_products();
@@ -783,6 +824,7 @@ int main(int argc, char **argv) {
     check_clamping();
     for (int i = 0; i < GS_COUNT(TYPES); i++) check_row_steps(TYPES[i], 1 + 3 * i);
     const unsigned digest = digest_of_quantizers();
+    check_adapters();
     printf("%s: %d checks, %d failed, quantizers %08x\n", device ? device->name : gs_variant(), checks, failures,
            digest);
     return failures > 0;

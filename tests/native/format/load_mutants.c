@@ -1,5 +1,5 @@
 /* load-mutants GGUF SEED COUNT [MODEL]: damages a valid file in many ways, and uses each result as far as the library
- * allows. With MODEL, the file is its projector.
+ * allows. With MODEL, the file is its projector or its adapter.
  *
  * The linker sends the library's file mapping here, and it gets an exactly sized heap copy: AddressSanitizer does not
  * see a read past the end of a mapping. */
@@ -61,20 +61,22 @@ static void damage(const gs_gguf *valid, uint8_t *bytes, size_t size) {
     memcpy(bytes + at, &value, width);
 }
 
-static gs_context *context_for(const gs_model *model) {
+static gs_context *context_for(const gs_model *model, const gs_adapter *adapter) {
     gs_context_options options = GS_CONTEXT_DEFAULTS;
+    options.adapters = &(gs_scaled_adapter){adapter, 1};
+    options.adapter_count = adapter != NULL;
     options.threads = 1;
     return gs_context_create(model, &options);
 }
 
-static void use(const gs_model *model) {
+static void use(const gs_model *model, const gs_adapter *adapter) {
     static const char TEXT[] = "It's 12 naïve 你好 words,\n\n  <|end|> and a few more of them.";
     int32_t ids[4 * sizeof TEXT + 2], vocab_size = gs_model_property(model, GS_VOCAB_SIZE);
     gs_input inputs[7];
     const int64_t count =
         gs_tokenize(model, TEXT, sizeof TEXT - 1, GS_ADD_SPECIAL | GS_PARSE_SPECIAL, ids, GS_COUNT(ids));
     for (int i = 0; i < GS_COUNT(inputs); i++) inputs[i] = (gs_input){i < count ? ids[i] : vocab_size - 1, 0, i == 5};
-    gs_context *context = context_for(model);
+    gs_context *context = context_for(model, adapter);
     float *logits = malloc(vocab_size * sizeof *logits);
     if (context && gs_eval(context, inputs, GS_COUNT(inputs), logits))
         gs_token_bytes(model, gs_sample(&(gs_sampling)GS_SAMPLING_DEFAULTS, logits, vocab_size, ids, count),
@@ -85,9 +87,16 @@ static void use(const gs_model *model) {
 
 static bool try_model(void) {
     gs_model *model = gs_model_open("mutant");
-    if (model) use(model);
+    if (model) use(model, NULL);
     gs_model_close(model);
     return model;
+}
+
+static bool try_adapter(const gs_model *model) {
+    gs_adapter *adapter = gs_adapter_open(model, "mutant");
+    if (adapter) use(model, adapter);
+    gs_adapter_close(adapter);
+    return adapter;
 }
 
 /* A mutant may rightly ask for a huge picture, which would only take long. */
@@ -96,7 +105,7 @@ static bool try_projector(const gs_model *model) {
     const gs_prompt prompt = {
         sizeof prompt, GS_MEDIA_MARKER, strlen(GS_MEDIA_MARKER), 0, &(gs_bitmap){31, 23, **RGB}, 1};
     gs_projector *projector = gs_projector_open(model, "mutant");
-    gs_context *context = projector ? context_for(model) : NULL;
+    gs_context *context = projector ? context_for(model, NULL) : NULL;
     gs_image_shape s;
     if (context && gs_measure_image(projector, 31, 23, &s) &&
         s.overview_width * s.overview_height + s.tile_columns * s.tile_width * s.tile_rows * s.tile_height <
@@ -112,6 +121,7 @@ int main(int argc, char **argv) {
     static gs_model *model;
     if (argc < 4 || !gs_gguf_open(&valid, argv[1]) || (argc > 4 && !(model = gs_model_open(argv[4])))) return 2;
     counter = (uint64_t)atoi(argv[2]) << 32;
+    const bool is_adapter = gs_gguf_entry(&valid, "adapter.type");
     int loaded = 0, refused = 0;
     while (loaded + refused < atoi(argv[3])) {
         alarm(SECONDS_PER_MUTANT);
@@ -120,7 +130,7 @@ int main(int argc, char **argv) {
         for (size_t i = random_below(3) ? 1 : 2 + random_below(3); i--;) damage(&valid, bytes, size);
         mutant = (gs_mapping){bytes, size};
         gs_free(gs_describe_file("mutant"));
-        const bool opened = model ? try_projector(model) : try_model();
+        const bool opened = is_adapter ? try_adapter(model) : model ? try_projector(model) : try_model();
         if (!opened && strncmp(gs_error(), "mutant: ", 8))
             return printf("the message does not name the file: %s\n", gs_error()) > 0;
         ++*(opened ? &loaded : &refused);

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from .._binding.adapters import Adapters
 from .._binding.handles import PromptChoice
 from .._errors import Error
 from .._generate.prompts import ImagePrompt, ImageSource
@@ -42,6 +43,7 @@ class Model:
     `context` is the most tokens in that sequence: by default the model's trained length, up to 32,768. In an
     embedder or a reranker it is the most in one text.
     `mmproj` is the model's projector file, for prompts with pictures.
+    `lora` is an adapter's GGUF file, a list of files and of (file, scale) pairs, or a dict of each file's scale.
     `gpu_layers`, `device` and `override_tensor` are -ngl, --device and -ot.
     """
 
@@ -50,6 +52,7 @@ class Model:
         path: str | os.PathLike[str],
         *,
         mmproj: str | os.PathLike[str] | None = None,
+        lora: Adapters | None = None,
         context: int | None = None,
         threads: int | None = None,
         cache_type_k: str = "f16",
@@ -61,6 +64,7 @@ class Model:
         self._session = Session(
             path,
             mmproj=mmproj,
+            lora=lora,
             context=context,
             threads=threads,
             cache_type_k=cache_type_k,

@@ -259,6 +259,7 @@ class ContextOptions:
     threads: int
     key_type: str
     value_type: str
+    adapters: Sequence[tuple[Handle, float]] = ()  # each with its scale
 
     def __post_init__(self) -> None:
         for text in (self.key_type, self.value_type):
@@ -291,6 +292,7 @@ class ContextHandle(Handle):
     def __init__(self, model: ModelHandle, placement: PlacementHandle, options: ContextOptions) -> None:
         self._model = model
         with model.lock:
+            scaled = [(adapter.pointer, scale) for adapter, scale in options.adapters]
             struct = HEADER.options(
                 "gs_context_options",
                 length=options.length,
@@ -299,6 +301,8 @@ class ContextHandle(Handle):
                 placement=placement.pointer,
                 key_type=utf8(options.key_type),
                 value_type=utf8(options.value_type),
+                adapters=(HEADER.struct("gs_scaled_adapter") * len(scaled))(*scaled),
+                adapter_count=len(scaled),
             )
             pointer = library().gs_context_create(model.pointer, struct)
             super().__init__(model.path, pointer, _in_this_process(library().gs_context_free), [model, placement])

@@ -15,6 +15,7 @@ from .._generate.prompts import MARKER, ImageSource, Tokens, cut_at_markers, has
 from .._generate.sampling import Sampling
 from .._generate.session import Session
 from .._names import find_projector, projector_beside
+from .adapter_flags import add_adapter_options
 from .conversion_commands import text_argument
 from .sampling_flags import add_sampling_options, sampling_of
 
@@ -111,7 +112,7 @@ def _prompt(model: Session, args: argparse.Namespace, parts: list[dict[str, Any]
 
 
 def device_options(args: argparse.Namespace) -> dict[str, Any]:
-    plain = {name: getattr(args, name) for name in ("threads", "gpu_layers", "device")}
+    plain = {name: getattr(args, name) for name in ("threads", "gpu_layers", "device", "lora")}
     return plain | {"override_tensor": ";".join(args.override_tensor)}
 
 
@@ -189,6 +190,7 @@ def add_device_options(command: argparse.ArgumentParser) -> None:
     )
     rules = "places the tensors that match, as in exps=CPU"
     command.add_argument("-ot", "--override-tensor", action="append", default=[], metavar="PATTERN=BUFFER", help=rules)
+    add_adapter_options(command)
 
 
 def add_run_options(command: argparse.ArgumentParser) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
+from .._binding.adapters import Adapters, open_adapters
 from .._binding.handles import (
     ADD_SPECIAL,
     PARSE_ESCAPES,
@@ -41,6 +42,7 @@ class LoadedModel:
         path: str | os.PathLike[str],
         *,
         mmproj: str | os.PathLike[str] | None = None,
+        lora: Adapters | None = None,
         context: int | None = None,
         threads: int | None = None,
         cache_type_k: str = "f16",
@@ -61,6 +63,7 @@ class LoadedModel:
         )
         self.handle = ModelHandle(path)
         self._projector = None if mmproj is None else ProjectorHandle(self.handle, mmproj)
+        self._context_options = replace(self._context_options, adapters=open_adapters(self.handle, lora))
 
     def close(self) -> None:
         self.handle.close()
