@@ -127,7 +127,7 @@ class Decoder:
         architecture = self.family.architecture
         self.metadata: Metadata = {"general.architecture": architecture}
         self.metadata |= {f"{architecture}.{key}": value for key, value in (self.sizes.keys() | keys).items()}
-        self._wanted = _all_weights(self.family, self.sizes)
+        self.wanted = _all_weights(self.family, self.sizes)
         self._unused = tuple(f"{name}." for name in self.family.unused_modules(self.sizes))
         self.embedding_name, self.output_name = f"{self.family.embedding}.weight", f"{OUTPUT}.weight"
         self.is_tied = self.config.flag("tie_word_embeddings", False)
@@ -239,7 +239,7 @@ class Decoder:
         """Whether these are this model's tensors, by their names and shapes alone."""
         self.tie(weights := self.in_usual_form(stored))
         shapes = {name: tensor.shape for name, tensor in weights.items() if not self.is_mtp(name)}
-        return shapes == {name: shape for weight in self._wanted for name, shape in weight.sources}
+        return shapes == {name: shape for weight in self.wanted for name, shape in weight.sources}
 
     def metadata_with(self, weights: Weights) -> Metadata:
         """With the keys that a checkpoint stores as tensors."""
@@ -250,7 +250,7 @@ class Decoder:
         """The file's tensors by GGUF's names, from those in the usual form."""
         own = {name: tensor for name, tensor in weights.items() if not self.is_mtp(name)}
         self.family.take_keys(self.sizes, own)
-        tensors = self._computed | self.matched(self._wanted, own)
+        tensors = self._computed | self.matched(self.wanted, own)
         may_share = self.is_tied and self.family.llama_cpp_has_tie
         if may_share and tensors["token_embd.weight"].equals(tensors["output.weight"]):  # two that differ stay apart
             del tensors["output.weight"]

@@ -96,7 +96,7 @@ class Encoder(Decoder):
         self.head = Head(self.family, self.sizes, modules, self.settings, self.ranks)
         self.templates: Templates | None = None
         self.answer_ids: list[int] = []  # of yes, and perhaps of no
-        self._wanted = [weight for weight in self._wanted if weight.target != "output.weight"] + self.head.weights
+        self.wanted = [weight for weight in self.wanted if weight.target != "output.weight"] + self.head.weights
         used = [self.output_name] if modules.answers else []
         used += [source.name for weight in self.head.weights for source in weight.sources]
         heads = (f"{head}." for head in self.family.heads)
@@ -211,7 +211,7 @@ class Encoder(Decoder):
         return join_rows([*(row_range(table, id_, 1) for id_ in ids), zeros][:2])
 
     def tensors(self, weights: Weights) -> Weights:
-        wanted = list(self._wanted)
+        wanted = list(self.wanted)
         if self.answer_ids:
             table = Source(self.output_name, (self.sizes.vocab, self.sizes.width))
             wanted.append(Weight(_CLASSIFIER_OUTPUT, (table,), lambda found: found[0]))

@@ -63,7 +63,7 @@ class Adapter:
         self.base_tensors: Weights = {}
         self.replacements: Weights = {}
         self.tokens: dict[str, TrainedTokens] = {}  # by module
-        self._wrappers: dict[str, Weights] = {}  # the parts of each, by their names after `lora_`
+        self.wrappers: dict[str, Weights] = {}  # the parts of each, by their names after `lora_`
         for name, tensor in stored.items():
             self._sort(name.replace("_orig_mod.", "").removeprefix("base_model.model."), tensor)
 
@@ -74,7 +74,7 @@ class Adapter:
         if not tensor.size:
             raise Error(f"{tensor.origin} is empty. Save the adapter again, with its weights gathered.")
         if found := re.fullmatch(r"(.+)\.lora_(.+?)(\.weight)?", name):
-            self._wrappers.setdefault(found[1], {})[found[2]] = tensor
+            self.wrappers.setdefault(found[1], {})[found[2]] = tensor
         elif found := re.fullmatch(r"(.+)\.trainable_tokens_delta(\.default)?", plain_name):
             if ids := self.config.token_ids(found[1], tensor.rows):
                 self.tokens[found[1]] = TrainedTokens(ids, tensor)
@@ -91,7 +91,7 @@ class Adapter:
         for name, tensor in (self.base_tensors | self.replacements).items():
             if _TOKEN_MATRIX.search(name):
                 return tensor.rows
-        for parts in (parts for module, parts in self._wrappers.items() if _TOKEN_MATRIX.search(module)):
+        for parts in (parts for module, parts in self.wrappers.items() if _TOKEN_MATRIX.search(module)):
             if "embedding_A" in parts:
                 return parts["embedding_A"].row_size
             if "B" in parts:
@@ -200,8 +200,8 @@ class Adapter:
     def merge_into(self, weights: Weights, rename: Rename) -> None:
         """The matrices must be [outputs, inputs], whatever the base stores, so `fan_in_fan_out` has no part."""
         modules: dict[str, list[Weights]] = {}
-        for wrapper in sorted(self._wrappers, key=len, reverse=True):
-            modules.setdefault(wrapper.replace(".base_layer", ""), []).append(self._wrappers[wrapper])
+        for wrapper in sorted(self.wrappers, key=len, reverse=True):
+            modules.setdefault(wrapper.replace(".base_layer", ""), []).append(self.wrappers[wrapper])
         for module, wrappers in modules.items():
             if not (name := rename(f"{module}.weight")):
                 continue

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .factored import Factored, Factors
 from .rearrange import Order, reshaped, row_range, take_columns, transposed
 from .tensor import F32, Array, Tensor
 
@@ -14,12 +15,8 @@ def as_matrix(tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Update:
-    """What LoRA adds to a matrix: scale * left @ right."""
-
-    left: Tensor  # [rows, rank]
-    right: Tensor  # [rank, columns]
-    scale: float
+class Update(Factors):
+    """What LoRA adds to a matrix."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -38,6 +35,9 @@ class Update:
         return replace(self, left=row_range(self.left, first, count))
 
     def added_to(self, matrix: Tensor) -> Tensor:
+        if isinstance(matrix, Factored) and not matrix.updates:
+            return Factored.of(self)
+
         def read(first: int, count: int) -> Array:
             product = self.left.floats(first, count).astype(np.float64) @ self.right.floats().astype(np.float64)
             return np.asarray(matrix.floats(first, count) + self.scale * product, F32)

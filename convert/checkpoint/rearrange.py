@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from .factored import Factored, Factors
 from .tensor import F32, Array, Stored, Tensor
 
 MOST_READ_FOR_EACH_ROW = 2  # rows that lie further apart are fetched in several reads
@@ -59,6 +60,8 @@ def _shape_with_rows(tensor: Tensor, rows: int) -> tuple[int, ...]:
 def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The same values in the same order."""
     row_size = shape[-1] if len(shape) > 1 else 1
+    if isinstance(tensor, Factored) and shape[-1] == tensor.row_size:  # a vector stays a matrix of one row
+        return replace(tensor, shape=shape if len(shape) > 1 else (1, *shape))
 
     def read(first: int, count: int) -> Array:
         first_row, skipped = divmod(first * row_size, tensor.row_size)
@@ -72,6 +75,8 @@ def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 def row_range(tensor: Tensor, start: int, rows: int) -> Tensor:
     """As a matrix, or as a vector if it was one."""
     shape = _shape_with_rows(tensor, rows)
+    if isinstance(tensor, Factored):
+        return tensor.with_rows(slice(start, start + rows))
     if isinstance(tensor, Stored):  # which stays in its file, where it can be transposed cheaply
         row_step = tensor.strides[0] if tensor.strides else tensor.row_size
         return replace(tensor, shape=shape, start=tensor.start + start * row_step * tensor.dtype.itemsize)
@@ -98,6 +103,8 @@ def _read_scattered(tensor: Tensor, numbers: Array) -> Array:
 
 def take_rows(tensor: Tensor, order: Order) -> Tensor:
     """As a matrix, or as a vector if it was one."""
+    if isinstance(tensor, Factored):
+        return tensor.with_rows(order.numbers(0, len(order)))
 
     def read(first: int, count: int) -> Array:
         return _read_scattered(tensor, order.numbers(first, count))
@@ -107,6 +114,9 @@ def take_rows(tensor: Tensor, order: Order) -> Tensor:
 
 def take_columns(tensor: Tensor, order: Order) -> Tensor:
     """Of a matrix, or of each in a stack."""
+    if isinstance(tensor, Factored):
+        updates = tuple(replace(each, right=take_columns(each.right, order)) for each in tensor.updates)
+        return replace(tensor, shape=(*tensor.shape[:-1], len(order)), updates=updates)
 
     def read(first: int, count: int) -> Array:
         columns, rows = order.numbers(0, len(order)), row_range(tensor, first, count)
@@ -117,6 +127,8 @@ def take_columns(tensor: Tensor, order: Order) -> Tensor:
 
 def join_rows(parts: Sequence[Tensor]) -> Tensor:
     """One below the other. Parts of different types give F32."""
+    if len(factored := [part for part in parts if isinstance(part, Factored)]) == len(parts):
+        return Factored.joined(factored)
     starts = [0, *accumulate(part.rows for part in parts)]
     dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else F32
 
@@ -152,6 +164,9 @@ def transposed(tensor: Tensor) -> Tensor:
         return stacked([transposed(matrix) for matrix in split_rows(tensor, tensor.shape[0])])
     if isinstance(tensor, Stored):
         return tensor.transposed()
+    if isinstance(tensor, Factored):
+        left, right = tensor.factors(max(tensor.rank, 1))
+        return Factored.of(Factors(transposed(right), transposed(left), 1))
 
     def read(first: int, count: int) -> Array:
         columns = take_columns(tensor, Order.grid(tensor.row_size).part(0, first, count))

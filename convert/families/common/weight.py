@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...checkpoint.factored import Factored
 from ...checkpoint.rearrange import stacked
 from ...checkpoint.tensor import F32, Tensor
 
@@ -57,6 +58,8 @@ def scaled(weight: Weight, factor: float) -> Weight:
 
     def combine(tensors: list[Tensor]) -> Tensor:
         tensor = weight.combine(tensors)
+        if isinstance(tensor, Factored):
+            return tensor.scaled(factor)
         return tensor.derive(lambda first, count: tensor.floats(first, count) * factor, F32)
 
     return weight if factor == 1 else Weight(weight.target, weight.sources, combine)

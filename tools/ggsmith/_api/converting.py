@@ -3,11 +3,14 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._errors import naming_files
 from .._names import projector_beside
 from .arguments import listed
+
+if TYPE_CHECKING:
+    from .._convert.lora_file import LoraConversion
 
 DEFAULT_TYPE = "q4_k_m"
 COMPARED_CHUNKS = 16
@@ -21,11 +24,22 @@ def _counting_weights(progress: Callable[[int, int], None] | None) -> Callable[[
     return report
 
 
+def write_adapter(conversion: "LoraConversion", verify: bool, threads: int | None) -> dict[str, Any] | None:
+    """Returns the report, if it verifies."""
+    if verify:
+        from .._verify.adapters import write_verified
+
+        return write_verified(conversion, threads)
+    conversion.write(threads)
+    return None
+
+
 def convert(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
     *,
-    type: str = DEFAULT_TYPE,
+    type: str | None = None,
+    adapter: bool = False,
     revision: str | None = None,
     base: str | os.PathLike[str] | None = None,
     mmproj: bool | None = None,
@@ -48,12 +62,13 @@ def convert(
 
     `output` is a file, or a folder for `<model>-<type>.gguf`. An existing file is replaced only with `force`.
     `base` is the model that a LoRA adapter is merged into. With `verify`, a file that fails is not written.
+    With `adapter`, a LoRA adapter is not merged, but gets a file of its own. `type` is then f16, and else q4_k_m.
     A vision model also gets `mmproj-<the file's name>`; `mmproj` true writes only that, and false leaves it out.
     `mtp` false leaves out a checkpoint's layers for multi-token prediction.
     `like` converts an unlisted model as that model type, and always verifies it.
     `progress` is called with the number of weights done, and their total.
     """
-    from .._convert import pipeline
+    from .._convert import lora_file, pipeline
     from .._convert.checkpoint import hub
     from .._convert.options import Options
 
@@ -65,11 +80,18 @@ def convert(
         split_max_size=split_max_size,
         scheduler=scheduler,
     )
+    if type is None:
+        type = "auto" if adapter else DEFAULT_TYPE
     with naming_files():
         request = pipeline.Request(
             output, type, force, base, None, mmproj, mmproj_type, vision_tower, options, mtp, like
         )
-        conversion = pipeline.plan(hub.open_source(model, revision), request)
+        source = hub.open_source(model, revision)
+    if adapter:
+        lora = lora_file.plan(source, request)
+        write_adapter(lora, verify, threads)
+        return lora.output
+    conversion = pipeline.plan(source, request)
     if verify or like:
         from .._verify.conversion import write_verified
 
@@ -172,10 +194,13 @@ def verify(
     from .._convert.checkpoint import hub
     from .._convert.gguf.reader import GgufFile
     from .._convert.like import like_in
-    from .._verify import report
+    from .._convert.lora_source import LoraSource
+    from .._verify import adapters, report
 
     with naming_files():
-        folder = hub.open_source(model, revision)
-        source = source_model.Checkpoint(folder, base, vision_tower, like_in(GgufFile(Path(file)).metadata))
+        folder, metadata = hub.open_source(model, revision), GgufFile(Path(file)).metadata
+        if metadata.get("general.type") == "adapter":
+            return adapters.compare(LoraSource(folder, base), Path(file), logits, threads)
+        source = source_model.Checkpoint(folder, base, vision_tower, like_in(metadata))
         projector = _projector_to_check(Path(file), mmproj, has_tower=bool(source.vision))
         return report.compare(source, Path(file), projector, logits, threads)

@@ -5,12 +5,15 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._api import converting
 from .._errors import Error
 from . import reports
-from .quantizing_commands import TYPE_NAMES, add_quantizing_options, carry_out, options_of
+from .quantizing_commands import TYPE_NAMES, add_quantizing_options, carry_out, options_of, print_dry_run
+
+if TYPE_CHECKING:
+    from .._convert.lora_file import LoraConversion
 
 # Flags of convert_hf_to_gguf.py. docs/convert_hf_to_gguf.md explains each.
 _ALWAYS_SO = ("--use-temp-file", "--no-lazy", "--verbose", "--remote")
@@ -73,6 +76,7 @@ def add_convert_options(command: argparse.ArgumentParser) -> None:
     _add_source(command)
     command.add_argument("-o", "--output", help="a file or a folder (default: ./MODEL-TYPE.gguf)")
     command.add_argument("--type", "--outtype", help=f"{TYPE_NAMES} or auto (default: q4_k_m)")
+    command.add_argument("--adapter", action="store_true", help="write a LoRA adapter as a file of its own, in f16")
     add_quantizing_options(command)
     command.add_argument(
         "--verify", action="store_true", help="compare the file with MODEL, and keep it only if it passes"
@@ -98,14 +102,24 @@ def add_convert_options(command: argparse.ArgumentParser) -> None:
     command.set_defaults(default_type=converting.DEFAULT_TYPE)
 
 
+def _write_adapter(conversion: "LoraConversion", args: argparse.Namespace) -> None:
+    from .progress import writing_display
+
+    if args.dry_run:
+        print_dry_run(conversion)
+        return
+    with writing_display(conversion):
+        report = converting.write_adapter(conversion, args.verify, args.threads)
+    if report:
+        print(reports.verify_report(str(conversion.output), args.model, report))
+
+
 def convert(args: argparse.Namespace) -> None:
-    from .._convert import pipeline
+    from .._convert import lora_file, pipeline
     from .._convert.checkpoint import hub
 
-    source, type_name = (
-        hub.open_source(args.model, args.revision),
-        args.default_type if args.type is None else args.type,
-    )
+    default_type = "auto" if args.adapter else args.default_type
+    source, type_name = hub.open_source(args.model, args.revision), default_type if args.type is None else args.type
     request = pipeline.Request(
         args.output,
         type_name,
@@ -119,6 +133,9 @@ def convert(args: argparse.Namespace) -> None:
         args.mtp,
         args.like,
     )
+    if args.adapter:
+        _write_adapter(lora_file.plan(source, request), args)
+        return
     conversion = pipeline.plan(source, request)
     if report := carry_out(conversion, args, args.verify or bool(args.like)):
         print(reports.verify_report(str(conversion.output), args.model, report))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from .._convert.lora_file import LoraConversion
 from .._convert.options import Progress
 from .._convert.pipeline import Conversion
 
@@ -39,7 +40,7 @@ def progress_display() -> AbstractContextManager[Progress]:
 
 
 @contextmanager
-def writing_display(conversion: Conversion) -> Iterator[Progress]:
+def writing_display(conversion: Conversion | LoraConversion) -> Iterator[Progress]:
     start = time.monotonic()
     with progress_display() as progress:
         yield progress

@@ -12,6 +12,7 @@ from .._errors import Error
 from . import plots, reports
 
 if TYPE_CHECKING:
+    from .._convert.lora_file import LoraConversion
     from .._convert.options import Options
     from .._convert.pipeline import Conversion
 
@@ -50,19 +51,9 @@ def options_of(args: argparse.Namespace) -> "Options":
     return Options(**{name: value for name, value in given.items() if value is not None})
 
 
-def carry_out(conversion: "Conversion", args: argparse.Namespace, verify: bool = False) -> dict[str, Any] | None:
-    from .._convert import pipeline
+def print_dry_run(conversion: "Conversion | LoraConversion") -> None:
     from .._convert.gguf import writer
-    from .progress import writing_display
 
-    if not args.dry_run:
-        with writing_display(conversion) as progress:
-            if verify:
-                from .._verify.conversion import write_verified
-
-                return write_verified(conversion, args.threads, progress)
-            pipeline.write(conversion, args.threads, progress)
-        return None
     for path, layout in conversion.layouts.items():
         tensors = [
             {
@@ -75,6 +66,21 @@ def carry_out(conversion: "Conversion", args: argparse.Namespace, verify: bool =
         ]
         print(f"{reports.tensor_report(tensors, layout.size)}\nwould write {path}")
     conversion.log_warnings()
+
+
+def carry_out(conversion: "Conversion", args: argparse.Namespace, verify: bool = False) -> dict[str, Any] | None:
+    from .._convert import pipeline
+    from .progress import writing_display
+
+    if not args.dry_run:
+        with writing_display(conversion) as progress:
+            if verify:
+                from .._verify.conversion import write_verified
+
+                return write_verified(conversion, args.threads, progress)
+            pipeline.write(conversion, args.threads, progress)
+        return None
+    print_dry_run(conversion)
     return None
 
 
