@@ -25,7 +25,8 @@ from . import checks, launcher
 from .contents import Contents
 
 _VERSIONS = {"glibc": "glibc", "glibcxx": "GLIBCXX", "cxxabi": "CXXABI"}
-_LICENCE = re.compile(r"(LICEN[CS]E|COPYING|COPYRIGHT|NOTICE)([._-].*)?", re.IGNORECASE)
+_LICENCE_WORD = "(LICEN[CS]E|COPYING|COPYRIGHT|NOTICE)"
+_LICENCE = re.compile(rf"{_LICENCE_WORD}([._-].*)?|(?i:{_LICENCE_WORD}(-\w+)?(\.txt|\.md|\.rst)?)")  # not license.py
 
 
 def _name(lowest: Job) -> str:
@@ -93,8 +94,8 @@ def release(
     files = {f"variants/{job.variant.name}/{place}": path for job in built for place, path in built[job].files.items()}
     files["licenses/LICENSE.launcher"] = Path(__file__).with_name("LICENSE")
     for name, tree in trees.items():
-        licences = (path for path in tree.iterdir() if _LICENCE.fullmatch(path.name) and path.is_file())
-        files |= {f"licenses/{name}/{path.name}": path for path in licences}
+        licences = (path for path in tree.rglob("*") if _LICENCE.fullmatch(path.name) and path.is_file())
+        files |= {f"licenses/{name}/{path.relative_to(tree).as_posix()}": path for path in licences}
 
     with tempfile.TemporaryDirectory() as scratch:
 

@@ -32,7 +32,7 @@ def digest(path):
 
 
 def released(folder):
-    user = Maintainer(folder, "scons")
+    user = Maintainer(folder, "scons", dict.fromkeys(["deep/COPYING", "deep/License.txt", "deep/license.py"], ""))
     user.recipe |= {"variants": ["x64", "piledriver", "sse42"], "name": "mine", "version": "1.2", "files": ["*.h"]}
     user.patch({"kernel.h": HEADER.replace("3", "4")})
     user.write({"server/other.c": "const char *other = __FILE__ __DATE__ __TIME__;\n"})
@@ -88,7 +88,8 @@ def test_the_package_records_its_sources_and_files(user, package):
     assert source["patches"] == [{"name": "1.patch", "sha256": digest(user.folder / "patches/1.patch")}]
     assert source["overlay"]["server/main.c"] == digest(user.folder / "server/main.c")
     assert record["files"] == {name: digest(package / name) for name in snapshot(package) if name != "manifest.json"}
-    assert {"licenses/engine/LICENSE", "variants/x64/kernel.h"} < record["files"].keys()
+    assert "variants/x64/kernel.h" in record["files"]
+    assert snapshot(package / "licenses/engine").keys() == {"LICENSE", "deep/COPYING", "deep/License.txt"}
     assert (record["commit"], record["dirty"]) == (user.commit, False)
     assert user.pin in (package / "sbom.spdx.json").read_text()
     assert (package / "licenses/LICENSE.launcher").read_text() == (CHECKOUT / "LICENSE").read_text()
@@ -193,7 +194,9 @@ def test_the_wheel_builds_a_cmake_project_whose_package_suits_each_cpu(installed
     user.recipe |= {"variants": ["x64", "sse42", "haswell"], "options": ["-DWITH_AVX2={avx2}"]}
     user.write_manifest()
     assert "1.patch: applies" in output_of(installed, "prepare", cwd=user.folder)
-    output_of(installed, "bump", "engine", "main", cwd=user.folder)
+    breaking = user.upstream.commit({"kernel.h": HEADER.replace("int count", "int count, int step")})
+    bumped = run(installed, "bump", "engine", breaking, cwd=user.folder)
+    assert bumped.returncode == 1 and f"New errors since {breaking[:12]}" in bumped.stdout
     output_of(installed, "build", "--release", cwd=user.folder)
     package = user.unpacked(tmp_path / "moved")
     shutil.rmtree(user.folder)
