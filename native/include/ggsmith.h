@@ -244,7 +244,11 @@ typedef struct {
 GS_API bool gs_embed(gs_context *context, const gs_string *texts, size_t count, const gs_embedding_options *options,
                      float *vectors, gs_text_count *counts);
 
-/* The same, with one score for each document. A higher one is a better answer to the query. */
+/* The same for texts as token ids, one text after another. Nothing is added to a text, and one too long is refused. */
+GS_API bool gs_embed_tokens(gs_context *context, const int32_t *ids, const int32_t *lengths, size_t count,
+                            float *vectors);
+
+/* As gs_embed, with one score for each document. A higher one is a better answer to the query. */
 GS_API bool gs_rerank(gs_context *context, const gs_string *query, const gs_string *documents, size_t count,
                       const gs_embedding_options *options, float *scores, gs_text_count *counts);
 

@@ -33,6 +33,31 @@ bool gs_embed(gs_context *context, const gs_string *texts, size_t count, const g
     return run_texts(context, GS_EMBEDS, gs_text_of(""), texts, count, options, vectors, counts);
 }
 
+static bool add_ids(gs_context *context, const int32_t *ids, int32_t length) {
+    const int32_t limit = context->options.length, known = context->model->vocab.size;
+    gs_text_tokens *tokens = &context->passes.text;
+    if (length < 1 || length > limit) return gs_fail("a text has %d tokens. Give from 1 to %d.", length, limit);
+    for (int i = 0; i < length; i++) {
+        if (ids[i] < 0 || ids[i] >= known)
+            return gs_fail("a text has the token %d. The model's go from 0 to %d.", ids[i], known - 1);
+        tokens->ids[i] = ids[i];
+        tokens->types[i] = 0;
+    }
+    tokens->count = length;
+    tokens->unpooled = 0;
+    return gs_passes_add(&context->passes, tokens);
+}
+
+bool gs_embed_tokens(gs_context *context, const int32_t *ids, const int32_t *lengths, size_t count, float *vectors) {
+    if (!gs_check_purpose(context->model, GS_EMBEDS)) return false;
+    if (count && !(ids && lengths && vectors))
+        return gs_fail("there are %zu texts, but no buffer with them or for them.", count);
+    gs_passes_begin(&context->passes, vectors);
+    for (size_t i = 0; i < count; ids += lengths[i++])
+        if (!add_ids(context, ids, lengths[i])) return false;
+    return gs_passes_finish(&context->passes);
+}
+
 bool gs_rerank(gs_context *context, const gs_string *query, const gs_string *documents, size_t count,
                const gs_embedding_options *options, float *scores, gs_text_count *counts) {
     if (!query) return gs_fail("there is no query.");

@@ -347,6 +347,12 @@ class ContextHandle(Handle):
             checked(library().gs_rerank(self.pointer, given, strings, len(texts), options, target, counts))
         return [(count.tokens, count.dropped) for count in counts]
 
+    def embed_tokens(self, texts: Sequence[Sequence[int]], vectors: Floats) -> None:
+        flat = [id_ for text in texts for id_ in text]
+        ids, lengths = (ctypes.c_int32 * len(flat))(*flat), (ctypes.c_int32 * len(texts))(*map(len, texts))
+        target = float_pointer(vectors, len(texts) * self._model.vector_width)
+        checked(library().gs_embed_tokens(self.pointer, ids, lengths, len(texts), target))
+
     def eval_part(
         self,
         projector: ProjectorHandle,

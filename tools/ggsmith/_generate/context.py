@@ -92,6 +92,9 @@ class Context:
         """Their vectors, or with a query their scores."""
         return run_texts(model, self._handle, texts, query, prompt)
 
+    def embed_tokens(self, texts: Sequence[Sequence[int]], vectors: Floats) -> None:
+        self._handle.embed_tokens(texts, vectors)
+
     def encode_image(self, bitmap: Bitmap, embeddings: Floats) -> None:
         assert self._projector
         self._handle.encode_image(self._projector, bitmap, embeddings)

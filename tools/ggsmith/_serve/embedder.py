@@ -16,7 +16,7 @@ from .errors import context_exceeded, shutting_down
 from .metrics import Metrics
 
 # About two batches. A request waits for one turn of each other, and one that is cancelled ends with its turn.
-TURN_CHARACTERS = 4096
+TURN_CHARACTERS, TURN_TOKENS = 4096, 1024
 
 _Input = TypeVar("_Input", str, list[int])
 
@@ -43,6 +43,21 @@ class Embedder:
 
         parts = [texts[part] for part in slices(texts, len(query or "") + 1, TURN_CHARACTERS)]
         return await self._in_turns(run, parts, truncates, param)
+
+    async def run_tokens(self, texts: Sequence[list[int]], param: str) -> Results:
+        """These are never cut, since only the client knows which of their tokens must stay."""
+
+        def run(part: Sequence[list[int]]) -> Results:
+            vectors = np.empty((len(part), self._model.handle.vector_width), np.float32)
+            self._context.embed_tokens(part, vectors)
+            return Results(vectors, list(map(len, part)), [0] * len(part))
+
+        for index, ids in enumerate(texts):
+            if len(ids) > self._context.length:
+                raise context_exceeded(
+                    f"{param}.{index} has {len(ids)} tokens", self._context.length, "Split it", param
+                )
+        return await self._in_turns(run, [texts[part] for part in slices(texts, 0, TURN_TOKENS)], False, param)
 
     def _turn(self, run: Callable[[Sequence[_Input]], Results], part: Sequence[_Input]) -> Results:
         if self._is_stopping:

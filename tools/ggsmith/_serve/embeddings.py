@@ -91,9 +91,14 @@ def _shortened(vectors: NDArray[np.float32], width: int) -> NDArray[np.float32]:
 async def vectors_for(desk: Desk, body: EmbeddingBody) -> Results:
     desk.check_purpose(EMBEDS)
     texts = [each for each in body.input if isinstance(each, str)]
-    if len(texts) < len(body.input):
-        raise ApiError("input has token ids. Give texts.", param="input")
-    return await desk.embedder.run_texts(texts, None, body.prompt, truncates=body.truncate, param="input")
+    ids = [each for each in body.input if isinstance(each, list)]
+    if texts and ids:
+        raise ApiError("input has both texts and token ids. Give one kind.", param="input")
+    if texts:
+        return await desk.embedder.run_texts(texts, None, body.prompt, truncates=body.truncate, param="input")
+    if body.prompt != PromptChoice():
+        raise ApiError("token ids are embedded as they are, with no prompt. Give texts.", param="input")
+    return await desk.embedder.run_tokens(ids, "input")
 
 
 async def embeddings(desk: Desk, name: str, body: EmbeddingBody) -> Json:

@@ -41,6 +41,13 @@ def test_vectors_are_those_of_sentence_transformers(embedding, encoders, options
     assert vectors(embedding, SHORT[0], **options) == pytest.approx(want[:1], abs=1e-5)
 
 
+def test_token_ids_give_the_vectors_of_their_texts(embedding, encoders):
+    ids = transformers.AutoTokenizer.from_pretrained(encoders.embedder.folder)(SHORT).input_ids
+    want = source_vectors(encoders.embedder.folder, SHORT)
+    assert vectors(embedding, ids * 50) == pytest.approx(np.tile(want, (50, 1)), abs=1e-5)
+    assert vectors(embedding, ids[0]) == pytest.approx(want[:1], abs=1e-5)
+
+
 def test_usage_counts_the_tokens_that_the_model_read(embedding, encoders):
     ids = transformers.AutoTokenizer.from_pretrained(encoders.embedder.folder)(SHORT).input_ids
     usage = embedding.client.embeddings.create(model="any", input=SHORT).usage
@@ -112,6 +119,9 @@ def test_documents_are_ranked_by_the_scores_of_sentence_transformers(ranking, en
         (EMBEDDINGS, {"input": []}, "at least 1 item"),
         (EMBEDDINGS, {"input": ["a"] * 2049}, "at most 2048"),
         (EMBEDDINGS, {"input": ["a", [1]]}, "token ids"),
+        (EMBEDDINGS, {"input": [1, 400000]}, "has the token 400000"),
+        (EMBEDDINGS, {"input": [1] * 257}, "input.0 has 257 tokens"),
+        (EMBEDDINGS, {"input": [1], "prompt_name": "query"}, "with no prompt"),
         (EMBEDDINGS, {"input": "a", "dimensions": 65}, "the model's vectors have 64"),
         (EMBEDDINGS, {"input": "a", "encoding_format": "int8"}, "encoding_format"),
         (EMBEDDINGS, {"input": "a", "prompt_name": "b"}, "Use one of: query, title"),
