@@ -80,6 +80,16 @@ def _check_movable(built: Mapping[Job, Contents]) -> None:
         warn(f"the run path {path!r} does not move with the package. Its own libraries are found without it.")
 
 
+def _links(files: Mapping[str, Path]) -> list[str]:
+    """Those that point at a packed file beside them, as a library's shorter names do. Any other is packed as a file."""
+    targets = {name: str(path.readlink()) for name, path in files.items() if path.is_symlink()}
+    return [
+        name
+        for name, target in targets.items()
+        if "/" not in target and files.get(str(Path(name).with_name(target))) == files[name].with_name(target)
+    ]
+
+
 def release(
     manifest: Manifest,
     trees: Mapping[str, Path],
@@ -116,7 +126,7 @@ def release(
         record["files"] = {name: archives.digest(path) for name, path in sorted(files.items())}
         add_text("manifest.json", json.dumps(record, indent=1) + "\n")
         with archives.publishing(dist, "*.tar.gz", "*.zip") as folder:
-            archives.write(folder, _name(lowest), files, system)
+            archives.write(folder, _name(lowest), files, system, _links(files))
     versions = [f"{label} {record[rule]}" for rule, label in _VERSIONS.items() if record[rule]]
     if needed := [*versions, *record["libraries"]]:
         print(f"It needs {', '.join(needed)}.")

@@ -192,6 +192,7 @@ def test_the_wheel_builds_a_cmake_project_whose_package_suits_each_cpu(installed
     user.write({"server/main.cpp": CXX_SERVER, "server/CMakeLists.txt": SERVER_RULES})
     user.patch({"CMakeLists.txt": CXX_PROJECT + "add_subdirectory(server)\n"})
     user.recipe |= {"variants": ["x64", "sse42", "haswell"], "options": ["-DWITH_AVX2={avx2}"]}
+    user.recipe["files"] = ["libkernel.so*"]
     user.write_manifest()
     assert "1.patch: applies" in output_of(installed, "prepare", cwd=user.folder)
     breaking = user.upstream.commit({"kernel.h": HEADER.replace("int count", "int count, int step")})
@@ -200,6 +201,8 @@ def test_the_wheel_builds_a_cmake_project_whose_package_suits_each_cpu(installed
     output_of(installed, "build", "--release", cwd=user.folder)
     package = user.unpacked(tmp_path / "moved")
     shutil.rmtree(user.folder)
+    links = {path.name: path.resolve().name for path in (package / "variants/x64").iterdir() if path.is_symlink()}
+    assert links == dict.fromkeys(["libkernel.so", "libkernel.so.1"], "libkernel.so.1.2.3")
 
     chosen = {"Opteron_G1": "x64", "Nehalem": "sse42", "Haswell": "haswell"}
     chosen["Haswell,-xsave"] = "sse42"  # as where the OS has AVX off
