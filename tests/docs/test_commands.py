@@ -143,9 +143,10 @@ def test_a_ggsmith_command_prints_or_writes_something(folder, vision_model, line
     if words[0] == "surgery":
         shutil.rmtree("MODEL")
         as_original(vision_model("llava-clip"), folder)[0].rename("MODEL")
-    if "my-adapter" in words:
+    if "my-adapter" in words or "tuned.gguf" in line:
         base = shutil.copytree("MODEL", folder / "models/base")
         save_trained(transformers.AutoModelForCausalLM.from_pretrained(base), folder / "my-adapter")
+        ggsmith.convert("my-adapter", "tuned.gguf", adapter=True)
     if words[0] == "edit":  # which needs one of its optional parts
         words += ["--remove", "tokenizer.chat_template"]
     output = words[words.index("-o") + 1] if "-o" in words else None
@@ -201,6 +202,7 @@ def test_a_cluster_converts(folder, tiny, tiny_as):
 SHORTER = {
     "engine": "--rounds 1 --prompt 16 --generate 2 --repetitions 2",
     "serving": "--rounds 1 --generate 2",
+    "adapters": "--rounds 1 --prompt 8 --generate 2",
     "conversion": "",
     "quality": "--types q4_0 --calibrated-types= --chunks 1",
     "images": "--rounds 1",
