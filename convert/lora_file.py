@@ -13,6 +13,8 @@ from .checkpoint.factored import Factored
 from .checkpoint.rearrange import stacked, transposed
 from .checkpoint.source import Folder
 from .checkpoint.tensor import Tensor
+from .general_keys import Description
+from .gguf.key_files import path_of
 from .gguf.writer import Layout, Metadata, entries_of, lay_out
 from .lora_source import EMBEDDING, REMEDY_MERGE, LoraSource
 from .options import Options
@@ -44,7 +46,7 @@ def _typed_tensors(source: LoraSource, alpha: float, usual: Type) -> Iterator[tu
             yield f"{name}.lora_{side}", tensor, Type.F16 if tensor.row_size % GGML_QUANT_SIZES[usual][0] else usual
 
 
-def layout_of(source: LoraSource, type_name: str, more_keys: Metadata) -> Layout:
+def layout_of(source: LoraSource, type_name: str, more_entries: dict[str, bytes]) -> Layout:
     mix, alpha = MIXES[type_name], source.adapter.config.real("lora_alpha", 8)
     architecture = source.decoder.family.architecture
     keys: Metadata = {"general.architecture": architecture, "general.type": "adapter"}
@@ -54,7 +56,7 @@ def layout_of(source: LoraSource, type_name: str, more_keys: Metadata) -> Layout
         ALPHA_KEY: float(alpha),
         f"{architecture}.block_count": source.decoder.sizes.layers,
     }
-    return lay_out(entries_of(keys | more_keys), _typed_tensors(source, alpha, mix.usual))
+    return lay_out([*entries_of(keys), *more_entries.values()], _typed_tensors(source, alpha, mix.usual))
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,10 @@ def plan(folder: Folder, request: Request) -> LoraConversion:
         raise Error(f"{type_name!r} is not an adapter's type. Use one of: {', '.join(ADAPTER_TYPES)}.")
     path = output_path(request.output, f"{folder.name}-lora-{type_name}.gguf", type_name)
     source = LoraSource(folder, request.base)
-    check_output(path, request.force, folder.files_used | source.base.files_used)
-    keys: Metadata = {"general.name": request.name} if request.name else {}
+    architecture = source.decoder.family.architecture
+    description = Description.of(folder, source.base, source.config, architecture, request.metadata, request.name)
+    keys = description.entries_for(source.base_tensors, {})
+    check_output(
+        path, request.force, filter(None, [*folder.files_used, *source.base.files_used, path_of(request.metadata)])
+    )
     return LoraConversion(source, path, layout_of(source, type_name, keys), request.force)

@@ -2,16 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from fractions import Fraction
+from typing import Any
 
 from .._errors import Error
 
 FilePath = str | os.PathLike[str]
 Progress = Callable[[str, int, int], None]  # the stage, how much of it is done, and its total
 
-CALIBRATION_CHUNKS = 64
+CALIBRATION_CHUNKS, COMPARED_CHUNKS = 64, 16
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -24,6 +25,7 @@ class Options:
     excluded: Sequence[str] = ()
     calibrate: FilePath | None = None
     chunks: int = CALIBRATION_CHUNKS
+    parse_special: bool = False  # whether control tokens count as such in the text to calibrate on
     size: str | int | None = None
     split_max_size: str | int | None = None
     split_max_tensors: int | None = None
@@ -37,10 +39,20 @@ class Options:
             raise _conflict("--scheduler", "--calibrate")
         if self.included and self.excluded:
             raise _conflict("--include-weights", "--exclude-weights")
+        if self.parse_special and not self.calibrate:
+            raise Error("--parse-special is for the text of --calibrate. Give one, or leave it out.")
         if self.chunks < 1 or (self.split_max_tensors or 0) < 0:
             raise Error("--chunks and --split-max-tensors cannot be that low. Give 1 or more.")
         for size in (self.size, self.split_max_size):
             byte_count(size or 0)  # which refuses what is not a size
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        """Takes those that have its names, and are not None."""
+        given = {field.name: value for field in fields(cls) if (value := arguments.get(field.name)) is not None}
+        if arguments.get("dry_run") and given.get("size"):
+            raise Error("--size chooses the types by running the model. Leave out --dry-run.")
+        return cls(**given)
 
     @property
     def size_label(self) -> str:

@@ -101,3 +101,8 @@ def whole_files(sizes: Mapping[Path, int], force: bool) -> Iterator[list[Path]]:
     except OSError as error:
         hidden = _hidden_work(first.parent) if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
         raise Error(f"{first} cannot be written: {cause_and_remedy(error)}{hidden}") from None
+
+
+def write_bytes(path: Path, content: bytes, force: bool) -> None:
+    with whole_files({path: len(content)}, force) as (partial,):
+        partial.write_bytes(content)

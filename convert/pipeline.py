@@ -13,6 +13,8 @@ from .._errors import Error, naming_files
 from .._names import projector_beside
 from .checkpoint.source import Folder
 from .checkpoint.tensor import BF16
+from .general_keys import Description
+from .gguf.key_files import GivenKeys, path_of
 from .gguf.writer import Layout, Metadata, entries_of, entry, lay_out
 from .like import LIKE_KEY
 from .mtp import MtpLayers, mtp_layers
@@ -21,9 +23,8 @@ from .output import check_output, output_path, remove_other_splits, whole_files
 from .quantize.cluster import cluster_workers
 from .quantize.encoding import fill, own_threads
 from .quantize.mixes import MIXES, Mix, check_type_name
-from .quantize.recipe import Recipe, fallback_warnings
+from .quantize.recipe import Improver, Recipe, fallback_warnings
 from .source_model import Checkpoint
-from .tokens.listing import with_model_name
 from .towers.common.projector import PROJECTOR_TYPES, type_of
 
 
@@ -40,9 +41,12 @@ class Request:
     options: Options = field(default_factory=Options)
     mtp: bool = True  # whether to keep the layers for multi-token prediction
     like: str | None = None  # the model type to convert it as. Such a file must be verified
+    metadata: GivenKeys | None = None
+    dry_run: bool = False  # a hub model's weights are then not downloaded
+    projector_output: Path | None = None  # in place of the name beside the text model's
 
 
-@dataclass
+@dataclass(eq=False)
 class Conversion:
     checkpoint: Checkpoint | None  # None from a GGUF file
     text: Recipe | None
@@ -51,6 +55,7 @@ class Conversion:
     inputs: set[Path]
     force: bool
     projector_warnings: Sequence[str] = ()
+    improve: Improver | None = None  # one that a set of files shares
 
     def __post_init__(self) -> None:
         self.inputs |= {Path(path) for path in (self.options.imatrix, self.options.calibrate) if path}
@@ -81,22 +86,30 @@ def _general_keys(checkpoint: Checkpoint, kind: str, mix: Mix) -> Metadata:
     return keys | (checkpoint.vision.pair_key(checkpoint.weights) if checkpoint.vision else {})
 
 
-def _text_recipe(checkpoint: Checkpoint, path: Path, mix: Mix, request: Request) -> Recipe:
+def _general_first(entries: dict[str, bytes]) -> dict[str, bytes]:
+    """A viewer that reads only a file's start then finds them."""
+    return dict(sorted(entries.items(), key=lambda item: not item[0].startswith("general.")))
+
+
+def _text_recipe(checkpoint: Checkpoint, description: Description, path: Path, mix: Mix, request: Request) -> Recipe:
     metadata = checkpoint.decoder.metadata_with(checkpoint.weights)
     metadata |= _general_keys(checkpoint, "model", mix) | checkpoint.vocabulary.metadata
     mtp = mtp_layers(checkpoint.decoder, checkpoint.weights) if request.mtp else MtpLayers()
     metadata |= mtp.metadata | ({LIKE_KEY: request.like} if request.like else {})
-    metadata = with_model_name(metadata, request.name) if request.name else metadata
     entries = {key: entry(key, value) for key, value in metadata.items()}
+    entries = _general_first(entries | description.entries_for(checkpoint.tensors, checkpoint.vocabulary.metadata))
     recipe = Recipe(path, metadata, entries, checkpoint.tensors | mtp.tensors, mix, request.options)
     recipe.warnings += [*checkpoint.decoder.warnings, *mtp.warnings]
     return recipe
 
 
-def _projector_layout(checkpoint: Checkpoint, path: Path, mix: Mix) -> tuple[Layout, list[str]]:
+def _projector_layout(
+    checkpoint: Checkpoint, description: Description, path: Path, mix: Mix
+) -> tuple[Layout, list[str]]:
     """With its warnings."""
     tensors = checkpoint.projector_tensors
     entries = entries_of(checkpoint.projector.metadata | _general_keys(checkpoint, "mmproj", mix))
+    entries += description.entries_for(tensors, {}).values()
     types = {name: type_of(name, tensor, mix.usual) for name, tensor in tensors.items()}
     wanted = {name: mix.usual for name, type_ in types.items() if type_ != Type.F32}
     warnings = [*checkpoint.projector.warnings, *fallback_warnings(path, wanted, types)]
@@ -112,14 +125,23 @@ def _projector_type(request: Request, type_name: str) -> str:
 
 
 @naming_files()
-def plan(source: Folder, request: Request) -> Conversion:
+def open_model(source: Folder, request: Request) -> tuple[Checkpoint, Description]:
+    checkpoint = Checkpoint(source, request.base, request.vision_tower, request.like)
+    checkpoint.base.spares_downloads = request.dry_run
+    base = checkpoint.base if checkpoint.adapter else source  # an embedder's base may be a subfolder
+    architecture = checkpoint.decoder.family.architecture
+    return checkpoint, Description.of(source, base, checkpoint.config, architecture, request.metadata, request.name)
+
+
+@naming_files()
+def plan(source: Folder, request: Request, opened: tuple[Checkpoint, Description] | None = None) -> Conversion:
     """Finds every fault that shows without reading the weights' values, and what it can before they are downloaded."""
     type_name, force = check_type_name(request.type), request.force
     projector_type = _projector_type(request, type_name)
     options, size = request.options, request.options.size_label
     if type_name != "auto" and not (request.mmproj or options.split_max_size or options.split_max_tensors):
         check_output(_output_path(request.output, source.name, size or type_name), force)
-    checkpoint = Checkpoint(source, request.base, request.vision_tower, request.like)
+    checkpoint, description = opened or open_model(source, request)
     has_projector = bool(checkpoint.vision) if request.mmproj is None else request.mmproj
     is_optional = request.mmproj is None and bool(checkpoint.vision and checkpoint.vision.is_optional)
     if has_projector and not is_optional:
@@ -127,19 +149,21 @@ def plan(source: Folder, request: Request) -> Conversion:
     if type_name == "auto":
         type_name = "bf16" if checkpoint.tensors["token_embd.weight"].dtype == BF16 else "f16"
     path = _output_path(request.output, source.name, projector_type if request.mmproj else size or type_name)
-    text = None if request.mmproj else _text_recipe(checkpoint, path, MIXES[type_name], request)
+    text = None if request.mmproj else _text_recipe(checkpoint, description, path, MIXES[type_name], request)
     projector = {}
     warnings: list[str] = []
     if has_projector:
         path = path if request.mmproj and "mmproj" in path.name else projector_beside(path)
+        path = request.projector_output or path
         try:
             check_output(path, force)
-            projector[path], warnings = _projector_layout(checkpoint, path, MIXES[projector_type])
+            projector[path], warnings = _projector_layout(checkpoint, description, path, MIXES[projector_type])
         except Error as error:
             if not is_optional:
                 raise
             warnings = [f"only the text model was written, and no projector: {error}"]
-    return Conversion(checkpoint, text, projector, options, checkpoint.files_used, force, warnings)
+    inputs = {*checkpoint.files_used, *filter(None, [path_of(request.metadata)])}
+    return Conversion(checkpoint, text, projector, options, inputs, force, warnings)
 
 
 @naming_files()
@@ -161,9 +185,10 @@ def write(
     with ExitStack() as stack:
         workers = stack.enter_context(cluster_workers(options.scheduler) if options.scheduler else own_threads(threads))
         if text and (options.calibrate or options.size is not None):
-            from .calibration import improved
+            from .calibration import improver
 
-            stack.enter_context(improved(text, threads, progress))
+            improve = conversion.improve or stack.enter_context(improver(text.path))
+            improve(text, threads, progress)
             conversion.lay_out()
         layouts = conversion.layouts
         importances = text.importances() if text else None

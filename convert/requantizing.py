@@ -16,6 +16,7 @@ from .gguf.writer import entry
 from .options import FilePath, Options
 from .output import output_path
 from .pipeline import Conversion
+from .quantize.importance import RECORD_PREFIX
 from .quantize.mixes import MIXES, PER_LAYER_TABLE, check_type_name
 from .quantize.recipe import Recipe
 
@@ -49,7 +50,7 @@ def plan(
         raise Error(f"{source} is not a text model. For a projector, use `ggsmith convert --mmproj-type`.")
     entries = {key: encoded for key, encoded in edited_entries(file, settings, ()).items() if is_models_key(key)}
     if mix:
-        entries = {key: encoded for key, encoded in entries.items() if not key.startswith("quantize.imatrix.")}
+        entries = {key: encoded for key, encoded in entries.items() if not key.startswith(RECORD_PREFIX)}
         for key, value in (("general.file_type", mix.file_type), ("general.quantization_version", GGML_QUANT_VERSION)):
             entries[key] = entry(key, int(value))
     if keep_split and len(file.paths) > 1:

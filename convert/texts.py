@@ -12,6 +12,7 @@ from pathlib import Path
 from .._binding.handles import GENERATES
 from .._errors import Error
 from .._generate.loaded_model import LoadedModel
+from .chats import chat_ids, holds_chats
 from .checkpoint.source import refuse_lfs_pointer
 
 CHUNK_LENGTH = 512
@@ -75,11 +76,14 @@ def _start_token(model: LoadedModel) -> list[int]:
     return [id_ for id_ in model.tokenize("")[:1] if id_ == model.tokenize("a")[0]]
 
 
-def _token_ids(model: LoadedModel, path: Path, offset: int = 0) -> Iterator[int]:
+def _token_ids(model: LoadedModel, path: Path, parse_special: bool, offset: int = 0) -> Iterator[int]:
     """Those of the whole text. A newline before each later section takes the space that a tokenizer may add."""
+    if holds_chats(path):
+        yield from chat_ids(model, path, offset, _start_token(model), parse_special)
+        return
 
     def tokenize(text: str) -> list[int]:
-        return model.tokenize(text, add_special=False, parse_special=False)
+        return model.tokenize(text, add_special=False, parse_special=parse_special)
 
     sections, skipped = _sections(path, offset), len(tokenize("\n"))
     yield from _start_token(model) + tokenize(next(sections))
@@ -88,10 +92,15 @@ def _token_ids(model: LoadedModel, path: Path, offset: int = 0) -> Iterator[int]
 
 
 def first_chunks(
-    model: LoadedModel, path: Path, length: int, fewest_tokens: int, most: int | None = None
+    model: LoadedModel,
+    path: Path,
+    length: int,
+    fewest_tokens: int,
+    most: int | None = None,
+    parse_special: bool = False,
 ) -> list[list[int]]:
     needed = fewest_tokens + -fewest_tokens % length
-    ids = list(islice(_token_ids(model, path), max(needed, most * length) if most else None))
+    ids = list(islice(_token_ids(model, path, parse_special), max(needed, most * length) if most else None))
     if len(ids) < needed:
         raise Error(f"{path} has {len(ids)} tokens, and at least {needed} are needed. Give a longer text.")
     start = _start_token(model)
@@ -103,11 +112,13 @@ def spread(chunks: list[list[int]], count: int) -> list[list[int]]:
     return [chunks[i * len(chunks) // count] for i in range(count)] if count < len(chunks) else chunks
 
 
-def spread_chunks(model: LoadedModel, path: Path, length: int, fewest_tokens: int, most: int) -> list[list[int]]:
+def spread_chunks(
+    model: LoadedModel, path: Path, length: int, fewest_tokens: int, most: int, parse_special: bool = False
+) -> list[list[int]]:
     """From all over the text."""
     size = path.stat().st_size
     if size <= max(WHOLE_TEXT_BYTES, most * length * MOST_BYTES_PER_TOKEN):
-        return spread(first_chunks(model, path, length, fewest_tokens), most)
-    chunks = [list(islice(_token_ids(model, path, i * size // most), length)) for i in range(most)]
+        return spread(first_chunks(model, path, length, fewest_tokens, None, parse_special), most)
+    chunks = [list(islice(_token_ids(model, path, parse_special, i * size // most), length)) for i in range(most)]
     full = _closed(model, [chunk for chunk in chunks if len(chunk) == length])
-    return full or first_chunks(model, path, length, fewest_tokens, most)
+    return full or first_chunks(model, path, length, fewest_tokens, most, parse_special)

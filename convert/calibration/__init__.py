@@ -8,6 +8,6 @@ check_installed("measuring a model", "torch", "calibrate")
 
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch maps each large result afresh, and small pages are slow
 
-from .stages import improved  # noqa: E402
+from .stages import improver  # noqa: E402
 
-__all__ = ["improved"]
+__all__ = ["improver"]

@@ -10,7 +10,7 @@ from ..gguf.writer import Metadata
 from ..options import FilePath, Progress
 from ..output import check_output, output_path
 from ..quantize.encoding import write_file
-from ..quantize.importance import MODEL_KEY, fingerprint, imatrix_layout
+from ..quantize.importance import MODEL_KEY, fingerprint, imatrix_layout, recorded_name
 from ..quantize.mixes import is_matrix
 from ..texts import chunk_length, first_chunks
 from .network import Network
@@ -52,13 +52,13 @@ def write_imatrix(
     force: bool,
     threads: int | None,
     progress: Progress,
+    parse_special: bool = False,
 ) -> Path:
     output = output_path(given, "imatrix.gguf")
     with LoadedModel(source) as model:
         network, length = Network(source, model), chunk_length(model, whole("the chunks' length", length or 0))
-        chunks = first_chunks(
-            model, text, length, FEWEST_TOKENS, whole("the number of chunks", most_chunks or 0) or None
-        )
+        most_chunks = whole("the number of chunks", most_chunks or 0) or None
+        chunks = first_chunks(model, text, length, FEWEST_TOKENS, most_chunks, parse_special)
     check_output(output, force, [*network.file.paths, text])
     sums, step = _Sums(network), max(TOKENS_AT_ONCE // length, 1)
     starts = range(0, len(chunks), step)
@@ -71,7 +71,7 @@ def write_imatrix(
             # A tied output matrix also embeds, where all its columns count alike.
             if network.output and network.output.name == "output.weight":
                 sums.add(network.output, network.output_inputs(memory))
-    metadata: Metadata = {"imatrix.datasets": [text.name.encode(errors="replace").decode()]}
+    metadata: Metadata = {"imatrix.datasets": [recorded_name(text)]}
     metadata |= {
         "imatrix.chunk_count": len(chunks),
         "imatrix.chunk_size": length,

@@ -7,6 +7,7 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -21,7 +22,7 @@ from ..gguf.reader import Encoded
 from ..gguf.writer import bytes_of
 from ..options import Progress
 from ..quantize.encoding import write_file
-from ..quantize.recipe import Recipe
+from ..quantize.recipe import Improver, Recipe
 from ..texts import chunk_length, spread, spread_chunks
 from .layers import blocks_path, quantize_layers
 from .network import Network
@@ -60,11 +61,36 @@ def _drawn_chunks(model: Session, progress: Progress) -> list[list[int]]:
     return chunks
 
 
-def _own_work(folder: Path, source: Path, settings: object) -> Path:
-    """The folder for this model and these settings. What others left is removed."""
+@dataclass(frozen=True)
+class _Specimen:
+    """The unquantized model and the text's tokens, which all types of a set share."""
+
+    network: Network
+    digest: str  # of the model
+    chunks: list[list[int]]
+
+
+def _specimen(recipe: Recipe, source: Path, threads: int | None, progress: Progress) -> _Specimen:
+    options = recipe.options
+    write_file(source, recipe.unchanged_layout(), threads, force=True)
+    with Session(source, threads=threads, device="CPU", context=None) as model:
+        network = Network(source, model)
+        if options.calibrate:
+            text, length = Path(options.calibrate), chunk_length(model)
+            chunks = spread_chunks(model, text, length, FEWEST_TOKENS, options.chunks, options.parse_special)
+        elif not network.output:
+            raise Error(
+                f"{recipe.path}: --size measures an embedder or a reranker on a text. Give one with --calibrate."
+            )
+        else:
+            chunks = _drawn_chunks(model, progress)
     with source.open("rb") as file:
-        digest = hashlib.file_digest(file, lambda: hashlib.sha256(repr(settings).encode())).hexdigest()
-    if (work := folder / digest[:16]).exists():
+        return _Specimen(network, hashlib.file_digest(file, "sha256").hexdigest(), chunks)
+
+
+def _own_work(folder: Path, settings: object) -> Path:
+    """The folder for these settings. What others left is removed."""
+    if (work := folder / hashlib.sha256(repr(settings).encode()).hexdigest()[:16]).exists():
         logging.getLogger("ggsmith").warning(f"resuming the work in {folder}.")
     for other in folder.iterdir():
         if other.is_dir() and other != work:
@@ -73,21 +99,9 @@ def _own_work(folder: Path, source: Path, settings: object) -> Path:
     return work
 
 
-def _improve(recipe: Recipe, folder: Path, threads: int | None, progress: Progress) -> None:
-    options, source = recipe.options, folder / "source.gguf"
-    write_file(source, recipe.unchanged_layout(), threads, force=True)
-    with Session(source, threads=threads, device="CPU", context=None) as model:
-        network = Network(source, model)
-        if options.calibrate:
-            chunks = spread_chunks(model, Path(options.calibrate), chunk_length(model), FEWEST_TOKENS, options.chunks)
-        elif not network.output:
-            raise Error(
-                f"{recipe.path}: --size measures an embedder or a reranker on a text. Give one with --calibrate."
-            )
-        else:
-            chunks = _drawn_chunks(model, progress)
-    version = library.version()
-    work = _own_work(folder, source, (version, chunks, recipe.types, options.size, recipe.choices()))
+def _improve(recipe: Recipe, specimen: _Specimen, folder: Path, progress: Progress) -> None:
+    options, network, chunks = recipe.options, specimen.network, specimen.chunks
+    work = _own_work(folder, (library.version(), specimen.digest, chunks, recipe.types, options.size, recipe.choices()))
     if options.size is not None:
         if not (chosen := work / "types.json").exists():
             surveyed = spread(chunks, SURVEYED_CHUNKS)
@@ -98,6 +112,7 @@ def _improve(recipe: Recipe, folder: Path, threads: int | None, progress: Progre
             chosen.with_suffix(".partial").replace(chosen)
         recipe.take_types({name: Type(number) for name, number in json.loads(chosen.read_text()).items()})
     if options.calibrate:
+        recipe.record_chunks(len(chunks))
         quantize_layers(network, chunks, types := recipe.quantized_types, work, progress)
         for name, type_ in types.items():
             path, tensor = blocks_path(work, name), recipe.tensors[name]
@@ -120,14 +135,20 @@ def _locked(folder: Path, output: Path) -> Iterator[None]:
 
 
 @contextmanager
-def improved(recipe: Recipe, threads: int | None, progress: Progress) -> Iterator[None]:
-    """Gives the recipe its measured types and its calibrated tensors, which last until the block ends."""
-    folder = recipe.path.with_name(f".{recipe.path.name}.calibration")
-    with _locked(folder, recipe.path):
+def improver(output: Path) -> Iterator[Improver]:
+    """Its function gives a recipe its measured types and calibrated tensors, which last until the next call or the
+    block's end. All recipes must be of one model and one text."""
+    folder, specimen = output.with_name(f".{output.name}.calibration"), None
+
+    def improve(recipe: Recipe, threads: int | None, progress: Progress) -> None:
+        nonlocal specimen
+        with torch_threads(threads):
+            specimen = specimen or _specimen(recipe, folder / "source.gguf", threads, progress)
+            _improve(recipe, specimen, folder, progress)
+
+    with _locked(folder, output):
         try:
-            with torch_threads(threads):
-                _improve(recipe, folder, threads, progress)
-            yield
+            yield improve
         except BaseException:
             (folder / "source.gguf").unlink(missing_ok=True)
             if not any(folder.glob("*/*")):

@@ -47,6 +47,8 @@ def _remedy_for_no_weights(source: Folder) -> str:
 
 
 def read_first(source: Folder, names: Sequence[str]) -> Weights:
+    if source.spares_downloads and names is MODEL_FILES and (outlined := _outline_on_hub(source)):
+        return outlined
     for name in names:
         if path := source.find(name):
             return _read_files(source, path)
@@ -61,11 +63,14 @@ def read_named(source: Folder, name: str, named_by: Path) -> Weights:
 
 
 def outline(source: Folder) -> Weights | None:
-    """A model's tensors with no more than their headers downloaded, so their values may not be readable. None if that
-    cannot be done, as for pickles on the hub."""
-    name = next(filter(source.has, MODEL_FILES), None)
-    if not name or not isinstance(source, HubModel):
-        return read_first(source, MODEL_FILES)
+    """A model's tensors with no more than their headers downloaded. None if that cannot be done, as for pickles on
+    the hub."""
+    return _outline_on_hub(source) if isinstance(source, HubModel) else read_first(source, MODEL_FILES)
+
+
+def _outline_on_hub(source: Folder) -> Weights | None:
+    if not (isinstance(source, HubModel) and (name := next(filter(source.has, MODEL_FILES), None))):
+        return None
     names = [name]
     if name.endswith(".index.json"):
         with expecting_layout(index := source.require(name)):

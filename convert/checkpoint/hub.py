@@ -6,15 +6,19 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
+
+import numpy as np
 
 from ..._errors import Error
 from .config import Config
 from .hub_cache import CachedRepository
 from .safetensors import read_safetensors, tensors_of_header
 from .source import Folder
-from .tensor import Stored
+from .tensor import Array, Stored, Tensor
 
 HUB_TIMEOUT_SECONDS = 30
 RETRY_DELAYS_SECONDS = (1, 2, 4)
@@ -102,6 +106,23 @@ def _listing(repo: str, revision: str) -> tuple[str, list[str]]:
     return str(found.sha), [file.rfilename for file in found.siblings or []]
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Remote(Stored):
+    """A tensor whose file is not downloaded. Planning reads a few small ones, such as a quantizer's settings."""
+
+    fetch: Callable[[int, int], bytes]  # so many bytes, from this place in the file's data
+
+    def read(self, first: int, count: int) -> Array:
+        width, (down, across) = self.dtype.itemsize, self.strides or (self.row_size, 1)
+        span = (count - 1) * down + (self.row_size - 1) * across + 1
+        content = self.fetch(span * width, self.start + first * down * width)
+        return np.ndarray((count, self.row_size), self.dtype, content, strides=(down * width, across * width)).copy()
+
+    def equals(self, other: Tensor) -> bool:
+        """By the first row, since an output matrix and an embedding may have gigabytes."""
+        return self.shape == other.shape and np.array_equal(self.floats(0, 1), other.floats(0, 1))
+
+
 class HubModel(Folder):
     """Downloads files as they are asked for, all from one commit. When the hub fails, the cached commit serves."""
 
@@ -150,7 +171,7 @@ class HubModel(Folder):
         return sorted(name for name in self.file_names if name.rpartition("/")[0] == folder)
 
     def tensors_in(self, name: str) -> list[Stored]:
-        """Of a safetensors file. Unless it is in the cache, only its header is fetched, and no value can be read."""
+        """Of a safetensors file. Unless it is in the cache, only its header is fetched, and values as they are read."""
         from huggingface_hub import parse_safetensors_file_metadata
 
         if name in self._cache.file_names(self.commit):
@@ -159,9 +180,26 @@ class HubModel(Folder):
             header = _with_retries(
                 self.location, lambda: parse_safetensors_file_metadata(self.location, name, revision=self.commit)
             )
-        return tensors_of_header(
-            {key: vars(entry) for key, entry in header.tensors.items()}, Path(self.location, name), 0
-        )
+        entries = {key: vars(entry) for key, entry in header.tensors.items()}
+        tensors, fetch = tensors_of_header(entries, Path(self.location, name), 0), partial(self._data_of, name)
+        return [_Remote(**vars(tensor), fetch=fetch) for tensor in tensors]
+
+    def _data_of(self, name: str, count: int, start: int) -> bytes:
+        """Bytes of a safetensors file, counted from the end of its header."""
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+        def fetch(count: int, start: int) -> bytes:
+            headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
+            url = hf_hub_url(self.location, name, revision=self.commit)
+            answer = get_session().get(url, headers=headers, timeout=HUB_TIMEOUT_SECONDS)
+            hf_raise_for_status(answer)
+            if len(answer.content) != count:
+                raise ValueError(f"{len(answer.content)} bytes came for a range of {count}")
+            return answer.content
+
+        with _reaching_hub(self.location, f"{self.location}: a part of {name} could not be downloaded"):
+            return _with_retries(self.location, lambda: fetch(count, 8 + int.from_bytes(fetch(8, 0), "little") + start))
 
     def _locate(self, name: str) -> Path | None:
         from huggingface_hub import hf_hub_download

@@ -71,6 +71,7 @@ class Folder:
         self.name = Path(os.path.abspath(location)).name  # noqa: PTH100 - a link keeps the name that it was given by
         self.files_used: set[Path] = set()
         self.assumed_absent: set[str] = set()  # files that were asked for, and that may exist on a hub out of reach
+        self.spares_downloads = False  # for a dry run: of a hub model's weights, only the headers are fetched
 
     def _locate(self, name: str) -> Path | None:
         path = Path(self.location, name)

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from ..._generate.chat import ChatTemplate
 from ..checkpoint.source import read_text
 from ..options import FilePath
 from ..output import check_output, output_path, whole_files
+from .key_files import GivenKeys, KeyFile, path_of
 from .reader import Entry, GgufFile
 from .writer import aligned, bytes_of, description, entry, header_of
 
@@ -23,6 +25,7 @@ TEMPLATE_KEY, ALIGNMENT_KEY = "tokenizer.chat_template", "general.alignment"
 
 _STRING, _BOOL, _FLOAT = GGUFValueType.STRING, GGUFValueType.BOOL, GGUFValueType.FLOAT32
 _FLOATS = (GGUFValueType.FLOAT32, GGUFValueType.FLOAT64)
+_LISTS = ("general.tags", "general.languages")
 _PREFIXES = {"str": _STRING, "bool": _BOOL, "float": _FLOAT, "int": GGUFValueType.UINT32}  # as in --override-kv
 # llama.cpp refuses a key of another type than it expects, and these values' looks would mislead.
 _TYPES_BY_NAME = {
@@ -61,6 +64,29 @@ def _fits(value: Any, type_: GGUFValueType) -> bool:
     return type(value) is {_STRING: str, _BOOL: bool}.get(type_, int)
 
 
+def _encoded(key: str, value: Any, type_: GGUFValueType, is_list: bool) -> bytes | None:
+    """None if the value is not of that type."""
+    try:
+        if isinstance(value, list) == is_list and all(_fits(item, type_) for item in (value if is_list else [value])):
+            return entry(key, value, type_)
+    except (struct.error, OverflowError, UnicodeError):
+        pass
+    return None
+
+
+def _wanted(type_: GGUFValueType, is_list: bool) -> str:
+    return f"a JSON list of {type_.name}" if is_list else type_.name
+
+
+def entry_from_json(origin: str, key: str, value: Any, old: Entry | None = None) -> bytes:
+    """It has the old entry's type, or else the one that llama.cpp expects."""
+    is_list = key in _LISTS or (isinstance(value, list) and not key.startswith("general."))
+    type_, is_list = (old.type, old.is_list) if old else (_type_of_new(key, value), is_list)
+    if not (encoded := _encoded(key, value, type_, is_list)):
+        raise Error(f"{origin}: {key} takes {_wanted(type_, is_list)}, and {value!r:.80} is not that. Correct it.")
+    return encoded
+
+
 def _new_entry(path: Path, key: str, text: str, old: Entry | None) -> bytes:
     prefix, colon, rest = text.partition(":")
     if colon and prefix in _PREFIXES:
@@ -74,14 +100,10 @@ def _new_entry(path: Path, key: str, text: str, old: Entry | None) -> bytes:
     else:
         type_, is_list = _type_of_new(key, _parsed(text)), isinstance(_parsed(text), list)
     value = text if type_ == _STRING and not is_list else _parsed(text)
-    try:
-        if isinstance(value, list) == is_list and all(_fits(item, type_) for item in (value if is_list else [value])):
-            return entry(key, value, type_)
-    except (struct.error, OverflowError, UnicodeError):
-        pass
-    wanted = f"a JSON list of {type_.name}" if is_list else type_.name
+    if encoded := _encoded(key, value, type_, is_list):
+        return encoded
     raise Error(
-        f"{path}: {key} takes {wanted}, and {text!r:.80} is not that. "
+        f"{path}: {key} takes {_wanted(type_, is_list)}, and {text!r:.80} is not that. "
         "Correct the value, or give another type with int:, float:, bool: or str: before it."
     )
 
@@ -97,12 +119,22 @@ def _template_from(path: Path) -> str:
     return template
 
 
-def edited_entries(file: GgufFile, settings: Sequence[str], removed: Sequence[str]) -> dict[str, bytes]:
+def edited_entries(
+    file: GgufFile, settings: Sequence[str], removed: Sequence[str], keys: GivenKeys | None = None
+) -> dict[str, bytes]:
+    """`settings` win over `keys`."""
     old = file.entries()
     entries, named = {key: each.encoded for key, each in old.items()}, [*removed]
     for key in removed:
         if not entries.pop(key, None):
             raise Error(f"{file.path} has no key {key} to remove. `ggsmith inspect` lists its keys.")
+    key_file = KeyFile.read(keys)
+    changes = key_file.changes_to(entries)
+    for key, value in changes.items():
+        if value is None:
+            entries.pop(key, None)
+        elif key not in removed:
+            entries[key] = entry_from_json(key_file.origin, key, value, old.get(key))
     for key, equals, text in (setting.partition("=") for setting in settings):
         if not (key and equals):
             raise Error(f"--set {key}{equals}{text} lacks a key or a value. Write KEY=VALUE.")
@@ -110,32 +142,41 @@ def edited_entries(file: GgufFile, settings: Sequence[str], removed: Sequence[st
             raise Error(f"{key} is changed twice. Give it once.")
         named.append(key)
         entries[key] = _new_entry(file.path, key, text, old.get(key))
-    if ALIGNMENT_KEY in named:
+    if ALIGNMENT_KEY in (*named, *changes):
         raise Error(f"{file.path}: {ALIGNMENT_KEY} says where the tensors are, and cannot be changed. Leave it out.")
     for key in entries:
-        if key not in old and key != TEMPLATE_KEY:
+        if key not in old and key != TEMPLATE_KEY and not (key in changes and key.startswith("general.")):
             logging.getLogger("ggsmith").warning(f"{file.path} has no key {key}, so it is added.")
     return entries
 
 
 def edit(
-    source: Path, given: FilePath, settings: Sequence[str], removed: Sequence[str], template: Path | None, force: bool
+    source: Path,
+    given: FilePath | None,
+    settings: Sequence[str],
+    removed: Sequence[str],
+    template: Path | None,
+    force: bool,
+    keys: GivenKeys | None = None,
 ) -> Path:
-    """Each of `settings` is KEY=VALUE."""
-    if not (settings or removed or template):
-        raise Error("there is nothing to change. Give --set, --remove or --chat-template.")
-    file = GgufFile(source)
-    output = output_path(given, source.name, file.type_name)
-    check_output(output, force, [source, *filter(None, [template])])
+    """Each of `settings` is KEY=VALUE. With no output given, the new file takes the source's place once it is whole."""
+    if not (settings or removed or template or keys):
+        raise Error("there is nothing to change. Give --set, --remove, --metadata or --chat-template.")
+    file, in_place = GgufFile(source), given is None
+    output = source if in_place else output_path(given, source.name, file.type_name)
+    if not in_place:
+        if output.exists() and output.samefile(source):
+            raise Error(f"{output} is one of the inputs. Choose another output, or pass --in-place instead.")
+        check_output(output, force, filter(None, [template, path_of(keys)]))
     if template:
         settings = [*settings, f"{TEMPLATE_KEY}=str:{_template_from(template)}"]
     alignment, tensors = file.metadata.get(ALIGNMENT_KEY, GGUF_DEFAULT_ALIGNMENT), file.tensors.values()
     start = min((tensor.start for tensor in tensors), default=0)
     size = max((tensor.start + bytes_of(tensor.type, tensor.size) for tensor in tensors), default=0) - start
     descriptions = [description(t.name, t.shape, t.type, t.start - start) for t in tensors]
-    header = header_of(list(edited_entries(file, settings, removed).values()), descriptions, alignment)
+    header = header_of(list(edited_entries(file, settings, removed, keys).values()), descriptions, alignment)
     with (
-        whole_files({output: len(header) + aligned(size, alignment)}, force) as (partial,),
+        whole_files({output: len(header) + aligned(size, alignment)}, force or in_place) as (partial,),
         source.open("rb") as old,
         partial.open("r+b") as new,
     ):
@@ -143,4 +184,6 @@ def edit(
         old.seek(start)
         for done in range(0, size, COPIED_AT_ONCE):
             new.write(old.read(min(size - done, COPIED_AT_ONCE)))
+        if in_place:
+            shutil.copymode(source, partial)
     return output

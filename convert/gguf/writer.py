@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 from gguf import GGMLQuantizationType as Type
@@ -78,6 +79,19 @@ class Layout:
     header: bytes
     tensors: list[Placed]
     size: int
+
+    def described(self) -> dict[str, Any]:
+        """For a dry run, in the fields of `inspect`."""
+        tensors = [
+            {
+                "name": p.name,
+                "type": p.type.name,
+                "shape": [*p.tensor.shape[::-1]],
+                "bytes": bytes_of(p.type, p.tensor.size),
+            }
+            for p in self.tensors
+        ]
+        return {"bytes": self.size, "tensors": tensors}
 
 
 def aligned(size: int, alignment: int = GGUF_DEFAULT_ALIGNMENT) -> int:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +76,14 @@ def _slabs(layout: Layout, importances: Mapping[str, Array], size: int) -> Itera
             for first in range(expert * rows, (expert + 1) * rows, step):
                 slab = Slab(tensor, placed.type, first, min(step, (expert + 1) * rows - first), importance)
                 yield len(layout.header) + placed.offset + bytes_of(placed.type, first * tensor.row_size), slab
+
+
+def samples_of(layout: Layout, importances: Mapping[str, Array], only_floats: bool) -> Iterator[tuple[int, bytes]]:
+    """The bytes of each matrix's first row and of each vector, with their places in the file."""
+    for placed in layout.tensors:
+        if placed.type in FLOAT_TYPES.values() or not only_floats:
+            offset, slab = next(_slabs(replace(layout, tensors=[placed]), importances, 1))
+            yield offset, slab.encode().tobytes()
 
 
 def fill(

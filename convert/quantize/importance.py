@@ -5,7 +5,7 @@ import io
 import logging
 import struct
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -15,10 +15,12 @@ from ..checkpoint.source import checked_path
 from ..checkpoint.tensor import F32, Array, Tensor, computed
 from ..gguf.reader import GgufFile
 from ..gguf.writer import Layout, Metadata, entries_of, lay_out
-from ..options import Options
+from ..options import FilePath, Options
 from .mixes import is_matrix, output_matrix
 
 MODEL_KEY = "imatrix.ggsmith.model"
+RECORD_PREFIX = "quantize.imatrix."  # of the keys in which llama-quantize notes what a model was measured on
+CHUNKS_KEY = f"{RECORD_PREFIX}chunks_count"
 SAMPLED_RUNS, RUN_ROWS = 4, 64
 _REMEDY = "Make one for this model with `ggsmith imatrix`."
 
@@ -61,8 +63,22 @@ def imatrix_layout(sums: Mapping[str, tuple[Array, Array]], metadata: Metadata) 
     return lay_out(entries_of({"general.type": "imatrix"} | metadata), typed)
 
 
-def _read_older_format(path: Path) -> dict[str, Array]:
-    """A count of entries, and for each its name, a count of calls, and its values. Each list follows its length."""
+def recorded_name(path: FilePath) -> str:
+    """Without the folders, of whichever system, since the file may be published."""
+    return PureWindowsPath(path).name.encode(errors="replace").decode()
+
+
+def record_of(file: FilePath, dataset: str, entries: int, chunks: int) -> Metadata:
+    """As llama-quantize writes it, which leaves out what is not known."""
+    keys: Metadata = {"file": recorded_name(file), "dataset": recorded_name(dataset)}
+    keys |= {"entries_count": entries, "chunks_count": chunks if 0 < chunks < 2**31 else 0}
+    return {RECORD_PREFIX + key: value for key, value in keys.items() if value}
+
+
+def _read_older_format(path: Path) -> tuple[dict[str, Array], str, int]:
+    """A count of entries, and for each its name, a count of calls, and its values. Each list follows its length.
+
+    The count of chunks and the text's name may follow."""
     content = io.BytesIO(checked_path(path).read_bytes())
 
     def take(item_size: int) -> bytes:
@@ -75,12 +91,14 @@ def _read_older_format(path: Path) -> dict[str, Array]:
             name = take(1).decode()
             content.read(4)  # the count of calls
             found[name] = np.frombuffer(take(4), F32)
-        return found
+        chunks = int.from_bytes(content.read(4), "little")
+        return found, content.read()[4:].decode(errors="replace"), chunks
     except (struct.error, UnicodeError):
         raise Error(f"{path} is not an importance matrix, or is cut short. {_REMEDY}") from None
 
 
-def _read(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+def _read(path: Path, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Array], str, int]:
+    """With the name of the text that was measured, and its count of chunks."""
     with path.open("rb") as opened:
         if opened.read(4) != b"GGUF":
             return _read_older_format(path)
@@ -90,7 +108,10 @@ def _read(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
             f"{path} was made for another model, whose norms differ. {_REMEDY} "
             f"To use it anyway, take out its key {MODEL_KEY} with `ggsmith edit`."
         )
-    return {name.removesuffix(".in_sum2"): t.floats() for name, t in file.tensors.items() if name.endswith(".in_sum2")}
+    found = {name.removesuffix(".in_sum2"): t.floats() for name, t in file.tensors.items() if name.endswith(".in_sum2")}
+    datasets, chunks = file.metadata.get("imatrix.datasets"), file.metadata.get("imatrix.chunk_count")
+    dataset = str(datasets[0]) if datasets and isinstance(datasets, list) else ""
+    return found, dataset, chunks if type(chunks) is int else 0
 
 
 def _in_layout_of(tensors: Mapping[str, Tensor], found: Mapping[str, Array]) -> dict[str, Array]:
@@ -104,9 +125,10 @@ def _in_layout_of(tensors: Mapping[str, Tensor], found: Mapping[str, Array]) -> 
     return renamed
 
 
-def read_imatrix(path: Path, tensors: Mapping[str, Tensor], options: Options) -> dict[str, Array]:
-    """For each matrix that it covers, [experts, columns]."""
-    if not (found := _in_layout_of(tensors, _read(path, tensors))):
+def read_imatrix(path: Path, tensors: Mapping[str, Tensor], options: Options) -> tuple[dict[str, Array], Metadata]:
+    """For each matrix that it covers, [experts, columns]. Also the keys that record its use."""
+    stored, dataset, chunks = _read(path, tensors)
+    if not (found := _in_layout_of(tensors, stored)):
         raise Error(f"{path} is not an importance matrix: it has no entries. {_REMEDY}")
     for name, squares in found.items():
         tensor = tensors.get(output_matrix(tensors) if name == "output.weight" else name)
@@ -128,4 +150,5 @@ def read_imatrix(path: Path, tensors: Mapping[str, Tensor], options: Options) ->
         logging.getLogger("ggsmith").warning(
             f"{path} has nothing for {', '.join(lacking)}, so they are quantized as without it."
         )
-    return {name: relative(found[name].reshape(-1, tensors[name].row_size)) for name in wanted if name in found}
+    used = {name: relative(found[name].reshape(-1, tensors[name].row_size)) for name in wanted if name in found}
+    return used, record_of(path, dataset, len(used), chunks)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ from ..checkpoint.tensor import Array, Tensor
 from ..gguf.reader import Encoded
 from ..gguf.splits import PART_OVERHEAD, lay_out_parts
 from ..gguf.writer import Layout, aligned, bytes_of, entry, lay_out
-from ..options import Options, byte_count
+from ..options import Options, Progress, byte_count
 from .encoding import FLOAT_TYPES
-from .importance import guessed_from_columns, guessed_from_gains, read_imatrix
+from .importance import CHUNKS_KEY, guessed_from_columns, guessed_from_gains, read_imatrix, record_of
 from .mixes import FLOATS, MIXES, QUANTIZED, Mix, Place, fits, fitted, is_matrix, output_matrix, tensor_type
 
 CALIBRATED_KEY = "quantize.ggsmith.calibrated"
@@ -60,9 +60,10 @@ class Recipe:
         self.output_name = output_matrix(tensors)
         self.types = {name: stored_type(name, tensor) for name, tensor in tensors.items()}
         self.matrices = [name for name, tensor in tensors.items() if is_matrix(name, tensor.shape)]
-        self._measured = read_imatrix(Path(options.imatrix), tensors, options) if options.imatrix else {}
-        if options.calibrate:
-            entries[CALIBRATED_KEY] = entry(CALIBRATED_KEY, True)
+        self._measured, record = read_imatrix(Path(options.imatrix), tensors, options) if options.imatrix else ({}, {})
+        if text := options.calibrate:  # the count of chunks is corrected once the text is read
+            record = record_of(text, str(text), len(self.matrices), 1) | {CALIBRATED_KEY: True}
+        entries |= {key: entry(key, value) for key, value in record.items()}
         place = Place.of_model(metadata, bool(options.imatrix or options.calibrate))
         wanted: dict[str, Type] = {}
         if mix:
@@ -131,6 +132,9 @@ class Recipe:
         label = next(mix.file_type for mix in MIXES.values() if mix.usual == weights.most_common(1)[0][0])
         self.entries["general.file_type"] = entry("general.file_type", int(label))
 
+    def record_chunks(self, count: int) -> None:
+        self.entries[CHUNKS_KEY] = entry(CHUNKS_KEY, count)
+
     def keeps_blocks(self, name: str) -> bool:
         """Whether a matrix is copied as it is, even with --calibrate or --size."""
         return name in self._in_mxfp4 and self.types[name] == Type.MXFP4
@@ -161,5 +165,9 @@ class Recipe:
         return lay_out_parts(self.path, list(self.entries.values()), typed, self.options)
 
     def unchanged_layout(self) -> Layout:
+        """The same for every type."""
         typed = [(name, tensor, stored_type(name, tensor)) for name, tensor in self.tensors.items()]
-        return lay_out(list(self.entries.values()), typed)
+        return lay_out([encoded for key, encoded in self.entries.items() if key != "general.file_type"], typed)
+
+
+Improver = Callable[[Recipe, int | None, Progress], None]  # changes a recipe by running its model on so many threads

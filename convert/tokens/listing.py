@@ -35,12 +35,12 @@ def _texts(tokenizer: Tokenizer, added: dict[int, Added], rows: int) -> tuple[li
     return [texts[id_] for id_ in range(rows)], list(map(int, kinds))
 
 
-def with_model_name(metadata: Metadata, name: str) -> Metadata:
-    """Keeps what llama.cpp reads from the name: whether it is Phi-3's, or not."""
-    is_phi3 = bool(re.search("phi-?3", name, re.IGNORECASE))
-    if metadata["tokenizer.ggml.model"] == "llama" and is_phi3 != ("general.name" in metadata):
-        name = re.sub("(phi)-?3", r"\1 3", name, flags=re.IGNORECASE) if is_phi3 else f"{name} (phi3)"
-    return metadata | {"general.name": name}
+def name_for(vocabulary: Metadata, name: str) -> str:
+    """Keeps what llama.cpp reads from a model's name: whether its tokenizer is Phi-3's, or not."""
+    says_phi3 = bool(re.search("phi-?3", name, re.IGNORECASE))
+    if says_phi3 == ("general.name" in vocabulary):
+        return name
+    return re.sub("(phi)-?3", r"\1 3", name, flags=re.IGNORECASE) if says_phi3 else f"{name} (phi3)"
 
 
 def check_ids(tokenizer: Tokenizer, rows: int, needed: set[int], spare: set[int]) -> None:

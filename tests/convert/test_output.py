@@ -89,7 +89,7 @@ def test_a_script_for_convert_hf_to_gguf_gets_16_bits_and_its_name(tiny, tmp_pat
     assert "qwen3_moe" in output_of(*GGSMITH, "convert", "--print-supported-models").split()
 
 
-@pytest.mark.parametrize("flags", [["--vocab-only"], ["--bigendian"], ["--metadata=m.json"]], ids=str)
+@pytest.mark.parametrize("flags", [["--vocab-only"], ["--bigendian"], ["--target-model-dir=m"]], ids=str)
 def test_its_other_flags_are_refused_by_name(tiny, tmp_path, flags):
     assert_refused(run(*GGSMITH, "convert", *flags, tiny, cwd=tmp_path), flags[0].partition("=")[0], "not supported")
 

@@ -33,6 +33,12 @@ def weights_of(path):
     return {t.name: gguf.dequantize(t.data, t.tensor_type) for t in _reader(path).tensors}
 
 
+def without_description(path):
+    """The tensors' bytes, and all keys but those that a model's card or hub id changes."""
+    keys = {key: value for key, value in metadata_of(path).items() if not key.startswith(("general.", "GGUF."))}
+    return keys, {t.name: (t.tensor_type, t.data.tobytes()) for t in _reader(path).tensors}
+
+
 def types_of(path):
     return {t.name: t.tensor_type.name for t in _reader(path).tensors}
 

@@ -28,7 +28,7 @@ def declare(project: Project, built: Engine) -> list[Path]:
     if not options.model or not listed(options.types):
         stop("gguf needs a model and a type. Give model=FOLDER or model=OWNER/NAME, and types=q4_k_m,q8_0.")
     try:
-        from ggsmith._convert import source_model
+        from ggsmith._convert import pipeline
         from ggsmith._convert.checkpoint import hub
         from ggsmith._convert.quantize import mixes
         from ggsmith._errors import Error, naming_files
@@ -39,8 +39,9 @@ def declare(project: Project, built: Engine) -> list[Path]:
     try:
         with naming_files():
             types = dict.fromkeys(map(mixes.check_type_name, listed(options.types)))
-            source = source_model.Checkpoint(hub.open_source(options.model, options.revision or None))
-            _ = source.projector_weights if source.vision else source.weights  # which finds the files
+            folder = hub.open_source(options.model, options.revision or None)
+            source, _ = pipeline.open_model(folder, pipeline.Request(None, "auto"))
+            len(source.projector_weights if source.vision else source.weights)  # which finds the files
     except Error as error:
         stop(str(error))
     used, outputs = (

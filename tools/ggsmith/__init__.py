@@ -11,6 +11,7 @@ __all__ = [
     "audit",
     "compare",
     "convert",
+    "edit",
     "imatrix",
     "info",
     "inspect",
@@ -19,7 +20,21 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ._api import Error, Model, Prompt, Sampling, audit, compare, convert, imatrix, info, inspect, quantize, verify
+    from ._api import (
+        Error,
+        Model,
+        Prompt,
+        Sampling,
+        audit,
+        compare,
+        convert,
+        edit,
+        imatrix,
+        info,
+        inspect,
+        quantize,
+        verify,
+    )
 else:
     # The names are imported on first use, because the build imports `_toolchain` before there is an engine.
     def __getattr__(name):

@@ -10,6 +10,9 @@ from huggingface_hub.errors import EntryNotFoundError
 
 import ggsmith
 from ggsmith._cli.hub import fetch
+from ggsmith._convert.checkpoint.files import outline
+from ggsmith._convert.checkpoint.hub import HubModel
+from ggsmith._convert.checkpoint.source import Folder
 from tests.support.checkpoints import TEMPLATE
 from tests.support.files import metadata_of
 from tests.support.hubs import running_hub
@@ -142,3 +145,21 @@ def test_an_unknown_repository_is_not_retried(hub, tmp_path):
     with pytest.raises(ggsmith.Error, match=r"answers 404.*Check the names"):
         ggsmith.convert(REPO, tmp_path)
     assert hub.failures == {LISTING: [404]}
+
+
+@pytest.mark.parametrize("kind", ["plain", "with a projector"])
+def test_a_dry_run_downloads_no_weights_and_gives_the_exact_sizes(hub, vision_model, tmp_path, kind):
+    if kind != "plain":
+        hub.publish(REPO, {path.name: path.read_bytes() for path in vision_model("smolvlm").folder.iterdir()})
+    planned = ggsmith.convert(REPO, tmp_path / "m.gguf", dry_run=True)
+    assert "config.json" in hub.downloads and "model.safetensors" not in hub.downloads
+    ggsmith.convert(REPO, tmp_path / "m.gguf")
+    assert {file["file"]: file["bytes"] for file in planned} == {p: p.stat().st_size for p in tmp_path.glob("*.gguf")}
+
+
+def test_a_dry_run_reads_the_values_that_it_needs_by_range(hub, tiny):
+    name = "model.layers.1.mlp.up_proj.weight"
+    remote, local = (outline(source)[name] for source in (HubModel(REPO), Folder(str(tiny))))
+    assert (remote.read(3, 2) == local.read(3, 2)).all()
+    assert (remote.transposed().read(3, 2) == local.transposed().read(3, 2)).all()
+    assert hub.downloads == []

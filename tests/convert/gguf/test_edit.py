@@ -1,6 +1,8 @@
 """`ggsmith edit`, judged by the gguf library."""
 
 import inspect
+import json
+import shutil
 
 import gguf
 import numpy as np
@@ -11,6 +13,7 @@ from ggsmith._convert.gguf.edit import edit
 from tests.support.checkpoints import PROSE
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
 from tests.support.files import metadata_of
+from tests.support.in_process import in_process
 from tests.support.judges import stock_last_logits
 
 
@@ -135,3 +138,28 @@ def test_a_new_key_has_the_type_that_the_gguf_library_gives_it(tiny_as, tmp_path
     assert {key: fields[key].types[-1].name for key in wanted} == {
         key: "FLOAT32" if each.type.name == "ARRAY" else each.type.name for key, each in wanted.items()
     }
+
+
+def test_a_file_of_keys_edits_in_place_whole_or_not_at_all(tiny_as, tmp_path):
+    (file := shutil.copy(tiny_as("q8_0"), tmp_path / "m.gguf")).chmod(0o640)
+    keys = {"general.name": "str:1", "general.type": None, "llama.rope.freq_base": 5, "general.tags": ["a"]}
+    (path := tmp_path / "keys.json").write_text(json.dumps(keys | {"llama.block_count": "two"}))
+    with pytest.raises(ggsmith.Error, match=r"keys\.json: llama\.block_count takes UINT32"):
+        in_process("edit", file, "--in-place", "--metadata", path)
+    assert file.read_bytes() == tiny_as("q8_0").read_bytes()
+    path.write_text("\ufeff" + json.dumps(keys))
+    in_process("edit", file, "--in-place", "--metadata", path)
+    assert {key: metadata_of(file).get(key) for key in keys} == keys and contents(file)[1] == contents(tiny_as("q8_0"))[
+        1
+    ]
+    assert contents(file)[0]["llama.rope.freq_base"][0] == [gguf.GGUFValueType.FLOAT32]
+    assert file.stat().st_mode & 0o777 == 0o640 and sorted(tmp_path.iterdir()) == [path, file]
+
+
+def test_a_script_edits_as_the_command_does(tiny_as, tmp_path):
+    old, keys = tiny_as("f16"), {"general.license": "mit"}
+    in_process("edit", old, "-o", tmp_path / "a.gguf", "--set", "general.license=mit", "--remove", "general.type")
+    new = ggsmith.edit(old, tmp_path / "b.gguf", metadata=keys, remove="general.type")
+    assert new.read_bytes() == (tmp_path / "a.gguf").read_bytes()
+    with pytest.raises(ggsmith.Error, match="either an output, or in_place"):
+        ggsmith.edit(old, metadata=keys)

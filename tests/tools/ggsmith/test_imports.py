@@ -24,6 +24,7 @@ LAYERS = [
     ["_generate", "_audit"],
     ["_convert", "_serve", "_package"],
     ["_verify"],
+    ["_publish"],
     ["_api"],
     ["_cli"],
     ["__main__"],

@@ -4,7 +4,7 @@ from .._binding.library import info, inspect
 from .._errors import Error
 from .._generate.sampling import Sampling
 from .auditing import audit
-from .converting import compare, convert, imatrix, quantize, verify
+from .converting import compare, convert, edit, imatrix, quantize, verify
 from .model import Model, Prompt
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "audit",
     "compare",
     "convert",
+    "edit",
     "imatrix",
     "info",
     "inspect",

@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._api import converting
+from .._convert.options import Options
 from .._errors import Error
 from . import reports
-from .quantizing_commands import TYPE_NAMES, add_quantizing_options, carry_out, options_of, print_dry_run
+from .quantizing_commands import TYPE_NAMES, add_quantizing_options, carry_out, print_dry_run
 
 if TYPE_CHECKING:
     from .._convert.lora_file import LoraConversion
+    from .._convert.sets import FileSet
+    from .._publish.extras import Extras
 
 # Flags of convert_hf_to_gguf.py. docs/convert_hf_to_gguf.md explains each.
 _ALWAYS_SO = ("--use-temp-file", "--no-lazy", "--verbose", "--remote")
 _UNSUPPORTED = {
-    "Set the keys afterwards, with `ggsmith edit --set`.": ("--metadata",),
+    "Leave it out; the table of per-layer embeddings stays in the model's file.": ("--ple-only", "--no-ple"),
     "Convert the whole model; its file has the vocabulary.": ("--vocab-only",),
     "Convert without it, and swap the bytes with gguf-convert-endian.": ("--bigendian",),
     "Use the model's checkpoint in transformers' format.": (
@@ -75,7 +78,7 @@ def _add_source(command: argparse.ArgumentParser) -> None:
 def add_convert_options(command: argparse.ArgumentParser) -> None:
     _add_source(command)
     command.add_argument("-o", "--output", help="a file or a folder (default: ./MODEL-TYPE.gguf)")
-    command.add_argument("--type", "--outtype", help=f"{TYPE_NAMES} or auto (default: q4_k_m)")
+    command.add_argument("--type", "--outtype", help=f"{TYPE_NAMES} or auto (default: q4_k_m); several with commas")
     command.add_argument("--adapter", action="store_true", help="write a LoRA adapter as a file of its own, in f16")
     add_quantizing_options(command)
     command.add_argument(
@@ -94,6 +97,11 @@ def add_convert_options(command: argparse.ArgumentParser) -> None:
         "--no-mtp", "--no-nextn", dest="mtp", action="store_false", help="leave out layers for multi-token prediction"
     )
     command.add_argument("--model-name", type=text_argument, metavar="NAME", help="the file's general.name")
+    command.add_argument("--metadata", metavar="FILE", help="a JSON object of general.* keys, over the model card's")
+    command.add_argument(
+        "--extras", metavar="LIST", help="also write any of card, checksums, reports, modelfile, or all"
+    )
+    command.add_argument("--test-text", metavar="TEXTFILE", help="measure the card's table on this text")
     command.add_argument("--print-supported-models", action=_PrintFamilies, nargs=0, help="list the model types")
     command.add_argument("--outfile", action=_Outfile, help="as -o, but the default type is auto")
     command.add_argument(*_ALWAYS_SO, action="store_true", help=argparse.SUPPRESS)
@@ -114,6 +122,25 @@ def _write_adapter(conversion: "LoraConversion", args: argparse.Namespace) -> No
         print(reports.verify_report(str(conversion.output), args.model, report))
 
 
+def _write_set(files: "FileSet", extras: "Extras", args: argparse.Namespace) -> None:
+    from .._publish.writing import write_set
+    from .progress import progress_display, writing_display
+
+    for conversion in (each for each in files.conversions if each not in files.missing):
+        print(f"kept {conversion.output}, which is written already", file=sys.stderr)
+    if args.dry_run:
+        for conversion in files.missing:
+            print_dry_run(conversion)
+        return
+    found = write_set(files, args.verify or extras.has_reports, args.threads, writing_display)
+    for path, report in found.items():
+        print(reports.verify_report(str(path), args.model, report), end="\n\n")
+    with progress_display() as progress:
+        written = extras.write(files, found, args.force, args.threads, progress)
+    for path in written:
+        print(f"wrote {path}", file=sys.stderr)
+
+
 def convert(args: argparse.Namespace) -> None:
     from .._convert import lora_file, pipeline
     from .._convert.checkpoint import hub
@@ -129,10 +156,16 @@ def convert(args: argparse.Namespace) -> None:
         args.mmproj,
         args.mmproj_type,
         args.vision_tower,
-        options_of(args),
+        Options.among(vars(args)),
         args.mtp,
         args.like,
+        args.metadata,
+        args.dry_run,
     )
+    types, extras = converting.names_in(type_name), converting.names_in(args.extras or ())
+    if types[1:] or extras or args.test_text:
+        _write_set(*converting.plan_set(source, request, types, extras, args.test_text, args.adapter), args)
+        return
     if args.adapter:
         _write_adapter(lora_file.plan(source, request), args)
         return
@@ -163,10 +196,13 @@ def verify(args: argparse.Namespace) -> None:
 
 def add_edit_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("file", type=Path, metavar="GGUF")
-    command.add_argument("-o", "--output", required=True, help="the new file, or a folder for it")
+    places = command.add_mutually_exclusive_group(required=True)
+    places.add_argument("-o", "--output", help="the new file, or a folder for it")
+    places.add_argument("--in-place", action="store_true", help="replace GGUF, once the new file is whole")
     repeated: dict[str, Any] = {"action": "append", "type": text_argument}
     command.add_argument("--set", metavar="KEY=VALUE", help="a key keeps its type; a list is JSON", **repeated)
     command.add_argument("--remove", metavar="KEY", **repeated)
+    command.add_argument("--metadata", metavar="FILE", help="a JSON object of keys and values; null removes a key")
     command.add_argument("--chat-template", type=Path, metavar="FILE", help="a Jinja template")
     command.add_argument("--force", action="store_true", help="replace an existing output")
 
@@ -174,7 +210,9 @@ def add_edit_options(command: argparse.ArgumentParser) -> None:
 def edit(args: argparse.Namespace) -> None:
     from .._convert.gguf import edit
 
-    path = edit.edit(args.file, args.output, args.set or (), args.remove or (), args.chat_template, args.force)
+    path = edit.edit(
+        args.file, args.output, args.set or (), args.remove or (), args.chat_template, args.force, args.metadata
+    )
     print(f"wrote {path}", file=sys.stderr)
 
 

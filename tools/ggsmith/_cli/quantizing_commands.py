@@ -1,24 +1,28 @@
 """`quantize`, `imatrix` and `compare`, and the flags that `convert` shares with the first."""
 
 import argparse
-import dataclasses
 import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._api import converting
+from .._convert.options import COMPARED_CHUNKS, Options
 from .._errors import Error
-from . import plots, reports
+from .._publish import markdown, plots
+from . import reports
 
 if TYPE_CHECKING:
     from .._convert.lora_file import LoraConversion
-    from .._convert.options import Options
     from .._convert.pipeline import Conversion
 
 TYPE_NAMES = (
     "f32, f16, bf16, q8_0, q6_k, q5_k_s/m, q5_0/1, q4_k_s/m, q4_0/1, iq4_nl, iq4_xs, q3_k_s/m/l, q2_k, mxfp4_moe"
 )
+
+
+def _add_parse_special(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--parse-special", action="store_true", help="control tokens in a plain text count as tokens")
 
 
 def add_quantizing_options(command: argparse.ArgumentParser) -> None:
@@ -31,7 +35,8 @@ def add_quantizing_options(command: argparse.ArgumentParser) -> None:
         action="append",
     )
     add("--imatrix", metavar="FILE", help="an importance matrix")
-    add("--calibrate", metavar="TEXTFILE", help="carry each rounding error into the weights that are left")
+    add("--calibrate", metavar="TEXTFILE", help="carry each rounding error into the weights left; also JSONL chats")
+    _add_parse_special(command)
     add("--chunks", type=int, metavar="N", help="the most chunks of 512 tokens to calibrate on (default 64)")
     add("--size", metavar="SIZE", help="choose each matrix's type for the best model that fits, such as 900MB")
     add("--split-max-size", metavar="SIZE", help="write parts of at most this size")
@@ -42,29 +47,9 @@ def add_quantizing_options(command: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="show the tensors and the size, and write nothing")
 
 
-def options_of(args: argparse.Namespace) -> "Options":
-    from .._convert.options import Options
-
-    given = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Options)}
-    if args.dry_run and args.size:
-        raise Error("--size chooses the types by running the model. Leave out --dry-run.")
-    return Options(**{name: value for name, value in given.items() if value is not None})
-
-
 def print_dry_run(conversion: "Conversion | LoraConversion") -> None:
-    from .._convert.gguf import writer
-
     for path, layout in conversion.layouts.items():
-        tensors = [
-            {
-                "name": p.name,
-                "type": p.type.name,
-                "shape": p.tensor.shape[::-1],
-                "bytes": writer.bytes_of(p.type, p.tensor.size),
-            }
-            for p in layout.tensors
-        ]
-        print(f"{reports.tensor_report(tensors, layout.size)}\nwould write {path}")
+        print(f"{reports.tensor_report(layout.described()['tensors'], layout.size)}\nwould write {path}")
     conversion.log_warnings()
 
 
@@ -132,7 +117,7 @@ def quantize(args: argparse.Namespace) -> None:
         "output_type": args.output_tensor_type,
         "embedding_type": args.token_embedding_type,
     }
-    carry_out(requantizing.plan(*_quantize_words(args), options_of(args), **named), args)
+    carry_out(requantizing.plan(*_quantize_words(args), Options.among(vars(args)), **named), args)
 
 
 def _add_text_options(command: argparse.ArgumentParser, chunks: int | None) -> None:
@@ -146,7 +131,8 @@ def _add_text_options(command: argparse.ArgumentParser, chunks: int | None) -> N
 
 def add_imatrix_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("-m", "--model", type=Path, required=True, metavar="GGUF")
-    command.add_argument("-f", "--file", type=Path, required=True, metavar="TEXTFILE")
+    command.add_argument("-f", "--file", type=Path, required=True, metavar="TEXTFILE", help="or JSONL chats")
+    _add_parse_special(command)
     command.add_argument("-o", "--output", "--output-file", help="a file or a folder (default: ./imatrix.gguf)")
     _add_text_options(command, None)
 
@@ -158,7 +144,15 @@ def imatrix(args: argparse.Namespace) -> None:
     chunks = None if args.chunks == -1 else args.chunks
     with progress_display() as progress:
         path = write_imatrix(
-            args.model, args.file, args.output, chunks, args.ctx_size, args.force, args.threads, progress
+            args.model,
+            args.file,
+            args.output,
+            chunks,
+            args.ctx_size,
+            args.force,
+            args.threads,
+            progress,
+            args.parse_special,
         )
     print(f"wrote {path}", file=sys.stderr)
 
@@ -169,24 +163,23 @@ def add_compare_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("-f", "--file", "--text", type=Path, metavar="TEXTFILE", help="default: one short paragraph")
     command.add_argument("--revision", help="a branch, tag or commit of a hub id")
     command.add_argument("--plot", type=Path, metavar="FILE", help="also draw the plot as SVG, PNG or PDF")
-    command.add_argument("--json", action="store_true")
-    _add_text_options(command, converting.COMPARED_CHUNKS)
+    forms = command.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true")
+    forms.add_argument("--markdown", action="store_true", help="print the table for a model card")
+    _add_text_options(command, COMPARED_CHUNKS)
 
 
 def compare(args: argparse.Namespace) -> None:
-    from .._convert.output import check_output, whole_files
     from .._verify import comparison
     from .progress import progress_display
 
     if args.plot:
-        plots.check_picture(args.plot)
-        check_output(args.plot, args.force, filter(None, [*args.files, args.file]))
+        plots.check_picture(args.plot, args.force, filter(None, [*args.files, args.file]))
     with progress_display() as progress:
         report = comparison.compare(
             args.model, args.files, args.file, args.chunks, args.ctx_size, args.revision, args.threads, progress
         )
-    print(json.dumps(report) if args.json else reports.comparison_report(report))
+    form = json.dumps if args.json else markdown.comparison_table if args.markdown else reports.comparison_report
+    print(form(report))
     if args.plot:
-        drawn = plots.picture(report["files"], Path(args.model).name, args.plot.suffix)
-        with whole_files({args.plot: len(drawn)}, args.force) as (partial,):
-            partial.write_bytes(drawn)
+        plots.write_picture(args.plot, report["files"], Path(args.model).name, args.force)

@@ -6,18 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .plots import mark_of, text_plot
+from .._publish.markdown import comparison_basis, comparison_rows, named_figures
+from .._publish.plots import mark_of, text_plot
 
 MOST_FAULTS_SHOWN = 10
-# Of an embedder, and then of a reranker: the key, the name and the format.
-_ENCODER_FIGURES = (
-    ("cosine_distance", "mean cosine distance", ".3g"),
-    ("lowest_cosine", "lowest cosine", ".6f"),
-    ("neighbour_agreement", "same nearest text", ".1%"),
-    ("score_error", "mean score error", ".3g"),
-    ("largest_error", "largest score error", ".3g"),
-    ("order_agreement", "pairs in the same order", ".1%"),
-)
 
 
 def printable(text: str) -> str:
@@ -53,36 +45,10 @@ def file_report(file: dict[str, Any]) -> str:
     return f"GGUF version {file['version']}\n\n{metadata}\n\n{tensor_report(file['tensors'], file['bytes'])}"
 
 
-def _encoder_rows(figures: dict[str, Any] | None) -> list[tuple[str, str]]:
-    return [(name, f"{figures[key]:{form}}") for key, name, form in _ENCODER_FIGURES if figures and key in figures]
-
-
-def _encoder_comparison_report(report: dict[str, Any]) -> str:
-    files = report["files"]
-    rows = [("", "file", "size, MB", *(name for name, _ in _encoder_rows(files[0])))]
-    for number, file in enumerate(files):
-        figures = (text for _, text in _encoder_rows(file))
-        rows.append((mark_of(number), file["file"], f"{file['bytes'] / 1e6:,.1f}", *figures))
-    return "\n\n".join([table(rows), f"Over {report['texts']:,} texts.", *([text_plot(files)] if files[1:] else [])])
-
-
 def comparison_report(report: dict[str, Any]) -> str:
-    if "texts" in report:
-        return _encoder_comparison_report(report)
-    rows = [("", "file", "size, MB", "KL divergence", "perplexity", "same top token")]
-    rows += [
-        (
-            mark_of(i),
-            f["file"],
-            f"{f['bytes'] / 1e6:,.1f}",
-            f"{f['kl_divergence']:.4g}",
-            f"{f['perplexity']:.4g}",
-            f"{f['top_token_agreement']:.1%}",
-        )
-        for i, f in enumerate(report["files"])
-    ]
-    source = f"The source's perplexity is {report['perplexity']:.4g}, over {report['tokens']:,} tokens."
-    return "\n\n".join([table(rows), source, *([text_plot(report["files"])] if len(rows) > 2 else [])])
+    heading, *rows = comparison_rows(report)
+    marked = [("", *heading), *((mark_of(number), *row) for number, row in enumerate(rows))]
+    return "\n\n".join([table(marked), comparison_basis(report), *([text_plot(report["files"])] if rows[1:] else [])])
 
 
 def _with_count(verdict: str, faults: int) -> str:
@@ -112,7 +78,7 @@ def verify_report(file: str, source: str, report: dict[str, Any]) -> str:
         (name, f"{n:,}") for name, n in counts.items() if n is not None
     ]
     rows += _logit_rows("", report["logits"]) + _tensor_rows("projector's tensors", report["projector_tensors"])
-    rows += _encoder_rows(report.get("vectors") or report.get("scores"))
+    rows += named_figures(report.get("vectors") or report.get("scores"))
     images = report["images"]
     if images and images["embedding_error"] is not None:
         rows.append(("largest pixel error", f"{images['largest_pixel_error']:.2g}"))

@@ -60,7 +60,11 @@ def _opened(file: GgufFile, length: int | None, threads: int) -> Iterator[Sessio
         yield model
 
 
-def _checkpoint_with(file: GgufFile, tokens: list[str], source: FilePath, revision: str | None) -> Checkpoint:
+def _checkpoint_with(
+    file: GgufFile, tokens: list[str], source: FilePath | Checkpoint, revision: str | None
+) -> Checkpoint:
+    if isinstance(source, Checkpoint):
+        return source
     check_installed("comparing with a checkpoint", "torch", "verify")
     checkpoint = Checkpoint(open_source(source, revision), like=like_in(file.metadata))
     check_ready()
@@ -81,7 +85,7 @@ def _checkpoints_logits(checkpoint: Checkpoint, tokens: list[str], chunks: list[
 
 
 def compare(
-    source: FilePath,
+    source: FilePath | Checkpoint,
     paths: Sequence[Path],
     text: Path | None,
     most_chunks: int,
@@ -92,7 +96,7 @@ def compare(
 ) -> dict[str, Any]:
     whole("the number of chunks", most_chunks, 1)
     whole("the chunks' length", length or 4, 4)
-    own = [GgufFile.joined(Path(source))] if Path(source).is_file() else []
+    own = [GgufFile.joined(Path(source))] if not isinstance(source, Checkpoint) and Path(source).is_file() else []
     files, threads = [GgufFile.joined(path) for path in paths], thread_count(threads)
     if not files:
         raise Error("there are no files to compare. Give one or more.")

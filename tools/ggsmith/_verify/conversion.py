@@ -10,8 +10,10 @@ from .report import check_ready, compare
 
 
 @naming_files()
-def write_verified(conversion: pipeline.Conversion, threads: int | None, progress: Progress) -> dict[str, Any]:
-    """Returns the report."""
+def write_verified(
+    conversion: pipeline.Conversion, threads: int | None, progress: Progress, projector: Path | None = None
+) -> dict[str, Any]:
+    """Returns the report. `projector` is one that exists, for a conversion that writes none."""
     checkpoint = conversion.checkpoint
     if not (conversion.text and checkpoint):
         raise Error("a projector is verified along with its text model. Leave out --mmproj or --verify.")
@@ -23,8 +25,7 @@ def write_verified(conversion: pipeline.Conversion, threads: int | None, progres
     report: dict[str, Any] = {}
 
     def check(files: list[Path]) -> None:
-        projector = files[-1] if conversion.projector else None
-        report.update(compare(checkpoint, files[0], projector, threads=threads))
+        report.update(compare(checkpoint, files[0], files[-1] if conversion.projector else projector, threads=threads))
         if report["faults"]:
             raise Error(f"{conversion.output} was not written, since it fails verification: {report['faults'][0]}.")
 

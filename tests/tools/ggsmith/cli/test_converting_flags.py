@@ -115,6 +115,7 @@ def test_the_idle_flags_of_convert_hf_to_gguf_change_no_byte(tiny, tiny_as, tmp_
     [
         *("--mistral-format", "--disable-mistral-community-chat-template", "--fp8-as-q8", "--fuse-qkv"),
         *("--fuse-gate-up-exps", "--mtp", "--dspark", "--target-model-dir", "--sentence-transformers-dense-modules"),
+        *("--ple-only", "--no-ple"),
     ],
 )
 def test_the_rest_of_its_flags_are_refused_by_name(tiny, tmp_path, flag):

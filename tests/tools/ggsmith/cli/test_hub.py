@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
+from tests.support.files import metadata_of, without_description
 from tests.support.servers import CHAT, serving, user
 from tests.support.vision import picture
 
@@ -19,10 +20,12 @@ def test_a_checkpoint_is_converted_once_and_answers(smol_as, tmp_path):
     first = run(*command, env=empty_caches)
     assert "Paris" in first.stdout and "wrote" in first.stderr
     (cached,) = tmp_path.rglob("*.gguf")
-    assert cached.read_bytes() == smol_as("q4_k_m").read_bytes()
+    assert without_description(cached) == without_description(smol_as("q4_k_m"))
+    assert metadata_of(cached)["general.license"] == "apache-2.0"
     downloaded = {path.name for path in tmp_path.glob("hub/*/snapshots/*/*")}
     assert downloaded == {
         "model.safetensors",
+        "README.md",
         *(f"{x}.json" for x in ("config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map")),
     }
     for offline in (0, 1):
@@ -33,7 +36,7 @@ def test_a_checkpoint_is_converted_once_and_answers(smol_as, tmp_path):
 @pytest.mark.slow
 def test_convert_takes_a_hub_id(smol_as, tmp_path):
     output_of(*GGSMITH, "convert", SMOL, "--type", "Q8_0", cwd=tmp_path)
-    assert (tmp_path / "SmolLM2-135M-Instruct-q8_0.gguf").read_bytes() == smol_as("q8_0").read_bytes()
+    assert without_description(tmp_path / "SmolLM2-135M-Instruct-q8_0.gguf") == without_description(smol_as("q8_0"))
 
 
 @pytest.fixture
@@ -69,7 +72,7 @@ def test_a_revision_is_a_branch_or_a_commit(offline, tiny, tiny_as, wide, tmp_pa
     publish(offline, "b" * 40, {path.name: path for path in wide.iterdir()})
     for revision in ("v1", "a" * 40):
         output_of(*GGSMITH, "convert", "owner/model", "--revision", revision, "-o", tmp_path / revision, env=offline)
-        assert (tmp_path / revision).read_bytes() == tiny_as("q4_k_m").read_bytes()
+        assert without_description(tmp_path / revision) == without_description(tiny_as("q4_k_m"))
     assert_refused(run(*GGSMITH, "convert", "owner/model", "--revision", "v2", env=offline), "revision v2")
     assert_refused(run(*GGSMITH, "convert", tiny, "--revision", "v1"), "is a folder")
 

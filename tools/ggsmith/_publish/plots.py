@@ -4,10 +4,11 @@ import io
 import math
 import string
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._convert.output import check_output, write_bytes
 from .._errors import Error, check_installed
 
 WIDTH, HEIGHT = 60, 14
@@ -48,10 +49,11 @@ def text_plot(files: Sequence[Row]) -> str:
     return "\n".join([f"{name}, on a logarithmic scale", *body, f"{'':9} +{'-' * WIDTH}", f"{'':11}{ends}"])
 
 
-def check_picture(path: Path) -> None:
+def check_picture(path: Path, force: bool, inputs: Iterable[Path]) -> None:
     if path.suffix.lower() not in FORMATS:
         raise Error(f"{path} is not a name for a plot. End it in {', '.join(FORMATS)}.")
     check_installed("--plot", "matplotlib", "verify")
+    check_output(path, force, inputs)
 
 
 def picture(files: Sequence[Row], title: str, suffix: str) -> bytes:
@@ -82,3 +84,7 @@ def picture(files: Sequence[Row], title: str, suffix: str) -> bytes:
         drawn = io.BytesIO()
         figure.savefig(drawn, format=suffix[1:].lower(), dpi=130)
     return drawn.getvalue()
+
+
+def write_picture(path: Path, files: Sequence[Row], title: str, force: bool) -> None:
+    write_bytes(path, picture(files, title, path.suffix), force)
