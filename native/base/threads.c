@@ -39,7 +39,7 @@ static void relax(void) {
 #endif
 }
 
-static long long microseconds(void) {
+long long gs_microseconds(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * 1000000LL + time.tv_nsec / 1000;
@@ -56,12 +56,12 @@ static bool spin_for_release(gs_team *team, unsigned passed) {
 }
 
 static bool yield_for_release(gs_team *team, unsigned passed) {
-    long long now = microseconds();
+    long long now = gs_microseconds();
     const long long end = now + YIELDING_MICROSECONDS * (team->is_oversubscribed ? team->count : 1);
     while (now < end && now > team->no_yielding_until) {
         const long long yielded_at = now;
         sched_yield();
-        now = microseconds();
+        now = gs_microseconds();
         if (now - yielded_at > YIELDING_MICROSECONDS && !team->is_oversubscribed)
             team->no_yielding_until = now + NO_YIELDING_MICROSECONDS;
         if (team->barriers_passed != passed) return true;

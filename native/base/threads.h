@@ -40,6 +40,9 @@ static inline int gs_take_task(gs_worker *worker, int tasks) {
 
 typedef void gs_job(gs_worker *worker, void *argument);
 
+/* On a clock that never goes back. */
+long long gs_microseconds(void);
+
 gs_team *gs_team_create(int count);
 void gs_team_free(gs_team *team);
 int gs_team_size(const gs_team *team);

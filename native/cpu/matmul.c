@@ -26,6 +26,7 @@ typedef struct {
     worker_memory *own;
     gs_rows in, out;
     int tokens;
+    bool is_generating; /* the batch has few tokens but for drafts */
     operand operands[GS_MAX_MATRICES];
     const float *lows[GS_MAX_MATRICES]; /* [tokens][rank], for a part with a low-rank term */
 } job;
@@ -78,9 +79,10 @@ static void multiply_part(const job *j, int part, int first, int count, float (*
     const gs_matrix *matrix = &j->product->parts[part];
     const operand *x = &j->operands[part];
     if (matrix->low_rank.rank) gs_prefetch_low_rank(&matrix->low_rank, first, count);
-    /* The two kernels for floats round differently. */
+    /* The two kernels for floats round differently, so drafts must not decide between them. */
     const bool keeps_to_one = matrix->type == GS_F32 && j->product->args.is_batch_invariant;
-    if (j->tokens > FEW_TOKENS || keeps_to_one) gs_multiply_panel(matrix, first, count, x, sums);
+    const bool has_many = j->tokens > FEW_TOKENS && !(gs_is_float(matrix->type) && j->is_generating);
+    if (has_many || keeps_to_one) gs_multiply_panel(matrix, first, count, x, sums);
     else if (gs_is_float(matrix->type)) gs_multiply_rows(matrix, first, count, x, sums);
     else gs_multiply_lanes(matrix, first, count, x, sums);
     if (matrix->low_rank.rank) gs_add_low_rank(&matrix->low_rank, first, count, j->lows[part], j->tokens, sums);
@@ -118,6 +120,7 @@ static int panel_rows(int all_rows, const gs_worker *worker) {
 
 void gs_multiply(const gs_product *p, const gs_frame *frame, gs_worker *worker, gs_rows in, gs_rows out, int tokens) {
     job j = {p, gs_own_scratch(frame, worker), in, out, tokens};
+    j.is_generating = frame->batch->draft_count && frame->batch->count - frame->batch->draft_count <= FEW_TOKENS;
     prepare_operands(&j, false, frame, worker);
     const gs_matrix *parts = p->parts;
     int rows = 0;

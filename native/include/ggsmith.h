@@ -44,6 +44,7 @@ enum {
     GS_MAX_GRIDS = 64,    /* that LLaVA 1.6 chooses from */
     GS_MAX_SLICES = 64,   /* of a picture in MiniCPM-V */
     GS_MAX_QUERIES = 512, /* of a resampler */
+    GS_MAX_DRAFT = 64,    /* tokens */
     GS_MAX_ADAPTERS = 64, /* in a context */
     GS_MAX_RANK = 4096,   /* of all the adapters of one matrix */
 };
@@ -180,9 +181,13 @@ typedef struct {
     const char *key_type, *value_type; /* of the KV cache: "f16", "q8_0" or "f32"; NULL is "f16" */
     const gs_scaled_adapter *adapters; /* their updates add up. Contexts with different ones may share a placement */
     size_t adapter_count;
+    const char *spec_type;   /* the sources of drafts: "ngram-simple", "draft-simple" or "draft-mtp", with commas */
+    const char *draft_model; /* the GGUF file for "draft-simple", which it implies. The context opens it */
+    int32_t longest_draft;   /* in tokens; 0 suits the model */
+    int32_t shortest_draft;  /* so many are checked even where they are not expected to pay */
 } gs_context_options;
 
-#define GS_CONTEXT_DEFAULTS {sizeof(gs_context_options), 0, 1, 0, NULL, NULL, NULL, NULL, 0}
+#define GS_CONTEXT_DEFAULTS {sizeof(gs_context_options), 0, 1, 0, NULL, NULL, NULL, NULL, 0, NULL, NULL, 0, 0}
 
 /* The model and the placement must outlive the context. NULL options are the defaults. */
 GS_API gs_context *gs_context_create(const gs_model *model, const gs_context_options *options);
@@ -216,6 +221,16 @@ GS_API int32_t gs_reused_length(const gs_context *context, int32_t sequence, siz
 /* Replaces the sequence `to` by the first `length` tokens of another, without computing them. It then goes on as `from`
  * would after gs_truncate. Bad arguments change nothing, and any other failure leaves `to` empty. */
 GS_API bool gs_copy_sequence(gs_context *context, int32_t from, int32_t to, int32_t length);
+
+/* Speculative decoding. In a context with a source of drafts, a gs_eval that gives each of its sequences one token, and
+ * wants all their logits, may also run a draft of the next tokens. While later inputs follow that draft, their logits
+ * are ready. No call gives another result for it. */
+typedef struct {
+    int32_t next;              /* the token whose logits are ready, or -1. Append it before the other sequences' next */
+    int64_t drafted, accepted; /* tokens, since the context was made */
+} gs_drafts;
+
+GS_API bool gs_sequence_drafts(const gs_context *context, int32_t sequence, gs_drafts *drafts);
 
 /* Embedders and rerankers. Their context's length is the most tokens in a text, by default the model's own limit. Its
  * sequences and cache types do not matter. */

@@ -34,6 +34,14 @@ static bool check_kind_of_file(gs_gguf *file) {
     return !file->failed;
 }
 
+static gs_builder start_text_plan(gs_model *model, gs_settings *settings, gs_weights *weights) {
+    gs_builder b = gs_start_plan(&model->plan, settings, weights);
+    b.model = model;
+    b.width = model->width;
+    b.layer_prefix = "blk.";
+    return b;
+}
+
 bool gs_load_text_model(gs_model *model) {
     gs_gguf *file = &model->file;
     if (!check_kind_of_file(file)) return false;
@@ -49,10 +57,7 @@ bool gs_load_text_model(gs_model *model) {
     gs_weights weights = gs_weights_of(file);
     if (file->failed || !gs_vocab_load(&model->vocab, file)) return false;
 
-    gs_builder b = gs_start_plan(&model->plan, &settings, &weights);
-    b.model = model;
-    b.width = model->width;
-    b.layer_prefix = "blk.";
+    gs_builder b = start_text_plan(model, &settings, &weights);
     if (family->states && (!family->logits || gs_has_pooling(&settings))) {
         gs_finish_embedder(&b, family->states(&b));
     } else {
@@ -63,4 +68,24 @@ bool gs_load_text_model(gs_model *model) {
     const char *about_keys = gs_check_unread_keys(file, family->architecture);
     if (!model->warning) model->warning = about_keys;
     return gs_all_weights_taken(&weights);
+}
+
+bool gs_load_mtp_layer(const gs_model *model, gs_model *mtp) {
+    *mtp = *model;
+    mtp->file.arena = (gs_arena){0};
+    mtp->plan = (gs_plan){.layer_count = model->plan.layer_count};
+    mtp->image_width = model->width;
+    mtp->has_sections = false;
+    const gs_family *family = find_family(&mtp->file);
+    gs_settings settings = {&mtp->file, family->architecture};
+    if (!family->mtp_layer || !gs_optional_count(&settings, "nextn_predict_layers", GS_MAX_LAYERS))
+        return gs_gguf_fail(&mtp->file, "%s. Give --spec-type ngram-simple, or a draft model with -md.",
+                            family->mtp_layer ? "has no layer for multi-token prediction"
+                                              : "the engine runs no layer for multi-token prediction of its family");
+    gs_weights weights = gs_weights_of(&mtp->file);
+    gs_builder b = start_text_plan(mtp, &settings, &weights);
+    const gs_value logits = gs_mtp_logits(&b, family->mtp_layer);
+    gs_drop_unwanted_rows(&b);
+    gs_finish_plan(&b, logits, "logits");
+    return !mtp->file.failed;
 }

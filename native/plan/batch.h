@@ -14,6 +14,7 @@ typedef struct {
     const float *embedding; /* of a picture's token, in place of the table's row */
     gs_range groups[2];     /* the indices of its whole image, and of its window there. Empty for text */
     bool starts_turn;       /* the token before it ended one */
+    bool is_draft;          /* it may be taken back soon, and is no part of a prompt */
     int8_t snapshot_page;   /* if not 0, recurrent steps first copy the sequence's state to this page */
     /* The latest first, as far as the sequence has them. A picture's is GS_IMAGE_TOKEN. */
     int32_t earlier_tokens[GS_MAX_NGRAM - 1];
@@ -22,6 +23,7 @@ typedef struct {
 /* The rows of one sequence have consecutive indices, but other sequences' rows may lie between them. */
 typedef struct {
     int count, selected_count;
+    int draft_count; /* of the rows. They must not change how the others round */
     gs_row rows[GS_MAX_BATCH];
     int selected[GS_MAX_BATCH]; /* ascending */
 } gs_batch;

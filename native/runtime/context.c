@@ -5,6 +5,8 @@
 
 #include "base/error.h"
 #include "model/adapter.h"
+#include "runtime/drafts/drafter.h"
+#include "runtime/drafts/speculator.h"
 #include "runtime/options.h"
 
 enum { LONGEST_DEFAULT_CONTEXT = 32768 };
@@ -36,16 +38,15 @@ static bool find_cache_type(const char *name, gs_type *type) {
 static bool take_memory(gs_context *context) {
     const gs_context_options *options = &context->options;
     const gs_placement *placement = options->placement;
-    if (placement) strcpy(context->warning, placement->warning);
+    if (placement && *placement->warning) strcpy(context->warning, placement->warning);
     const int span = placement && placement->projector ? placement->projector->processor.longest_span : 0;
     context->longest_pass = GS_MAX(GS_MAX_BATCH, GS_MIN(span, options->length));
-    gs_extent extent = {options->sequences, options->length, context->longest_pass};
+    gs_extent extent = {options->sequences, options->length, context->longest_pass,
+                        .draft_rows = context->longest_draft};
     if (!find_cache_type(options->key_type, &extent.cache_types.of[GS_KEYS]) ||
         !find_cache_type(options->value_type, &extent.cache_types.of[GS_VALUES]))
         return false;
     context->has_narrow_cache = extent.cache_types.of[GS_KEYS] != GS_F32 || extent.cache_types.of[GS_VALUES] != GS_F32;
-    context->team = gs_team_create(options->threads);
-    if (!context->team) return false;
     const gs_model *model = context->model;
     if (!gs_adapt_plan(model, options->adapters, options->adapter_count, &context->plan, &context->arena)) return false;
     const gs_placed *placed = placement ? &placement->text : NULL;
@@ -61,26 +62,42 @@ static bool take_memory(gs_context *context) {
     return true;
 }
 
-gs_context *gs_context_create(const gs_model *model, const gs_context_options *given) {
-    gs_context_options options = GS_CONTEXT_DEFAULTS;
-    if (!gs_check_weights(model) || !settle_options(&options, given, model)) return NULL;
+static gs_context *create(const gs_model *model, const gs_context_options *options, const gs_context *leader) {
     gs_context *context = calloc(1, sizeof *context);
     if (!context) {
         gs_fail("out of memory.");
         return NULL;
     }
     context->model = model;
-    context->options = options;
-    if (take_memory(context)) return context;
+    context->options = *options;
+    context->is_follower = leader;
+    context->team = leader ? leader->team : gs_team_create(options->threads);
+    context->longest_draft = leader ? leader->longest_draft : 0;
+    if (context->team && gs_create_speculator(context) && take_memory(context)) return context;
     gs_context_free(context);
     return NULL;
+}
+
+gs_context *gs_context_create(const gs_model *model, const gs_context_options *given) {
+    gs_context_options options = GS_CONTEXT_DEFAULTS;
+    return gs_check_weights(model) && settle_options(&options, given, model) ? create(model, &options, NULL) : NULL;
+}
+
+gs_context *gs_create_follower(const gs_context *leader, const gs_model *model, const gs_placement *placement) {
+    const gs_context_options *led = &leader->options;
+    const gs_context_options options = {led->size,      GS_MIN(led->length, model->longest_context),
+                                        led->sequences, led->threads,
+                                        placement,      led->key_type,
+                                        led->value_type};
+    return create(model, &options, leader);
 }
 
 void gs_context_free(gs_context *context) {
     if (!context) return;
     for (int32_t i = 0; i < context->options.sequences; i++)
         if (context->sequences[i].length) gs_truncate(context, i, 0);
-    gs_team_free(context->team);
+    gs_close_drafter(context);
+    if (!context->is_follower) gs_team_free(context->team);
     gs_runner_close(&context->runner);
     gs_passes_close(&context->passes);
     gs_arena_free(&context->arena);
@@ -111,7 +128,8 @@ bool gs_copy_sequence(gs_context *context, int32_t from, int32_t to, int32_t len
     gs_truncate(context, to, 0);
     if (copy_history(&context->sequences[to], &context->sequences[from], length,
                      context->model->image_width * sizeof(float)) &&
-        gs_states_copy(&context->runner.states, from, to, length))
+        gs_states_copy(&context->runner.states, from, to, length) &&
+        (!context->drafter || gs_copy_in_drafter(context, from, to, length)))
         return gs_truncate(context, to, length); /* which may end inside a span */
     gs_truncate(context, to, 0);
     return false;

@@ -17,6 +17,8 @@ typedef struct {
     int32_t length;
     bool is_long;           /* which of LongRoPE's frequencies its states were made with */
     gs_past_token *history; /* [the context's length] */
+    gs_range draft;         /* the indices that the running call adds as a draft */
+    int32_t ahead;          /* checked tokens of a draft, which the history and the states have beyond the length */
 } gs_sequence;
 
 struct gs_context {
@@ -29,10 +31,17 @@ struct gs_context {
     gs_team *team;
     gs_runner runner;
     gs_passes passes; /* of an embedder or a reranker, which has no sequences */
+    int longest_draft;
+    struct gs_speculator *speculator; /* NULL without drafts */
+    struct gs_drafter *drafter;       /* NULL unless they come from a model */
+    bool is_follower;                 /* it is a drafter's, and the team is the leader's */
     gs_arena arena;
     bool has_narrow_cache; /* of F16, or of Q8_0 with its F16 scales */
     char warning[GS_WARNING_BYTES];
 };
+
+/* A context for a drafter's model, with the leader's threads, sequences and cache types. */
+gs_context *gs_create_follower(const gs_context *leader, const gs_model *model, const gs_placement *placement);
 
 /* Sets the error for a value outside its range. */
 bool gs_check_range(const char *what, int32_t value, int32_t lowest, int32_t highest);

@@ -7,6 +7,8 @@
 
 #include "base/error.h"
 #include "format/finite.h"
+#include "runtime/drafts/drafter.h"
+#include "runtime/drafts/speculator.h"
 #include "runtime/images/spans.h"
 
 static bool check_sequence(const gs_context *context, int32_t sequence) {
@@ -38,8 +40,13 @@ bool gs_check_inputs(const gs_context *context, const gs_input *inputs, size_t c
 
 static void cut(gs_context *context, int32_t sequence, int32_t length) {
     gs_sequence *own = &context->sequences[sequence];
+    own->ahead = 0;
     while (own->length > length) free(own->history[--own->length].embedding);
     gs_states_truncate(&context->runner.states, sequence, gs_shorten_last_span(own));
+}
+
+void gs_drop_draft(gs_context *context, int32_t sequence) {
+    if (context->sequences[sequence].ahead) cut(context, sequence, context->sequences[sequence].length);
 }
 
 bool gs_truncate(gs_context *context, int32_t sequence, int32_t length) {
@@ -73,6 +80,7 @@ gs_row gs_row_of(const gs_context *context, int32_t sequence, int32_t index) {
     gs_row row = {past->token,           sequence, index, .is_long = own->is_long, .embedding = past->embedding,
                   .groups = {past->span}};
     memcpy(row.position, past->position, sizeof row.position);
+    row.is_draft = index >= own->draft.first && index < own->draft.end;
     row.starts_turn = index && !past[-1].embedding && context->model->vocab.tokens[past[-1].token].is_end;
     for (int back = 1; back <= GS_MIN(index, GS_COUNT(row.earlier_tokens)); back++)
         row.earlier_tokens[back - 1] = past[-back].embedding ? GS_IMAGE_TOKEN : past[-back].token;
@@ -81,9 +89,13 @@ gs_row gs_row_of(const gs_context *context, int32_t sequence, int32_t index) {
 
 static bool run_batch(gs_context *context, float *logits) {
     gs_runner *runner = &context->runner;
-    if (!gs_states_begin_batch(&runner->states, &context->batch) || !gs_runner_run(runner, &context->batch, 1, logits))
+    gs_batch *batch = &context->batch;
+    batch->draft_count = 0;
+    for (int i = 0; i < batch->count; i++) batch->draft_count += batch->rows[i].is_draft;
+    if (!gs_states_begin_batch(&runner->states, batch)) return false;
+    if (!(context->drafter ? gs_run_with_drafter(context, logits) : gs_runner_run(runner, batch, 1, logits)))
         return false;
-    gs_states_end_batch(&runner->states, &context->batch);
+    gs_states_end_batch(&runner->states, batch);
     return true;
 }
 
@@ -104,10 +116,12 @@ static void choose_frequencies(gs_context *context, int32_t sequence, size_t add
 int32_t gs_reused_length(const gs_context *context, int32_t sequence, size_t added) {
     if (!check_sequence(context, sequence)) return -1;
     if (will_be_long(context, sequence, added) != context->sequences[sequence].is_long) return 0;
-    return gs_states_reach(&context->runner.states, sequence);
+    const int32_t reach = gs_states_reach(&context->runner.states, sequence);
+    return GS_MIN(reach, context->sequences[sequence].length);
 }
 
 bool gs_catch_up(gs_context *context, int32_t sequence) {
+    gs_drop_draft(context, sequence);
     const gs_past_token *history = context->sequences[sequence].history;
     const int32_t length = context->sequences[sequence].length;
     int32_t index = gs_states_resume(&context->runner.states, sequence, length);
@@ -174,6 +188,14 @@ bool gs_eval_with_images(gs_context *context, const gs_input *inputs, const gs_i
     return false;
 }
 
+bool gs_eval_drafts(gs_context *context, const gs_input *inputs, const gs_image_token *image_tokens, size_t count,
+                    float *logits) {
+    const bool done = gs_eval_with_images(context, inputs, image_tokens, count, logits);
+    for (size_t i = 0; i < count; i++) context->sequences[inputs[i].sequence].draft = (gs_range){0};
+    return done;
+}
+
 bool gs_eval(gs_context *context, const gs_input *inputs, size_t count, float *logits) {
+    if (context->speculator) return gs_eval_with_drafts(context, inputs, count, logits);
     return gs_eval_with_images(context, inputs, NULL, count, logits);
 }

@@ -1,4 +1,4 @@
-/* What prompts with pictures need of gs_eval. */
+/* What prompts with pictures, and drafts, need of gs_eval. */
 #pragma once
 
 #include "runtime/context.h"
@@ -14,8 +14,15 @@ typedef struct {
 bool gs_eval_with_images(gs_context *context, const gs_input *inputs, const gs_image_token *image_tokens, size_t count,
                          float *logits);
 
+/* The same, after the caller has set the `draft` of the inputs' sequences. It clears those. */
+bool gs_eval_drafts(gs_context *context, const gs_input *inputs, const gs_image_token *image_tokens, size_t count,
+                    float *logits);
+
 /* The checks that gs_eval starts with. */
 bool gs_check_inputs(const gs_context *context, const gs_input *inputs, size_t count, const float *logits);
+
+/* Forgets the tokens by which the sequence is ahead, if any. */
+void gs_drop_draft(gs_context *context, int32_t sequence);
 
 /* Runs again the tokens that the sequence has, and that its states have forgotten. */
 bool gs_catch_up(gs_context *context, int32_t sequence);

@@ -150,16 +150,20 @@ static int start_pass(gs_runner *r, const gs_batch *batches, int count) {
 }
 
 bool gs_runner_run(gs_runner *r, const gs_batch *batches, int count, float *output) {
+    return gs_runner_run_steps(r, (gs_range){0, r->plan->step_count}, batches, count, output);
+}
+
+bool gs_runner_run_steps(gs_runner *r, gs_range steps, const gs_batch *batches, int count, float *output) {
     const gs_plan *plan = r->plan;
     r->cpu.frame.buffers[plan->output] = output;
     if (!r->placed) {
-        gs_cpu_run(&r->cpu, (gs_range){0, plan->step_count}, batches, count);
+        gs_cpu_run(&r->cpu, steps, batches, count);
         return true;
     }
     const int all_rows = start_pass(r, batches, count);
     if (all_rows < 0) return false;
-    int first_waiting = 0; /* the CPU's steps run together, once the device needs their results */
-    for (int i = 0; i < plan->step_count; i++) {
+    int first_waiting = steps.first; /* the CPU's steps run together, once the device needs their results */
+    for (int i = steps.first; i < steps.end; i++) {
         const gs_step *step = &r->placed->steps[i];
         const int rows = step->selected ? batches->selected_count : all_rows;
         if (r->placed->on_device[i]) {
@@ -170,6 +174,6 @@ bool gs_runner_run(gs_runner *r, const gs_batch *batches, int count, float *outp
             return false;
         }
     }
-    gs_cpu_run(&r->cpu, (gs_range){first_waiting, plan->step_count}, batches, count);
+    gs_cpu_run(&r->cpu, (gs_range){first_waiting, steps.end}, batches, count);
     return bring(r, HOST, plan->output);
 }

@@ -27,5 +27,8 @@ gs_rows gs_runner_input(const gs_runner *runner, const char *name);
 /* As gs_cpu_run, for all steps. Only a device can fail. */
 bool gs_runner_run(gs_runner *runner, const gs_batch *batches, int count, float *output);
 
+/* The same for some steps. They find their inputs on the CPU's side. */
+bool gs_runner_run_steps(gs_runner *runner, gs_range steps, const gs_batch *batches, int count, float *output);
+
 /* Brings a buffer to the CPU's side after a run, as is done for the output. */
 bool gs_runner_fetch(gs_runner *runner, int buffer);

@@ -3,7 +3,8 @@
 #include "runtime/variants.h"
 
 /* A sequence's snapshots, from the one that is replaced least often. They are taken only while a prompt is read, and
- * after a replay, so generating copies nothing. */
+ * after a replay, so generating copies nothing. But recurrent states are also saved before each row of a draft, in
+ * further snapshots that take turns. */
 enum {
     AT_BRANCH,      /* where the last replay from the start ended: often the end of a system prompt */
     AT_PROMPT,      /* where the latest prompt began, for an edit of the last message */
@@ -11,6 +12,8 @@ enum {
     AT_FIRST_REPLY, /* the same for the earliest reply that is still as it was generated. Only with recurrent states */
     SNAPSHOTS,
     RING_SNAPSHOTS = AT_FIRST_REPLY,
+    MOST_SNAPSHOTS = SNAPSHOTS + GS_MAX_DRAFT,
+    NO_SNAPSHOT = -1,
 };
 
 /* A template's opening of a reply is taken to be this long, unless the end of a turn shows where it starts. */
@@ -35,12 +38,12 @@ typedef struct {
 static const reach NOWHERE = {0, -1};
 
 typedef struct gs_progress {
-    reach live, snapshots[SNAPSHOTS];
+    reach live, snapshots[MOST_SNAPSHOTS];
     int32_t replay_end;  /* of the replay that is going on, if the sequence has not reached it */
     int32_t first_reply; /* where the prompt of AT_FIRST_REPLY ended */
     int end_snapshot;    /* the one for the end of this prompt */
     bool is_replay_whole, is_in_prompt;
-    int rows;           /* in the batch that is being begun */
+    int rows, drafts;   /* in the batch that is being begun. A draft's rows count only in the second */
     int32_t turn_start; /* the index of the last of them that follows the end of a turn, or 0 */
 } progress;
 
@@ -100,7 +103,7 @@ static size_t spread_over_cache_sets(size_t stride) {
 
 static bool allocate_pool(gs_states *states, pool *p, int sequences, gs_device_arena *device) {
     if (!p->on_device) p->pages.page_stride = spread_over_cache_sets(p->pages.page_stride);
-    const int snapshots = states->has_recurrent ? SNAPSHOTS : RING_SNAPSHOTS;
+    const int snapshots = states->has_recurrent ? SNAPSHOTS + states->draft_snapshots : RING_SNAPSHOTS;
     p->pages.sequence_stride = (p->pages.count + snapshots * p->snapshot_pages) * p->pages.page_stride;
     if (p->on_device) p->pages.first = gs_device_alloc(device, (uint64_t)sequences * p->pages.sequence_stride);
     else p->pages.first = gs_arena_alloc(&states->arena, sequences, p->pages.sequence_stride);
@@ -121,6 +124,7 @@ bool gs_states_open(gs_states *states, const gs_plan *plan, gs_extent extent, co
         members[state->number] =
             join_pool(states, state, extent, placed && placed->on_device[i] ? placed->device : NULL);
     }
+    states->draft_snapshots = states->has_recurrent ? extent.draft_rows : 0;
     for (int i = 0; i < states->pool_count; i++)
         if (!allocate_pool(states, &states->pools[i], extent.sequences, device)) return false;
     for (int i = 0; i < plan->state_count; i++) {
@@ -184,7 +188,7 @@ static bool save(gs_states *states, int sequence, int snapshot) {
 void gs_states_truncate(gs_states *states, int sequence, int32_t length) {
     progress *own = &states->sequences[sequence];
     own->live.latest = GS_MIN(own->live.latest, length);
-    for (int i = 0; i < SNAPSHOTS; i++) own->snapshots[i].latest = GS_MIN(own->snapshots[i].latest, length);
+    for (int i = 0; i < MOST_SNAPSHOTS; i++) own->snapshots[i].latest = GS_MIN(own->snapshots[i].latest, length);
     own->replay_end = 0;
     own->is_in_prompt = false;
 }
@@ -194,7 +198,7 @@ static bool copy_pool(const gs_states *states, const pool *p, int from, int to, 
     const uint8_t *source = gs_page_of(&p->pages, from, 0);
     uint8_t *target = gs_page_of(&p->pages, to, 0);
     if (!copy_pages(states, p, target, source, GS_MIN(pages_for(length), p->pages.count))) return false;
-    for (int i = 0; i < SNAPSHOTS; i++) {
+    for (int i = 0; i < MOST_SNAPSHOTS; i++) {
         if (is_empty(states->sequences[to].snapshots[i]) || !states->sequences[to].snapshots[i].latest) continue;
         const size_t offset = (p->pages.count + i * p->snapshot_pages) * p->pages.page_stride;
         if (!copy_pages(states, p, target + offset, source + offset, p->snapshot_pages)) return false;
@@ -210,11 +214,11 @@ bool gs_states_copy(gs_states *states, int from, int to, int32_t length) {
     return true;
 }
 
-/* The one that goes on from the greatest length, if that is beyond the live states. Otherwise SNAPSHOTS. */
+/* The one that goes on from the greatest length, if that is beyond the live states. Otherwise NO_SNAPSHOT. */
 static int best_snapshot(const progress *own) {
-    int best = SNAPSHOTS;
+    int best = NO_SNAPSHOT;
     int32_t length = is_empty(own->live) ? 0 : own->live.latest;
-    for (int i = 0; i < SNAPSHOTS; i++) {
+    for (int i = 0; i < MOST_SNAPSHOTS; i++) {
         if (is_empty(own->snapshots[i]) || own->snapshots[i].latest <= length) continue;
         best = i;
         length = own->snapshots[i].latest;
@@ -225,7 +229,7 @@ static int best_snapshot(const progress *own) {
 int32_t gs_states_reach(const gs_states *states, int sequence) {
     const progress *own = &states->sequences[sequence];
     const int best = best_snapshot(own);
-    if (best < SNAPSHOTS) return own->snapshots[best].latest;
+    if (best != NO_SNAPSHOT) return own->snapshots[best].latest;
     return is_empty(own->live) ? 0 : own->live.latest;
 }
 
@@ -234,7 +238,7 @@ int32_t gs_states_resume(gs_states *states, int sequence, int32_t length) {
     if (is_empty(own->live)) own->live = (reach){0, 0};
     if (own->live.latest == length) return length;
     const int best = best_snapshot(own);
-    if (best < SNAPSHOTS) {
+    if (best != NO_SNAPSHOT) {
         const reach saved = own->snapshots[best];
         own->live = NOWHERE;
         if (!copy_snapshot(states, sequence, best, saved.latest, RESTORE)) return -1;
@@ -255,13 +259,13 @@ static bool is_covered(const progress *own, int snapshot) {
     return near < 0;
 }
 
-/* SNAPSHOTS if none is due before the sequence's next rows. */
+/* NO_SNAPSHOT if none is due before the sequence's next rows. */
 static int due_snapshot(const gs_states *states, const progress *own) {
-    if (own->live.latest < own->replay_end) return SNAPSHOTS;
+    if (own->live.latest < own->replay_end) return NO_SNAPSHOT;
     if (own->live.latest == own->replay_end && own->is_replay_whole) return AT_BRANCH;
-    if (own->rows == 1) return SNAPSHOTS;
+    if (own->rows <= 1) return NO_SNAPSHOT;
     if (!own->is_in_prompt) return AT_PROMPT;
-    return states->has_recurrent ? SNAPSHOTS : AT_PROMPT_END; /* a ring can go back over one batch by itself */
+    return states->has_recurrent ? NO_SNAPSHOT : AT_PROMPT_END; /* a ring can go back over one batch by itself */
 }
 
 /* Any batch may be its prompt's last. So each has the kernels save the recurrent states on their way, just before what
@@ -288,28 +292,37 @@ static void ask_for_snapshot(progress *own, gs_batch *batch, int sequence) {
 static bool begin_rows(gs_states *states, gs_batch *batch, int sequence) {
     progress *own = &states->sequences[sequence];
     const int snapshot = due_snapshot(states, own);
-    if (snapshot < SNAPSHOTS && !is_covered(own, snapshot) && !save(states, sequence, snapshot)) return false;
+    if (snapshot != NO_SNAPSHOT && !is_covered(own, snapshot) && !save(states, sequence, snapshot)) return false;
     const bool is_in_prompt = own->live.latest >= own->replay_end && own->rows > 1;
     if (is_in_prompt && batch && states->has_recurrent) ask_for_snapshot(own, batch, sequence);
     own->is_in_prompt = is_in_prompt;
     /* What the rows overwrite is lost, also if the batch fails. */
+    const int32_t end = own->live.latest + own->rows + own->drafts;
     for (const pool *p = states->pools; p < states->pools + states->pool_count; p++)
-        own->live.earliest = GS_MAX(own->live.earliest, earliest_in(p, p->pages.count, own->live.latest + own->rows));
+        own->live.earliest = GS_MAX(own->live.earliest, earliest_in(p, p->pages.count, end));
     return true;
+}
+
+static void add_row(const gs_states *states, gs_row *row) {
+    progress *own = &states->sequences[row->sequence];
+    if (row->is_draft) own->drafts++;
+    else own->rows++;
+    if (row->starts_turn) own->turn_start = row->index;
+    if (!row->is_draft || !row->index || !states->draft_snapshots) return;
+    const int snapshot = SNAPSHOTS + row->index % states->draft_snapshots;
+    own->snapshots[snapshot] = NOWHERE;
+    row->snapshot_page = (int8_t)(1 + snapshot);
 }
 
 bool gs_states_begin_batch(gs_states *states, gs_batch *batch) {
     if (!states->may_replay) return true;
     const gs_row *const end = batch->rows + batch->count;
-    for (const gs_row *row = batch->rows; row < end; row++) {
-        states->sequences[row->sequence].rows++;
-        if (row->starts_turn) states->sequences[row->sequence].turn_start = row->index;
-    }
+    for (gs_row *row = batch->rows; row < end; row++) add_row(states, row);
     bool done = true;
     for (const gs_row *row = batch->rows; row < end; row++) {
         progress *own = &states->sequences[row->sequence];
-        if (own->rows) done = done && begin_rows(states, batch, row->sequence);
-        own->rows = own->turn_start = 0;
+        if (own->rows || own->drafts) done = done && begin_rows(states, batch, row->sequence);
+        own->rows = own->drafts = own->turn_start = 0;
     }
     return done;
 }

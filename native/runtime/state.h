@@ -12,6 +12,7 @@ typedef struct {
     int length; /* tokens in a sequence */
     int rows;   /* the most in one pass */
     gs_cache_types cache_types;
+    int draft_rows; /* how many of a sequence's latest draft rows can be taken back with no replay */
     bool is_packed; /* many share the pages of one sequence: the number of each is that of its first page */
 } gs_extent;
 
@@ -20,6 +21,7 @@ typedef struct {
     gs_pages *pages; /* for each state of the plan, on the side that its steps run on */
     bool may_replay; /* whether some state forgets, so that gs_states_resume may stop short */
     bool has_recurrent;
+    int draft_snapshots;
     struct gs_pool *pools;
     int pool_count;
     struct gs_progress *sequences;

@@ -4,14 +4,22 @@
 
 enum { ATTENTION_INTERVAL = 4 };
 
-static gs_value hybrid(gs_builder *b, gs_value x, gs_value angles, bool is_grouped) {
+static void add_attention(gs_builder *b, gs_value x, gs_value angles) {
     const gs_attention_options attention = {.angles = angles, .neox_rope = true, .qk_norm = true, .is_gated = true};
+    gs_add(b, x, gs_attention(b, gs_rms_norm(b, x, "attn_norm"), attention));
+}
+
+static void add_feed_forward(gs_builder *b, gs_value x) {
+    gs_add(b, x, gs_feed_forward(b, gs_rms_norm(b, x, "post_attention_norm"), GS_SILU, GS_GATE_APART));
+}
+
+static gs_value hybrid(gs_builder *b, gs_value x, gs_value angles, bool is_grouped) {
     gs_skip_mtp_layers(b);
     while (gs_next_layer(b)) {
-        const gs_value normed = gs_rms_norm(b, x, "attn_norm");
-        if (gs_is_recurrent(b, ATTENTION_INTERVAL)) gs_add(b, x, gs_delta_net(b, normed, is_grouped, GS_SILU));
-        else gs_add(b, x, gs_attention(b, normed, attention));
-        gs_add(b, x, gs_feed_forward(b, gs_rms_norm(b, x, "post_attention_norm"), GS_SILU, GS_GATE_APART));
+        if (gs_is_recurrent(b, ATTENTION_INTERVAL))
+            gs_add(b, x, gs_delta_net(b, gs_rms_norm(b, x, "attn_norm"), is_grouped, GS_SILU));
+        else add_attention(b, x, angles);
+        add_feed_forward(b, x);
     }
     return gs_logits(b, gs_rms_norm(b, x, "output_norm"));
 }
@@ -26,6 +34,12 @@ static gs_value qwen3next(gs_builder *b) {
     return hybrid(b, x, gs_rope_angles(b), true);
 }
 
-const gs_family gs_family_qwen35 = {"qwen35", qwen35};
-const gs_family gs_family_qwen35moe = {"qwen35moe", qwen35};
-const gs_family gs_family_qwen3next = {"qwen3next", qwen3next};
+/* It sees only text, whose angles are the same with or without sections. */
+static void mtp_layer(gs_builder *b, gs_value x) {
+    add_attention(b, x, gs_rope_angles(b));
+    add_feed_forward(b, x);
+}
+
+const gs_family gs_family_qwen35 = {"qwen35", qwen35, .mtp_layer = mtp_layer};
+const gs_family gs_family_qwen35moe = {"qwen35moe", qwen35, .mtp_layer = mtp_layer};
+const gs_family gs_family_qwen3next = {"qwen3next", qwen3next, .mtp_layer = mtp_layer};

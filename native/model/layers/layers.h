@@ -142,6 +142,9 @@ gs_value gs_position_embedding(gs_builder *b);
 /* Leaves out the last layers, if the file says that they are for multi-token prediction. */
 void gs_skip_mtp_layers(gs_builder *b);
 
+/* What follows a model's own layers, with `layer` in the middle. A row's embedding is the hidden state before it. */
+gs_value gs_mtp_logits(gs_builder *b, void (*layer)(gs_builder *b, gs_value x));
+
 /* Adds attention and then a SwiGLU feed-forward part to `x`, each after an RMS norm. */
 void gs_llama_layer(gs_builder *b, gs_value x, gs_attention_options attention);
 void gs_routed_layer(gs_builder *b, gs_value x, gs_attention_options attention, gs_routing routing);

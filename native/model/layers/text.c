@@ -27,6 +27,28 @@ void gs_skip_mtp_layers(gs_builder *b) {
     }
 }
 
+/* The layer may have copies of the model's table and output matrix. Without them, it shares the model's. */
+gs_value gs_mtp_logits(gs_builder *b, void (*layer)(gs_builder *b, gs_value x)) {
+    const int vocab_size = b->model->vocab.size;
+    const gs_weight shared_table = gs_take_matrix(b->weights, "token_embd", vocab_size, b->width);
+    b->layer = b->plan->layer_count++ - 1;
+    gs_next_layer(b);
+    const bool has_table = gs_find_weight(b->weights, "nextn.embed_tokens");
+    const gs_value embedded = gs_table_rows(
+        b, has_table ? gs_take_matrix(b->weights, "nextn.embed_tokens", vocab_size, b->width) : shared_table);
+    const gs_value token = gs_rms_norm(b, embedded, "nextn.enorm");
+    const gs_value hidden = gs_emit(b, (gs_step){GS_OP_GATHER, .takes_embeddings = true}, b->width);
+    const gs_value both = gs_joined(b, token, gs_rms_norm(b, hidden, "nextn.hnorm"), 1,
+                                    (gs_join_args){.first_size = b->width, .second_size = b->width});
+    const gs_value x = gs_linear(b, both, "nextn.eh_proj", b->width, GS_IDENTITY);
+    layer(b, x);
+    const gs_value normed = gs_rms_norm(b, x, "nextn.shared_head_norm");
+    if (gs_find_weight(b->weights, "nextn.shared_head_head"))
+        return gs_linear(b, normed, "nextn.shared_head_head", vocab_size, GS_IDENTITY);
+    gs_next_layer(b); /* past the last, where names have no prefix */
+    return gs_logits(b, normed);
+}
+
 void gs_routed_layer(gs_builder *b, gs_value x, gs_attention_options attention, gs_routing routing) {
     attention.window = gs_window(b, 0);
     gs_add(b, x, gs_attention(b, gs_rms_norm(b, x, "attn_norm"), attention));

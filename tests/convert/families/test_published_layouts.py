@@ -7,6 +7,7 @@ import torch
 
 import ggsmith
 from tests.support.checkpoints import edit_json, edit_weights
+from tests.support.drafts import add_numbered_mtp_layer
 from tests.support.files import metadata_of, rewrite, weights_of
 from tests.support.judges import assert_both_engines_match
 
@@ -21,16 +22,6 @@ def older_rope(config):
 def without(config, *names):
     for name in names:
         config.pop(name, None)
-
-
-def add_mtp_layer(weights, number=3):
-    """As DeepSeek and GLM number it, with its copies of the embedding and the output matrix."""
-    last, own = f"model.layers.{number - 1}.", f"model.layers.{number}."
-    weights |= {name.replace(last, own): each.flip(0) for name, each in weights.items() if name.startswith(last)}
-    table = weights["model.embed_tokens.weight"]
-    weights |= {f"{own}{name}.weight": table.clone() for name in ("embed_tokens", "shared_head.head")}
-    weights |= {f"{own}{name}.weight": table[0].clone() for name in ("enorm", "hnorm", "shared_head.norm")}
-    weights[f"{own}eh_proj.weight"] = torch.cat([table[:64], table[64:128]], 1)
 
 
 def deepseek(config):
@@ -80,7 +71,7 @@ def gemma(config):
 @pytest.mark.parametrize(
     ("model_type", "of_config", "of_weights"),
     [
-        ("deepseek_v3", deepseek, add_mtp_layer),
+        ("deepseek_v3", deepseek, add_numbered_mtp_layer),
         ("deepseek_v3", kimi, None),
         ("minimax_m2", minimax, None),
         ("lfm2", lfm2, None),
@@ -120,7 +111,7 @@ def test_olmo_3_with_one_rope_for_all_layers(family, tmp_path):
 
 def test_glms_mtp_layer_is_kept_and_not_run(family, tmp_path):
     folder = shutil.copytree(family("glm4_moe"), tmp_path / "published")
-    edit_weights(folder, add_mtp_layer)
+    edit_weights(folder, add_numbered_mtp_layer)
     file = assert_both_engines_match(folder, ggsmith.convert(folder, tmp_path, type="f32"))
     assert metadata_of(file)["glm4moe.nextn_predict_layers"] == 1
     stored = weights_of(file)

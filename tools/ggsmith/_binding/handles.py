@@ -253,6 +253,32 @@ class PlacementHandle(Handle):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DraftOptions:
+    spec_type: str | None = None
+    model: str | os.PathLike[str] | None = None
+    longest: int | None = None
+    shortest: int = 0
+
+    def fields(self) -> dict[str, bytes | int | None]:
+        """Those of gs_context_options."""
+        most = HEADER.constant("GS_MAX_DRAFT")
+        return {
+            "spec_type": None if self.spec_type is None else utf8(self.spec_type),
+            "draft_model": None if self.model is None else os.fsencode(self.model),
+            "longest_draft": 0 if self.longest is None else whole("the longest draft", self.longest, 1, most),
+            "shortest_draft": whole("the shortest draft", self.shortest, 0, most),
+        }
+
+
+class Drafts(NamedTuple):
+    """The fields of gs_drafts."""
+
+    next: int
+    drafted: int
+    accepted: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class ContextOptions:
     length: int  # 0 is the library's choice
     sequences: int
@@ -260,6 +286,7 @@ class ContextOptions:
     key_type: str
     value_type: str
     adapters: Sequence[tuple[Handle, float]] = ()  # each with its scale
+    drafts: DraftOptions = DraftOptions()
 
     def __post_init__(self) -> None:
         for text in (self.key_type, self.value_type):
@@ -292,7 +319,8 @@ class ContextHandle(Handle):
     def __init__(self, model: ModelHandle, placement: PlacementHandle, options: ContextOptions) -> None:
         self._model = model
         with model.lock:
-            scaled = [(adapter.pointer, scale) for adapter, scale in options.adapters]
+            entry = HEADER.struct("gs_scaled_adapter")
+            scaled = [entry(adapter.pointer, scale) for adapter, scale in options.adapters]
             struct = HEADER.options(
                 "gs_context_options",
                 length=options.length,
@@ -301,8 +329,9 @@ class ContextHandle(Handle):
                 placement=placement.pointer,
                 key_type=utf8(options.key_type),
                 value_type=utf8(options.value_type),
-                adapters=(HEADER.struct("gs_scaled_adapter") * len(scaled))(*scaled),
+                adapters=(entry * len(scaled))(*scaled),
                 adapter_count=len(scaled),
+                **options.drafts.fields(),
             )
             pointer = library().gs_context_create(model.pointer, struct)
             super().__init__(model.path, pointer, _in_this_process(library().gs_context_free), [model, placement])
@@ -320,6 +349,11 @@ class ContextHandle(Handle):
 
     def reused_length(self, sequence: int, added: int) -> int:
         return int(library().gs_reused_length(self.pointer, sequence, added))
+
+    def drafts(self, sequence: int) -> Drafts:
+        found = HEADER.struct("gs_drafts")()
+        checked(library().gs_sequence_drafts(self.pointer, sequence, found))
+        return Drafts(found.next, found.drafted, found.accepted)
 
     def copy_sequence(self, source: int, target: int, length: int) -> None:
         checked(library().gs_copy_sequence(self.pointer, source, target, length))

@@ -6,7 +6,16 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .._binding.arrays import Floats
-from .._binding.handles import Bitmap, ContextHandle, Input, ModelHandle, ProjectorHandle, PromptChoice, ViewsHandle
+from .._binding.handles import (
+    Bitmap,
+    ContextHandle,
+    Drafts,
+    Input,
+    ModelHandle,
+    ProjectorHandle,
+    PromptChoice,
+    ViewsHandle,
+)
 from .embedding import Results, run_texts
 from .prompts import ImagePrompt
 
@@ -54,6 +63,10 @@ class Context:
     def reused(self, sequence: int, added: int) -> int:
         """How many of its tokens are not computed again when so many are added. Some states cannot go back."""
         return self._handle.reused_length(sequence, added)
+
+    def drafts(self, sequence: int) -> Drafts:
+        """The token that it can take with no pass of the model, or -1, and its counts so far."""
+        return self._handle.drafts(sequence)
 
     def copy(self, source: int, target: int, length: int) -> None:
         """Replaces a sequence by the start of another, without computing it."""

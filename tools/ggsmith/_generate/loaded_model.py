@@ -14,6 +14,7 @@ from .._binding.handles import (
     PARSE_SPECIAL,
     ContextHandle,
     ContextOptions,
+    DraftOptions,
     ModelHandle,
     PlacementHandle,
     PlacementOptions,
@@ -50,6 +51,10 @@ class LoadedModel:
         gpu_layers: int | None = None,
         device: str | None = None,
         override_tensor: str | None = None,
+        spec_type: str | None = None,
+        draft_model: str | os.PathLike[str] | None = None,
+        longest_draft: int | None = None,
+        shortest_draft: int = 0,
     ) -> None:
         self._context_options = ContextOptions(
             length=whole("the context length", context or 0),
@@ -57,6 +62,7 @@ class LoadedModel:
             threads=thread_count(threads),
             key_type=cache_type_k,
             value_type=cache_type_v,
+            drafts=DraftOptions(spec_type=spec_type, model=draft_model, longest=longest_draft, shortest=shortest_draft),
         )
         self._placement_options = PlacementOptions(
             gpu_layers=-1 if gpu_layers is None else gpu_layers, device=device or "", overrides=override_tensor or ""
