@@ -6,6 +6,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "apps/continuation.h"
 #include "apps/options.h"
 #include "ggsmith.h"
 
@@ -59,7 +60,9 @@ typedef struct {
     gs_placement_options where;
     gs_context_options options;
     gs_context *context;
+    const real_prompt *text; /* NULL for random tokens */
     int32_t depth, prompt, generated, repetitions;
+    int64_t drafted, accepted; /* in the last repetition */
     double seconds[MAX_REPETITIONS];
 } test;
 
@@ -137,6 +140,20 @@ static void run_test(test *t) {
     free(logits);
 }
 
+/* The reply may end early, so its length becomes the test's. */
+static void run_text_test(test *t) {
+    const int32_t most = t->generated;
+    for (int i = -1; i < t->repetitions; i++) { /* the first warms up */
+        continuation reply = start_continuation(t->model, t->context, t->text);
+        const double start = now();
+        t->generated = continue_greedily(&reply, i < 0 ? 1 : most);
+        if (i >= 0) t->seconds[i] = now() - start;
+        const gs_drafts drafts = end_continuation(&reply);
+        t->drafted = drafts.drafted;
+        t->accepted = drafts.accepted;
+    }
+}
+
 typedef struct {
     double mean, deviation;
 } statistic;
@@ -182,6 +199,10 @@ static void print_json(const test *t, const char *before, const char *after) {
     print_string(",", "tensor_buft_overrides", overrides_of(t));
     printf(",\"type_k\":\"%s\",\"type_v\":\"%s\",\"n_parallel\":%d", t->options.key_type, t->options.value_type,
            t->options.sequences);
+    if (t->text) {
+        print_string(",", "spec_type", t->options.spec_type);
+        printf(",\"draft_n\":%" PRId64 ",\"draft_n_accepted\":%" PRId64, t->drafted, t->accepted);
+    }
     printf(",\"n_adapters\":%d", (int)t->adapters->count);
     printf(",\"n_threads\":%d,\"n_prompt\":%d,\"n_gen\":%d,\"n_depth\":%d", t->options.threads, t->prompt, t->generated,
            t->depth);
@@ -213,21 +234,26 @@ static void print_table_row(const test *t, bool is_first, bool shows_placement, 
     printf(" %s%d", t->prompt ? "pp" : "tg", t->prompt + t->generated);
     if (t->options.sequences > 1) printf(" x%d", t->options.sequences);
     if (t->depth) printf(" @ d%d", t->depth);
+    if (strcmp(t->options.spec_type, "none"))
+        printf(", %s: %" PRId64 " of %" PRId64 " accepted", t->options.spec_type, t->accepted, t->drafted);
     printf(" | %.2f ± %.2f |\n", summarize(t, rate).mean, summarize(t, rate).deviation);
 }
 
 typedef struct {
     list models, layers, devices, overrides, prompts, generations, depths, threads, key_types, value_types, sequences;
+    list spec_types;
     adapter_flags adapters;
+    draft_flags drafts;
+    const char *prompt_file;
     int32_t repetitions, longest;
     const char *format;
     bool shows_placement, shows_cache;
 } settings;
 
 static void read_settings(int argc, char **argv, settings *s) {
-    const char *models = NULL, *prompts = "512", *generations = "128", *depths = "0", *threads = "0",
+    const char *models = NULL, *prompts = NULL, *generations = "128", *depths = NULL, *threads = "0",
                *repetitions = "5", *layers = NULL, *devices = NULL, *overrides = NULL, *key_types = NULL,
-               *value_types = NULL, *sequences = "1";
+               *value_types = NULL, *sequences = NULL, *spec_types = NULL;
     s->format = "md";
     const option options[] = {
         {"-m", "--model", "GGUF files", &models, true},
@@ -242,6 +268,10 @@ static void read_settings(int argc, char **argv, settings *s) {
         {"-dev", "--device", "such as CUDA0, SYCL0 or CPU (default: the first GPU)", &devices, true},
         {"-ot", "--override-tensor", "PATTERN=BUFFER;... for each run; an empty one has no rules", &overrides, true},
         ADAPTER_OPTIONS(s->adapters),
+        {"-f", "--file", "a prompt to continue greedily, in place of random tokens; drafts need one", &s->prompt_file},
+        {NULL, "--spec-type", "none, ngram-simple, draft-simple or draft-mtp; + joins two in one run", &spec_types,
+         true},
+        DRAFT_OPTIONS(s->drafts),
         {"-r", "--repetitions", "default 5", &repetitions},
         {"-o", "--output", "md, json or jsonl (default md)", &s->format},
         {0},
@@ -262,10 +292,15 @@ static void read_settings(int argc, char **argv, settings *s) {
     s->key_types = split_list("-ctk", key_types ? key_types : "f16");
     s->value_types = split_list("-ctv", value_types ? value_types : "f16");
     s->shows_cache = key_types || value_types;
-    s->sequences = number_list("-np", sequences);
-    s->prompts = number_list("-p", prompts);
+    if ((spec_types || s->drafts.model) && !s->prompt_file)
+        die("drafts cannot foresee random tokens. Give a file with a prompt, with -f.");
+    if (s->prompt_file && (prompts || depths || sequences))
+        die("-f times one reply, at the depth of its prompt. Leave out -p, -d and -np.");
+    s->spec_types = split_list("--spec-type", spec_types ? spec_types : s->drafts.model ? "draft-simple" : "none");
+    s->sequences = number_list("-np", sequences ? sequences : "1");
+    s->prompts = number_list("-p", prompts ? prompts : s->prompt_file ? "0" : "512");
     s->generations = number_list("-n", generations);
-    s->depths = number_list("-d", depths);
+    s->depths = number_list("-d", depths ? depths : "0");
     s->threads = number_list("-t", threads);
     s->longest = s->prompts.largest > s->generations.largest ? s->prompts.largest : s->generations.largest;
     if (!s->longest) die("-p and -n are both 0, so there is nothing to time. Raise one of them.");
@@ -278,7 +313,8 @@ static int run_lengths(settings *s, test *t, int done) {
         t->prompt = i < s->prompts.count ? s->prompts.numbers[i] : 0;
         t->generated = i < s->prompts.count ? 0 : s->generations.numbers[i - s->prompts.count];
         if (!t->prompt && !(t->generated && generates(t))) continue;
-        if (generates(t)) run_test(t);
+        if (t->text) run_text_test(t);
+        else if (generates(t)) run_test(t);
         else run_embedding_test(t);
         if (!done && strcmp(gs_context_device(t->context), "CPU")) s->shows_placement = true;
         if (!strcmp(s->format, "json")) print_json(t, done ? ",\n" : "[\n", "");
@@ -309,7 +345,11 @@ static bool choose_placement(const settings *s, int combination, test *t) {
 
 static bool choose_context(const settings *s, int combination, test *t) {
     t->options = (gs_context_options)GS_CONTEXT_DEFAULTS;
+    t->options.spec_type = s->spec_types.texts[pick(&s->spec_types, &combination)];
+    take_draft_flags(s->drafts, &t->options);
+    if (!strstr(t->options.spec_type, "draft-")) t->options.draft_model = NULL;
     t->depth = s->depths.numbers[pick(&s->depths, &combination)];
+    if (t->text) t->depth = t->text->count;
     t->options.sequences = s->sequences.numbers[pick(&s->sequences, &combination)];
     t->options.threads = s->threads.numbers[pick(&s->threads, &combination)];
     t->options.value_type = s->value_types.texts[pick(&s->value_types, &combination)];
@@ -334,7 +374,7 @@ static int run_model(settings *s, test *t, int done) {
             t->options.adapters = t->adapters->all;
             t->options.adapter_count = t->adapters->count;
             t->context = create_context(t->model, &t->options);
-            if (t->depth) feed(t, t->depth, NULL);
+            if (t->depth && !t->text) feed(t, t->depth, NULL);
             done = run_lengths(s, t, done);
             gs_context_free(t->context);
         }
@@ -344,11 +384,12 @@ static int run_model(settings *s, test *t, int done) {
 }
 
 /* So that a bad model or setting stops the run before any output. A lone one does that by itself. */
-static gs_model *open_checked(const settings *s, const char *path, adapter_list *adapters) {
+static gs_model *open_checked(const settings *s, const char *path, adapter_list *adapters, real_prompt *text) {
     gs_model *model = open_model(path);
     *adapters = open_adapters(model, s->adapters);
     test t = {.model = model};
     if (s->depths.largest || !s->prompts.largest) require(gs_check_purpose(model, GS_GENERATES));
+    if (s->prompt_file) *text = read_prompt(model, s->prompt_file);
     const bool has_several = s->models.count > 1 || choose_placement(s, 1, &t);
     if (has_several && s->shows_placement) {
         for (int p = 0; choose_placement(s, p, &t); p++) gs_placement_free(place(&t));
@@ -365,10 +406,14 @@ int main(int argc, char **argv) {
     read_settings(argc, argv, &s);
     gs_model *models[MAX_ITEMS];
     static adapter_list adapters[MAX_ITEMS];
-    for (int m = 0; m < s.models.count; m++) models[m] = open_checked(&s, s.models.texts[m], &adapters[m]);
+    static real_prompt texts[MAX_ITEMS];
+    for (int m = 0; m < s.models.count; m++) models[m] = open_checked(&s, s.models.texts[m], &adapters[m], &texts[m]);
     int done = 0;
     for (int m = 0; m < s.models.count; m++) {
-        done = run_model(&s, &(test){s.models.texts[m], models[m], &adapters[m], .repetitions = s.repetitions}, done);
+        test t = {s.models.texts[m], models[m], &adapters[m], .text = s.prompt_file ? &texts[m] : NULL,
+                  .repetitions = s.repetitions};
+        done = run_model(&s, &t, done);
+        free(texts[m].tokens);
         close_adapters(&adapters[m]);
         gs_model_close(models[m]);
     }

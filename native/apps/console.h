@@ -1,4 +1,4 @@
-/* Makes the arguments and the output UTF-8 bytes, as they already are outside Windows. */
+/* Makes the arguments, file names and the output UTF-8 bytes, as they already are outside Windows. */
 #pragma once
 
 #ifdef _WIN32
@@ -27,9 +27,20 @@ static void use_utf8(int *argc, char ***argv) {
     console_code_page = GetConsoleOutputCP();
     if (SetConsoleOutputCP(CP_UTF8)) atexit(restore_console);
 }
+
+static FILE *open_utf8(const char *path) {
+    const int units = MultiByteToWideChar(CP_UTF8, 0, path, -1, NULL, 0);
+    wchar_t *wide = allocate(units, sizeof *wide);
+    MultiByteToWideChar(CP_UTF8, 0, path, -1, wide, units);
+    FILE *file = _wfopen(wide, L"rb");
+    free(wide);
+    return file;
+}
 #else
 static void use_utf8(int *argc, char ***argv) {
     (void)argc;
     (void)argv;
 }
+
+static FILE *open_utf8(const char *path) { return fopen(path, "rb"); }
 #endif

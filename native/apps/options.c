@@ -83,11 +83,19 @@ void close_adapters(const adapter_list *adapters) {
     for (size_t i = 0; i < adapters->count; i++) gs_adapter_close((gs_adapter *)adapters->all[i].adapter);
 }
 
+void take_draft_flags(draft_flags flags, gs_context_options *options) {
+    options->draft_model = flags.model;
+    if (flags.longest) options->longest_draft = parse_integer("--spec-draft-n-max", flags.longest, 1, GS_MAX_DRAFT);
+    if (flags.shortest) options->shortest_draft = parse_integer("--spec-draft-n-min", flags.shortest, 0, GS_MAX_DRAFT);
+}
+
 void *allocate(int64_t count, int64_t item_bytes) {
     void *memory = calloc(count + 1, item_bytes);
     if (!memory) die("out of memory.");
     return memory;
 }
+
+FILE *open_to_read(const char *path) { return open_utf8(path); }
 
 void flush_output(void) {
     if (fflush(stdout)) die("cannot write the output: %s.", strerror(errno));
@@ -96,7 +104,7 @@ void flush_output(void) {
 static void print_help(const char *usage, const option *options) {
     printf("%s\n\n", usage);
     for (const option *o = options; o->long_name; o++)
-        printf("  %4s%s %-18s %s\n", o->short_name ? o->short_name : "", o->short_name ? "," : " ", o->long_name,
+        printf("  %4s%s %-19s %s\n", o->short_name ? o->short_name : "", o->short_name ? "," : " ", o->long_name,
                o->help);
 }
 

@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdio.h>
 
 #include "ggsmith.h"
 
@@ -47,7 +48,25 @@ typedef struct {
 adapter_list open_adapters(const gs_model *model, adapter_flags flags);
 void close_adapters(const adapter_list *adapters);
 
+/* The flags for drafts but --spec-type, which is a list of runs in the benchmark. */
+typedef struct {
+    const char *model, *longest, *shortest;
+} draft_flags;
+
+// clang-format off
+#define DRAFT_OPTIONS(flags)                                                                                           \
+    {"-md", "--model-draft", "the GGUF file of a smaller model that drafts tokens", &(flags).model},                   \
+    {NULL, "--spec-draft-model", "the same", &(flags).model},                                                          \
+    {NULL, "--spec-draft-n-max", "most tokens in a draft (default: to suit the model)", &(flags).longest},             \
+    {NULL, "--spec-draft-n-min", "fewest tokens in a draft, even if they do not pay (default 0)", &(flags).shortest}
+// clang-format on
+
+void take_draft_flags(draft_flags flags, gs_context_options *options);
+
 /* Zeroed memory, or an exit. */
 void *allocate(int64_t count, int64_t item_bytes);
+
+/* As fopen. */
+FILE *open_to_read(const char *path);
 
 void flush_output(void);

@@ -30,6 +30,7 @@ static void take_sampling_flags(settings *s) {
 static settings read_settings(int argc, char **argv) {
     settings s = {.placement = GS_PLACEMENT_DEFAULTS, .context = GS_CONTEXT_DEFAULTS, .sampling = GS_SAMPLING_DEFAULTS};
     const char *limit = "-1", *length = "0", *threads = "0", *seed = "-1", *layers = "auto";
+    draft_flags drafts = {0};
     const option options[] = {
         {"-m", "--model", "the GGUF file", &s.model},
         {"-p", "--prompt", "the text to continue", &s.prompt},
@@ -42,6 +43,9 @@ static settings read_settings(int argc, char **argv) {
         {"-dev", "--device", "such as CUDA0, SYCL0 or CPU (default: the first GPU)", &s.placement.device},
         {"-ot", "--override-tensor", "PATTERN=BUFFER;... places tensors, as in exps=CPU", &s.placement.overrides, true},
         ADAPTER_OPTIONS(s.adapters),
+        {NULL, "--spec-type", "drafts from ngram-simple, draft-simple or draft-mtp, with commas (default none)",
+         &s.context.spec_type, true},
+        DRAFT_OPTIONS(drafts),
         {NULL, "--temp", "0 is greedy (default: the file's, or 0.8)", &s.temperature},
         {NULL, "--top-k", "0 is off (default: the file's, or 40)", &s.top_k},
         {NULL, "--top-p", "1 is off (default: the file's, or 0.95)", &s.top_p},
@@ -57,6 +61,7 @@ static settings read_settings(int argc, char **argv) {
     s.limit = parse_integer("-n", limit, -1, INT32_MAX);
     s.context.length = parse_integer("-c", length, 0, INT32_MAX);
     s.context.threads = parse_integer("-t", threads, 0, INT32_MAX);
+    take_draft_flags(drafts, &s.context);
     s.placement.gpu_layers = parse_gpu_layers(layers);
     take_sampling_flags(&s); /* so that a bad one is refused before the model is opened */
     int64_t chosen = parse_integer("--seed", seed, -1, INT64_MAX);

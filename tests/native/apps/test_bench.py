@@ -17,7 +17,7 @@ def test_matrix_and_fields_are_llama_benchs(tiny_as, tmp_path):
     same = ["model_filename", "model_size", "model_n_params", "n_threads", "n_depth", "n_prompt", "n_gen", "type_k"]
     assert [[test[name] for name in same] for test in ours] == [[test[name] for name in same] for test in stock]
     for test in ours:
-        assert test.keys() - stock[0].keys() == {"variant", "n_parallel"}
+        assert test.keys() - stock[0].keys() == {"variant", "n_parallel", "n_adapters"}
         rates = [1e9 * (test["n_prompt"] + test["n_gen"]) / time for time in test["samples_ns"]]
         assert len(rates) == 3
         assert (test["avg_ts"], test["stddev_ts"]) == pytest.approx(

@@ -45,6 +45,8 @@ class Model:
     `mmproj` is the model's projector file, for prompts with pictures.
     `lora` is an adapter's GGUF file, a list of files and of (file, scale) pairs, or a dict of each file's scale.
     `gpu_layers`, `device` and `override_tensor` are -ngl, --device and -ot.
+    `spec_type`, `draft_model`, `longest_draft` and `shortest_draft` are --spec-type, -md, --spec-draft-n-max and
+    --spec-draft-n-min: drafts make generating faster, and leave the text as it is.
     """
 
     def __init__(
@@ -60,6 +62,10 @@ class Model:
         gpu_layers: int | None = None,
         device: str | None = None,
         override_tensor: str | None = None,
+        spec_type: str | None = None,
+        draft_model: str | os.PathLike[str] | None = None,
+        longest_draft: int | None = None,
+        shortest_draft: int = 0,
     ) -> None:
         self._session = Session(
             path,
@@ -72,6 +78,10 @@ class Model:
             gpu_layers=gpu_layers,
             device=device,
             override_tensor=override_tensor,
+            spec_type=spec_type,
+            draft_model=draft_model,
+            longest_draft=longest_draft,
+            shortest_draft=shortest_draft,
         )
 
     def close(self) -> None:

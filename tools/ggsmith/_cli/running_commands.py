@@ -17,6 +17,7 @@ from .._generate.session import Session
 from .._names import find_projector, projector_beside
 from .adapter_flags import add_adapter_options
 from .conversion_commands import text_argument
+from .draft_flags import add_draft_options, draft_options
 from .sampling_flags import add_sampling_options, sampling_of
 
 
@@ -118,7 +119,7 @@ def device_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     cache = {"context": args.ctx_size, "cache_type_k": args.cache_type_k, "cache_type_v": args.cache_type_v}
-    return device_options(args) | cache
+    return device_options(args) | cache | draft_options(args)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -179,6 +180,7 @@ def add_engine_options(command: argparse.ArgumentParser, default_context: str) -
         explanation = f"the cached {what}' type: f16, q8_0 or f32 (default f16)"
         command.add_argument(f"-ct{side}", f"--cache-type-{side}", default="f16", metavar="TYPE", help=explanation)
     add_device_options(command)
+    add_draft_options(command)
 
 
 def add_device_options(command: argparse.ArgumentParser) -> None:

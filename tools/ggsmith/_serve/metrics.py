@@ -16,6 +16,8 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that got a slot, or of texts.")
         self.cached_tokens = counter("cached_tokens", "Those of them that a slot already held.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")
+        self.drafted_tokens = counter("drafted_tokens", "Tokens of drafts that the model checked.")
+        self.accepted_tokens = counter("accepted_tokens", "Those of them that replies picked.")
         self.busy_seconds = counter("busy_seconds", "Time in the engine.")
         self.running = gauge("replies_running", "Replies that have a slot.")
         self.waiting = gauge("replies_waiting", "Replies that wait for a slot.")

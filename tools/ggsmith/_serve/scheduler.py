@@ -46,6 +46,7 @@ class Scheduler:
         self._prompt_budget = FEWEST_TOKENS
         self._encoding: _Encoding | None = None
         self._texts_until = 0.0  # after a view, texts have the engine for as long as it took
+        self._counted = [context.drafts(number) for number in range(len(context.held))]  # by the metrics
         metrics.running.set_function(lambda: len(self._slots.busy()))
         metrics.waiting.set_function(lambda: len(self._waiting))
         self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
@@ -119,7 +120,7 @@ class Scheduler:
         return True
 
     def _step(self) -> bool:
-        """One token for each reply, and a share for each prompt; then one view. Returns whether there was work."""
+        """A pass for each reply and a share of each prompt; then one view. Returns whether there was work."""
         busy = self._slots.busy()
         share = max(self._prompt_budget // max(sum(not job.generated for _, job in busy), 1), 1)
         at_picture = [(slot, job) for slot, job in busy if job.keys[self._slots.length_of(slot)] < 0]
@@ -136,11 +137,27 @@ class Scheduler:
         if count >= FEWEST_TOKENS:
             affordable = int(count * STEP_SECONDS / max(time.monotonic() - start, 1e-6))
             self._prompt_budget = min(max(affordable, FEWEST_TOKENS), MOST_TOKENS)
+        self._use_up_drafts(busy)
         has_worked = bool(batch)
         if at_picture and (not batch or time.monotonic() >= self._texts_until):
             has_worked |= self._run_view(*at_picture[0])
         self._metrics.busy_seconds.inc(time.monotonic() - start)
         return has_worked
+
+    def _use_up_drafts(self, busy: list[tuple[Slot, Job]]) -> None:
+        """Replies go on for as long as they pick the tokens of their drafts, whose logits are ready."""
+        ahead = busy
+        while ahead := [
+            (slot, job)
+            for slot, job in ahead
+            if job.generated and not job.is_over and self._context.drafts(slot.number).next == job.keys[-1]
+        ]:
+            self._run_text([(job, Piece(slot.number, job.keys[-1:], 1)) for slot, job in ahead])
+        for slot, _ in busy:
+            before, now = self._counted[slot.number], self._context.drafts(slot.number)
+            self._metrics.drafted_tokens.inc(now.drafted - before.drafted)
+            self._metrics.accepted_tokens.inc(now.accepted - before.accepted)
+            self._counted[slot.number] = now
 
     def _next_piece(self, slot: Slot, job: Job, most: int) -> Piece:
         """Text, up to the next picture. Only a job's last token needs logits, unless its prompt is scored.
