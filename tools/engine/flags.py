@@ -56,8 +56,10 @@ def _defaults(compiler: Compiler, options: Options, is_c: bool) -> list[str]:
         flags += ["-Og", "-g"]
     elif options.sanitize:
         flags += ["-O1", "-g1"]
+    elif options.debug_files and is_c:  # SYCL's library is not stripped, so it would ship its line tables
+        flags += ["-O3", "-g1"]
     else:
-        flags += ["-O3", *(["-g1"] if options.debug_files else ["-g0"] * (compiler.family == "zig"))]
+        flags += ["-O3", *["-g0"] * (compiler.family == "zig")]
     return [*flags, "-fno-math-errno", *["-Werror"] * options.werror]
 
 

@@ -175,7 +175,9 @@ def test_an_old_chip_needs_an_nvcc_that_has_it(commands, pretender, tmp_path):
         nvcc = pretender("nvcc", CHIPS=chips, LIBRARIES=f'"-L{tmp_path}"')
         return "cuda=1", "cuda_arch=70,80", f"NVCC={nvcc}", f"CXX={pretender('g++', __GNUC__=12)}"
 
-    assert "-gencode=arch=compute_70,code=sm_70" in commands(*options("sm_50 sm_70 sm_75 sm_80"))["backend.o"]
+    planned = commands(*options("sm_50 sm_70 sm_75 sm_80"), "debug_files=1")
+    assert "-gencode=arch=compute_70,code=sm_70" in planned["backend.o"]
+    assert "-g1" in planned["x64-cpu-matmul.o"] and "-g1" not in planned["backend.o"]
     assert_refused(scons(f"build_dir={tmp_path}", *options("sm_75 sm_80")), "'70'", "CUDA 12", "75,80")
 
 

@@ -163,6 +163,7 @@ def test_a_release_with_a_fault_of_each_kind_is_refused(build, tmp_path):
     faulty = '__attribute__((visibility("default"))) void planted(void) { __asm__("pdep %eax, %ebx, %ecx"); }\n'
     (tmp_path / "faults.patch").write_text(repository.commit({}) and repository.diff({"native/base/planted.c": faulty}))
     options = ["CC=cc", f"patches={tmp_path}/faults.patch", "LDFLAGS=-Wl,-rpath,/home/me/lib,--no-as-needed -lgomp"]
+    options += ["debug_files=0"]  # so the objects are the usual build's, from the cache
     result = scons(*SHARED_OPTIONS, "release", f"build_dir={tmp_path}/out", f"dist_dir={tmp_path}/dist", *options)
     assert result.returncode and "Traceback" not in result.stderr and not (tmp_path / "dist").exists()
     for fault in (
