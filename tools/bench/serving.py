@@ -10,23 +10,24 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from .rounds import GGSMITH, positive, print_table, run
 
 
 @contextmanager
-def serving(*flags: object) -> Iterator[tuple[int, int]]:
-    """A server's process id and its port."""
-    command = list(map(str, [*GGSMITH, "serve", "--port", 0, *flags]))
+def listening(*words: object) -> Iterator[tuple[int, int]]:
+    """The process id and the port of a ggsmith command that serves."""
+    command = list(map(str, [*GGSMITH, *words]))
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert server.stderr
             line = server.stderr.readline()
-            address = re.search(r"127\.0\.0\.1:(\d+)/v1", line)
+            address = re.search(r"127\.0\.0\.1:(\d+)", line)
             if not address:
                 sys.exit(line)
             yield server.pid, int(address[1])
@@ -34,7 +35,11 @@ def serving(*flags: object) -> Iterator[tuple[int, int]]:
             server.terminate()
 
 
-def _stream(port: int, seed: int, tokens: int) -> int:
+def serving(*flags: object) -> AbstractContextManager[tuple[int, int]]:
+    return listening("serve", "--port", 0, *flags)
+
+
+def stream(port: int, tokens: int, seed: int) -> int:
     """With the API's own sampling, over the whole vocabulary. Returns the number of tokens that came."""
     body = {"prompt": "Once", "max_tokens": tokens, "seed": seed, "ignore_eos": True, "stream": True}
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
@@ -45,18 +50,18 @@ def _stream(port: int, seed: int, tokens: int) -> int:
     return int(events[-1]["usage"]["completion_tokens"])
 
 
-def _rate(port: int, clients: int, tokens: int) -> float:
-    """From the first request to the last byte."""
+def rate(client: Callable[[int], int], clients: int) -> float:
+    """From the first request to the last byte. A client gets a seed, and returns its number of tokens."""
     start = time.monotonic()
     with ThreadPoolExecutor(clients) as pool:
-        total = sum(pool.map(lambda seed: _stream(port, seed, tokens), range(clients)))
+        total = sum(pool.map(client, range(clients)))
     return total / (time.monotonic() - start)
 
 
 def _round(args: argparse.Namespace, port: int) -> dict[str, float]:
     flags = ["-m", args.file, "-p", 0, "-n", args.generate, "-t", args.threads, "-r", 1, "-o", "json"]
     bench = json.loads(run(*GGSMITH, "bench", *flags).output)[0]["avg_ts"]
-    one, several = (_rate(port, clients, args.generate) for clients in (1, args.clients))
+    one, several = (rate(partial(stream, port, args.generate), clients) for clients in (1, args.clients))
     return {
         "bench, tokens/s": bench,
         "One client / bench": one / bench,
@@ -64,14 +69,18 @@ def _round(args: argparse.Namespace, port: int) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", type=Path, metavar="GGUF")
     for name, default in (("threads", 2), ("rounds", 15), ("generate", 64), ("clients", 4)):
         parser.add_argument(f"--{name}", type=positive, default=default, help="default %(default)s")
-    args = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = arguments(__doc__)
     with serving("-m", args.file, "-t", args.threads, "-np", args.clients) as (_, port):
-        _rate(port, args.clients, 2)  # maps the file
+        rate(partial(stream, port, 2), args.clients)  # maps the file
         print_table([_round(args, port) for _ in range(args.rounds)])
 
 
