@@ -45,6 +45,11 @@ def wait_until(condition, seconds=120):
     return result
 
 
+def logged(log, words):
+    """The log's lines that hold these words. It waits for one."""
+    return wait_until(lambda: [line for line in log.read_text().split("\n") if words in line])
+
+
 class Server:
     def __init__(self, process, port, key, log, host="127.0.0.1"):
         self._log, self._host = log, host
@@ -52,8 +57,7 @@ class Server:
         self.client = openai.OpenAI(base_url=f"http://{host}:{port}/v1", api_key=key, max_retries=0, timeout=300)
 
     def logged(self, words):
-        """The log's lines that hold these words. It waits for one."""
-        return wait_until(lambda: [line for line in self._log.read_text().split("\n") if words in line])
+        return logged(self._log, words)
 
     def wait_for(self, running, waiting):
         wait_until(lambda: (self.metric("replies_running"), self.metric("replies_waiting")) == (running, waiting))
@@ -105,25 +109,30 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*flags, key=None, env=None):
-    """Whatever the test does, the server must log no traceback, and must end when it is told to."""
-    words = [*GGSMITH, "serve", "--port", 0, "-t", 1, *flags, *(["--api-key", key] if key else [])]
-    with tempfile.NamedTemporaryFile() as log:
-        environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
-        process = subprocess.Popen(list(map(str, words)), stderr=log, env=environment)
+def listening(words, env=None, **options):
+    """A server's process, its host and port, and its log. It must log no traceback, and end when it is told to."""
+    with tempfile.NamedTemporaryFile() as file:
+        environment, log = os.environ | {name: str(value) for name, value in (env or {}).items()}, Path(file.name)
+        process = subprocess.Popen(list(map(str, words)), stderr=file, env=environment, **options)
 
         def address():
-            assert process.poll() is None, Path(log.name).read_text()
-            return re.search(r"http://(127\.[\d.]+):(\d+)/v1", Path(log.name).read_text())
+            assert process.poll() is None, log.read_text()
+            return re.search(r"(127\.[\d.]+):(\d+)\D", log.read_text())
 
         try:
-            host, port = wait_until(address).groups()
-            server = Server(process, int(port), key or "none", Path(log.name), host)
-            with server.client:
-                yield server
+            yield process, *wait_until(address).groups(), log
             process.terminate()
             process.wait(60)
         finally:
             process.kill()
             process.wait()
-        assert "Traceback" not in Path(log.name).read_text()
+        assert "Traceback" not in log.read_text()
+
+
+@contextlib.contextmanager
+def serving(*flags, key=None, env=None):
+    words = [*GGSMITH, "serve", "--port", 0, "-t", 1, *flags, *(["--api-key", key] if key else [])]
+    with listening(words, env) as (process, host, port, log):
+        server = Server(process, int(port), key or "none", log, host)
+        with server.client:
+            yield server

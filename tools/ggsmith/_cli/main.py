@@ -11,7 +11,7 @@ from .._binding import library
 from .._console import running_a_command
 from .._errors import Error, naming_files
 from .._toolchain.patching import cli as pins
-from . import audit_command, build_command, embedding_command, reports
+from . import audit_command, backend_command, build_command, embedding_command, reports
 from . import conversion_commands as conversion
 from . import quantizing_commands as quantizing
 from . import running_commands as running
@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         command("embed", embedding_command.embed, "print texts' vectors, or a reranker's scores, as JSON")
     )
     serving.add_options(command("serve", serving.serve, "serve a model over the OpenAI API"))
+    backend_command.add_options(command("backend", backend_command.backend, "be a back end of LocalAI, over gRPC"))
     running.add_tokenize_options(command("tokenize", running.tokenize, "print a text's token ids as JSON"))
     command("bench", None, "time prompts and generation")
     pins.add_prepare_options(command("prepare", pins.prepare, pins.PREPARE_SUMMARY))

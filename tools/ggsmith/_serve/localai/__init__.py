@@ -1,0 +1,1 @@
+"""The gRPC service that LocalAI expects of a back end."""
