@@ -9,12 +9,14 @@ from tools.engine import checks, engine, install, models, usage
 from tools.engine.configuration import Configuration
 from tools.engine.project import Project
 from tools.engine.release import package, records, rules
+from tools.ggsmith._toolchain.errors import stop
 
 TARGETS = {
     "engine": "the libraries, ggsmith-run, ggsmith-bench and compile_commands.json (the default)",
     "install": "copies the engine to DESTDIR, PREFIX and LIBDIR",
     "audit": "checks the instructions, glibc version, run paths, needed libraries and exports of every binary",
     "release": "an audited archive, a wheel for Linux, and checksums; built with zig unless CC is given",
+    "localai": "for Linux: the folder with run.sh that LocalAI installs as a back end; built as a release",
     "sbom": "the bill of materials that packages carry, as sbom.spdx.json in the build folder",
     "gguf": "a verified GGUF file of model= in each of types=, in build/gguf",
     "test": "the linters and the usual tests, through tests/run",
@@ -26,7 +28,7 @@ TARGETS = {
     "header-sycl": "the same as SYCL",
 }
 
-is_release = "release" in COMMAND_LINE_TARGETS
+is_release = not {"release", "localai"}.isdisjoint(COMMAND_LINE_TARGETS)
 configuration = Configuration(ARGUMENTS, os.environ, is_release)
 if GetOption("help"):
     print(usage.explain(configuration.options, TARGETS))
@@ -35,6 +37,8 @@ usage.check_targets(COMMAND_LINE_TARGETS, TARGETS)
 SetOption("num_jobs", len(os.sched_getaffinity(0)))
 
 project = Project(configuration.options, configuration.out, is_release)
+if "localai" in COMMAND_LINE_TARGETS and project.system.os != "linux":
+    stop(f"a back end for LocalAI is for Linux, not for {project.system.name}. Give target=linux-x86_64.")
 built, commands = engine.build(project), project.commands
 database = commands.write_database(project.out / "compile_commands.json")
 Default(commands.alias("engine", [*built.files, *built.debug_files, database]))
@@ -42,6 +46,7 @@ Default(commands.alias("engine", [*built.files, *built.debug_files, database]))
 commands.task("audit", built.files, lambda: rules.audit(project, built))
 commands.task("sbom", [], lambda: records.write_sbom(project, built))
 commands.task("release", [*built.files, *built.debug_files], lambda: package.release(project, built))
+commands.task("localai", built.files, lambda: package.localai_backend(project, built))
 commands.task("test", [], checks.run_all)
 
 # These are declared only on demand, because each may need a compiler or a folder that other builds do not.

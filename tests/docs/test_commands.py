@@ -31,6 +31,7 @@ from tests.support.gpus import ggsmith_in, gpu_options
 from tests.support.hub_caches import cache_repository, go_offline
 from tests.support.in_process import in_process
 from tests.support.judges import stock_tool
+from tests.support.localai import backend
 from tests.support.marks import slow
 from tests.support.projects import BUILD_FILES, Maintainer
 from tests.support.repositories import Repository, snapshot, write_files
@@ -42,6 +43,7 @@ KINDS = {
     "the suite itself": r"tests/run",
     "pip": r"(SCONSFLAGS=\S+ )?pip install ",
     "server": r"ggsmith serve ",
+    "back end": r"ggsmith backend\b",
     "gpu": r"ggsmith .* -ngl ",
     "cluster": r"dask |ggsmith .* --scheduler ",
     "bench": r"ggsmith bench |/usr/bin/time .* ggsmith-bench ",
@@ -49,7 +51,7 @@ KINDS = {
     "project": r"ggsmith build\b|tar -xf dist/|(GGSMITH_VARIANT=\S+ )?my-server-\S+/bin/",
     "ggsmith": r"ggsmith ",
     "benchmark": r"(\.venv/bin/)?python -m tools\.bench\.",
-    "planned build": r"scons .*(release|cuda=|sycl=|debug=)",
+    "planned build": r"scons .*(release|localai|cuda=|sycl=|debug=)",
     "build": r"scons\b",
     "pkg-config": r"export PKG_CONFIG_PATH=|cc .*pkg-config",
     "cc": r"cc ",
@@ -173,6 +175,13 @@ def test_the_server_answers(folder, line):
         assert server.chat(user("Hello"), max_tokens=2).usage.completion_tokens > 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("line", lines_of("back end"))
+def test_the_back_end_answers(folder, line):
+    with backend([*words_of(line), "--addr", "127.0.0.1:0"]) as running:
+        assert running.call("Health").message == b"OK"
+
+
 @pytest.mark.parametrize("line", lines_of("gpu"))
 def test_a_model_is_placed(gpu_build, folder, line):
     ggsmith.convert(save_family(folder / "moe", "mixtral", num_hidden_layers=11), "moe.gguf", type="f16")
@@ -203,6 +212,7 @@ SHORTER = {
     "engine": "--rounds 1 --prompt 16 --generate 2 --repetitions 2",
     "serving": "--rounds 1 --generate 2",
     "adapters": "--rounds 1 --prompt 8 --generate 2",
+    "localai": "--rounds 1 --generate 2",
     "conversion": "",
     "quality": "--types q4_0 --calibrated-types= --chunks 1",
     "images": "--rounds 1",
@@ -306,8 +316,8 @@ def test_a_long_build_is_planned(folder, line):
     """tests/support/builds.py carries out their like."""
     compilers = [option for option in gpu_options() if option[0].isupper()]
     printed = shell(f"{line} -n build_dir={folder} {shlex.join(compilers)}", cwd=CHECKOUT)
-    for word, sign in {"release": "zig", "cuda=1": "-gencode", "sycl=1": "-fsycl", "debug=1": "-Og"}.items():
-        assert (word in line) == bool(re.search(rf"(?<![\w.]){sign}\b", printed)), word
+    for word, sign in {"release|localai": "zig", "cuda=1": "-gencode", "sycl=1": "-fsycl", "debug=1": "-Og"}.items():
+        assert bool(re.search(word, line)) == bool(re.search(rf"(?<![\w.]){sign}\b", printed)), word
 
 
 @pytest.mark.parametrize("line", lines_of("pip"))

@@ -1,6 +1,7 @@
 """`scons release`: audits the engine, and then writes its archives, its wheel and their checksums, or none of them."""
 
 import json
+import tempfile
 from pathlib import Path
 
 from ...ggsmith._toolchain import archives
@@ -8,7 +9,7 @@ from ...ggsmith._toolchain.errors import warn
 from .. import debug_files
 from ..engine import Engine
 from ..project import Project
-from . import records, rules, wheel
+from . import localai, records, rules, wheel
 
 
 def _floor(project: Project) -> list[str]:
@@ -39,15 +40,38 @@ def _write_debug_files(built: Engine, folder: Path, top: str) -> None:
     archives.write_tar(folder / f"{top}.tar.xz", files)
 
 
+def _name(project: Project) -> str:
+    return "-".join(["ggsmith", project.version, project.system.name, *_floor(project)])
+
+
+def _write_wheel(project: Project, folder: Path) -> None:
+    """A wheel's tags know no CPU, so its version has the floor, as a label."""
+    floor = ".".join(_floor(project))
+    label = floor and ("." if "+" in project.version else "+") + floor
+    wheel.build(project, folder, project.version + label)
+
+
 def release(project: Project, built: Engine) -> None:
     rules.audit(project, built)
-    floor = _floor(project)
-    top = "-".join(["ggsmith", project.version, project.system.name, *floor])
+    top = _name(project)
     with archives.publishing(Path(project.options.dist_dir), "ggsmith-*") as folder:
         _write_archive(project, built, folder, top)
         if built.debug_files:
             _write_debug_files(built, folder, f"{top}-debug")
-        if project.system.os == "linux":  # a wheel's tags know no CPU, so its version has the floor, as a label
-            label = ".".join(floor) and ("." if "+" in project.version else "+") + ".".join(floor)
-            wheel.build(project, folder, project.version + label)
+        if project.system.os == "linux":
+            _write_wheel(project, folder)
     print(f"Builds for {project.system.name} are {project.system.tested}.")
+
+
+def localai_backend(project: Project, built: Engine) -> None:
+    """It replaces an earlier folder of its name."""
+    rules.audit(project, built)
+    records.write_sbom(project, built)  # for the wheel
+    target = Path(project.options.dist_dir, f"{_name(project)}-localai")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as name:
+        _write_wheel(project, work := Path(name).absolute())
+        localai.write(work / "new", next(work.glob("*.whl")), project.system.arch)
+        if target.exists():
+            target.rename(work / "old")
+        print(f"wrote {(work / 'new').rename(target)}")
