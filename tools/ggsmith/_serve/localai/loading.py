@@ -4,7 +4,6 @@ import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..._binding import library
 from ..._binding.handles import GENERATES, ModelHandle
@@ -20,8 +19,14 @@ from .protocol import Message
 # Each would change the answers. The engine takes them from the file alone.
 _MODEL_CHANGES = ("RopeFreqBase", "RopeFreqScale", "RopeScaling", "Overrides")
 _YARN_CHANGES = ("YarnExtFactor", "YarnAttnFactor", "YarnBetaFast", "YarnBetaSlow")
-_SYNONYMS = {"n_parallel": "parallel", "devices": "device"}
-_OWN_OPTIONS = {"parallel", "queue", "send_timeout", "device", "truncate"}
+_SYNONYMS = {
+    "n_parallel": "parallel",
+    "devices": "device",
+    "speculative_type": "spec_type",
+    "draft_max": "spec_n_max",
+    "draft_min": "spec_n_min",
+}
+_OWN_OPTIONS = {"parallel", "queue", "send_timeout", "device", "truncate", "spec_type", "spec_n_max", "spec_n_min"}
 _ADDED_BY_LOCALAI = {"gpu", "use_jinja", "jinja", "cache_reuse"}  # they ask for what always happens here
 
 
@@ -34,6 +39,9 @@ class Choices:
     send_seconds: int
     device: str | None
     truncates: bool
+    spec_type: str | None
+    longest_draft: int | None
+    shortest_draft: int
 
 
 def _choices_of(options: Message) -> Choices:
@@ -60,6 +68,9 @@ def _choices_of(options: Message) -> Choices:
         send_seconds=number("send_timeout", 30, 1),
         device=given.get("device"),
         truncates=given.get("truncate", "false") != "false",
+        spec_type=given.get("spec_type"),
+        longest_draft=number("spec_n_max", 8, 0) if "spec_n_max" in given else None,
+        shortest_draft=number("spec_n_min", 0, 0),
     )
 
 
@@ -90,24 +101,30 @@ def open_model(options: Message) -> tuple[LoadedModel, Choices]:
             raise Error(f"{name} is not supported. Leave it out, and set the file's keys with `ggsmith edit`.")
     if not (options.ModelFile or options.Model):
         raise Error("no model is named. Give a GGUF file as ModelFile.")
-    names = (options.ModelFile, options.Model, options.ModelPath, options.MMProj, options.LoraAdapter)
-    if "\0" in "".join([*names, *options.LoraAdapters]):
-        raise Error("a file's name has a zero byte. Leave it out.")
+    names = (options.ModelFile, options.Model, options.ModelPath, options.MMProj, options.DraftModel)
+    if "\0" in "".join([*names, options.LoraAdapter, *options.LoraAdapters, *options.Options]):
+        raise Error("a file's name or an option has a zero byte. Leave it out.")
     choices = _choices_of(options)
     path = Path(options.ModelFile) if options.ModelFile else Path(options.ModelPath, options.Model)
     # LocalAI asks for all layers on a GPU whether there is one or not.
     layers = None if options.NGPULayers < 0 or not library.info()["devices"] else options.NGPULayers
-    settings: dict[str, Any] = {
-        "mmproj": Path(options.ModelPath or path.parent, options.MMProj) if options.MMProj else None,
-        "lora": _adapters_of(options, path.parent),
-        "context": _context_of(path, options.ContextSize),
-        "threads": options.Threads if options.Threads > 0 else None,
-        "cache_type_k": options.CacheTypeKey or "f16",
-        "cache_type_v": options.CacheTypeValue or "f16",
-        "gpu_layers": layers,
-        "device": choices.device,
-    }
-    return LoadedModel(path, **settings), choices
+    folder = Path(options.ModelPath or path.parent)
+    model = LoadedModel(
+        path,
+        mmproj=folder / options.MMProj if options.MMProj else None,
+        lora=_adapters_of(options, path.parent),
+        context=_context_of(path, options.ContextSize),
+        threads=options.Threads if options.Threads > 0 else None,
+        cache_type_k=options.CacheTypeKey or "f16",
+        cache_type_v=options.CacheTypeValue or "f16",
+        gpu_layers=layers,
+        device=choices.device,
+        spec_type=choices.spec_type,
+        draft_model=folder / options.DraftModel if options.DraftModel else None,
+        longest_draft=choices.longest_draft,
+        shortest_draft=choices.shortest_draft,
+    )
+    return model, choices
 
 
 class Served:

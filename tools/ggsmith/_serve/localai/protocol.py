@@ -22,7 +22,7 @@ _FIELDS: dict[str, dict[str, dict[str, int]]] = {
     "Result": {"string": {"message": 1}, "bool": {"success": 2}},
     "ModelOptions": {
         "string": {"Model": 1, "ModelFile": 21, "ModelPath": 59, "MMProj": 41, "LoraAdapter": 36}
-        | {"CacheTypeKey": 63, "CacheTypeValue": 64, "RopeScaling": 43},
+        | {"CacheTypeKey": 63, "CacheTypeValue": 64, "RopeScaling": 43, "DraftModel": 39},
         "string[]": {"LoraAdapters": 60, "Options": 62, "Overrides": 72},
         "int32": {"ContextSize": 2, "NGPULayers": 12, "Threads": 15},
         "float": {"LoraScale": 42, "RopeFreqBase": 17, "RopeFreqScale": 18}

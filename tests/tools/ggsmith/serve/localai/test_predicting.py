@@ -112,6 +112,13 @@ def test_adapters_apply_with_their_scales(service, tiny_as, tmp_path):
     assert np.diff(sorted(scores)).min() > 1e-3
 
 
+def test_a_draft_model_is_loaded_and_changes_no_text(wide_model, wide_as):
+    text = wide_model.say(Tokens=16, **ENDLESS)
+    wide_model.load(wide_as("q4_k_m"), ContextSize=512, DraftModel=wide_as("q8_0").name, Options=["spec_n_min:2"])
+    assert wide_model.say(Tokens=16, **ENDLESS) == text
+    assert str(wide_as("q8_0")) in Path(f"/proc/{wide_model.process.pid}/maps").read_text()
+
+
 def test_pictures_go_to_their_markers_or_before_the_users_last_message(service, vision_model):
     made, images = vision_model("smolvlm"), [picture(60, 40), picture(40, 60, seed=1)]
     service.load(made.text, MMProj=made.mmproj.name)

@@ -59,6 +59,8 @@ def test_a_request_for_another_model_is_not_answered(service, tiny_as):
         ({"Options": ["parallel:0"]}, "parallel"),
         ({"Options": ["pooling:none"]}, "pooling:none"),
         ({"LoraAdapter": "absent.gguf"}, "absent.gguf"),
+        ({"Options": ["spec_type:guess"]}, "guess"),
+        ({"Options": ["draft_max:65"]}, "64"),
         ({"LoraScales": [1]}, "1 lora_scales for 0 lora_adapters"),
     ],
     ids=lambda value: ascii(value)[-30:],
