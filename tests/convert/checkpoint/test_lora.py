@@ -11,35 +11,16 @@ import transformers
 
 import ggsmith
 from ggsmith._convert.checkpoint import tensor
-from tests.support.adapters import PEFT_WARNINGS, save_trained
+from tests.support.adapters import EXPERTS, PEFT_WARNINGS, save_adapter, save_trained
 from tests.support.checkpoints import VOCAB, edit_json, save_checkpoint
 from tests.support.families import FAMILY_CASES, save_family, save_wrapped_gemma
-from tests.support.judges import F32_BOUND, delta_rule_token_by_token, logit_error, with_f32_cache
+from tests.support.judges import F32_BOUND, logit_error, with_f32_cache
 from tests.support.marks import slow
 
 GROWN, SHRUNK = VOCAB + 4, VOCAB - 8
 NEW_IDS, BOTH_SIDES = list(range(VOCAB, GROWN)), ["embed_tokens", "lm_head"]
-EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 NO_EMBEDDINGS = {"save_embedding_layers": False}
 pytestmark = PEFT_WARNINGS
-NEMOTRONS_EXPERTS = ["experts.up_proj", "experts.down_proj"]
-
-
-def save_adapter(base, folder, resized_to=None, **options):
-    """Gives ids, among them the last tokens', and PEFT's logits."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
-    torch.manual_seed(1)
-    if resized_to:
-        model.resize_token_embeddings(resized_to, mean_resizing=False)
-    if model.config.model_type == "nemotron_h":  # where PEFT refuses to adapt Mamba's out_proj
-        options |= {"target_modules": ["in_proj", "q_proj", "o_proj"], "target_parameters": NEMOTRONS_EXPERTS}
-    rows = model.get_input_embeddings().num_embeddings
-    ids = [*range(5, 390, 9), *range(rows - 4, rows)]
-    with torch.no_grad(), delta_rule_token_by_token(model):
-        before = model(torch.tensor([ids])).logits[0].numpy()
-        after = save_trained(model, folder, **options)(torch.tensor([ids])).logits[0].numpy()
-    assert logit_error(before, after) > 100 * F32_BOUND
-    return ids, after
 
 
 def converted(folder, **options):
