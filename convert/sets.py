@@ -14,12 +14,13 @@ from .checkpoint.tensor import Array
 from .general_keys import Description
 from .gguf.reader import GgufFile
 from .gguf.writer import Layout
-from .options import FilePath, Options
+from .options import FilePath, Options, byte_count
 from .output import output_path
 from .pipeline import Conversion, Request
 from .quantize.encoding import samples_of
 from .quantize.importance import CHUNKS_KEY
 from .quantize.mixes import FLOATS, MIXES, check_type_name
+from .quantize.recipe import Recipe
 from .source_model import Checkpoint
 
 
@@ -77,6 +78,21 @@ def _holds(path: Path, layout: Layout, importances: Mapping[str, Array], is_cali
         )
 
 
+def _take_measurements(text: Recipe, file: GgufFile) -> None:
+    """What only running the model tells, from a file that may have been made so."""
+    options, count = text.options, file.metadata.get(CHUNKS_KEY)
+    if options.calibrate and type(count) is int and 0 < count <= options.chunks:
+        text.record_chunks(count)
+    if (
+        options.size
+        and file.tensors.keys() == text.types.keys()
+        and file.path.stat().st_size <= byte_count(options.size)
+    ):
+        types = {name: file.tensors[name].type for name in text.choices()}
+        if all(types[name] in choices for name, choices in text.choices().items()):
+            text.take_types(types)
+
+
 def _is_written(conversion: Conversion) -> bool:
     """Refuses a file that another command wrote. Calibrated weights are too dear to make again, so such a file must
     be newer than its inputs instead."""
@@ -84,9 +100,8 @@ def _is_written(conversion: Conversion) -> bool:
     if not any(map(Path.exists, conversion.layouts)):
         return False
     is_whole, is_calibrated = all(map(Path.exists, conversion.layouts)), bool(text and options.calibrate)
-    if is_whole and text and is_calibrated:
-        count = GgufFile(first).metadata.get(CHUNKS_KEY)
-        text.record_chunks(count if type(count) is int and 0 < count <= options.chunks else options.chunks)
+    if is_whole and text and (is_calibrated or options.size):
+        _take_measurements(text, GgufFile(first))
         conversion.lay_out()
         is_whole = first.stat().st_mtime >= max(path.stat().st_mtime for path in conversion.inputs)
     importances = text.importances() if text and not is_calibrated else {}

@@ -76,6 +76,13 @@ def test_tensors_that_fit_with_other_answers_leave_no_file(tmp_path, model_type,
     assert list(tmp_path.iterdir()) == [folder]
 
 
+def test_each_type_of_a_set_is_verified(tmp_path):
+    folder = save_checkpoint(tmp_path / "model", model_type="ernie4_5", **HEADS)
+    with pytest.raises(ggsmith.Error, match=r"F16\.gguf was not written.*logits are off"):
+        in_process("convert", folder, "-o", tmp_path, "--type", "f16,q8_0", "--like", "llama")
+    assert list(tmp_path.iterdir()) == [folder]
+
+
 def test_a_checkpoints_own_code_is_no_judge(checkpoint, tmp_path):
     (checkpoint / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}

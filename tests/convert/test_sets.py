@@ -8,6 +8,7 @@ import ggsmith
 from ggsmith._convert.calibration import stages
 from tests.support.checkpoints import edit_weights
 from tests.support.in_process import in_process
+from tests.support.repositories import snapshot
 
 
 def names_in(folder):
@@ -94,6 +95,13 @@ def test_a_file_of_other_weights_or_keys_is_not_taken_for_done(checkpoint, tmp_p
     assert inodes_of(files) == before and not set(inodes_of(convert(force=True)[:1])) & set(before)
 
 
+def test_a_file_of_a_chosen_size_is_kept_when_extras_are_added(tiny, tiny_as, texts, tmp_path):
+    options = {"size": tiny_as("q5_0").stat().st_size, "calibrate": texts[0], "chunks": 1}
+    before = inodes_of([ggsmith.convert(tiny, tmp_path, **options)])
+    assert inodes_of([ggsmith.convert(tiny, tmp_path, extras="checksums", **options)]) == before
+    assert len(names_in(tmp_path)) == 2
+
+
 def test_the_types_share_a_projector_that_run_and_verify_find(vision_model, tmp_path):
     made = vision_model("smolvlm")
     files = ggsmith.convert(made.folder, tmp_path / "m-{FTYPE}.gguf", type="q8_0,q4_0")
@@ -112,3 +120,11 @@ def test_a_dry_run_tells_what_inspect_later_finds(tiny, tiny_as, tmp_path):
         assert file["bytes"] == found["bytes"]
         assert [t | {"offset": 0} for t in file["tensors"]] == [t | {"offset": 0} for t in found["tensors"]]
     assert in_process("convert", tiny, "-o", tmp_path, "--type", "q8_0,q4_0", "--dry-run").count("would write") == 2
+
+
+def test_a_script_quantizes_as_the_command_does(tiny_as, tmp_path):
+    flags = ["--pure", "--leave-output-tensor", "--split-max-tensors", 15, "--no-tensor-first-split"]
+    in_process("quantize", *flags, tiny_as("f16"), f"{tmp_path}/a/", "q4_0")
+    options = {"pure": True, "leave_output_tensor": True, "split_max_tensors": 15, "no_tensor_first_split": True}
+    ggsmith.quantize(tiny_as("f16"), f"{tmp_path}/b/", "q4_0", **options)
+    assert len(snapshot(tmp_path / "a")) == 3 and snapshot(tmp_path / "a") == snapshot(tmp_path / "b")

@@ -6,12 +6,14 @@ import shlex
 import shutil
 
 import pytest
+import transformers
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import ggsmith
 from ggsmith._publish.markdown import comparison_table
 from tests.support.commands import find_tool, output_of
+from tests.support.encoders import save_bare
 from tests.support.in_process import in_process
 
 HOSTILE = "<img src=x> [a](b) *c* _d_ `e` | www.example.com &lt;\n# f"
@@ -27,6 +29,12 @@ def table_in(markdown):
         if token.type in ("th_open", "td_open"):
             rows[-1].append("".join(child.content for child in following.children))
     return rows
+
+
+def first_command_in(markdown):
+    return shlex.split(
+        next(token.content for token in MARKDOWN.parse(markdown) if token.type == "fence").splitlines()[0]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +82,7 @@ def test_the_card_has_the_sources_metadata_and_its_text_stays_text(published):
     ]
 
 
-def test_the_cards_table_is_that_of_compare_and_its_command_runs(source, published, texts, monkeypatch):
+def test_the_cards_table_is_that_of_compare_and_its_command_has_the_usual_type(source, published, texts):
     files, text = (
         [published / f"Keeper-{name}.gguf" for name in ("Q8_0", "Q4_K_M")],
         (published / "README.md").read_text(),
@@ -83,9 +91,22 @@ def test_the_cards_table_is_that_of_compare_and_its_command_runs(source, publish
     assert rows == table_in(in_process("compare", source, *files, "-f", texts[1], "--markdown"))
     assert [row[:2] for row in rows[1:]] == [[file.name, f"{file.stat().st_size / 1e6:.1f}"] for file in files]
     assert rows[0][2] == "KL divergence" and 0 < float(rows[1][2]) < float(rows[2][2])
-    monkeypatch.chdir(published)
-    command = next(token.content for token in MARKDOWN.parse(text) if token.type == "fence").splitlines()[0]
-    assert shlex.split(command) == ["ggsmith", "run", "-m", "Keeper-Q4_K_M.gguf"]
+    assert first_command_in(text) == ["ggsmith", "run", "-m", "Keeper-Q4_K_M.gguf"]
+
+
+def test_a_script_draws_the_cards_plot(source, published, texts, tmp_path):
+    files = [published / f"Keeper-{name}.gguf" for name in ("Q8_0", "Q4_K_M")]
+    ggsmith.compare(source, files, texts[1], plot=tmp_path / "mine.png")
+    assert (tmp_path / "mine.png").read_bytes() == (published / "quality.png").read_bytes()
+
+
+def test_a_rerankers_card_has_its_licence_and_a_command_that_runs(tmp_path, monkeypatch):
+    folder = save_bare(tmp_path / "model", "bert", transformers.AutoModelForSequenceClassification, num_labels=1)
+    (folder / "README.md").write_text("---\nlicense: mit\n---\n")
+    monkeypatch.chdir(ggsmith.convert(folder, tmp_path / "out", type="f16", extras="card").parent)
+    card = ModelCard.load("README.md")
+    assert card.data.license == "mit" and "mean score error" in table_in(card.text)[0]
+    assert json.loads(in_process(*first_command_in(card.text)[1:]))
 
 
 def test_a_files_name_stays_in_its_cell():
