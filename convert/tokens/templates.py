@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from ..._errors import Error
-from ..checkpoint.config import optional_config
+from ..._generate.replies.response_templates import RESPONSE_TEMPLATE_KEY
+from ..checkpoint.config import Config, optional_config
 from ..checkpoint.source import Folder, expecting_layout, read_text
 from ..gguf.writer import Metadata
 
@@ -64,6 +65,12 @@ def find_templates(sources: Iterable[Folder], sees_images: bool) -> dict[str, st
         if found := _in_files(source) or _in_first_holder(source, holders):
             return _checked(found)
     return {}
+
+
+def describe_replies(settings: Config) -> Metadata:
+    """A tokenizer's response_template says how to read a reply."""
+    given = settings.get("response_template")
+    return {RESPONSE_TEMPLATE_KEY: json.dumps(given)} if isinstance(given, dict) else {}
 
 
 def describe_templates(templates: dict[str, str], variables: dict[str, str]) -> Metadata:

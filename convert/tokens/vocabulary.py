@@ -15,7 +15,7 @@ from .normalizers import lowercase_first
 from .older_files import read_vocab_and_merges, read_vocab_txt, read_xlm_roberta_model
 from .ranked_bytes import read_tekken_json, read_tiktoken_model
 from .sentencepiece_model import read_sentencepiece
-from .templates import describe_templates, find_templates
+from .templates import describe_replies, describe_templates, find_templates
 from .tokenizer import FIRST_TEXT, SECOND_TEXT, Kind, Tokenizer, text_of
 from .tokenizer_json import read_tokenizer_json
 
@@ -173,6 +173,7 @@ class Vocabulary:
             "tokenizer.ggml.eos_token_ids": ends,
             "tokenizer.ggml.add_bos_token": "bos" in wrapping,
             "tokenizer.ggml.add_eos_token": "eos" in wrapping,
+            **describe_replies(self._settings),
             **describe_templates(
                 self.templates, {name: text for name, text in wanted.items() if text != from_file.get(name, "")}
             ),

@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 from .._binding.adapters import Adapters
 from .._binding.handles import PromptChoice
 from .._errors import Error
-from .._generate.prompts import ImagePrompt, ImageSource
+from .._generate.prompts import ImagePrompt, ImageSource, Tokens
+from .._generate.replies.deltas import Delta, joined
+from .._generate.replies.plan import ReplyPlan
+from .._generate.replies.tools import Tool, read_tools, tool_use
 from .._generate.sampling import Sampling, completed
 from .._generate.session import Session
 from .arguments import listed
@@ -17,7 +20,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _DEFAULT_SAMPLING = Sampling()
-_TEMPLATES_OWN = {"bos_token", "eos_token", "tools", "documents"}
+_TEMPLATES_OWN = {"bos_token", "eos_token", "documents"}
+_Objects = Sequence[Mapping[str, Any]]  # messages or tools, in OpenAI's form
 
 
 class Prompt:
@@ -118,15 +122,18 @@ class Model:
         """Leaves out the space that a SentencePiece model puts before a text."""
         return self._session.detokenize(ids)
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **arguments: Any) -> list[int] | Prompt:
+    def _chat_tokens(self, messages: _Objects, tools: Mapping[str, Tool], arguments: Mapping[str, Any]) -> Tokens:
+        if taken := _TEMPLATES_OWN.intersection(arguments):
+            raise Error(f"the template's {min(taken)} cannot be set. Leave it out.")
+        return self._session.chat_prompt(messages, options=arguments, tools=tools)
+
+    def chat_prompt(self, messages: _Objects, *, tools: _Objects = (), **arguments: Any) -> list[int] | Prompt:
         """A conversation in the model's template, up to the assistant's turn. Messages stay plain text.
 
         `arguments` are variables for the template, such as enable_thinking=False.
         The result is ids, unless a message's content is a list with a part {"type": "image", "image": ...}.
         """
-        if taken := _TEMPLATES_OWN.intersection(arguments):
-            raise Error(f"the template's {min(taken)} cannot be set. Leave it out.")
-        tokens = self._session.chat_prompt(messages, options=arguments)
+        tokens = self._chat_tokens(messages, read_tools(tools), arguments)
         return Prompt(tokens) if isinstance(tokens, ImagePrompt) else tokens
 
     def prompt(self, text: str, images: Sequence[ImageSource]) -> Prompt:
@@ -195,3 +202,36 @@ class Model:
         """All of `stream` as one text."""
         with self._session.handle.lock:
             return "".join(self.stream(prompt, max_tokens=max_tokens, sampling=sampling, grammar=grammar, stop=stop))
+
+    def _deltas(
+        self,
+        messages: _Objects,
+        *,
+        tools: _Objects = (),
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
+        max_tokens: int | None = None,
+        sampling: Sampling = _DEFAULT_SAMPLING,
+        grammar: str | Mapping[str, Any] | None = None,
+        stop: str | Iterable[str] = (),
+        **arguments: Any,
+    ) -> Iterator[Delta]:
+        use = tool_use(read_tools(tools), tool_choice, parallel_tool_calls)
+        chat = self._session.chat_format(use.listed)
+        prompt = self._chat_tokens(messages, use.listed, chat.effort_variables(reasoning_effort) | arguments)
+        plan = ReplyPlan(chat, prompt, use, grammar, "deepseek")
+        return self._session.reply(plan, max_tokens, sampling, stops=listed(stop))
+
+    def stream_chat(self, messages: _Objects, **options: Any) -> Iterator[dict[str, Any]]:
+        """As `chat`, in OpenAI's deltas: pieces of the content, of reasoning_content and of tool_calls."""
+        return (delta.as_chunk() for delta in self._deltas(messages, **options))
+
+    def chat(self, messages: _Objects, **options: Any) -> dict[str, Any]:
+        """The assistant's next message in OpenAI's form, with any reasoning_content and tool_calls.
+
+        The options are OpenAI's tools, tool_choice, parallel_tool_calls and reasoning_effort, and those of `generate`.
+        Any others are variables for the template.
+        """
+        with self._session.handle.lock:
+            return joined(self._deltas(messages, **options)).as_message()

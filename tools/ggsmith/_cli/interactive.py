@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import Error
-from .._generate.prompts import Tokens
-from .._generate.session import Session
+from .._generate.replies.deltas import CallDelta, Delta, joined
+from .answering import Answerer
 from .reports import printable
 
 _HELP = "Commands: /image FILE, /system TEXT, /clear, /exit. A \\ at the end joins lines, and Ctrl-C stops a reply."
@@ -24,7 +24,7 @@ def _read_line(cue: str) -> str:
     return input()
 
 
-def _turns() -> Iterator[str]:
+def _turns(first_cue: Callable[[], str]) -> Iterator[str]:
     is_terminal = sys.stdin.isatty()
     sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
     if is_terminal:
@@ -34,7 +34,7 @@ def _turns() -> Iterator[str]:
     earlier = ""
     with contextlib.suppress(EOFError):
         while True:
-            cue = "  " if earlier else "> "
+            cue = "  " if earlier else first_cue()
             line = _read_line(cue if is_terminal else "")
             if line.endswith("\\"):
                 earlier += f"{line[:-1]}\n"
@@ -45,18 +45,17 @@ def _turns() -> Iterator[str]:
 
 
 class Chat:
-    def __init__(
-        self, model: Session, pictures: list[dict[str, Any]], answer: Callable[[Tokens], Iterator[str]]
-    ) -> None:
-        self._model, self._answer = model, answer
+    def __init__(self, answerer: Answerer, pictures: list[dict[str, Any]]) -> None:
+        self._model, self._answerer = answerer.model, answerer
+        self._unanswered: list[CallDelta] = []  # the next turns are their results
         self._pictures = pictures  # the parts that go before the next text
         self._system: list[dict[str, Any]] = []
         self._messages: list[dict[str, Any]] = []
 
     def run(self) -> None:
-        self._answer(self._model.chat_prompt([{"role": "user", "content": "?"}]))  # faults show before the first turn
+        self._answerer.plan([{"role": "user", "content": "?"}]).constraint()  # faults show before the first turn
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        for turn in _turns():
+        for turn in _turns(lambda: f"{self._unanswered[0].name}> " if self._unanswered else "> "):
             if turn.strip() == "/exit":
                 return
             try:
@@ -71,7 +70,7 @@ class Chat:
     def _take(self, turn: str) -> None:
         command, _, argument = turn.strip().partition(" ")
         if command == "/clear":
-            self._messages, self._pictures = [], []
+            self._messages, self._pictures, self._unanswered = [], [], []
         elif command == "/system":
             self._system = [{"role": "system", "content": argument}] if argument else []
         elif command == "/image":
@@ -80,25 +79,34 @@ class Chat:
             image = read_image(Path(argument.strip(" '\"")).expanduser())
             self._model.projector.measure_image(*image.size)  # refuses a model that takes none
             self._pictures.append({"type": "image", "image": image})
+        elif command and self._unanswered:
+            result = {"role": "tool", "tool_call_id": self._unanswered[0].id, "content": turn}
+            if len(self._unanswered) == 1:
+                self._reply(result)
+            else:
+                self._messages, self._unanswered = [*self._messages, result], self._unanswered[1:]
         elif command:
-            self._reply(turn)
+            parts = [*self._pictures, {"type": "text", "text": turn}]
+            self._reply({"role": "user", "content": parts if self._pictures else turn})
+            self._pictures = []
 
-    def _reply(self, text: str) -> None:
-        parts = [*self._pictures, {"type": "text", "text": text}]
-        messages = [*self._messages, {"role": "user", "content": parts if self._pictures else text}]
-        prompt, reply = self._model.chat_prompt(self._system + messages), ""
+    def _reply(self, message: dict[str, Any]) -> None:
+        messages = [*self._messages, message]
+        plan = self._answerer.plan(self._system + messages)
+        prompt = plan.prompt
         if len(prompt) >= self._model.context.length:
             raise Error(
                 f"the conversation has {len(prompt)} tokens, and fills the context of {self._model.context.length}. "
                 "Start a new one with /clear, or set a larger context with -c."
             )
+        deltas: list[Delta] = []
         try:
-            for piece in self._answer(prompt):
-                reply += piece
-                print(piece, end="", flush=True)
+            self._answerer.print_reply(plan, deltas, reuses_cache=True)
         except KeyboardInterrupt:
-            if not reply:  # the turn is taken back, or the next would have to read it after all
+            if not deltas:  # the turn is taken back, or the next would have to read it after all
                 raise
-        print(flush=True)
+            print(flush=True)
+        reply = joined(deltas)
         # A template writes its own space before a reply.
-        self._messages, self._pictures = [*messages, {"role": "assistant", "content": reply.removeprefix(" ")}], []
+        reply.content, reply.calls = reply.content.removeprefix(" "), [call for call in reply.calls if call.is_whole]
+        self._messages, self._unanswered = [*messages, reply.as_message()], reply.calls

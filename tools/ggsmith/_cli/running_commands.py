@@ -12,10 +12,13 @@ from .._binding.handles import GENERATES
 from .._binding.locations import engine_folder
 from .._errors import Error
 from .._generate.prompts import MARKER, ImageSource, Tokens, cut_at_markers, has_markers
+from .._generate.replies.plan import REASONING_FORMATS
+from .._generate.replies.tools import ToolUse, read_tools, tool_use
 from .._generate.sampling import Sampling
 from .._generate.session import Session
 from .._names import find_projector, projector_beside
 from .adapter_flags import add_adapter_options
+from .answering import Answerer
 from .conversion_commands import text_argument
 from .draft_flags import add_draft_options, draft_options
 from .sampling_flags import add_sampling_options, sampling_of
@@ -86,6 +89,20 @@ def _grammar(args: argparse.Namespace) -> str | dict[str, Any] | None:
     return schema
 
 
+def _tool_use(args: argparse.Namespace) -> ToolUse:
+    tools: Any = []
+    if args.tools is not None:
+        from .._convert.checkpoint.json_text import parse_json
+
+        text, origin = _text_or_file(args.tools), f"--tools {args.tools:.80}"
+        tools = parse_json(text, origin) if text is not args.tools or text.lstrip().startswith("[") else None
+        if not isinstance(tools, list):
+            raise Error(f"{origin} is no list of tools. Give a JSON list in OpenAI's form, or a file that holds one.")
+    named = {"type": "function", "function": {"name": args.tool_choice}}
+    choice = args.tool_choice if args.tool_choice in ("auto", "none", "required") else named
+    return tool_use(read_tools(tools), choice, is_parallel=True)
+
+
 def _parts(args: argparse.Namespace) -> list[dict[str, Any]]:
     """Pictures go before a text that has no markers. They are decoded now, before any download."""
     images: list[ImageSource] = []
@@ -102,8 +119,6 @@ def _parts(args: argparse.Namespace) -> list[dict[str, Any]]:
 
 
 def _prompt(model: Session, args: argparse.Namespace, parts: list[dict[str, Any]]) -> str | Tokens:
-    if args.chat or (args.images and model.has_chat_template):
-        return model.chat_prompt([{"role": "user", "content": parts if args.images else args.prompt}])
     if not args.images:
         return str(args.prompt)
     logging.getLogger("ggsmith").warning("the model has no chat template, so the prompt is continued as it stands.")
@@ -125,18 +140,22 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
 def run(args: argparse.Namespace) -> None:
     sampling = sampling_of(args)
     parts = _parts(args)
-    grammar = _grammar(args)
+    grammar, use = _grammar(args), _tool_use(args)
     limit = None if args.n_predict == -1 else args.n_predict
     with open_model(args, mmproj=_projector(args), **model_options(args)) as model:
         model.handle.check_purpose(GENERATES)
+        answerer = Answerer(model, limit, sampling, grammar, use, args.reasoning_format, args.reasoning_effort)
         if args.prompt is None:
             from .interactive import Chat
 
-            Chat(model, parts, lambda prompt: model.stream(prompt, limit, sampling, grammar, reuses_cache=True)).run()
-            return
-        for piece in model.stream(_prompt(model, args, parts), limit, sampling, grammar):
-            print(piece, end="", flush=True)
-    print()
+            Chat(answerer, parts).run()
+        elif args.chat or args.tools or args.reasoning_effort or (args.images and model.has_chat_template):
+            plan = answerer.plan([{"role": "user", "content": parts if args.images else args.prompt}])
+            answerer.print_reply(plan, [], reuses_cache=False)
+        else:
+            for piece in model.stream(_prompt(model, args, parts), limit, sampling, grammar):
+                print(piece, end="", flush=True)
+            print()
 
 
 def tokenize(args: argparse.Namespace) -> None:
@@ -195,6 +214,11 @@ def add_device_options(command: argparse.ArgumentParser) -> None:
     add_adapter_options(command)
 
 
+def add_reasoning_format(command: argparse.ArgumentParser) -> None:
+    places = "where reasoning goes: none leaves it in the content, deepseek gives it apart, deepseek-legacy does both"
+    command.add_argument("--reasoning-format", choices=REASONING_FORMATS, default="auto", help=places)
+
+
 def add_run_options(command: argparse.ArgumentParser) -> None:
     add_model(command)
     command.add_argument("-p", "--prompt", type=text_argument, metavar="TEXT", help="default: an interactive chat")
@@ -214,6 +238,14 @@ def add_run_options(command: argparse.ArgumentParser) -> None:
         "-j", "--json-schema", type=text_argument, metavar="JSON|FILE", help="the reply follows this schema"
     )
     rules.add_argument("--grammar", type=text_argument, metavar="TEXT|FILE", help="or this grammar, in GBNF or Lark")
+    tools = "a list of tools in OpenAI's form; each call is printed as a line of JSON"
+    command.add_argument("--tools", type=text_argument, metavar="JSON|FILE", help=tools)
+    command.add_argument(
+        "--tool-choice", default="auto", metavar="CHOICE", help="auto, none, required or a tool's name"
+    )
+    effort = "such as none, low, medium or high"
+    command.add_argument("--reasoning-effort", type=text_argument, metavar="EFFORT", help=effort)
+    add_reasoning_format(command)
     limit = "most tokens to generate (default: until the model or the context ends)"
     command.add_argument("-n", "--n-predict", type=int, metavar="N", help=limit)
     add_sampling_options(command, Sampling())

@@ -36,6 +36,7 @@ def serve(args: argparse.Namespace) -> None:
         slots=whole("the number of slots", args.parallel, 1, HEADER.constant("GS_MAX_SEQUENCES")),
         queue=whole("the queue's length", args.queue),
         prefills=not args.no_prefill_assistant,
+        reasoning_format=args.reasoning_format,
         origins=tuple(map(_origin, args.allow_origin or ())),
         send_seconds=whole("the send timeout", args.send_timeout, 1),
         sampling=sampling_of(args),
@@ -66,5 +67,6 @@ def add_options(command: argparse.ArgumentParser) -> None:
     stalled = "drop a client that reads nothing for this long (default %(default)s)"
     command.add_argument("--send-timeout", type=int, default=30, metavar="SECONDS", help=stalled)
     command.add_argument("--no-prefill-assistant", action="store_true", help="do not continue a last assistant message")
+    running.add_reasoning_format(command)
     running.add_engine_options(command, "for each slot; the model's, up to 32768 among them all")
     add_sampling_options(command, OPENAI_SAMPLING)

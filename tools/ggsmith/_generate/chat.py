@@ -4,13 +4,13 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, LoopControlExtension
-from jinja2.nodes import Node
+from jinja2.nodes import Name, Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -44,7 +44,8 @@ def _strftime_now(format: str) -> str:
 def _tojson(
     value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own escapes HTML."""
+    """Jinja's own escapes HTML. Templates made for llama.cpp also give it what `map` yields."""
+    value = list(value) if isinstance(value, Iterator) else value
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -58,9 +59,15 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Templates made for llama.cpp keep queues in lists. They get only copies of a caller's."""
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
+
+
 def _environment() -> jinja2.Environment:
     extensions = [LoopControlExtension, _GenerationTag]
-    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = _tojson
     sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
     return sandbox
@@ -80,12 +87,20 @@ def _compile(source: str) -> jinja2.Template:
         raise ValueError("is nested too deeply") from None
 
 
+class Markup(str):
+    """A text of our own, in which all that came from a caller has been escaped."""
+
+    __slots__ = ()
+
+
 Message = Mapping[str, Any]
 _Form = Callable[[list[dict[str, str]]], object]
 
 
 def _parts_of(message: Message) -> list[Mapping[str, Any]]:
     content = message.get("content", "")
+    if content is None and message.get("tool_calls"):
+        return []
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     if not isinstance(parts, list | tuple):
         raise Error(f"a message's content is a {type(content).__name__}. Give it as text, or as a list of parts.")
@@ -101,7 +116,7 @@ def images_in(messages: Sequence[Message]) -> list[Any]:
     """Also refuses a message whose text is not text."""
     for message in messages:
         texts = [
-            *(item for item in message.items() if item[0] != "content"),
+            *(item for item in message.items() if item[0] not in ("content", "tool_calls")),
             *(("text", part["text"]) for part in _parts_of(message) if part["type"] == "text"),
         ]
         for field, text in texts:
@@ -116,28 +131,64 @@ def _as_text(parts: list[dict[str, str]]) -> str:
     return "".join(part["text"] if part["type"] == "text" else f"{MARKER}\n" for part in parts)
 
 
+def _broken(text: str, marker: str) -> str:
+    """An escape before a user-defined token does nothing, but one inside keeps it from being found."""
+    return text.replace(marker, marker[0] + _FROM_MESSAGE + marker[1:])
+
+
+def _without_markers(text: str, markers: Sequence[str]) -> str:
+    """One might also begin at the end of the text."""
+    text = functools.reduce(_broken, markers, text)
+    starts = tuple(marker[:end] for marker in markers for end in range(1, len(marker)))
+    body = text.rstrip()
+    return body + _FROM_MESSAGE + text[len(body) :] if body.endswith(starts) else text
+
+
 class ChatTemplate:
     def __init__(
-        self, source: str, control_tokens: Sequence[str], reply_markers: Sequence[str] = (), **variables: Any
+        self,
+        source: str,
+        control_tokens: Sequence[str],
+        reply_markers: Sequence[str] = (),
+        added_tags: Sequence[str] = (),
+        **variables: Any,
     ) -> None:
         """Raises a ValueError whose text goes on from "the chat template".
 
-        `reply_markers` are user-defined tokens that count only in an assistant's message.
+        `reply_markers` are user-defined tokens that count only in an assistant's message. Neither they nor
+        `added_tags` count in a tool's description, arguments or result.
         """
-        self._reply_markers = reply_markers
+        self.source, self._reply_markers, self._tags = source, reply_markers, (*reply_markers, *added_tags)
         self._compiled = _compile(source)
-        self._variables = variables | {"tools": None, "documents": None}
+        self._variables = variables | {"documents": None}
         self._selects_parts = "selectattr('type'" in source.replace('"', "'")
         markups = {*control_tokens, MARKER, *_PLACEHOLDERS}
         self._markup = re.compile(f"(?={'|'.join(map(re.escape, markups))})")
+        self._spelled_escape = re.compile(rf"\\udcff{self._markup.pattern}")
         self._beginnings = {markup[:end] for markup in markups for end in range(1, len(markup))}
         self._longest = max(map(len, markups))
 
-    def _escaped(self, fields: Mapping[str, Any]) -> dict[str, str]:
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """Of the variables that it reads."""
+        return frozenset(node.name for node in _environment().parse(self.source).find_all(Name) if node.ctx == "load")
+
+    def escaped_data(self, value: Any) -> Any:
+        """A copy of a tool's definition, arguments or result, in which nothing is markup."""
+        if isinstance(value, Markup):
+            return value
+        if isinstance(value, str):
+            text = self._markup.sub(_FROM_MESSAGE, value)
+            return functools.reduce(_broken, self._tags, text)
+        if isinstance(value, Mapping):
+            return {self.escaped_data(key): self.escaped_data(each) for key, each in value.items()}
+        return list(map(self.escaped_data, value)) if isinstance(value, list | tuple) else value
+
+    def _escaped(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            name: self._markup.sub(_FROM_MESSAGE, text)
-            for name, text in fields.items()
-            if isinstance(text, str) and name != "image"
+            name: self._markup.sub(_FROM_MESSAGE, value) if type(value) is str else self.escaped_data(value)
+            for name, value in fields.items()
+            if name not in ("image", "content")
         }
 
     def _escaped_parts(self, message: Message) -> list[dict[str, str]]:
@@ -148,18 +199,10 @@ class ChatTemplate:
             for at in reversed(range(max(end - self._longest, 0), end)):
                 if text[at:end] in self._beginnings:
                     part["text"] = part["text"][:at] + _FROM_MESSAGE + part["text"][at:]
-        if self._reply_markers and message.get("role") != "assistant":
-            for part in (part for part in parts if "text" in part):
-                part["text"] = self._without_reply_markers(part["text"])
+        markers = {"assistant": (), "tool": self._tags}.get(message.get("role", ""), self._reply_markers)
+        for part in (part for part in parts if markers and "text" in part and not isinstance(part["text"], Markup)):
+            part["text"] = _without_markers(part["text"], markers)
         return parts
-
-    def _without_reply_markers(self, text: str) -> str:
-        """An escape before one does nothing, but one inside keeps it from being found. So does one after its start."""
-        for marker in self._reply_markers:
-            text = text.replace(marker, marker[0] + _FROM_MESSAGE + marker[1:])
-        starts = tuple(marker[:end] for marker in self._reply_markers for end in range(1, len(marker)))
-        body = text.rstrip()
-        return body + _FROM_MESSAGE + text[len(body) :] if body.endswith(starts) else text
 
     @functools.cached_property
     def _takes_only_parts(self) -> bool:
@@ -176,11 +219,20 @@ class ChatTemplate:
         elif continues:
             contents[-1].append({"type": "text", "text": _CUT})
         formed = [
-            self._escaped(message) | ({"content": form(parts)} if "content" in message else {})
+            self._escaped(message)
+            | {key: None if message[key] is None else form(parts) for key in {"content"} & {*message}}
             for message, parts in zip(messages, contents, strict=True)
         ]
-        variables = {"add_generation_prompt": not continues, **options, **self._escaped(options), **self._variables}
+        variables = {
+            "add_generation_prompt": not continues,
+            "tools": None,
+            **self.escaped_data(options),
+            **self._variables,
+        }
+        # Where a template prints a list or a dict as Python does, or JSON in ASCII, an escape is spelled out.
         text = self._compiled.render(variables, messages=formed)
+        if "\\udcff" in text:
+            text = self._spelled_escape.sub(_FROM_MESSAGE, text)
         if continues and _CUT not in text:
             raise jinja2.TemplateError("it leaves out the last message, which therefore cannot be continued")
         return text.rpartition(_CUT)[0] if continues else text

@@ -32,7 +32,7 @@ def _one_line(message: object) -> str:
     return " ".join(str(message).split())[:400].rstrip(".")
 
 
-def _cause_and_remedy(error: Exception) -> str:
+def cause_and_remedy(error: Exception) -> str:
     """Some of llguidance's own messages name options that a user cannot set."""
     cause = "it is nested too deeply" if isinstance(error, RecursionError) else _one_line(error)
     if cause.startswith("oneOf constraints"):
@@ -108,7 +108,7 @@ class _GuidedMatcher:
         self._check()
 
     def start_with(self, text: bytes) -> bool:
-        return self._matcher.consume_tokens(self._tokenizer.greedy_tokenize(text.decode()))
+        return self._matcher.consume_tokens(self._tokenizer.tokenize_bytes(text))
 
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
@@ -131,10 +131,19 @@ class Constraint:
     def fork(self) -> "Constraint":
         return Constraint(self._matcher.fork())
 
+    def after(self, text: bytes) -> "Constraint | None":
+        """A fork that has taken the text. None if that does not fit."""
+        matcher = self._matcher.fork()
+        with _going_on():
+            return Constraint(matcher) if matcher.start_with(text) else None
+
+    def allowed(self) -> NDArray[np.bool_]:
+        with _going_on():
+            return self._matcher.allowed()
+
     def restrict(self, logits: Floats) -> None:
         values = np.frombuffer(logits, np.float32)
-        with _going_on():
-            values[~self._matcher.allowed()[: len(values)]] = -np.inf
+        values[~self.allowed()[: len(values)]] = -np.inf
 
     def accept(self, token: int) -> None:
         with _going_on():
@@ -167,8 +176,18 @@ class Grammars:
             raise ValueError(f"it has {size:,} bytes, and the limit is {LONGEST_GRAMMAR:,}")
         if kind == "grammar" and is_gbnf(text):
             return GbnfMatcher(self._trie, text)
+        return self._guided(kind, text)
+
+    def _guided(self, kind: str, text: str) -> _GuidedMatcher:
         matcher = LLMatcher(self._tokenizer, _tried(kind, text), log_level=0, limits=_LIMITS)
         return _GuidedMatcher(self._tokenizer, matcher)
+
+    def compile_own(self, lark: str) -> Constraint:
+        """One that we wrote from a caller's schemas, which may be longer than a caller's own. Raises a ValueError."""
+        try:
+            return Constraint(self._guided("grammar", lark))
+        except ValueError as error:  # the caller never saw its lines
+            raise ValueError(str(error).partition("\n")[0].rpartition("JSON schema: ")[2]) from None
 
     def compile(self, rules: str | Mapping[str, Any], written: str = "") -> Constraint:
         """The rules are GBNF or Lark, or a JSON schema. `written` is the start of the reply."""
@@ -176,9 +195,8 @@ class Grammars:
         try:
             matcher = self._matcher(kind, rules if isinstance(rules, str) else json.dumps(dict(rules)))
         except (ValueError, TypeError, RecursionError) as error:
-            raise Error(f"the {kind} cannot be compiled: {_cause_and_remedy(error)}") from None
-        with _going_on():
-            fits = matcher.start_with(utf8(written))
-        if not fits:
+            raise Error(f"the {kind} cannot be compiled: {cause_and_remedy(error)}") from None
+        begun = Constraint(matcher).after(utf8(written))
+        if not begun:
             raise Error(f"the assistant's last message does not start as the {kind} demands. Change either one.")
-        return Constraint(matcher)
+        return begun

@@ -13,7 +13,7 @@ import llguidance
 from llguidance import LLMatcher
 
 # With unbounded white space a small model can fill its context with it. A schema cannot ask to be followed loosely.
-_JSON_OPTIONS: Any = {"whitespace_pattern": r"[ \n]{1,20}", "lenient": False, "coerce_one_of": False}
+JSON_OPTIONS: Any = {"whitespace_pattern": r"[ \n]{1,20}", "lenient": False, "coerce_one_of": False}
 
 
 def _matcher(source: str) -> LLMatcher:
@@ -26,10 +26,10 @@ def _source(trial: dict[str, str]) -> str:
         return LLMatcher.grammar_from_lark(trial["lark"])
     if "open_schema" in trial:
         # The branches of a oneOf must exclude each other as they were given, not only once their objects are closed.
-        matcher = _matcher(LLMatcher.grammar_from_json_schema(trial["open_schema"], overrides=_JSON_OPTIONS))
+        matcher = _matcher(LLMatcher.grammar_from_json_schema(trial["open_schema"], overrides=JSON_OPTIONS))
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-    return LLMatcher.grammar_from_json_schema(trial["schema"], overrides=_JSON_OPTIONS)
+    return LLMatcher.grammar_from_json_schema(trial["schema"], overrides=JSON_OPTIONS)
 
 
 def _try(trial: dict[str, str]) -> None:

@@ -24,15 +24,17 @@ from .._binding.library import thread_count
 from .._errors import Error, utf8, whole
 from .context import Context
 from .markers import GEMMA4_MARKERS
-from .prompts import MARKER, ImagePrompt, ImageSource, Tokens, cut_at_markers, picture_of
+from .prompts import MARKER, ImagePrompt, ImageSource, Picture, Tokens, cut_at_markers, picture_of
 from .turn_ends import Token, turn_ends
 from .vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from .chat import ChatTemplate
     from .grammar import Grammars
+    from .replies.chat_format import ChatFormat
+    from .replies.tools import Tool
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
+_TOOL_TEMPLATE_KEY = f"{_TEMPLATE_KEY}.tool_use"
 
 
 class LoadedModel:
@@ -116,12 +118,16 @@ class LoadedModel:
         return text.removeprefix(" ") if self.handle.adds_space else text
 
     @functools.cached_property
+    def ends(self) -> frozenset[int]:
+        return frozenset(filter(self.handle.is_end, range(self.vocab_size))) | self._turn_ends
+
+    @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         ids = range(self.vocab_size)
         return Vocabulary(
             tokens=list(map(self.handle.token_bytes, ids)),
             controls=frozenset(filter(self.handle.is_control, ids)),
-            ends=frozenset(filter(self.handle.is_end, ids)) | self._turn_ends,
+            ends=self.ends,
             tokenize=functools.partial(self.handle.tokenize, flags=0),
         )
 
@@ -135,22 +141,40 @@ class LoadedModel:
     def has_chat_template(self) -> bool:
         return self.handle.string(_TEMPLATE_KEY) is not None
 
-    @functools.cached_property
-    def _template(self) -> "ChatTemplate":
+    def _format_of(self, key: str) -> "ChatFormat":
         from .chat import ChatTemplate
+        from .replies.chat_format import ChatFormat, added_tags
 
         roles = {"bos_token": self.handle.bos_token, "eos_token": self.handle.eos_token}
         variables = {name: self.detokenize([id_]) for name, id_ in roles.items() if id_ is not None}
         controls = [self.detokenize([id_]) for id_ in range(self.vocab_size) if self.handle.is_control(id_)]
-        source = self.handle.string(_TEMPLATE_KEY) or b""
+        source = (self.handle.string(key) or b"").decode(errors="replace")
         markers = GEMMA4_MARKERS if self.handle.string("tokenizer.ggml.model") == b"gemma4" else ()
         try:
-            return ChatTemplate(source.decode(errors="replace"), list(filter(None, controls)), markers, **variables)
+            template = ChatTemplate(
+                source, list(filter(None, controls)), markers, added_tags(source, self), **variables
+            )
         except ValueError as fault:
             raise Error(
-                f"{self.handle.path}: the chat template {fault}. "
-                f"Set {_TEMPLATE_KEY} with `ggsmith edit`, or give a plain prompt."
+                f"{self.handle.path}: the chat template {fault}. Set {key} with `ggsmith edit`, or give a plain prompt."
             ) from None
+        return ChatFormat(self, template)
+
+    @functools.cached_property
+    def _usual_format(self) -> "ChatFormat":
+        return self._format_of(_TEMPLATE_KEY)
+
+    @functools.cached_property
+    def _tool_format(self) -> "ChatFormat":
+        return self._format_of(_TOOL_TEMPLATE_KEY) if self.handle.string(_TOOL_TEMPLATE_KEY) else self._usual_format
+
+    def chat_format(self, tools: Mapping[str, "Tool"]) -> "ChatFormat":
+        """As in transformers, a conversation with tools gets the template named tool_use, if there is one."""
+        if not self.has_chat_template:
+            raise Error(
+                f"{self.handle.path} has no chat template. Use an instruction-tuned model, or give a plain prompt."
+            )
+        return self._tool_format if tools else self._usual_format
 
     def _token(self, id_: int) -> Token:
         return Token(id_, self.detokenize([id_]), self.handle.is_control(id_))
@@ -163,7 +187,7 @@ class LoadedModel:
     def _turn_ends(self) -> frozenset[int]:
         if self.has_chat_template:
             with contextlib.suppress(Error):  # a broken template does not stop a plain prompt
-                return frozenset(turn_ends(self._template, self._first_token))
+                return frozenset(turn_ends(self._usual_format.template, self._first_token))
         return frozenset()
 
     def is_end(self, token: int) -> bool:
@@ -171,17 +195,21 @@ class LoadedModel:
         return self.handle.is_end(token) or (self._token(token).is_markup and token in self._turn_ends)
 
     def chat_prompt(
-        self, messages: Sequence[Mapping[str, Any]], continues: bool = False, options: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        continues: bool = False,
+        options: Mapping[str, Any] | None = None,
+        tools: Mapping[str, "Tool"] | None = None,
     ) -> Tokens:
         """With `continues`, the reply goes on from the last message. `options` are variables for the template."""
         from .chat import images_in
+        from .replies.messages import read_messages
 
-        path = self.handle.path
-        if not self.has_chat_template:
-            raise Error(f"{path} has no chat template. Use an instruction-tuned model, or give a plain prompt.")
-        images, template = images_in(messages), self._template
+        path, chat, given = self.handle.path, self.chat_format(tools or {}), read_messages(messages)
+        images = images_in(given)
+        formed, variables = chat.for_template(given, tools or {})
         try:
-            text = template.render(messages, len(images), continues, options or {})
+            text = chat.template.render(formed, len(images), continues, {**(options or {}), **variables})
         except Exception as error:  # a template is a program, and can fail in any way
             raise Error(
                 f"{path}: the chat template failed: {error}. Change the messages, or give a plain prompt."
@@ -195,9 +223,9 @@ class LoadedModel:
             flags |= ADD_SPECIAL
         return self._image_prompt(text, flags, images)
 
-    def prompt(self, text: str, images: Sequence[ImageSource]) -> ImagePrompt:
+    def prompt(self, text: str, images: "Sequence[ImageSource | Picture]") -> ImagePrompt:
         texts, images = cut_at_markers(text, images)
         return self._image_prompt(utf8(MARKER.join(texts)), ADD_SPECIAL, images)
 
-    def _image_prompt(self, text: bytes, flags: int, images: Sequence[ImageSource]) -> ImagePrompt:
+    def _image_prompt(self, text: bytes, flags: int, images: "Sequence[ImageSource | Picture]") -> ImagePrompt:
         return ImagePrompt(text, flags, list(map(picture_of, images)), self.projector)

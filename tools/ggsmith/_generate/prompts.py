@@ -7,7 +7,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from .._binding.handles import IMAGE_TOKEN, Bitmap, MarkedText, ProjectorHandle
 from .._binding.header import HEADER
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 ImageSource: TypeAlias = "str | os.PathLike[str] | Image"
+_Image = TypeVar("_Image")
 
 MARKER = HEADER.string("GS_MEDIA_MARKER")
 _ANY_MARKER = re.compile(rf"{MARKER}|\[img-(\d{{1,9}})\]")
@@ -32,9 +33,10 @@ def has_markers(text: str) -> bool:
     return bool(_ANY_MARKER.search(text))
 
 
-def cut_at_markers(text: str, images: "ImageSource | Iterable[ImageSource]") -> tuple[list[str], list[ImageSource]]:
+def cut_at_markers(text: str, images: Iterable[_Image]) -> tuple[list[str], list[_Image]]:
     """The texts around the markers, and each marker's image. Legacy numbers count from the lowest, and may repeat."""
-    images = [images] if isinstance(images, str | bytes) or not isinstance(images, Iterable) else list(images)
+    is_alone = isinstance(images, str | bytes) or not isinstance(images, Iterable)
+    images = [images] if is_alone else list(images)  # type: ignore[list-item]
     marker = _ANY_MARKER if images else re.compile(f"{MARKER}()")
     found = marker.split(text)
     texts, numbers = found[::2], found[1::2]

@@ -4,15 +4,12 @@ import secrets
 from array import array
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from .._binding.arrays import Floats, SamplingOptions, new_floats, sample
 from .._binding.handles import ModelHandle
 from .._binding.header import HEADER
 from .._errors import whole
-
-if TYPE_CHECKING:
-    from .grammar import Constraint
 
 
 class _UnsetInt(int):
@@ -63,10 +60,23 @@ def native_options(sampling: Sampling) -> SamplingOptions:
     return SamplingOptions(**asdict(sampling) | {"seed": seed})
 
 
+class TokenFilter(Protocol):
+    """Where one reply stands in what it is held to."""
+
+    def fork(self) -> "TokenFilter": ...
+
+    def restrict(self, logits: Floats) -> None: ...
+
+    def accept(self, token: int) -> None: ...
+
+    @property
+    def is_complete(self) -> bool: ...
+
+
 class Sampler:
     """Picks the tokens of one reply."""
 
-    def __init__(self, sampling: Sampling, prompt_keys: Iterable[int], constraint: "Constraint | None") -> None:
+    def __init__(self, sampling: Sampling, prompt_keys: Iterable[int], constraint: TokenFilter | None) -> None:
         self.constraint = constraint
         self._options = native_options(sampling)
         self._history = array("i", (key for key in prompt_keys if key >= 0))

@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._binding.arrays import Floats, new_floats
@@ -14,12 +14,15 @@ from .embedding import Results, warn_of_cuts
 from .loaded_model import LoadedModel
 from .pacing import Pacer
 from .prompts import ImagePrompt, ImageSource, Tokens, bitmap_of, keys_of
-from .sampling import Sampler, Sampling, completed
+from .sampling import Sampler, Sampling, TokenFilter, completed
 from .transcript import Transcript
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+    from .replies.deltas import Delta
+    from .replies.plan import ReplyPlan
 
 
 def _checked_ids(ids: Iterable[int]) -> list[int]:
@@ -132,16 +135,42 @@ class Session(LoadedModel):
             prompt = self.tokenize(prompt)
         elif not isinstance(prompt, ImagePrompt):
             prompt = _checked_ids(prompt)
+        constraint = None if grammar is None else self.grammars.compile(grammar)
+        return self._texts(prompt, max_tokens, sampling, constraint, reuses_cache, stops, ())
+
+    def reply(
+        self,
+        plan: "ReplyPlan",
+        max_tokens: int | None,
+        sampling: Sampling,
+        reuses_cache: bool = False,
+        stops: Sequence[str] = (),
+    ) -> Iterator["Delta"]:
+        """As `stream`, for an assistant's turn, whose reasoning and calls are parsed."""
+        self.handle.check_purpose(GENERATES)
+        markers = plan.chat.marker_tokens
+        texts = self._texts(plan.prompt, max_tokens, sampling, plan.constraint(), reuses_cache, stops, markers)
+        return plan.parser().deltas_of(texts, drops_first_space=self.handle.adds_space and not plan.is_exact)
+
+    def _texts(
+        self,
+        prompt: Tokens,
+        max_tokens: int | None,
+        sampling: Sampling,
+        constraint: TokenFilter | None,
+        reuses_cache: bool,
+        stops: Sequence[str],
+        shown_controls: Container[int],
+    ) -> Iterator[str]:
         if not len(prompt):
             raise Error("the prompt has no tokens. Give some text.")
         limit = None if max_tokens is None else whole("the number of tokens to generate", max_tokens)
-        constraint = None if grammar is None else self.grammars.compile(grammar)
         if not all(isinstance(stop, str) and utf8(stop) for stop in stops):
             raise Error("a stop string is empty, or is not text. Leave it out.")
         sampler = Sampler(completed(sampling, self.handle), keys_of(prompt), constraint)
         tokens = self.sample_tokens(prompt, sampler, limit, reuses_cache)
-        pieces = (self.handle.token_bytes(token) for token in tokens if not self.handle.is_control(token))
-        return Transcript(stops).texts_of(pieces)
+        shown = (token for token in tokens if token in shown_controls or not self.handle.is_control(token))
+        return Transcript(stops).texts_of(map(self.handle.token_bytes, shown))
 
     def _is_next_turn(self, keys: Sequence[int]) -> bool:
         """Whether the sequence holds some whole turns of this chat, and the chat has more."""

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from .chat import ChatTemplate, Message
 
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought")  # in which templates look for it
+
 _QUESTION, _REASONING, _REPLY = "ggsmith-question", "ggsmith-reasoning", "ggsmith-reply"
 _USER = {"role": "user", "content": _QUESTION}
 _ASSISTANT = {"role": "assistant", "content": _REPLY}
@@ -44,7 +46,7 @@ def turn_ends(template: "ChatTemplate", first_token: Callable[[str], Token | Non
     # Some templates close only the last reply, and in others the next turn's opening closes one.
     last, earlier = _rendered(template, _USER, _ASSISTANT), _rendered(template, _USER, _ASSISTANT, _USER)
     # A token that also closes the reasoning would end a turn before its answer.
-    reasoned = _rendered(template, _USER, _ASSISTANT | {"reasoning_content": _REASONING, "thinking": _REASONING})
+    reasoned = _rendered(template, _USER, _ASSISTANT | dict.fromkeys(REASONING_FIELDS, _REASONING))
     before_answer = reasoned.partition(_REPLY)[0].partition(_REASONING)[2]
     ends = (
         token.id

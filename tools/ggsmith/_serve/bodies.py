@@ -10,6 +10,7 @@ from pydantic import (
     Field,
 )
 
+from .._generate.replies.plan import ReasoningFormat
 from . import foreign_fields
 from .fields import Count, Fields, RequestBody, listed, listed_texts
 from .foreign_fields import NO_THINKING
@@ -63,23 +64,36 @@ def _is_reasoning(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in foreign_fields.REASONING_PARTS
 
 
+def _reasoning_in(message: dict[str, Any], parts: list[Any]) -> str:
+    texts = (message.get(name) for name in foreign_fields.REASONING_FIELDS)
+    in_parts = (part.get(part["type"]) for part in parts if _is_reasoning(part))
+    return next((text for text in (*texts, *in_parts) if text and isinstance(text, str)), "")
+
+
 class Message(Fields):
     foreign = foreign_fields.MESSAGE
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
         Field(max_length=MOST_MESSAGES),
         BeforeValidator(_as_parts),
     ]
     name: str | None = None
+    reasoning_content: str = ""
+    tool_calls: list[dict[str, Any]] = []
+    tool_call_id: str = ""
 
     @classmethod
     def _rewritten(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """An assistant's turn may have been all reasoning."""
+        """An assistant's turn may have been all reasoning, or all calls."""
         content = given.get("content")
-        if given.get("role") != "assistant" or not isinstance(content, list | None):
-            return given
-        return given | {"content": [part for part in content or () if not _is_reasoning(part)] or ""}
+        given = given | {"tool_calls": given.get("tool_calls") or None}
+        if given.get("role") != "assistant":
+            return given | {"reasoning_content": None}
+        parts = content if isinstance(content, list) else []
+        if isinstance(content, list | None):
+            content = [part for part in parts if not _is_reasoning(part)] or ""
+        return given | {"content": content, "reasoning_content": _reasoning_in(given, parts)}
 
 
 class NamedSchema(Fields):
@@ -133,7 +147,13 @@ class ChatBody(Body):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    chat_template_kwargs: dict[str, bool | int | float] = {}
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Annotated[str, Field(pattern="^[a-z_]{1,16}$")] | None = None
+    # llama.cpp's additions
+    reasoning_format: ReasoningFormat | None = None
+    chat_template_kwargs: dict[str, bool | int | float | str] = {}
     # vLLM's additions
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -142,9 +162,12 @@ class ChatBody(Body):
     def _rewritten(cls, given: dict[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in given.items() if not NO_THINKING.asks_nothing(name, value)}
         variables = given.get("chat_template_kwargs") or {}
+        if len(kept) < len(given):
+            kept["reasoning_effort"] = "none"
+        if isinstance(reasoning := kept.get("reasoning"), dict) and reasoning.keys() == {"effort"}:
+            kept["reasoning_effort"] = kept.pop("reasoning")["effort"]
         if isinstance(variables, dict):
-            defaults = {"enable_thinking": False} if len(kept) < len(given) else {}
-            kept["chat_template_kwargs"] = defaults | {name: v for name, v in variables.items() if v is not None}
+            kept["chat_template_kwargs"] = {name: value for name, value in variables.items() if value is not None}
         if given.get("tool_choice") == "none":
             kept.pop("tools", None)
         return kept

@@ -38,13 +38,14 @@ IMAGE_URL = _CACHE_HINTS | _ignored("format")
 SCHEMA = _ignored("name description strict")  # a schema is always followed strictly
 STREAM_OPTIONS = _ignored("include_obfuscation") | _off("continuous_usage_stats", False)
 
-# Clients send a reply back with all that came with it. Its reasoning stays out of the prompt.
+# Clients send a reply back with all that came with it. Its reasoning is taken from the first of these that is text.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")
 MESSAGE = (
     _CACHE_HINTS
-    | _ignored("reasoning_content reasoning reasoning_details thinking thinking_blocks")
+    | _ignored("reasoning reasoning_details thinking thinking_blocks")
     | _ignored("annotations parsed id index status provider_specific_fields")
-    | _off("tool_calls function_call audio images refusal tool_call_id", "", [], {})
+    | _off("function_call audio images refusal", "", [], {})
     | _off("prefix partial", False)
 )
 
@@ -88,14 +89,14 @@ BODY = (
     | _ignored("speculative speculative.n_max speculative.n_min speculative.p_min speculative.type speculative.types")
     | _ignored("timings_per_token return_progress")
     # Tools, and media other than text
-    | _ignored("parallel_tool_calls parse_tool_calls")
-    | _off("tool_choice function_call", "", "none", "auto")
+    | _ignored("parse_tool_calls")
+    | _off("tool_choice", "")
+    | _off("function_call", "", "none", "auto")
     | _off("tools functions documents audio moderation images image_data mm_processor_kwargs", [], {})
     | _off("web_search_options")
     | _off("modalities", [], ["text"])
-    # Reasoning is part of a reply's text.
+    # Reasoning
     | _ignored("include_reasoning reasoning_in_content")
-    | _off("reasoning_format", "none", "auto")
     | _off("reasoning_budget thinking_budget_tokens thinking_token_budget", -1)
     | _off("reasoning_effort reasoning think thinking enable_thinking", "", {})
     | _off("reasoning", {"exclude": True}, {"exclude": False})
@@ -130,7 +131,15 @@ NO_THINKING = (
 )
 
 CHAT = BODY | _off("add_special_tokens", False) | _off("prompt", "") | _off("logprobs", 0)
-COMPLETION = BODY | NO_THINKING | _off("add_special_tokens", True) | _off("messages", []) | _off("logprobs", False)
+COMPLETION = (
+    BODY
+    | NO_THINKING
+    | _ignored("parallel_tool_calls")
+    | _off("tool_choice reasoning_format", "none", "auto")
+    | _off("add_special_tokens", True)
+    | _off("messages", [])
+    | _off("logprobs", False)
+)
 
 # What the server has in their place
 REPLACEMENTS = {
@@ -138,6 +147,9 @@ REPLACEMENTS = {
     **dict.fromkeys(("json_schema", "format", "guided_json", "structured_outputs"), "response_format"),
     **dict.fromkeys(("guided_regex", "guided_choice", "guided_grammar"), "grammar"),
     **dict.fromkeys(("think", "enable_thinking"), "chat_template_kwargs"),
+    "reasoning": "reasoning_effort",
+    "functions": "tools",
+    "function_call": "tool_choice",
     "repetition_penalty": "repeat_penalty",
     "n_probs": "logprobs",
 }

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from .._errors import Error
 from .._generate.prompts import Tokens, keys_of
+from .._generate.replies.deltas import CallDelta, Delta
+from .._generate.replies.plan import ReplyPlan
 from .._generate.sampling import Sampler
 from .._generate.scores import log_softmax
 from .._generate.transcript import Scored, Transcript
@@ -30,6 +32,7 @@ class Rules:
     frequency_penalty: float
     drops_first_space: bool  # the one that SentencePiece puts before a text
     scores_prompt: bool = False  # its tokens get scores too, so none of them may come from a cache
+    plan: ReplyPlan | None = None  # of a chat, whose replies are parsed
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Event:
     text: str
     scores: list[Scored]
     finish_reason: str | None
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
 
 
 def _likeliest(logprobs: Logits, count: int) -> list[tuple[int, float]]:
@@ -64,6 +69,7 @@ class Job:
         self.is_over = False
         self._counts: Counter[int] = Counter()
         self._transcript = Transcript(rules.stops)
+        self._parser = rules.plan.parser() if rules.plan else None
         self._biased = np.fromiter(rules.biases, np.intp), np.fromiter(rules.biases.values(), np.float32)
 
     @property
@@ -118,7 +124,10 @@ class Job:
         elif not has_room or self.generated >= self._rules.max_tokens:
             reason = "length"
         text, scores = self._transcript.release(is_last=bool(reason))
+        delta = self._parser.feed(text, is_last=bool(reason)) if self._parser else Delta(text)
+        if has_stopped and self._parser and self._parser.has_calls and not self._transcript.is_stopped:
+            reason = "tool_calls"
         if reason:
             self.is_over = True
-        if text or scores or reason:
-            self.emit(Event(self.choice, text, scores, reason))
+        if delta or scores or reason:
+            self.emit(Event(self.choice, delta.content, scores, reason, delta.reasoning, delta.calls))

@@ -1,14 +1,18 @@
 """From a request's fields to its jobs. All that can be refused is refused here, before a slot is taken."""
 
+import contextlib
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from .._errors import Error
 from .._generate.loaded_model import LoadedModel
 from .._generate.prompts import Tokens, keys_of
-from .._generate.sampling import Sampler, Sampling, completed
+from .._generate.replies.plan import ReplyPlan
+from .._generate.replies.tools import read_tools, tool_use
+from .._generate.sampling import Sampler, Sampling, TokenFilter, completed
 from .bodies import Body, ChatBody, CompletionBody, ImagePart, ImageUrl, Message, TextPart
 from .errors import ApiError, context_exceeded
 from .fields import check_ids
@@ -19,8 +23,25 @@ from .settings import MOST_CHOICES, MOST_IMAGES, OPENAI_SAMPLING
 _TEMPLATES_OWN = {"messages", "add_generation_prompt", "bos_token", "eos_token", "tools", "documents"}
 
 
+@contextlib.contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except ApiError:
+        raise
+    except Error as error:
+        raise ApiError(str(error), param=param) from None
+
+
 def _texts_of(message: Message) -> list[str]:
     return [part.text for part in message.content if isinstance(part, TextPart)]
+
+
+def _characters_in(body: ChatBody) -> int:
+    """All that the template may write."""
+    texts = [text for m in body.messages for text in (*_texts_of(m), m.name or "", m.reasoning_content, m.tool_call_id)]
+    data = [body.tools, body.chat_template_kwargs, *(message.tool_calls for message in body.messages)]
+    return sum(map(len, texts)) + sum(len(json.dumps(each, ensure_ascii=False)) for each in data if each)
 
 
 def _check_image_count(count: int) -> None:
@@ -40,7 +61,8 @@ def _template_messages(messages: list[Message]) -> list[dict[str, Any]]:
             image = pictures.add(part.image_url, f"the image in messages.{m}.content.{p}")
             parts.append({"type": "image", "image": image})
         role = "system" if message.role == "developer" else message.role
-        converted.append({"role": role, "content": parts} | ({"name": message.name} if message.name else {}))
+        others = {name: value for name, value in vars(message).items() if value}
+        converted.append(others | {"role": role, "content": parts})
     return converted
 
 
@@ -64,10 +86,23 @@ def _grammar_of(body: Body) -> str | dict[str, Any] | None:
     return grammar
 
 
+def _grammar_field(body: Body) -> str:
+    """The one to blame if the reply's constraint cannot be compiled."""
+    return "grammar" if body.grammar else "tools" if body.response_format.type == "text" else "response_format"
+
+
 class Planner:
     """Threads may share it."""
 
-    def __init__(self, model: LoadedModel, context_length: int, prefills: bool, sampling: Sampling) -> None:
+    def __init__(
+        self,
+        model: LoadedModel,
+        context_length: int,
+        prefills: bool,
+        sampling: Sampling,
+        reasoning_format: str = "auto",
+    ) -> None:
+        self._reasoning_format = reasoning_format
         self._sampling = completed(sampling, model.handle, OPENAI_SAMPLING)
         self._model, self._length, self._prefills = model, context_length, prefills
         self._vocabulary = model.vocabulary
@@ -93,7 +128,8 @@ class Planner:
         """Whether the reply goes on from the last message."""
         continues = body.continue_final_message
         if continues is None:
-            continues = self._prefills and body.messages[-1].role == "assistant" and not body.add_generation_prompt
+            is_open = body.messages[-1].role == "assistant" and not body.messages[-1].tool_calls
+            continues = self._prefills and is_open and not body.add_generation_prompt
         if continues == body.add_generation_prompt:
             raise ApiError(
                 "a reply either starts a turn or continues one. "
@@ -115,16 +151,35 @@ class Planner:
             if body.max_tokens not in (-1, body.max_completion_tokens):
                 raise ApiError("max_tokens and max_completion_tokens differ. Leave out one.", param="max_tokens")
             body.max_tokens = body.max_completion_tokens
-        self._check_text(sum(len(text) + 1 for m in messages for text in (*_texts_of(m), m.name or "")), "messages")
-        try:
-            prompt = self._model.chat_prompt(_template_messages(messages), continues, body.chat_template_kwargs)
-        except ApiError:
-            raise
-        except Error as error:
-            raise ApiError(str(error), param="messages") from None
+        self._check_text(_characters_in(body), "messages")
+        plan = self._plan(body, continues)
+        with _blaming(_grammar_field(body)):
+            constraint = plan.constraint()
+        top_logprobs = body.top_logprobs if body.logprobs else None
+        return self._jobs(body, [plan.prompt], top_logprobs, constraint, plan, not (continues or plan.is_exact))
+
+    def _plan(self, body: ChatBody, continues: bool) -> ReplyPlan:
+        with _blaming("tools"):
+            tools = read_tools(body.tools)
+        with _blaming("tool_choice"):
+            use = tool_use(tools, body.tool_choice, body.parallel_tool_calls)
+        with _blaming("messages"):
+            chat = self._model.chat_format(use.listed)
+        if use.listed:
+            if body.ignore_eos:
+                raise ApiError("with ignore_eos a call could never finish. Leave out one.", param="ignore_eos")
+            with _blaming("tools"):
+                chat.check_takes_tools()
+        with _blaming("reasoning_effort"):
+            variables = chat.effort_variables(body.reasoning_effort) | body.chat_template_kwargs
+        with _blaming("messages"):
+            prompt = self._model.chat_prompt(_template_messages(body.messages), continues, variables, use.listed)
         self._check_prompt(prompt, "messages")
-        written = "".join(_texts_of(messages[-1])) if continues else ""
-        return self._jobs(body, [prompt], body.top_logprobs if body.logprobs else None, written, not continues)
+        written = "".join(_texts_of(body.messages[-1])) if continues else ""
+        with _blaming("grammar"):
+            return ReplyPlan(
+                chat, prompt, use, _grammar_of(body), body.reasoning_format or self._reasoning_format, written
+            )
 
     def _pictured(self, text: str, images: Sequence[ImageUrl]) -> Tokens:
         _check_image_count(len(images))
@@ -146,27 +201,32 @@ class Planner:
             else:
                 prompts.append(given)
             self._check_prompt(prompts[-1], "prompt")
-        return self._jobs(body, prompts, body.logprobs, "", False)
+        grammar = _grammar_of(body)
+        with _blaming(_grammar_field(body)):
+            constraint = None if grammar is None else self._model.grammars.compile(grammar)
+        return self._jobs(body, prompts, body.logprobs, constraint, None, False)
 
     def _jobs(
-        self, body: Body, prompts: list[Tokens], top_logprobs: int | None, written: str, is_new_text: bool
+        self,
+        body: Body,
+        prompts: list[Tokens],
+        top_logprobs: int | None,
+        constraint: TokenFilter | None,
+        plan: ReplyPlan | None,
+        may_start_with_space: bool,
     ) -> list[Job]:
         biases = {int(token): bias for token, bias in body.logit_bias.items()}
         check_ids(biases, len(self._vocabulary.tokens), "logit_bias")
-        grammar = _grammar_of(body)
-        try:
-            constraint = None if grammar is None else self._model.grammars.compile(grammar, written)
-        except Error as error:
-            raise ApiError(str(error), param="grammar" if body.grammar else "response_format") from None
         rules = Rules(
-            vocabulary=self._vocabulary,
+            vocabulary=plan.chat.vocabulary if plan else self._vocabulary,
+            plan=plan,
             max_tokens=self._length if body.max_tokens < 0 else body.max_tokens,
             stops=body.stop,
             top_logprobs=top_logprobs,
             biases=biases | dict.fromkeys(self._vocabulary.ends if body.ignore_eos else (), -math.inf),
             presence_penalty=body.presence_penalty,
             frequency_penalty=body.frequency_penalty,
-            drops_first_space=is_new_text and not constraint and self._model.handle.adds_space,
+            drops_first_space=may_start_with_space and self._model.handle.adds_space,
             scores_prompt=isinstance(body, CompletionBody) and body.echo and top_logprobs is not None,
         )
         shared = replace(self._sampling, **body.model_dump(include=set(vars(self._sampling)), exclude_unset=True))

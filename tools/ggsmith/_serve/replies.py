@@ -7,11 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._generate.loaded_model import LoadedModel
+from .._generate.replies.deltas import Delta, joined
 from .bodies import ChatBody, CompletionBody
 from .jobs import Event, Job
 from .logprobs import CompletionLogprobs, chat_logprobs
 
 Json = dict[str, Any]
+
+
+def _delta_of(event: Event) -> Delta:
+    return Delta(event.text, event.reasoning, list(event.calls))
 
 
 class Reply(ABC):
@@ -55,8 +60,9 @@ class Reply(ABC):
         choices = []
         for opening in self.openings:
             own = [opening, *(event for event in events if event.choice == opening.choice)]
-            text, scores = "".join(event.text for event in own), [score for event in own for score in event.scores]
-            choices.append(self._shaped(Event(opening.choice, text, scores, own[-1].finish_reason), True, True))
+            total, scores = joined(map(_delta_of, own)), [score for event in own for score in event.scores]
+            whole = Event(opening.choice, total.content, scores, own[-1].finish_reason, total.reasoning, total.calls)
+            choices.append(self._shaped(whole, True, True))
         return self._head | {"object": self.whole_object, "choices": choices, "usage": self.usage()}
 
 
@@ -64,7 +70,8 @@ class ChatReply(Reply):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _choice(self, event: Event, is_whole: bool, is_first: bool) -> Json:
-        message = ({"role": "assistant"} if is_first else {}) | {"content": event.text}
+        delta = _delta_of(event)
+        message = delta.as_message() if is_whole else ({"role": "assistant"} if is_first else {}) | delta.as_chunk()
         logprobs = chat_logprobs(event.scores, self._tokens) if self._logprobs else None
         return {"message" if is_whole else "delta": message, "logprobs": logprobs}
 

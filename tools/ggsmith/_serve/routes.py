@@ -65,7 +65,7 @@ def _posted(path: str, exchange: Callable[..., ASGIApp], *arguments: object) -> 
 
 def application(desk: Desk, settings: Settings, log: Log) -> ASGIApp:
     model, context_length = desk.model, desk.context_length
-    planner = Planner(model, context_length, settings.prefills, settings.sampling)
+    planner = Planner(model, context_length, settings.prefills, settings.sampling, settings.reasoning_format)
     card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "ggsmith"}
     card["context_length"] = context_length
 

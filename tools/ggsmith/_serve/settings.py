@@ -24,6 +24,7 @@ class Settings:
     slots: int
     queue: int
     prefills: bool
+    reasoning_format: str  # for requests that give none
     origins: tuple[str, ...]  # of the pages that may call, beside those on this machine
     send_seconds: int
     sampling: Sampling  # for what a request leaves out

@@ -1,5 +1,6 @@
 """Compares chat templates by what transformers renders from them."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -9,18 +10,32 @@ from typing import Any
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from .._convert.tokens.vocabulary import Vocabulary
+from .._generate.replies.response_templates import RESPONSE_TEMPLATE_KEY
 from .findings import Findings
 from .probes import CONVERSATIONS
 
 _KEY = "tokenizer.chat_template"
+_USED = ("default", "tool_use")  # without one of these, conversations are rendered in another way
+
+
+def _with_json_text(message: Mapping[str, Any]) -> dict[str, Any]:
+    calls = [
+        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return {**message, **({"content": None, "tool_calls": calls} if calls else {})}
 
 
 def _rendered(template: str, conversation: str, given: Mapping[str, Any]) -> str:
+    """Some templates, such as DeepSeek's, take a call only as OpenAI writes it."""
     messages, variables = CONVERSATIONS[conversation]
-    try:
-        return str(render_jinja_template([messages], chat_template=template, **variables, **given)[0][0])
-    except Exception as error:  # a template may refuse a conversation, and then the file's must too
-        return f"<{type(error).__name__}>"
+    texts = []
+    for form in (messages, list(map(_with_json_text, messages))):
+        try:
+            texts.append(str(render_jinja_template([form], chat_template=template, **variables, **given)[0][0]))
+        except Exception as error:  # a template may refuse a conversation, and then the file's must too
+            texts.append(f"<{type(error).__name__}>")
+    return "\n".join(dict.fromkeys(texts))
 
 
 def _tokens_in(metadata: Mapping[str, Any]) -> dict[str, str]:
@@ -37,11 +52,13 @@ def check_templates(metadata: Mapping[str, Any], vocabulary: Vocabulary, finding
     clock = {"strftime_now": datetime.now().strftime}  # both sides get the same moment
     if _KEY in metadata and "default" not in vocabulary.templates:
         findings.notes.append("the file has a chat template, and the source has none to compare it with")
+    if metadata.get(RESPONSE_TEMPLATE_KEY) not in (None, vocabulary.metadata.get(RESPONSE_TEMPLATE_KEY)):
+        findings.add(f"the key {RESPONSE_TEMPLATE_KEY} is not the source's response_template")
     for name, source in vocabulary.templates.items():
         key = _KEY if name == "default" else f"{_KEY}.{re.sub('[^A-Za-z0-9]', '_', name)}"
         template = metadata.get(key)
         if not isinstance(template, str):
-            findings.add(f"the key {key} is absent, and the source has that chat template", name == "default")
+            findings.add(f"the key {key} is absent, and the source has that chat template", name in _USED)
             continue
         for conversation in CONVERSATIONS:
             got, want = (

@@ -35,8 +35,28 @@ _TOOL = {
 }
 _CALL = {"type": "function", "id": "call12345", "function": {"name": "tide", "arguments": {"port": "Brest"}}}
 _SYSTEM, _USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": " When is high tide? "}
+_TYPED_TOOL = {
+    "name": "moor",
+    "description": "Books a berth, «à quai».",
+    "parameters": {
+        "type": "object",
+        "properties": {
+            "nights": {"type": "integer", "description": "How many."},
+            "side": {"type": "string", "description": "Which.", "enum": ["port", "starboard"]},
+            "crew": {"type": "array", "description": "Names.", "items": {"type": "string"}},
+            "boat": {"type": "object", "description": "Its size.", "properties": {"length": {"type": "number"}}},
+            "power": {"type": "boolean", "description": "From the shore."},
+        },
+        "required": ["nights"],
+    },
+}
+_TYPED_ARGUMENTS = {"nights": 2, "side": "port", "crew": ["Zoé"], "boat": {"length": 9.5}, "power": True}
+_TYPED_CALL = {"type": "function", "id": "call67890", "function": {"name": "moor", "arguments": _TYPED_ARGUMENTS}}
+_TOOLS = [{"type": "function", "function": function} for function in (_TOOL, _TYPED_TOOL)]
+_REASONED = {"role": "assistant", "content": "", "reasoning_content": "Look it up.", "thinking": "Look it up."}
 _ANSWER = {"role": "assistant", "content": "<think>\nLook it up.\n</think>\n\nAt noon."}
 _RESULT = {"role": "tool", "tool_call_id": "call12345", "name": "tide", "content": "12:00"}
+_TYPED_RESULT = {"role": "tool", "tool_call_id": "call67890", "name": "moor", "content": '{"berth": 7}'}
 
 # The messages, and the template's other variables.
 CONVERSATIONS: dict[str, tuple[list[Any], dict[str, Any]]] = {
@@ -49,6 +69,16 @@ CONVERSATIONS: dict[str, tuple[list[Any], dict[str, Any]]] = {
         [_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}, _RESULT],
         {"add_generation_prompt": True, "tools": [{"type": "function", "function": _TOOL}]},
     ),
+    "a list of tools": ([_SYSTEM, _USER], {"add_generation_prompt": True, "tools": _TOOLS}),
+    "a call with each type of value": (
+        [_USER, _REASONED | {"tool_calls": [_TYPED_CALL]}, _TYPED_RESULT, _REASONED | {"content": "Done."}],
+        {"add_generation_prompt": False, "tools": _TOOLS},
+    ),
+    "parallel tool calls": (
+        [_USER, _REASONED | {"tool_calls": [_CALL, _TYPED_CALL]}, _RESULT, _TYPED_RESULT],
+        {"add_generation_prompt": True, "tools": _TOOLS},
+    ),
+    "a reasoning effort": ([_USER], {"add_generation_prompt": True, "reasoning_effort": "low"}),
 }
 
 
