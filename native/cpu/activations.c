@@ -44,14 +44,43 @@ GS_INLINE void add_run_sums(const decoder *d, activations *a) {
     }
 }
 
+GS_INLINE void quantize_span(const decoder *weights, const float *values, int runs, activations *a) {
+    if (runs < SPAN_RUNS) memset(a, 0, sizeof *a);
+    for (int run = 0; run < runs; run++) a->scale[run] = quantize_run(values + run * RUN, a->codes + run * RUN);
+    add_run_sums(weights, a);
+}
+
+static size_t place_of(const operand *x, int token, int column) {
+    return (size_t)(column / SPAN) * padded_tokens(x->tokens) + token;
+}
+
 void gs_quantize_token(gs_type type, int columns, const operand *x, int token, activations *all) {
     const decoder weights = *decoder_of(type); /* a copy, which no store below can touch */
     for (int at = 0; at < columns; at += SPAN) {
-        activations *a = all + (size_t)(at / SPAN) * padded_tokens(x->tokens) + token;
-        int runs = token < x->tokens ? GS_MIN(SPAN, columns - at) / RUN : 0;
-        if (runs < SPAN_RUNS) memset(a, 0, sizeof *a);
-        for (int run = 0; run < runs; run++)
-            a->scale[run] = quantize_run(x->values + token * x->stride + at + run * RUN, a->codes + run * RUN);
-        add_run_sums(&weights, a);
+        activations *a = all + place_of(x, token, at);
+        if (token >= x->tokens) memset(a, 0, sizeof *a);
+        else quantize_span(&weights, x->values + token * x->stride + at, GS_MIN(SPAN, columns - at) / RUN, a);
+    }
+}
+
+/* An error is uniform within a step, so its mean square is a twelfth of the step's. */
+float gs_rounding_squares(int columns, const operand *x, int token) {
+    float sum = 0;
+    for (int at = 0; at < columns; at += SPAN) {
+        const float *steps = x->quantized[place_of(x, token, at)].scale;
+        for (int run = 0; run < SPAN_RUNS; run++) sum += steps[run] * steps[run];
+    }
+    return sum * (RUN / 12.f);
+}
+
+void gs_quantize_remainder(gs_type type, int columns, const operand *x, int token, float harmless, activations *all) {
+    const bool is_needed = gs_rounding_squares(columns, x, token) > harmless;
+    for (int at = 0; at < columns; at += SPAN) {
+        const activations *rounded = x->quantized + place_of(x, token, at);
+        const int count = is_needed ? GS_MIN(SPAN, columns - at) : 0;
+        float lost[SPAN];
+        for (int i = 0; i < count; i++)
+            lost[i] = x->values[token * x->stride + at + i] - rounded->codes[i] * rounded->scale[i / RUN];
+        quantize_span(decoder_of(type), lost, count / RUN, all + place_of(x, token, at));
     }
 }

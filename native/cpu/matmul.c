@@ -7,6 +7,9 @@
 
 enum { TOKENS_AHEAD = 4 }; /* of the output, whose rows lie too far apart for the CPU's own prefetcher */
 
+/* The variance of a logit that rounding its input may cause. Half of it is the KL divergence that it adds. */
+#define HARMLESS_LOGIT_NOISE 0.008f
+
 typedef struct {
     float sums[2][GS_MAX_BATCH][PANEL_ROWS];
     activations few[]; /* [part][span][FEW_TOKENS] */
@@ -18,6 +21,7 @@ gs_scratch gs_product_scratch(const gs_step *step) {
         const size_t low_bytes = 2 * weight->low_rank.rank * sizeof(float); /* one matrix may be both gate and up */
         token_bytes += GS_CEIL_DIV(weight->columns, SPAN) * sizeof(activations) + GS_ROUND_UP(low_bytes, CACHE_LINE);
     }
+    if (step->args.product.logit_weight_size) token_bytes *= 2; /* for the remainder */
     return (gs_scratch){GS_MAX_BATCH * token_bytes, sizeof(worker_memory) + FEW_TOKENS * token_bytes};
 }
 
@@ -29,7 +33,32 @@ typedef struct {
     bool is_generating; /* the batch has few tokens but for drafts */
     operand operands[GS_MAX_MATRICES];
     const float *lows[GS_MAX_MATRICES]; /* [tokens][rank], for a part with a low-rank term */
+    operand remainder;                  /* of the first part's rounding; absent unless a token needs it */
 } job;
+
+/* An outlier makes the steps of its run coarse. Before the output matrix that goes straight into the logits, as in
+ * GPT-2. So such a token's remainder is multiplied too, while the weights are in the cache. */
+static float harmless_rounding(const gs_product *p) {
+    const float size = p->args.logit_weight_size * p->scale;
+    return size && !gs_is_float(p->parts->type) ? HARMLESS_LOGIT_NOISE / (size * size) : INFINITY;
+}
+
+static void *quantize_remainder(job *j, gs_range tokens, activations *unused) {
+    const gs_matrix *matrix = j->product->parts;
+    const float harmless = harmless_rounding(j->product);
+    if (harmless == INFINITY) return unused;
+    j->remainder = (operand){j->tokens, .quantized = unused};
+    for (int t = tokens.first; t < tokens.end; t++)
+        gs_quantize_remainder(matrix->type, matrix->columns, j->operands, t, harmless, unused);
+    return unused + (size_t)GS_CEIL_DIV(matrix->columns, SPAN) * padded_tokens(j->tokens);
+}
+
+static bool needs_remainder(const job *j) {
+    for (int t = 0; t < j->remainder.tokens; t++)
+        if (gs_rounding_squares(j->product->parts->columns, j->operands, t) > harmless_rounding(j->product))
+            return true;
+    return false;
+}
 
 /* Quantizes the input once for each type among the parts. Returns the memory that it left unused. */
 static void *quantize_input(job *j, bool shared, const gs_frame *frame, gs_worker *worker) {
@@ -48,7 +77,7 @@ static void *quantize_input(job *j, bool shared, const gs_frame *frame, gs_worke
         for (int t = mine.first; t < mine.end; t++) gs_quantize_token(type, columns, &j->operands[p], t, unused);
         unused += (size_t)GS_CEIL_DIV(columns, SPAN) * padded;
     }
-    return unused;
+    return quantize_remainder(j, mine, unused);
 }
 
 /* Multiplies the input by each part's A. The work is an item for each token and row, of which these are done. */
@@ -73,6 +102,7 @@ static void prepare_operands(job *j, bool is_alone, const gs_frame *frame, gs_wo
     if (items && is_alone) project_input(j, unused, (gs_range){0, items});
     else if (items) project_input(j, has_many ? unused : (float *)frame->shared_scratch, gs_share(worker, items));
     if (has_many || (items && !is_alone)) worker->barrier(worker);
+    if (!needs_remainder(j)) j->remainder = (operand){0};
 }
 
 static void multiply_part(const job *j, int part, int first, int count, float (*sums)[PANEL_ROWS]) {
@@ -91,6 +121,14 @@ static void multiply_part(const job *j, int part, int first, int count, float (*
         for (int i = 0; i < count; i++) sums[t][i] += matrix->bias[first + i];
 }
 
+static void add_remainder(const job *j, int first, int count) {
+    float (*sums)[PANEL_ROWS] = j->own->sums[0], (*more)[PANEL_ROWS] = j->own->sums[1];
+    product *multiply = j->tokens > FEW_TOKENS ? gs_multiply_panel : gs_multiply_lanes;
+    multiply(j->product->parts, first, count, &j->remainder, more);
+    for (int t = 0; t < j->tokens; t++)
+        for (int i = 0; i < count; i++) sums[t][i] += more[t][i];
+}
+
 /* Computes `count` rows of a part, which starts at `column` of the output. */
 static void compute_rows(const job *j, int part, int column, int first, int count) {
     const gs_product_args args = j->product->args;
@@ -100,6 +138,7 @@ static void compute_rows(const job *j, int part, int column, int first, int coun
     worker_memory *own = j->own;
     multiply_part(j, part, first, count, own->sums[0]);
     if (is_gated) multiply_part(j, 1, first, count, own->sums[1]);
+    if (j->remainder.tokens) add_remainder(j, first, count);
     for (int t = 0; t < j->tokens; t++) {
         float *out = gs_row_at(j->out, t) + column + first;
         for (int i = 0; i < count; i += LANES) {

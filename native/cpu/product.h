@@ -39,12 +39,20 @@ GS_INLINE int run_in_turn(const decoder *d, int turn) {
 }
 
 #define gs_quantize_token PER_VARIANT(gs_quantize_token)
+#define gs_rounding_squares PER_VARIANT(gs_rounding_squares)
+#define gs_quantize_remainder PER_VARIANT(gs_quantize_remainder)
 #define gs_multiply_rows PER_VARIANT(gs_multiply_rows)
 #define gs_multiply_lanes PER_VARIANT(gs_multiply_lanes)
 #define gs_multiply_panel PER_VARIANT(gs_multiply_panel)
 
 /* Quantizes one token of the operand into `all`, for weights of this quantized type. A padding token becomes zeros. */
 void gs_quantize_token(gs_type type, int columns, const operand *x, int token, activations *all);
+
+/* The expected sum of the squared errors in a token that has been quantized. */
+float gs_rounding_squares(int columns, const operand *x, int token);
+
+/* Quantizes what that rounding lost into `all`, or zeros if its squares are at most `harmless`. */
+void gs_quantize_remainder(gs_type type, int columns, const operand *x, int token, float harmless, activations *all);
 
 /* sums[token][i] = row `first` + i times the token, for i below `count`. The rest of sums[padded_tokens] is scratch. */
 typedef void product(const gs_matrix *matrix, int first, int count, const operand *x, float (*sums)[PANEL_ROWS]);

@@ -9,7 +9,9 @@ static const char *const MASKS[] = {GS_EACH_MASK(NAME_OF)};
 #define REAL(op, field) {#field, GS_ARG_REAL, offsetof(gs_args, op.field)}
 #define CHOICE(op, field, names) {#field, GS_ARG_CHOICE, offsetof(gs_args, op.field), names}
 
-#define PRODUCT_ARGS {CHOICE(product, activation, ACTIVATIONS), REAL(product, cap), FLAG(product, is_batch_invariant)}
+#define PRODUCT_ARGS                                                                                                   \
+    {CHOICE(product, activation, ACTIVATIONS), REAL(product, cap), FLAG(product, is_batch_invariant),                  \
+     REAL(product, logit_weight_size)}
 
 static const gs_op_description OF_GATHER = {
     .can_accumulate = true,

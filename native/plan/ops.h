@@ -109,6 +109,9 @@ typedef struct {
     gs_activation activation;
     float cap;
     bool is_batch_invariant; /* F32 weights must give a token the same bits in any batch, as a router's must */
+    /* In a product that gives logits, the root mean square of its one quantized matrix; else 0. From it a back end can
+     * tell how far the rounding of a token's input would move them. */
+    float logit_weight_size;
 } gs_product_args;
 
 /* rope: in[0] is also `out`, and holds the heads of Q and then those of K. Each is normed, if it has a gain, and turned

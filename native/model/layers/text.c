@@ -67,9 +67,25 @@ void gs_sandwich_layer(gs_builder *b, gs_value x, gs_attention_options attention
     gs_add(b, x, gs_rms_norm(b, mixed, "post_ffw_norm"));
 }
 
+/* The root mean square of the first values of a few rows, which lie far apart. 0 for floats, whose inputs
+ * are not rounded. */
+static float typical_size(const gs_weight *matrix) {
+    enum { ROWS = 8, VALUES = 256 };
+    if (!matrix->rows || gs_is_float(matrix->type)) return 0;
+    const int count = GS_MIN(matrix->columns, VALUES);
+    float values[VALUES], squares = 0;
+    for (int row = 0; row < ROWS; row++) {
+        gs_dequantize(matrix->type, gs_weight_row(matrix, (size_t)matrix->rows * row / ROWS), count, values);
+        for (int i = 0; i < count; i++) squares += values[i] * values[i];
+    }
+    return isfinite(squares) ? sqrtf(squares / (ROWS * count)) : 0;
+}
+
 gs_value gs_logits(gs_builder *b, gs_value x) {
     const char *name = gs_find_weight(b->weights, "output") ? "output" : "token_embd";
     const gs_linear_weights weights = gs_take_linear(b, name, b->model->vocab.size, x.width);
     const float cap = gs_positive(b->settings, "final_logit_softcapping", 0);
-    return gs_products(b, x, &weights, 1, (gs_product_args){cap ? GS_SOFT_CAP : GS_IDENTITY, cap});
+    const gs_product_args args = {cap ? GS_SOFT_CAP : GS_IDENTITY, cap,
+                                  .logit_weight_size = typical_size(&weights.matrix)};
+    return gs_products(b, x, &weights, 1, args);
 }

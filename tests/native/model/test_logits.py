@@ -55,6 +55,15 @@ def test_stock_llama_cpp_matches_transformers_on_our_file(smol_as, truth):
     assert logit_error(logits, truth[1][-1]) < 0.01
 
 
+def test_the_outliers_before_gpt2s_output_matrix_survive_rounding(gpt2, tmp_path):
+    """Rounded once to 8 bits, they alone give a divergence of 0.03."""
+    ids, model = source_ids(gpt2, TEXT), ggsmith.Model(ggsmith.convert(gpt2, tmp_path, type="q8_0"))
+    together = model.eval(ids)
+    assert divergence(together, source_logits(gpt2, ids)) < 0.01
+    model.reset()
+    assert np.array_equal(np.concatenate([model.eval(ids[:1]), model.eval(ids[1:4])]), together[:4])
+
+
 def test_a_prompt_of_several_batches_matches_transformers(tiny, tiny_as):
     ids = np.random.default_rng(0).integers(0, 400, 1024).tolist()
     assert logit_error(ggsmith.Model(tiny_as("f32")).eval(ids), source_logits(tiny, ids)) < 0.01
