@@ -81,6 +81,11 @@ static void use(const gs_model *model, const gs_adapter *adapter) {
     if (context && gs_eval(context, inputs, GS_COUNT(inputs), logits))
         gs_token_bytes(model, gs_sample(&(gs_sampling)GS_SAMPLING_DEFAULTS, logits, vocab_size, ids, count),
                        &(size_t){0});
+    const gs_string texts[] = {{TEXT, sizeof TEXT - 1}, {"a", 1}};
+    float *results = malloc(GS_COUNT(texts) * (gs_model_property(model, GS_VECTOR_WIDTH) + 1) * sizeof *results);
+    if (context && !gs_embed(context, texts, GS_COUNT(texts), NULL, results, NULL))
+        gs_rerank(context, texts, texts, GS_COUNT(texts), NULL, results, NULL);
+    free(results);
     free(logits);
     gs_context_free(context);
 }
