@@ -38,7 +38,6 @@ static bool find_cache_type(const char *name, gs_type *type) {
 static bool take_memory(gs_context *context) {
     const gs_context_options *options = &context->options;
     const gs_placement *placement = options->placement;
-    if (placement && *placement->warning) strcpy(context->warning, placement->warning);
     const int span = placement && placement->projector ? placement->projector->processor.longest_span : 0;
     context->longest_pass = GS_MAX(GS_MAX_BATCH, GS_MIN(span, options->length));
     gs_extent extent = {options->sequences, options->length, context->longest_pass,
@@ -73,9 +72,16 @@ static gs_context *create(const gs_model *model, const gs_context_options *optio
     context->is_follower = leader;
     context->team = leader ? leader->team : gs_team_create(options->threads);
     context->longest_draft = leader ? leader->longest_draft : 0;
-    if (context->team && gs_create_speculator(context) && take_memory(context)) return context;
-    gs_context_free(context);
-    return NULL;
+    if (options->placement) gs_hold_placement(options->placement, context->warning);
+    if (!context->team || !gs_create_speculator(context) || !take_memory(context)) {
+        gs_context_free(context);
+        return NULL;
+    }
+    if (options->placement && options->placement->text.device && !context->runner.placed) {
+        gs_release_placement(options->placement, context->warning);
+        context->options.placement = NULL;
+    }
+    return context;
 }
 
 gs_context *gs_context_create(const gs_model *model, const gs_context_options *given) {
@@ -100,6 +106,7 @@ void gs_context_free(gs_context *context) {
     if (!context->is_follower) gs_team_free(context->team);
     gs_runner_close(&context->runner);
     gs_passes_close(&context->passes);
+    if (context->options.placement) gs_release_placement(context->options.placement, NULL);
     gs_arena_free(&context->arena);
     free(context);
 }

@@ -7,8 +7,6 @@ typedef struct gs_contents {
     int rows;  /* that were last written */
 } contents;
 
-#define REMEDY "Set a smaller context with -c, or put fewer layers on it with -ngl."
-
 static size_t bytes_of(const gs_runner *r, int buffer, int rows) {
     return sizeof(float) * rows * r->plan->buffers[buffer].width;
 }
@@ -21,6 +19,18 @@ static size_t device_scratch_bytes(const gs_runner *r) {
         most = GS_MAX(most, own);
     }
     return most;
+}
+
+static bool touches(const gs_step *step, int buffer) {
+    for (int i = 0; i < GS_MAX_INPUTS; i++)
+        if (step->in[i].width && step->in[i].buffer == buffer) return true;
+    return step->out.buffer == buffer;
+}
+
+static bool is_used_on_device(const gs_runner *r, int buffer) {
+    for (int i = 0; i < r->plan->step_count; i++)
+        if (r->placed->on_device[i] && touches(&r->placed->steps[i], buffer)) return true;
+    return false;
 }
 
 static bool open_device(gs_runner *r, gs_extent extent) {
@@ -42,10 +52,11 @@ static bool open_device(gs_runner *r, gs_extent extent) {
                                .cache_types = extent.cache_types};
     frame->scratch = gs_device_alloc(&r->memory, device_scratch_bytes(r));
     for (int i = 0; i < plan->buffer_count; i++)
-        if (i != plan->output) buffers[i] = gs_device_alloc(&r->memory, bytes_of(r, i, extent.rows));
+        if (is_used_on_device(r, i)) buffers[i] = gs_device_alloc(&r->memory, bytes_of(r, i, extent.rows));
     frame->rows = gs_device_alloc(&r->memory, sizeof(gs_row) * rows);
     frame->selected = gs_device_alloc(&r->memory, sizeof(int) * GS_MAX_BATCH);
-    return gs_device_had_room(&r->memory, "the KV cache and the working memory", REMEDY);
+    return gs_device_had_room(&r->memory, "the KV cache and the working memory",
+                              "Set a smaller context with -c, or put fewer layers on it with -ngl.");
 }
 
 bool gs_runner_open(gs_runner *r, const gs_plan *plan, const gs_placed *placed, gs_team *team, gs_extent extent,
@@ -63,7 +74,6 @@ bool gs_runner_open(gs_runner *r, const gs_plan *plan, const gs_placed *placed, 
 
 void gs_runner_close(gs_runner *r) {
     gs_states_close(&r->states);
-    gs_device_close(&r->output);
     gs_device_close(&r->memory);
     gs_cpu_close(&r->cpu);
 }
@@ -110,23 +120,7 @@ static bool send_embeddings(gs_runner *r, const gs_step *step, int rows) {
     return true;
 }
 
-static bool make_room_for_output(gs_runner *r, int rows) {
-    const size_t bytes = bytes_of(r, r->plan->output, rows);
-    if (bytes <= r->output.bytes && !r->output.is_full) return true;
-    gs_device_close(&r->output);
-    if (!gs_device_open(&r->output, r->placed->device)) return false;
-    r->frame.buffers[r->plan->output] = gs_device_alloc(&r->output, bytes);
-    return gs_device_had_room(&r->output, "the output", REMEDY);
-}
-
-static bool touches(const gs_step *step, int buffer) {
-    for (int i = 0; i < GS_MAX_INPUTS; i++)
-        if (step->in[i].width && step->in[i].buffer == buffer) return true;
-    return step->out.buffer == buffer;
-}
-
 static bool run_on_device(gs_runner *r, const gs_step *step, int rows) {
-    if (touches(step, r->plan->output) && !make_room_for_output(r, rows)) return false;
     if (!prepare_buffers(r, step, DEVICE, rows)) return false;
     if (step->takes_embeddings && !send_embeddings(r, step, rows)) return false;
     const gs_device *device = r->placed->device;

@@ -7,16 +7,16 @@
 typedef struct {
     const gs_plan *plan;
     gs_states states;
-    gs_cpu_backend cpu;             /* its buffers are the ones that a caller fills */
-    const gs_placed *placed;        /* NULL if all runs on the CPU */
-    gs_device_arena memory, output; /* the output grows with the rows that are asked for */
+    gs_cpu_backend cpu;      /* its buffers are the ones that a caller fills */
+    const gs_placed *placed; /* NULL if all runs on the CPU */
+    gs_device_arena memory;
     gs_device_frame frame;
     gs_row *rows;                 /* of all batches in one array, on their way to the device */
     struct gs_contents *contents; /* of each buffer */
 } gs_runner;
 
-/* Takes all the memory that running will need, but for the output. The team stays the caller's. `placed` may be NULL.
- * If the CPU has to take over, `warning` gets the reason. Close the runner whether or not it opened. */
+/* Takes all the memory that running will need, but for the host's output. The team stays the caller's. `placed` may be
+ * NULL. If the CPU has to take over, `warning` gets the reason. Close the runner whether or not it opened. */
 bool gs_runner_open(gs_runner *runner, const gs_plan *plan, const gs_placed *placed, gs_team *team, gs_extent extent,
                     char warning[GS_WARNING_BYTES]);
 void gs_runner_close(gs_runner *runner);

@@ -1,15 +1,16 @@
 """The GPU tool chains, and the Python package on an engine with back ends."""
 
+import ctypes
 import multiprocessing
 import os
 import sys
 
 import ggsmith
-from ggsmith._binding import library, locations
+from ggsmith._binding import handles, library, locations
 from ggsmith._generate.context import Piece
 from ggsmith._generate.loaded_model import LoadedModel
 
-from .commands import CHECKOUT, find_tool
+from .commands import CHECKOUT, find_tool, output_of
 
 # SYCL takes half a minute to compile the kernels for a CPU, so processes share the result.
 os.environ |= {"SYCL_CACHE_PERSISTENT": "1", "SYCL_CACHE_DIR": str(CHECKOUT / "build/sycl-cache")}
@@ -20,10 +21,11 @@ def _compiler(name, folder):
 
 
 def gpu_options(device="SYCL0"):
-    """With a CUDA device, only its back end. Else both, and only the oldest and the newest of CUDA's chips."""
+    """With a CUDA device, only its back end and its chip. Else both, and the oldest and the newest of CUDA's chips."""
     cuda = ["cuda=1", f"NVCC={_compiler('nvcc', '.venv/cuda/bin')}", "CXX=g++"]
     if device.startswith("CUDA"):
-        return cuda
+        chips = output_of(find_tool("nvidia-smi"), "--query-gpu=compute_cap", "--format=csv,noheader")
+        return [*cuda, f"cuda_arch={','.join(sorted(set(chips.replace('.', '').split())))}"]
     return [*cuda, "cuda_arch=75,120", "sycl=1", f"SYCLCXX={_compiler('icpx', '.venv/sycl/bin')}"]
 
 
@@ -76,6 +78,35 @@ def message_after_a_fork(file, device):
     process.join(60)
     assert process.exitcode == 0 and model.eval([2]).any()
     return messages.get()
+
+
+def _count_in(stand_in, name):
+    """A variable of tests/native/gpu/faulty_backend.c."""
+    return ctypes.c_size_t.in_dll(ctypes.CDLL(stand_in), name).value
+
+
+def allocations_around_a_run(stand_in, file):
+    with ggsmith.Model(file, context=64) as model:
+        model.eval([1])
+        before = _count_in(stand_in, "allocations")
+        model.eval(range(60))
+        return before, _count_in(stand_in, "allocations")
+
+
+def after_a_fallback(stand_in, file, has_other_context):
+    """The devices of contexts that share a placement, of which one is too long, and whether any memory is taken."""
+    model = handles.ModelHandle(file)
+    placement = handles.PlacementHandle(model, None, handles.PlacementOptions(gpu_layers=-1, device="", overrides=""))
+    os.environ["DEVICE_BYTES"] = str(50 * 2**20)
+    shape = {"sequences": 1, "threads": 1, "key_type": "f16", "value_type": "f16"}
+    contexts = [
+        handles.ContextHandle(model, placement, handles.ContextOptions(length=length, **shape))
+        for length in [64] * has_other_context + [2**20, 64]
+    ]
+    assert all((each.device == "CPU") == ("too little free memory" in (each.warning or "")) for each in contexts)
+    result = [each.device for each in contexts], _count_in(stand_in, "bytes_taken") > 0
+    model.close()
+    return result
 
 
 def ggsmith_in(tree):

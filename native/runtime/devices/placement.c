@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "runtime/devices/overrides.h"
+#include "runtime/devices/self_check.h"
 #include "runtime/options.h"
 
 bool gs_fall_back(bool is_demanded, char warning[GS_WARNING_BYTES]) {
@@ -108,7 +109,9 @@ static bool place_plan(gs_placement *p, const request *r, int file, const gs_pla
 }
 
 static bool use_device(gs_placement *p, const request *r) {
-    if (!gs_device_open(&p->weights, r->device) || !place_plan(p, r, MODEL, &p->model->plan, &p->text)) return false;
+    if (!gs_check_device(r->device) || !gs_device_open(&p->weights, r->device) ||
+        !place_plan(p, r, MODEL, &p->model->plan, &p->text))
+        return false;
     return !p->projector || (place_plan(p, r, PROJECTOR, &p->projector->tower, &p->tower) &&
                              place_plan(p, r, PROJECTOR, &p->projector->head, &p->head));
 }
@@ -128,6 +131,11 @@ static bool read_request(gs_placement *p, request *r, const gs_placement_options
            gs_match_rules(&r->rules, r->files, r->matches);
 }
 
+static void leave_device(gs_placement *p) {
+    gs_device_close(&p->weights);
+    p->text = p->tower = p->head = (gs_placed){0};
+}
+
 gs_placement *gs_place(const gs_model *model, const gs_projector *projector, const gs_placement_options *options) {
     if (!gs_check_weights(model)) return NULL;
     gs_placement *p = calloc(1, sizeof *p);
@@ -135,13 +143,13 @@ gs_placement *gs_place(const gs_model *model, const gs_projector *projector, con
         gs_fail("out of memory.");
         return NULL;
     }
+    pthread_mutex_init(&p->lock, NULL);
     p->model = model;
     p->projector = projector;
     request r = {GS_PLACEMENT_DEFAULTS, .files = {&model->file, projector ? &projector->file : NULL}};
     const bool is_understood = read_request(p, &r, options);
     if (is_understood && choose_device(&r) && (!r.device || use_device(p, &r))) return p;
-    gs_device_close(&p->weights);
-    p->text = p->tower = p->head = (gs_placed){0};
+    leave_device(p);
     if (is_understood && gs_fall_back(r.is_demanded, p->warning)) return p;
     gs_placement_free(p);
     return NULL;
@@ -151,5 +159,24 @@ void gs_placement_free(gs_placement *placement) {
     if (!placement) return;
     gs_device_close(&placement->weights);
     gs_arena_free(&placement->arena);
+    pthread_mutex_destroy(&placement->lock);
     free(placement);
+}
+
+void gs_hold_placement(const gs_placement *placement, char warning[GS_WARNING_BYTES]) {
+    gs_placement *p = (gs_placement *)placement;
+    pthread_mutex_lock(&p->lock);
+    p->holders++;
+    strcpy(warning, p->warning);
+    pthread_mutex_unlock(&p->lock);
+}
+
+void gs_release_placement(const gs_placement *placement, const char *fallback) {
+    gs_placement *p = (gs_placement *)placement;
+    pthread_mutex_lock(&p->lock);
+    if (!--p->holders && fallback) {
+        leave_device(p);
+        strcpy(p->warning, fallback);
+    }
+    pthread_mutex_unlock(&p->lock);
 }

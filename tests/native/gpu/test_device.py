@@ -195,7 +195,7 @@ def test_bench_takes_layers_and_overrides_as_axes(gpu_build, tiny_as, device):
     ]
 
 
-def test_a_cache_too_large_for_the_device_is_refused_with_the_numbers(gpu_build, smol_as, device):
+def test_a_cache_of_smollm2_too_large_for_the_device_is_refused_with_the_numbers(gpu_build, smol_as, device):
     flags = ["-m", smol_as("q4_k_m"), "-p", "a", "-c", 2**24, "-ngl", 99, "--device", device]
     assert_refused(run(gpu_build / "bin/ggsmith-run", *flags), device, "too little free memory", "386", "-c", "-ngl")
 

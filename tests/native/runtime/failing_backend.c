@@ -1,7 +1,9 @@
-/* Stands in for libggsmith-cuda.so: two GPUs that fail at the call that FAILS_AT names, or else at their first step. */
+/* Stands in for libggsmith-cuda.so: two GPUs that fail at the call that FAILS_AT names, or else at the first step that
+ * has a file's weights. The reference runs the others, which are the self-check's, unless FAILS_AT is "answers". */
 #include <stdlib.h>
 
 #include "gpu/backend.h"
+#include "plan/reference.h"
 
 static gs_fault fault_at(const char *call) { return strcmp(getenv("FAILS_AT"), call) ? NULL : "it broke."; }
 
@@ -24,7 +26,17 @@ static gs_fault copy(gs_queue *queue, void *to, const void *from, size_t bytes) 
     return fault_at("copy");
 }
 static size_t scratch_bytes(const gs_step *step, const gs_device_frame *frame) { return 0; }
-static gs_fault run(gs_queue *queue, const gs_step *step, const gs_device_frame *frame) { return "it broke."; }
+
+static gs_fault run(gs_queue *queue, const gs_step *step, const gs_device_frame *frame) {
+    static float cache[1 << 16], *caches[] = {cache};
+    static gs_batch batch;
+    if (step->weights->tensor) return "it broke.";
+    batch.count = frame->count;
+    memcpy(batch.rows, frame->host_rows, frame->count * sizeof *batch.rows);
+    gs_reference_step(&(gs_reference){frame->buffers, caches, GS_PAGE_TOKENS, frame->cache_types}, step, &batch);
+    if (fault_at("answers") && step->op == GS_OP_ATTENTION) frame->buffers[step->out.buffer][5] += 1;
+    return NULL;
+}
 
 const gs_backend gs_backend_cuda = {GS_VERSION, list, open_queue,    close_queue, allocate,
                                     release,    copy, scratch_bytes, run};

@@ -33,7 +33,10 @@ def failing(build, tmp_path_factory):
         f"-I{CHECKOUT}/native/include",
         f'-DGS_VERSION="{ggsmith.info()["version"]}"',
     ]
-    output_of("cc", *flags, CHECKOUT / "tests/native/runtime/failing_backend.c", "-o", tree / "lib/libggsmith-cuda.so")
+    sources = ["tests/native/runtime/failing_backend.c", "native/plan/reference.c", "native/format/blocks.c"]
+    output_of(
+        "cc", *flags, f"-I{build}/generated", *sources, "-lm", "-o", tree / "lib/libggsmith-cuda.so", cwd=CHECKOUT
+    )
     return tree
 
 
@@ -42,7 +45,8 @@ FAULTS = [
     ({"FAILS_AT": "open"}, ["CUDA0 (Pretend GPU): it broke."]),
     ({"FAILS_AT": "copy"}, ["CUDA0 (Pretend GPU): it broke."]),
     ({"FAILS_AT": "allocate"}, ["CUDA0 has too little free memory for the weights", "-ngl"]),
-    ({"MEMORY": 100_000}, ["for the weights", "0.1 MB in all"]),
+    ({"FAILS_AT": "answers"}, ["CUDA0 (Pretend GPU) failed its self-check", "the attention step on 9 tokens"]),
+    ({"MEMORY": 200_000}, ["for the weights", "0.2 MB in all"]),
     ({"MEMORY": 700_000}, ["for the KV cache", "-c"]),
 ]
 WORKING = {"FAILS_AT": "", "MEMORY": 10**12}
