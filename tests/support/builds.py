@@ -28,6 +28,12 @@ def _build(name):
     built(*_OPTIONS[name], *backends, f"build_dir=build/{name}", f"dist_dir={DIST}")
 
 
+def build_for_device(device):
+    """For tools/try-gpu. It also makes the usual build, whose quantizers the converter needs."""
+    built()
+    _build("cuda" if device.startswith("CUDA") else "gpu")
+
+
 class Builds:
     def __init__(self):
         shutil.rmtree(DIST, ignore_errors=True)

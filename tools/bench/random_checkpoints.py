@@ -16,10 +16,20 @@ NOISE_VALUES = 1_048_573  # they repeat; the number is a prime, so that rows do 
 Shapes = dict[str, tuple[int, ...]]
 
 
-def save_random(folder: Path, config: Mapping[str, object], shapes: Shapes) -> None:
+def llama_shapes(width: int, layers: int, vocab: int, hidden: int, kv_width: int) -> Shapes:
+    """With tied embeddings. `hidden` is the feed-forward's width."""
+    layer: Shapes = {f"self_attn.{x}_proj": (kv_width if x in "kv" else width, width) for x in "qkvo"}
+    layer |= {"mlp.gate_proj": (hidden, width), "mlp.up_proj": (hidden, width), "mlp.down_proj": (width, hidden)}
+    layer |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    shapes = {f"layers.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
+    shapes |= {"embed_tokens": (vocab, width), "norm": (width,)}
+    return {f"model.{name}.weight": shape for name, shape in shapes.items()}
+
+
+def save_random(folder: Path, config: Mapping[str, object], shapes: Shapes, tokenizer: Path | None = None) -> None:
     """In pieces, because a child's peak RSS starts from this process's. Vectors are all ones."""
     folder.mkdir()
-    shutil.copyfile(hf_hub_download(TOKENIZER, "tokenizer.json"), folder / "tokenizer.json")
+    shutil.copyfile(tokenizer or hf_hub_download(TOKENIZER, "tokenizer.json"), folder / "tokenizer.json")
     (folder / "config.json").write_text(json.dumps({"eos_token_id": 0, **config}))
     entries, size = {}, 0
     for name, shape in shapes.items():

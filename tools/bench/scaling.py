@@ -8,25 +8,14 @@ import math
 import tempfile
 from pathlib import Path
 
-from .random_checkpoints import Shapes, save_random
+from .random_checkpoints import Shapes, llama_shapes, save_random
 from .rounds import CHECKOUT, GGSMITH, positive, print_table, run
 
 VOCAB, HEAD_SIZE = 49152, 64
 
 
 def _shapes(width: int, layers: int) -> Shapes:
-    layer: Shapes = {f"self_attn.{x}_proj": (width, width) for x in "qkvo"}
-    layer |= {
-        "mlp.gate_proj": (4 * width, width),
-        "mlp.up_proj": (4 * width, width),
-        "mlp.down_proj": (width, 4 * width),
-    }
-    layer |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
-    shapes = {f"layers.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
-    return {
-        f"model.{name}.weight": shape
-        for name, shape in (shapes | {"embed_tokens": (VOCAB, width), "norm": (width,)}).items()
-    }
+    return llama_shapes(width, layers, VOCAB, 4 * width, width)
 
 
 def _weights(width: int, layers: int) -> int:
