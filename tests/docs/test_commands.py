@@ -5,6 +5,7 @@ A synopsis runs without its optional parts. A command that would take long gets 
 
 import contextlib
 import io
+import json
 import os
 import re
 import runpy
@@ -23,6 +24,7 @@ import ggsmith
 from tests.convert.towers.test_layouts import as_original
 from tests.docs.manual import COMMANDS
 from tests.support.adapters import PEFT_WARNINGS, save_trained
+from tests.support.callers import save_caller
 from tests.support.commands import CHECKOUT, GGSMITH, SHARED_OPTIONS, copy_checkout, output_of, run
 from tests.support.consumer import write_example
 from tests.support.encoders import save_bare
@@ -56,6 +58,7 @@ KINDS = {
     "pkg-config": r"export PKG_CONFIG_PATH=|cc .*pkg-config",
     "cc": r"cc ",
     "demo": r"tools/demo",
+    "offline gpu": r"tools/try-gpu",
 }
 
 
@@ -149,6 +152,11 @@ def test_a_ggsmith_command_prints_or_writes_something(folder, vision_model, line
         base = shutil.copytree("MODEL", folder / "models/base")
         save_trained(transformers.AutoModelForCausalLM.from_pretrained(base), folder / "my-adapter")
         ggsmith.convert("my-adapter", "tuned.gguf", adapter=True)
+    if "my-model" in words:
+        (folder / "my-model").symlink_to("MODEL")
+        for name, text in (("chats.jsonl", "sample.txt"), ("held-out.jsonl", "TEXTFILE")):
+            (folder / name).write_text(json.dumps({"messages": [user((folder / text).read_text())]}))
+    (folder / "keys.json").write_text('{"general.name": "Harbour Keeper"}')
     if words[0] == "edit":  # which needs one of its optional parts
         words += ["--remove", "tokenizer.chat_template"]
     output = words[words.index("-o") + 1] if "-o" in words else None
@@ -158,8 +166,9 @@ def test_a_ggsmith_command_prints_or_writes_something(folder, vision_model, line
     is_chat = words[0] == "run" and "-p" not in words
     printed = shell(line, input="Hello\n") if is_chat else in_process(*words)
     after = snapshot(folder)
-    assert Path(output).exists() if output else printed or len(after) > len(before)
-    assert [name for name in before if after[name] != before[name]] == []
+    changed = [name for name in before if after[name] != before[name]]
+    assert Path(output).exists() if output else printed or changed or len(after) > len(before)
+    assert len(changed) == ("--in-place" in words)
 
 
 @pytest.mark.parametrize("line", lines_of("bench"))
@@ -213,6 +222,8 @@ SHORTER = {
     "serving": "--rounds 1 --generate 2",
     "adapters": "--rounds 1 --prompt 8 --generate 2",
     "localai": "--rounds 1 --generate 2",
+    "tool_calls": "--rounds 1 --generate 4 --threads 1",
+    "speculation": "--rounds 1 --tokens 4",
     "conversion": "",
     "quality": "--types q4_0 --calibrated-types= --chunks 1",
     "images": "--rounds 1",
@@ -247,6 +258,8 @@ def peers(folder):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:runpy")
 def test_a_benchmark_prints_its_figures(peers, line, monkeypatch):
     _, _, module, *words = words_of(re.sub(r"A COMMAND THAT [A-Z ]*", "python -V", line))
+    if "CALLER.gguf" in words:
+        ggsmith.convert(save_caller(Path("caller")), "CALLER.gguf", type="f32")
     monkeypatch.setattr(sys, "argv", [module, *words, *SHORTER[module.rpartition(".")[2]].split()])
     with contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_module(module, run_name="__main__")
@@ -338,6 +351,16 @@ def test_the_c_example_builds_and_runs(folder, build, kind):
         program = folder / ("example" if "-o example" in line else "a.out")
         assert run(program, "GGUF").returncode == 0
         program.unlink()
+
+
+def test_the_gpu_command_packs_installs_builds_and_times(gpu_build, device):
+    """Its `check` stage is this suite, so that is only collected, and `sanitize` needs a GPU."""
+    pack, command = lines_of("offline gpu")
+    sizes = "--rounds 1 --prompt 16 --generate 2 --width 512 --layers 1 --vocab 512 --copy-mb 8 --types q4_k_m"
+    settings = {"DEVICE": device, "PYTEST_OPTIONS": "--collect-only", "BENCH_OPTIONS": sizes}
+    settings["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    printed = shell(f"{pack} && {command} check bench", cwd=CHECKOUT, env=settings)
+    assert "test_faulty_device" in printed and re.search(r"q4_k_m: prompt / transformers' \| \d", printed)
 
 
 def test_the_demo_installs_and_answers(folder):

@@ -10,7 +10,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
@@ -39,15 +39,21 @@ def serving(*flags: object) -> AbstractContextManager[tuple[int, int]]:
     return listening("serve", "--port", 0, *flags)
 
 
-def stream(port: int, tokens: int, seed: int) -> int:
-    """With the API's own sampling, over the whole vocabulary. Returns the number of tokens that came."""
-    body = {"prompt": "Once", "max_tokens": tokens, "seed": seed, "ignore_eos": True, "stream": True}
+def streamed_tokens(port: int, route: str, body: Mapping[str, object]) -> int:
+    """The number of tokens that came."""
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("POST", "/v1/completions", json.dumps(body | {"stream_options": {"include_usage": True}}))
+        connection.request("POST", route, json.dumps({**body, **streaming}))
         events = [json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {")]
     if not (events and events[-1].get("usage")):
         sys.exit(f"error: the server gave no whole reply: {events[-1:]}")
     return int(events[-1]["usage"]["completion_tokens"])
+
+
+def stream(port: int, tokens: int, seed: int, prompt: object = "Once") -> int:
+    """With the API's own sampling, over the whole vocabulary."""
+    body = {"prompt": prompt, "max_tokens": tokens, "seed": seed, "ignore_eos": True}
+    return streamed_tokens(port, "/v1/completions", body)
 
 
 def rate(client: Callable[[int], int], clients: int) -> float:

@@ -13,6 +13,7 @@ import transformers
 
 import ggsmith
 from ggsmith._serve.localai.protocol import BUSY, READY, messages
+from tests.support import callers
 from tests.support.adapters import random_pairs, write_adapter
 from tests.support.judges import source_ids
 from tests.support.localai import failing
@@ -110,6 +111,21 @@ def test_adapters_apply_with_their_scales(service, tiny_as, tmp_path):
         with ggsmith.Model(file, lora=lora) as model:
             assert scores[-1] == pytest.approx(best_score(model.eval(model.tokenize("The keeper"))[-1]), abs=1e-4)
     assert np.diff(sorted(scores)).min() > 1e-3
+
+
+def test_a_tool_loop_has_its_calls_and_reasoning_in_the_deltas(service, tmp_path):
+    service.load(ggsmith.convert(callers.save_caller(tmp_path / "caller"), tmp_path / "caller.gguf", type="f32"))
+    fields = {"Tools": json.dumps([callers.TIDE]), "UseTokenizerTemplate": True}
+    (first,) = service.call("Predict", Messages=[callers.QUESTION], **fields).chat_deltas
+    (call,) = first.tool_calls
+    assert (call.name, json.loads(call.arguments)) == ("tide", callers.ARGUMENTS)
+    assert first.reasoning_content == callers.FIRST_REASONING
+    made = [{"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}]
+    history = [callers.QUESTION, {"role": "assistant", "tool_calls": json.dumps(made)}]
+    history.append({"role": "tool", "tool_call_id": call.id, "content": "12:00"})
+    deltas = [each for chunk in service.call("PredictStream", Messages=history, **fields) for each in chunk.chat_deltas]
+    assert "".join(delta.reasoning_content for delta in deltas) == callers.SECOND_REASONING
+    assert "".join(delta.content for delta in deltas) == callers.ANSWER
 
 
 def test_a_draft_model_is_loaded_and_changes_no_text(wide_model, wide_as):
