@@ -133,7 +133,7 @@ class Served:
     def __init__(self, model: LoadedModel, choices: Choices, identity: str) -> None:
         self.choices, self._identity = choices, identity
         self.desk = Desk(model, choices.slots, choices.queue)
-        self.planner = Planner(model, self.desk.context_length, True, OPENAI_SAMPLING)
+        self.planner = Planner(model, self.desk.context_length, True, OPENAI_SAMPLING, "deepseek")
 
     def check_identity(self, request: Message) -> None:
         """A port can pass from one model's back end to another's. LocalAI looks for these very words."""
