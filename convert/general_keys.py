@@ -13,6 +13,7 @@ from .checkpoint.hub import HubModel, is_hub_id
 from .checkpoint.model_card import ModelCard, read_model_card, text_of
 from .checkpoint.source import Folder, Overlay, read_json
 from .checkpoint.tensor import Tensor
+from .decoder import Decoder
 from .gguf.edit import entry_from_json
 from .gguf.key_files import ORIGIN_FIELDS, GivenKeys, KeyFile, origin_keys
 from .gguf.writer import Int32, Metadata, entry
@@ -135,7 +136,7 @@ class Description:
 
     @classmethod
     def of(
-        cls, source: Folder, base: Folder, config: Config, architecture: str, keys: GivenKeys | None, name: str | None
+        cls, source: Folder, base: Folder, config: Config, decoder: Decoder, keys: GivenKeys | None, name: str | None
     ) -> "Description":
         """`base` is the source itself, unless that is an adapter."""
         card = read_model_card(source)
@@ -150,8 +151,8 @@ class Description:
             hub_id,
             bases,
             text_of(config.get("_name_or_path")),
-            architecture,
-            _sampling_keys(Overlay(source, base)),
+            decoder.family.architecture,
+            _sampling_keys(Overlay(source, base)) if decoder.generates else {},
             _own_keys(keys, name),
         )
 

@@ -105,8 +105,7 @@ def plan(folder: Folder, request: Request) -> LoraConversion:
         raise Error(f"{type_name!r} is not an adapter's type. Use one of: {', '.join(ADAPTER_TYPES)}.")
     path = output_path(request.output, f"{folder.name}-lora-{type_name}.gguf", type_name)
     source = LoraSource(folder, request.base)
-    architecture = source.decoder.family.architecture
-    description = Description.of(folder, source.base, source.config, architecture, request.metadata, request.name)
+    description = Description.of(folder, source.base, source.config, source.decoder, request.metadata, request.name)
     keys = description.entries_for(source.base_tensors, {})
     check_output(
         path, request.force, filter(None, [*folder.files_used, *source.base.files_used, path_of(request.metadata)])

@@ -129,8 +129,8 @@ def open_model(source: Folder, request: Request) -> tuple[Checkpoint, Descriptio
     checkpoint = Checkpoint(source, request.base, request.vision_tower, request.like)
     checkpoint.base.spares_downloads = request.dry_run
     base = checkpoint.base if checkpoint.adapter else source  # an embedder's base may be a subfolder
-    architecture = checkpoint.decoder.family.architecture
-    return checkpoint, Description.of(source, base, checkpoint.config, architecture, request.metadata, request.name)
+    description = Description.of(source, base, checkpoint.config, checkpoint.decoder, request.metadata, request.name)
+    return checkpoint, description
 
 
 @naming_files()

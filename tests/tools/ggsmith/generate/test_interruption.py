@@ -8,8 +8,10 @@ import pytest
 
 import ggsmith
 from ggsmith._binding.handles import ContextHandle
+from ggsmith._cli.answering import Answerer
 from ggsmith._cli.interactive import Chat
 from ggsmith._generate import pacing
+from ggsmith._generate.replies.tools import ToolUse
 from ggsmith._generate.session import Session
 from tests.support.checkpoints import PROSE
 from tests.support.vision import picture
@@ -54,7 +56,7 @@ def test_a_chat_takes_the_turn_back_and_goes_on(tiny_as, ctrl_c, monkeypatch, ca
     long_turn = " ".join(PROSE.split() * 8)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(f"{long_turn}\nHello\n".encode())))
     session = Session(tiny_as("q8_0"))
-    Chat(session, [], lambda prompt: session.stream(prompt, 5, GREEDY, None, reuses_cache=True)).run()
+    Chat(Answerer(session, 5, GREEDY, None, ToolUse({}, {}), "auto", None), []).run()
     assert sum(ctrl_c) < len(session.tokenize(long_turn)) / 4
     fresh = ggsmith.Model(tiny_as("q8_0"))
     want = fresh.generate(fresh.chat_prompt([{"role": "user", "content": "Hello"}]), max_tokens=5, sampling=GREEDY)

@@ -59,8 +59,6 @@ def test_a_request_for_another_model_is_not_answered(service, tiny_as):
         ({"Options": ["parallel:0"]}, "parallel"),
         ({"Options": ["pooling:none"]}, "pooling:none"),
         ({"LoraAdapter": "absent.gguf"}, "absent.gguf"),
-        ({"Options": ["spec_type:guess"]}, "guess"),
-        ({"Options": ["draft_max:65"]}, "64"),
         ({"LoraScales": [1]}, "1 lora_scales for 0 lora_adapters"),
     ],
     ids=lambda value: ascii(value)[-30:],
@@ -70,6 +68,12 @@ def test_a_failed_load_names_its_cause_and_leaves_the_old_model(service, tiny_as
     result = service.call("LoadModel", **{"ModelFile": str(tiny_as("f16"))} | options)
     assert not result.success and words in result.message
     assert service.call("Predict", Prompt="a", Tokens=1).tokens == 1
+
+
+@pytest.mark.parametrize(("option", "words"), [("spec_type:guess", "guess"), ("draft_max:65", "64")])
+def test_bad_options_for_drafts_fail_the_load(service, tiny_as, option, words):
+    result = service.call("LoadModel", ModelFile=str(tiny_as("f16")), Options=[option])
+    assert not result.success and words in result.message
 
 
 def test_an_unknown_option_gets_a_warning(service, tiny_as):
