@@ -38,7 +38,7 @@ def _seconds(models: list[ggsmith.Model], request: str, sampling: ggsmith.Sampli
 
 
 def _round(models: list[ggsmith.Model], requests: dict[str, dict[str, str]], tokens: int) -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     for kind, sampling in SAMPLINGS.items():
         times = {name: _seconds(models, request, sampling, tokens) for name, request in requests[kind].items()}
         times[f"All {kind}"] = [sum(each) for each in zip(*times.values(), strict=True)]
