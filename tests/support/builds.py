@@ -5,7 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 from .commands import CHECKOUT, built
-from .gpus import gpu_options
+from .gpus import gpu_options, own_chips
 from .variants import SANITIZED, THROUGH_SIMDE
 
 DIST = CHECKOUT / "build/dist"
@@ -25,6 +25,8 @@ _OPTIONS = {
 
 def _build(name):
     backends = gpu_options(_DEVICES[name]) if name in _DEVICES else []
+    if name == "cuda":
+        backends.append(own_chips())
     built(*_OPTIONS[name], *backends, f"build_dir=build/{name}", f"dist_dir={DIST}")
 
 

@@ -21,12 +21,17 @@ def _compiler(name, folder):
 
 
 def gpu_options(device="SYCL0"):
-    """With a CUDA device, only its back end and its chip. Else both, and the oldest and the newest of CUDA's chips."""
+    """With a CUDA device, only its back end. Else both, and only the oldest and the newest of CUDA's chips."""
     cuda = ["cuda=1", f"NVCC={_compiler('nvcc', '.venv/cuda/bin')}", "CXX=g++"]
     if device.startswith("CUDA"):
-        chips = output_of(find_tool("nvidia-smi"), "--query-gpu=compute_cap", "--format=csv,noheader")
-        return [*cuda, f"cuda_arch={','.join(sorted(set(chips.replace('.', '').split())))}"]
+        return cuda
     return [*cuda, "cuda_arch=75,120", "sycl=1", f"SYCLCXX={_compiler('icpx', '.venv/sycl/bin')}"]
+
+
+def own_chips():
+    """The option that builds for this machine's GPUs alone."""
+    chips = output_of(find_tool("nvidia-smi"), "--query-gpu=compute_cap", "--format=csv,noheader")
+    return f"cuda_arch={','.join(sorted(set(chips.replace('.', '').split())))}"
 
 
 def use_engine(tree):

@@ -5,7 +5,6 @@ Run it from the checkout, with ggsmith installed: python -m tools.bench.variants
 
 import argparse
 import json
-import os
 
 import ggsmith
 
@@ -13,9 +12,8 @@ from .rounds import GGSMITH, positive, print_table, run
 
 
 def _rates(variant: str, args: argparse.Namespace) -> dict[str, float]:
-    os.environ["GGSMITH_VARIANT"] = variant
     flags = ["-m", args.file, "-p", args.prompt, "-n", args.generate, "-t", args.threads, "-r", 1, "-o", "json"]
-    prompt, generation = json.loads(run(*GGSMITH, "bench", *flags).output)
+    prompt, generation = json.loads(run("env", f"GGSMITH_VARIANT={variant}", *GGSMITH, "bench", *flags).output)
     return {"Prompt": prompt["avg_ts"], "Generation": generation["avg_ts"]}
 
 

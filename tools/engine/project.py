@@ -76,7 +76,8 @@ class Project:
         if self.options.debug_files:
             names += [(self.out / "generated", "build/generated"), (self.sources, str(patches.SOURCES))]
             if compiler.family == "zig":  # it brings the C library's headers
-                names += [(Path(shutil.which(compiler.program[0]) or "").resolve().parent, "zig")]
+                home = Path(shutil.which(compiler.program[0]) or "").resolve().parent
+                names += [(home, "zig"), (Path(os.path.relpath(home)), "zig")]  # it writes either path
         return names
 
     def compile_as(self, source: Path, name: str, compiler: Compiler, words: list[str]) -> Path:

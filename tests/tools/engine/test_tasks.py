@@ -2,7 +2,9 @@
 
 import pytest
 
+import ggsmith
 from tests.support.commands import built, copy_checkout, scons
+from tests.support.files import types_of
 from tests.support.gpus import gpu_options
 from tests.support.hub_caches import cache_repository, go_offline
 
@@ -24,7 +26,9 @@ def test_gguf_takes_a_revision(tiny, wide, tiny_as, tmp_path, monkeypatch):
     cache_repository(tmp_path / "hub", "owner/model", main=wide, v1=tiny)
     go_offline(monkeypatch, tmp_path / "hub")
     built("gguf", "model=owner/model", "revision=v1", "types=q8_0", f"build_dir={tmp_path}/out")
-    assert (tmp_path / "out/gguf/model-q8_0.gguf").read_bytes() == tiny_as("q8_0").read_bytes()
+    want = ggsmith.convert("owner/model", tmp_path, type="q8_0", revision="v1")  # the hub id gives it more keys
+    assert (tmp_path / "out/gguf/model-q8_0.gguf").read_bytes() == want.read_bytes()
+    assert types_of(want) == types_of(tiny_as("q8_0"))
 
 
 @pytest.mark.slow

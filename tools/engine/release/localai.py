@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...ggsmith._toolchain.errors import StepError
 
-NEWEST_GLIBC = 28  # the minor version, which is the oldest that NumPy has wheels for
+NEWEST_GLIBC = 31  # the minor version, which is the oldest that llguidance has wheels for
 
 _RUN = """#!/bin/sh
 # LocalAI runs this with --addr. A CPython in python/ comes before the system's.
