@@ -1,51 +1,54 @@
-/* Reads weights into vectors. Each quantized type has a decoder of its own, which is selected here; decoders/decoder.h
+/* Reads weights into vectors. Each quantized type has a decoder, which is selected here; decoders/decoder.h
  * says what one is. With a constant decoder or type, each function folds to a few instructions. */
 #pragma once
 
+#include "cpu/decoders/expanded.h"
+#include "cpu/decoders/fp4.h"
 #include "cpu/decoders/iq4.h"
 #include "cpu/decoders/k_quants.h"
-#include "cpu/decoders/mxfp4.h"
 #include "cpu/decoders/small_blocks.h"
 
 enum { LARGEST_SPAN_BYTES = SPAN_RUNS * sizeof(gs_q8_0), CACHE_LINE = 64 };
 
 /* Quantized types */
 
+#define EACH_DECODER(X) GS_EACH_SCALAR_TYPE(X) EACH_SHARED_DECODER(X)
+
 /* The type must be a quantized one. */
 GS_INLINE const decoder *decoder_of(gs_type type) {
 #define ROW(T) [T] = &T##_DECODER,
-    static const decoder *const DECODERS[] = {GS_EACH_QUANTIZED_TYPE(ROW)};
+    static const decoder *const DECODERS[GS_LAST_TYPE + 1] = {GS_EACH_SCALAR_TYPE(ROW)};
 #undef ROW
-    return DECODERS[type];
+    return DECODERS[type] ? DECODERS[type] : shared_decoder_of(type);
 }
 
-GS_INLINE void read_header(const decoder *d, lane_blocks blocks, block_header *header) {
-    switch (d->type) {
+GS_INLINE void read_header(const decoder *d, gs_type type, lane_blocks blocks, block_header *header) {
+    switch (d->id) {
 #define CASE(T)                                                                                                        \
     case T: read_header_##T(blocks, header); break;
-        GS_EACH_QUANTIZED_TYPE(CASE)
+        GS_EACH_SCALAR_TYPE(CASE)
 #undef CASE
-    default: __builtin_unreachable();
+    default: gs_expand(type, blocks, header);
     }
 }
 
 GS_INLINE void load_packed(const decoder *d, half_pair at, packed_quads *to) {
-    switch (d->type) {
+    switch (d->id) {
 #define CASE(T)                                                                                                        \
     case T: load_packed_##T(at, to); break;
-        GS_EACH_QUANTIZED_TYPE(CASE)
+        GS_EACH_SCALAR_TYPE(CASE)
 #undef CASE
-    default: __builtin_unreachable();
+    default: load_expanded(at, to);
     }
 }
 
 GS_INLINE wide_bits decode_quad(const decoder *d, const packed_quads *from, quad_place at) {
-    switch (d->type) {
+    switch (d->id) {
 #define CASE(T)                                                                                                        \
     case T: return decode_quad_##T(from, at);
-        GS_EACH_QUANTIZED_TYPE(CASE)
+        GS_EACH_SCALAR_TYPE(CASE)
 #undef CASE
-    default: __builtin_unreachable();
+    default: return expanded_quad(from, at);
     }
 }
 

@@ -92,26 +92,27 @@ GS_INLINE void add_bases(const decoder *d, const run_scales *scales, int runs, b
 /* Memory likes one stream better than a stream for each lane, so the next rows are fetched front to back meanwhile. */
 GS_INLINE void multiply_lanes(const decoder *d, int tokens, const gs_matrix *matrix, int first, int count,
                               const activations *a, wide_float *sums) {
-    const size_t row_bytes = gs_bytes_of(d->type, matrix->columns);
     const unsigned runs = (unsigned)matrix->columns / RUN;
+    const size_t block_bytes = is_shared(d) ? gs_layout_of(matrix->type).bytes : d->block_bytes;
+    const size_t row_bytes = runs / d->runs * block_bytes;
     const bool is_small = d->runs < SPAN_RUNS;
     const uint8_t *block = matrix->data + first * row_bytes;
-    const int pair_bytes = WIDE_LANES * d->block_bytes / pairs_per_block(d);
+    const int most_pair_bytes = WIDE_LANES * d->block_bytes / pairs_per_block(d);
     uintptr_t ahead = (uintptr_t)block + WIDE_LANES * row_bytes;
     uint8_t padded[WIDE_LANES * LARGEST_SPAN_BYTES];
     run_scales small_blocks[SPAN_RUNS]; /* their bases wait for the end of the span */
     for (unsigned run = 0; run < runs; run += d->runs) {
-        const lane_blocks blocks = blocks_at(block, row_bytes, count, d->block_bytes, padded);
+        const lane_blocks blocks = blocks_at(block, row_bytes, count, block_bytes, padded);
         const block_input x = {a + run / SPAN_RUNS * tokens, tokens, is_small ? run % SPAN_RUNS : 0};
         block_header header;
-        read_header(d, blocks, &header);
+        read_header(d, matrix->type, blocks, &header);
         GS_LOOP
         for (int pair = 0; pair < pairs_per_block(d); pair++) {
             GS_UNROLL
-            for (int i = 0; i < pair_bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(ahead + i), 0, 2);
+            for (int i = 0; i < most_pair_bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(ahead + i), 0, 2);
             __builtin_prefetch((const void *)(ahead + SCOUT_BYTES), 0, 2);
             add_pair(d, blocks, &header, pair, x, sums);
-            ahead += pair_bytes;
+            ahead += WIDE_LANES * block_bytes / pairs_per_block(d);
         }
         if (d->has_bases) {
             const int runs_so_far = x.first_run + d->runs;
@@ -121,7 +122,7 @@ GS_INLINE void multiply_lanes(const decoder *d, int tokens, const gs_matrix *mat
             if (runs_so_far == SPAN_RUNS || run + d->runs == runs)
                 add_bases(d, is_small ? small_blocks : header.runs, runs_so_far, x, sums);
         }
-        block += d->block_bytes;
+        block += block_bytes;
     }
 }
 
@@ -140,14 +141,15 @@ GS_INLINE void multiply(const decoder *d, int tokens, const gs_matrix *matrix, i
         multiply(&T##_DECODER, tokens, matrix, first, count, x, sums);                                                 \
     }
 #define DEFINE_PRODUCTS(T) DEFINE_PRODUCT(times_one_##T, T, 1) DEFINE_PRODUCT(times_few_##T, T, FEW_TOKENS)
-GS_EACH_QUANTIZED_TYPE(DEFINE_PRODUCTS)
+EACH_DECODER(DEFINE_PRODUCTS)
 
 #define ROW(T) [T] = {times_one_##T, times_few_##T},
 static const struct {
     product *one_token, *few_tokens;
-} PRODUCTS[] = {GS_EACH_QUANTIZED_TYPE(ROW)};
+} PRODUCTS[] = {EACH_DECODER(ROW)};
 
 void gs_multiply_lanes(const gs_matrix *matrix, int first, int count, const operand *x, float (*sums)[PANEL_ROWS]) {
-    product *const chosen = x->tokens == 1 ? PRODUCTS[matrix->type].one_token : PRODUCTS[matrix->type].few_tokens;
+    const int id = decoder_of(matrix->type)->id;
+    product *const chosen = x->tokens == 1 ? PRODUCTS[id].one_token : PRODUCTS[id].few_tokens;
     chosen(matrix, first, count, x, sums);
 }

@@ -19,9 +19,9 @@ typedef struct {
     float scale[2][TILE_ROWS], base[2][TILE_ROWS];
 } tile_run;
 
-GS_INLINE void unpack_block(const decoder *d, lane_blocks blocks, tile_run *to, int row) {
+GS_INLINE void unpack_block(const decoder *d, gs_type type, lane_blocks blocks, tile_run *to, int row) {
     block_header header;
-    read_header(d, blocks, &header);
+    read_header(d, type, blocks, &header);
     GS_UNROLL
     for (int run = 0; run < d->runs; run++) {
         for (int g = 0; g < d->groups; g++) {
@@ -48,11 +48,11 @@ GS_INLINE void unpack_block(const decoder *d, lane_blocks blocks, tile_run *to, 
 }
 
 /* Unpacks `runs` runs of WIDE_LANES rows, which start at `row` of their tile. */
-typedef void span_unpacker(lane_blocks blocks, int runs, tile_run *to, int row);
+typedef void span_unpacker(gs_type type, lane_blocks blocks, int runs, tile_run *to, int row);
 
-GS_INLINE void unpack_span(const decoder *d, lane_blocks blocks, int runs, tile_run *to, int row) {
+GS_INLINE void unpack_span(const decoder *d, gs_type type, lane_blocks blocks, int runs, tile_run *to, int row) {
     for (int run = 0; run < runs; run += d->runs) {
-        unpack_block(d, blocks, to + run, row);
+        unpack_block(d, type, blocks, to + run, row);
         blocks.first += d->block_bytes;
     }
 }
@@ -144,17 +144,17 @@ GS_INLINE bool unpack_alike(const decoder *a, const decoder *b) {
            a->has_bases == b->has_bases && a->pairs_skip_a_run == b->pairs_skip_a_run;
 }
 
-/* Each type's copy of the two */
+/* Each decoder's copy of the two */
 
 #define DEFINE_KERNELS(T)                                                                                              \
-    static void unpack_span_##T(lane_blocks blocks, int runs, tile_run *to, int row) {                                 \
-        unpack_span(&T##_DECODER, blocks, runs, to, row);                                                              \
+    static void unpack_span_##T(gs_type type, lane_blocks blocks, int runs, tile_run *to, int row) {                   \
+        unpack_span(&T##_DECODER, type, blocks, runs, to, row);                                                        \
     }                                                                                                                  \
     static void multiply_span_##T(tile_run(*panel)[SPAN_RUNS], int tiles, int runs, const activations *a, int tokens,  \
                                   float (*sums)[PANEL_ROWS]) {                                                         \
         multiply_span(&T##_DECODER, panel, tiles, runs, a, tokens, sums);                                              \
     }
-GS_EACH_QUANTIZED_TYPE(DEFINE_KERNELS)
+EACH_DECODER(DEFINE_KERNELS)
 
 typedef struct {
     span_unpacker *unpack;
@@ -165,16 +165,16 @@ typedef struct {
 GS_INLINE span_multiplier *shared_multiplier(const decoder *d) {
 #define TRY(T)                                                                                                         \
     if (unpack_alike(d, &T##_DECODER)) return multiply_span_##T;
-    GS_EACH_QUANTIZED_TYPE(TRY)
+    EACH_DECODER(TRY)
 #undef TRY
     __builtin_unreachable();
 }
 
 static span_kernels kernels_of(gs_type type) {
-    switch (type) {
+    switch (decoder_of(type)->id) {
 #define CASE(T)                                                                                                        \
     case T: return (span_kernels){unpack_span_##T, shared_multiplier(&T##_DECODER)};
-        GS_EACH_QUANTIZED_TYPE(CASE)
+        EACH_DECODER(CASE)
 #undef CASE
     default: __builtin_unreachable();
     }
@@ -195,7 +195,7 @@ static __attribute__((noinline)) void quantized_panel(const gs_matrix *matrix, i
             for (int i = 0; i < WIDE_LANES; i++)
                 prefetch_next_span((const uint8_t *)((uintptr_t)span + i * stride), span_bytes);
             const lane_blocks blocks = blocks_at(span, stride, count - row, runs * span_bytes / SPAN_RUNS, padded);
-            kernels.unpack(blocks, runs, panel[row / TILE_ROWS], row % TILE_ROWS);
+            kernels.unpack(matrix->type, blocks, runs, panel[row / TILE_ROWS], row % TILE_ROWS);
         }
         kernels.multiply(panel, tiles, runs, a, tokens, sums);
         a += tokens;

@@ -1,12 +1,9 @@
-/* Encodes floats as any type that we run.
- *
- * A lane holds a whole block, so the search reads like scalar code and never mixes lanes. With no fused multiply-add
- * and no fast math either, every variant rounds alike and writes the same bytes. */
-#include "cpu/quantize.h"
-
+/* Encodes floats as any type that we write, and has the searches of the scalar types. */
 #include <float.h>
 
 #include "cpu/decode.h"
+#include "cpu/quantize_lanes.h"
+#include "format/codebooks.h"
 
 /* Values that share a scale, and the range of their codes less the type's zero. */
 typedef struct {
@@ -27,15 +24,7 @@ typedef struct {
     vfloat c, cc, cx;
 } moments;
 
-GS_INLINE vfloat nearest(vfloat v) { return v + ROUNDER - ROUNDER; }
-GS_INLINE vfloat ratio(vfloat a, vfloat b) { return pick(b != 0, a / b, splat(0)); }
 GS_INLINE vfloat farther_from_zero(vfloat a, vfloat b) { return pick(magnitude(b) > magnitude(a), b, a); }
-
-GS_INLINE vfloat round_to_half(vfloat v) {
-    gs_half halves[LANES];
-    store_halves(halves, v);
-    return load_halves(halves);
-}
 
 /* Large weights, and outliers most of all, matter more to a model's answers than their squared error says, so they
  * count for more. The constant keeps that mild: with less of it, the plain squared error passes llama-quantize's. */
@@ -250,6 +239,44 @@ static void round_mxfp4(const vfloat *x, const vfloat *importance, encoded *e) {
             nearest_fp4(magnitude(x[i]) * inverse_mxfp4_scale(e->exponent), false) | ((x[i] < 0) & GS_FP4_SIGN);
 }
 
+/* Of a byte below GS_NVFP4_NAN. */
+GS_INLINE vfloat nvfp4_scale(vint byte) {
+    return pick(byte < 8, to_float(byte) * 0x1p-10f, (vfloat)(shift_left(byte, 20) + (119 << 23)));
+}
+
+/* A scale has eight steps to a power of two. Those are tried that put a group's largest value between 14 and 7. */
+static void round_nvfp4(const vfloat *x, const vfloat *importance, encoded *e) {
+    const float most = GS_LARGEST_FP4_LEVEL * gs_nvfp4_scale(GS_NVFP4_NAN - 1);
+    e->unit = (grid){splat(0), splat(0)};
+    for (int at = 0; at < 64; at += 16) {
+        vfloat largest = splat(0), least = splat(INFINITY);
+        for (int i = at; i < at + 16; i++) largest = larger(largest, magnitude(x[i]));
+        e->unit.scale = pick(largest > most, splat(INFINITY), e->unit.scale);
+        const vfloat wanted = largest / GS_LARGEST_FP4_LEVEL;
+        const vfloat usual =
+            pick(wanted < 0x1p-7f, wanted * 0x1p10f, to_float(shift_right((vint)wanted, 20) - 119 * 8));
+        grid best = {splat(0), splat(0)};
+        GS_LOOP
+        for (int step = -1; step < 8; step++) {
+            const vfloat byte = nearest(clamp(usual + (float)step, 0, GS_NVFP4_NAN - 1));
+            const vfloat scale = nvfp4_scale(nearest_int(byte)), inverse_scale = ratio(splat(1), scale);
+            vfloat error = splat(0);
+            GS_LOOP
+            for (int i = at; i < at + 16; i++) {
+                const vfloat size = magnitude(x[i]),
+                             off = size - scale * to_float(nearest_fp4(size * inverse_scale, true));
+                error += importance ? off * off * importance[i] : off * off;
+            }
+            keep_better(&best, &least, (grid){byte, splat(0)}, error);
+        }
+        e->multiples[at / 16] = best;
+        const vfloat inverse_scale = ratio(splat(1), nvfp4_scale(nearest_int(best.scale)));
+        GS_LOOP
+        for (int i = at; i < at + 16; i++)
+            e->codes[i] = nearest_fp4(magnitude(x[i]) * inverse_scale, false) | ((x[i] < 0) & GS_FP4_SIGN);
+    }
+}
+
 static bool pack_lanes(gs_type type, const encoded *e, int blocks, uint8_t *target) {
     const gs_layout layout = gs_layout_of(type);
     gs_block_fields fields[LANES];
@@ -305,9 +332,11 @@ static bool encode_blocks(gs_type type, const float *values, int count, gs_impor
     into_lanes(values, 0, count, layout.values, blocks, x);
     if (importance.values) into_lanes(importance.values, at, importance.count, layout.values, blocks, weights);
     const vfloat *w = importance.values ? weights : NULL;
+    if (gs_has_codebook(type)) return gs_encode_with_codebook(type, x, w, importance.feedback, blocks, target);
     encoded e;
     if (type == GS_Q8_0) round_q8_0(x, w, &e);
     else if (type == GS_MXFP4) round_mxfp4(x, w, &e);
+    else if (type == GS_NVFP4) round_nvfp4(x, w, &e);
     else if (layout.has_table) search_block(of_kind(layout, true, false), x, w, &e);
     else if (layout.has_mins) search_block(of_kind(layout, false, true), x, w, &e);
     else search_block(of_kind(layout, false, false), x, w, &e);

@@ -10,6 +10,7 @@ typedef enum { GS_ENCODED, GS_NOT_FINITE, GS_TOO_LARGE } gs_encoding;
 typedef struct {
     const float *values;
     size_t count;
+    const float *feedback; /* as gs_quantize_with_feedback takes it, or NULL */
 } gs_importance;
 
 #ifdef GS_VARIANT

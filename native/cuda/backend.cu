@@ -7,6 +7,7 @@
 #include "gpu/backend.h"
 
 #define GS_DEVICE __device__ __forceinline__
+#define GS_DEVICE_TABLE static __device__ const
 
 struct gs_queue {
     int device;

@@ -1,5 +1,7 @@
 #include "format/blocks.h"
 
+#include "format/codebooks.h"
+
 /* What several types share. Packing starts from a block of zeros. */
 
 static gs_half negated(gs_half half) { return half ^ 0x8000; }
@@ -231,6 +233,16 @@ static void pack_mxfp4(const gs_block_fields *fields, gs_mxfp4 *block) {
     pack_nibbles(fields->codes, block->low);
 }
 
+static void unpack_nvfp4(const gs_nvfp4 *block, gs_block_fields *fields) {
+    memcpy(fields->scales, block->scales, sizeof block->scales);
+    for (int i = 0; i < 64; i++) fields->codes[i] = block->low[i / 16][i % 8] >> i / 8 % 2 * 4 & 15;
+}
+
+static void pack_nvfp4(const gs_block_fields *fields, gs_nvfp4 *block) {
+    memcpy(block->scales, fields->scales, sizeof block->scales);
+    for (int i = 0; i < 64; i++) block->low[i / 16][i % 8] |= fields->codes[i] << i / 8 % 2 * 4;
+}
+
 /* Blocks are copied through this, since a caller's bytes may not be aligned. */
 typedef union {
     gs_q4_0 q4_0;
@@ -245,6 +257,7 @@ typedef union {
     gs_q6_k q6_k;
     gs_iq4_xs iq4_xs;
     gs_mxfp4 mxfp4;
+    gs_nvfp4 nvfp4;
 } any_block;
 
 static void unpack_block(gs_type type, const void *bytes, gs_block_fields *fields) {
@@ -265,6 +278,7 @@ static void unpack_block(gs_type type, const void *bytes, gs_block_fields *field
     case GS_Q6_K: unpack_q6_k(&copy.q6_k, fields); break;
     case GS_IQ4_XS: unpack_iq4_xs(&copy.iq4_xs, fields); break;
     case GS_MXFP4: unpack_mxfp4(&copy.mxfp4, fields); break;
+    case GS_NVFP4: unpack_nvfp4(&copy.nvfp4, fields); break;
     default: break;
     }
 }
@@ -286,32 +300,50 @@ void gs_pack_block(gs_type type, const gs_block_fields *fields, void *block) {
     case GS_Q6_K: pack_q6_k(fields, &packed.q6_k); break;
     case GS_IQ4_XS: pack_iq4_xs(fields, &packed.iq4_xs); break;
     case GS_MXFP4: pack_mxfp4(fields, &packed.mxfp4); break;
+    case GS_NVFP4: pack_nvfp4(fields, &packed.nvfp4); break;
     default: break;
     }
     memcpy(block, &packed, gs_layout_of(type).bytes);
 }
 
 static float scale_of(gs_type type, const gs_block_fields *fields, int group) {
+    if (type == GS_NVFP4) return gs_nvfp4_scale(fields->scales[group]);
     return type == GS_MXFP4 ? gs_mxfp4_scale(fields->exponent) : gs_half_to_float(fields->d) * fields->scales[group];
 }
 
+static bool is_fp4(gs_type type) { return type == GS_MXFP4 || type == GS_NVFP4; }
+
 static float level_of(gs_type type, int code) {
     const gs_layout layout = gs_layout_of(type);
-    if (type == GS_MXFP4) return (float)gs_fp4_level(code);
+    if (is_fp4(type)) return (float)gs_fp4_level(code);
     return (float)(layout.has_table ? gs_table_level(code) : code - layout.zero);
 }
 
-static void dequantize_blocks(gs_type type, const void *blocks, size_t count, float *values) {
+static void dequantize_ternary_block(gs_type type, const uint8_t *block, float *values) {
     const gs_layout layout = gs_layout_of(type);
-    for (size_t at = 0; at < count; at += layout.values) {
-        gs_block_fields fields;
-        unpack_block(type, (const uint8_t *)blocks + gs_bytes_of(type, at), &fields);
-        for (int g = 0; g < layout.values / layout.group; g++) {
-            float scale = scale_of(type, &fields, g);
-            float min = gs_half_to_float(fields.dmin) * fields.mins[g];
-            for (int i = g * layout.group; i < (g + 1) * layout.group; i++)
-                values[at + i] = scale * level_of(type, fields.codes[i]) - min;
-        }
+    gs_half d;
+    memcpy(&d, block + layout.bytes - sizeof d, sizeof d);
+    for (int i = 0; i < layout.values; i++) values[i] = gs_half_to_float(d) * (float)gs_ternary_level(type, block, i);
+}
+
+static void dequantize_scalar_block(gs_type type, const uint8_t *block, float *values) {
+    const gs_layout layout = gs_layout_of(type);
+    gs_block_fields fields;
+    unpack_block(type, block, &fields);
+    for (int g = 0; g < layout.values / layout.group; g++) {
+        float scale = scale_of(type, &fields, g);
+        float min = gs_half_to_float(fields.dmin) * fields.mins[g];
+        for (int i = g * layout.group; i < (g + 1) * layout.group; i++)
+            values[i] = scale * level_of(type, fields.codes[i]) - min;
+    }
+}
+
+static void dequantize_blocks(gs_type type, const void *blocks, size_t count, float *values) {
+    for (size_t at = 0; at < count; at += gs_layout_of(type).values) {
+        const uint8_t *block = (const uint8_t *)blocks + gs_bytes_of(type, at);
+        if (gs_has_codebook(type)) gs_dequantize_codebook_block(type, block, values + at);
+        else if (gs_is_ternary(type)) dequantize_ternary_block(type, block, values + at);
+        else dequantize_scalar_block(type, block, values + at);
     }
 }
 
@@ -340,7 +372,7 @@ static int code_near(gs_type type, float level) {
     const gs_layout layout = gs_layout_of(type);
     const int lowest = layout.bits == 8 ? -127 : 0, highest = layout.bits == 8 ? 127 : (1 << layout.bits) - 1;
     if (layout.has_table) return midpoints_below(type, highest, level);
-    if (type == GS_MXFP4)
+    if (is_fp4(type))
         return level < 0 ? GS_FP4_SIGN + midpoints_below(type, GS_FP4_SIGN - 1, -level)
                          : midpoints_below(type, GS_FP4_SIGN - 1, level);
     const float above_lowest = GS_MIN(GS_MAX(level + (float)(layout.zero - lowest), 0), (float)(highest - lowest));

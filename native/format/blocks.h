@@ -1,9 +1,10 @@
 /* GGUF's tensor types and the layouts of their blocks.
  *
- * Every quantized type that we run is one formula over groups of 16 or 32 values:
+ * Every scalar type, in which each value has bits of its own, is one formula over groups of 16 or 32 values:
  *     value = d * scales[group] * (code - zero) - dmin * mins[group]
  * The IQ4 types have gs_table_level(code) in place of code - zero. MXFP4 has gs_fp4_level(code), and a power of two
- * for d. */
+ * for d. NVFP4 has those levels, and a small float for each scale. The ternary types are at the end of the layouts, and
+ * the codebook types in codebooks.h. */
 #pragma once
 
 #include <stdbool.h>
@@ -11,7 +12,7 @@
 
 #include "base/numbers.h"
 
-/* The types that we run and write, by their numbers in GGUF. */
+/* The types that we run, by their numbers in GGUF. We write all but the ternary ones. */
 typedef enum {
     GS_F32 = 0,
     GS_F16 = 1,
@@ -25,19 +26,36 @@ typedef enum {
     GS_Q4_K = 12,
     GS_Q5_K = 13,
     GS_Q6_K = 14,
+    GS_IQ2_XXS = 16,
+    GS_IQ2_XS = 17,
+    GS_IQ3_XXS = 18,
+    GS_IQ1_S = 19,
     GS_IQ4_NL = 20,
+    GS_IQ3_S = 21,
+    GS_IQ2_S = 22,
     GS_IQ4_XS = 23,
+    GS_IQ1_M = 29,
     GS_BF16 = 30,
+    GS_TQ1_0 = 34,
+    GS_TQ2_0 = 35,
     GS_MXFP4 = 39,
+    GS_NVFP4 = 40,
 } gs_type;
+
+#define GS_LAST_TYPE ((int)GS_NVFP4)
 
 /* Kernels expand these into a switch, so that each type gets its own specialized copy. */
 #define GS_EACH_FLOAT_TYPE(X) X(GS_F32) X(GS_F16) X(GS_BF16)
-#define GS_EACH_QUANTIZED_TYPE(X)                                                                                      \
+#define GS_EACH_SCALAR_TYPE(X)                                                                                         \
     X(GS_Q4_0)                                                                                                         \
     X(GS_Q4_1)                                                                                                         \
     X(GS_Q5_0)                                                                                                         \
-    X(GS_Q5_1) X(GS_Q8_0) X(GS_Q2_K) X(GS_Q3_K) X(GS_Q4_K) X(GS_Q5_K) X(GS_Q6_K) X(GS_IQ4_NL) X(GS_IQ4_XS) X(GS_MXFP4)
+    X(GS_Q5_1)                                                                                                         \
+    X(GS_Q8_0) X(GS_Q2_K) X(GS_Q3_K) X(GS_Q4_K) X(GS_Q5_K) X(GS_Q6_K) X(GS_IQ4_NL) X(GS_IQ4_XS) X(GS_MXFP4)            \
+        X(GS_NVFP4)
+#define GS_EACH_CODEBOOK_TYPE(X)                                                                                       \
+    X(GS_IQ1_S) X(GS_IQ1_M) X(GS_IQ2_XXS) X(GS_IQ2_XS) X(GS_IQ2_S) X(GS_IQ3_XXS) X(GS_IQ3_S)
+#define GS_EACH_QUANTIZED_TYPE(X) GS_EACH_SCALAR_TYPE(X) GS_EACH_CODEBOOK_TYPE(X) X(GS_TQ1_0) X(GS_TQ2_0)
 
 /* Blocks of 32. low[i] holds value i in its low nibble and value i + 16 in its high one. Bit i of `high` is value
  * i's fifth bit. `base` is the value of code 0. */
@@ -128,6 +146,7 @@ typedef struct {
 
 /* Twice the values of codes 0 to 7, which makes them whole: 0, 1, 2, 3, 4, 6, 8 and 12, a byte each. */
 #define GS_FP4_SIZES UINT64_C(0x0c08060403020100)
+#define GS_NEGATED_FP4_SIZES UINT64_C(0xf4f8fafcfdfeff00)
 enum { GS_FP4_SIGN = 8, GS_LARGEST_FP4_LEVEL = 12 };
 
 GS_ANYWHERE int gs_fp4_level(int code) {
@@ -138,6 +157,42 @@ GS_ANYWHERE int gs_fp4_level(int code) {
 /* 2^(exponent - 127), and halved for the doubled levels. The two smallest are subnormal. */
 GS_ANYWHERE float gs_mxfp4_scale(uint32_t exponent) {
     return gs_float_from_bits(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1) << 23);
+}
+
+/* Four groups of 16. low[g][i] holds value i in its low nibble and value i + 8 in its high one. */
+typedef struct {
+    uint8_t scales[4], low[4][8];
+} gs_nvfp4;
+
+enum { GS_NVFP4_NAN = 0x7f }; /* which counts as 0 */
+
+/* A float with four bits of exponent and three of mantissa, and halved for the doubled levels. */
+GS_ANYWHERE float gs_nvfp4_scale(uint8_t byte) {
+    const uint32_t size = byte == GS_NVFP4_NAN ? 0 : byte & 127;
+    return size < 8 ? (float)size * 0x1p-10f : gs_float_from_bits((size << 20) + (119u << 23));
+}
+
+/* The ternary types have 256 values of d * (digit - 1). TQ2_0's digits lie as Q2_K's codes. */
+typedef struct {
+    uint8_t low[2][32];
+    gs_half d;
+} gs_tq2_0;
+
+/* A byte is a fraction of 256, whose first five or four digits in base 3 count. Digit k of byte i, in a list of n
+ * bytes, is that list's value k * n + i. */
+typedef struct {
+    uint8_t first[32], second[16], last[4];
+    gs_half d;
+} gs_tq1_0;
+
+GS_ANYWHERE bool gs_is_ternary(gs_type type) { return type == GS_TQ1_0 || type == GS_TQ2_0; }
+
+GS_ANYWHERE int gs_ternary_level(gs_type type, const uint8_t *block, int i) {
+    if (type == GS_TQ2_0) return (block[i / 128 * 32 + i % 32] >> i / 32 % 4 * 2 & 3) - 1;
+    const int byte = i < 160 ? i % 32 : i < 240 ? 32 + i % 16 : 48 + i % 4;
+    const int digit = i < 160 ? i / 32 : i < 240 ? (i - 160) / 16 : (i - 240) / 4;
+    const uint8_t power = (uint8_t)(UINT64_C(0x511b090301) >> 8 * digit); /* of 3 */
+    return ((uint8_t)(block[byte] * power) * 3 >> 8) - 1;
 }
 
 typedef struct {
@@ -166,6 +221,16 @@ GS_ANYWHERE gs_layout gs_layout_of(gs_type type) {
     case GS_IQ4_NL: return (gs_layout){32, sizeof(gs_q4_0), 4, 32, 0, false, 1, true};
     case GS_IQ4_XS: return (gs_layout){256, sizeof(gs_iq4_xs), 4, 32, 0, false, -32, true};
     case GS_MXFP4: return (gs_layout){32, sizeof(gs_mxfp4), 4, 32, 0, false, 1, false};
+    case GS_NVFP4: return (gs_layout){64, sizeof(gs_nvfp4), 4, 16, 0, false, 1, false};
+    case GS_TQ1_0: return (gs_layout){256, sizeof(gs_tq1_0), 2, 256};
+    case GS_TQ2_0: return (gs_layout){256, sizeof(gs_tq2_0), 2, 256};
+    case GS_IQ1_S: return (gs_layout){256, 50, 1, 32};
+    case GS_IQ1_M: return (gs_layout){256, 56, 1, 16};
+    case GS_IQ2_XXS: return (gs_layout){256, 66, 2, 32};
+    case GS_IQ2_XS: return (gs_layout){256, 74, 2, 16};
+    case GS_IQ2_S: return (gs_layout){256, 82, 2, 16};
+    case GS_IQ3_XXS: return (gs_layout){256, 98, 3, 32};
+    case GS_IQ3_S: return (gs_layout){256, 110, 3, 32};
     }
     return (gs_layout){0};
 }
@@ -177,7 +242,7 @@ GS_ANYWHERE size_t gs_bytes_of(gs_type type, size_t count) {
     return count / gs_layout_of(type).values * gs_layout_of(type).bytes;
 }
 
-/* A quantized block of any type, as the terms of the formula. Blocks of 32 have one group, with scale and min 1. */
+/* A block of any scalar type, as the terms of the formula. Blocks of 32 have one group, with scale and min 1. */
 typedef struct {
     gs_half d, dmin;
     uint8_t exponent; /* MXFP4's, in place of d */
@@ -189,5 +254,5 @@ void gs_pack_block(gs_type type, const gs_block_fields *fields, void *block);
 /* Plain code for any type that we run: the reference for the kernels' decoders. */
 void gs_dequantize(gs_type type, const void *blocks, size_t count, float *values);
 
-/* Keeps the blocks' scales and mins, and gives each value the code that comes nearest to it. */
+/* Keeps the scales and mins of a scalar type's blocks, and gives each value the code that comes nearest to it. */
 void gs_round_onto_blocks(gs_type type, const float *values, size_t count, void *blocks);

@@ -1,6 +1,7 @@
 /* Reads weights from their blocks, a piece of a row at a time: all that the GPU kernels know about a type. */
 #pragma once
 
+#include "format/codebooks.h"
 #include "gpu/groups.h"
 
 namespace gpu {
@@ -127,13 +128,54 @@ GS_DEVICE Codes decode_iq4_xs(const uint8_t *row, int index) {
     return piece;
 }
 
+GS_DEVICE void set_level(Codes &piece, int i, int level) {
+    piece.words[i / 4] |= (uint32_t)(uint8_t)level << i % 4 * 8;
+}
+
 /* Blocks of 17 bytes are not aligned at all, so these are read a byte at a time. */
 GS_DEVICE Codes decode_mxfp4(const uint8_t *row, int index) {
     const gs_mxfp4 &block = ((const gs_mxfp4 *)row)[index / 2];
     Codes piece = {{}, gs_mxfp4_scale(block.exponent), 0};
     GS_UNROLL
+    for (int i = 0; i < Codes::VALUES; i++) set_level(piece, i, gs_fp4_level(block.low[i] >> index % 2 * 4 & 15));
+    return piece;
+}
+
+GS_DEVICE Codes decode_nvfp4(const uint8_t *row, int index) {
+    const gs_nvfp4 &block = ((const gs_nvfp4 *)row)[index / 4];
+    Codes piece = {{}, gs_nvfp4_scale(block.scales[index % 4]), 0};
+    GS_UNROLL
     for (int i = 0; i < Codes::VALUES; i++)
-        piece.words[i / 4] |= (uint32_t)(uint8_t)gs_fp4_level(block.low[i] >> index % 2 * 4 & 15) << i % 4 * 8;
+        set_level(piece, i, gs_fp4_level(block.low[index % 4][i % 8] >> i / 8 * 4 & 15));
+    return piece;
+}
+
+template <gs_type TYPE, class Block> GS_DEVICE Codes decode_ternary(const uint8_t *row, int index) {
+    const Block &block = ((const Block *)row)[index / 16];
+    Codes piece = {{}, from_half(block.d), 0};
+    GS_UNROLL
+    for (int i = 0; i < Codes::VALUES; i++)
+        set_level(piece, i, gs_ternary_level(TYPE, (const uint8_t *)&block, (unsigned)index % 16 * Codes::VALUES + i));
+    return piece;
+}
+
+GS_DEVICE_TABLE uint32_t CODEBOOKS[] = {
+#include "format/codebooks.inc"
+};
+
+template <gs_type TYPE> GS_DEVICE Codes decode_codebook(const uint8_t *row, int index) {
+    const gs_codebook book = gs_codebook_of(TYPE);
+    const gs_layout layout = gs_layout_of(TYPE);
+    const uint8_t *block = row + index / 16 * layout.bytes;
+    const int first = index % 16 * Codes::VALUES;
+    Codes piece = {{}, from_half(gs_read_d(&book, block)) * gs_read_scale(&book, block, first / layout.group), 0};
+    GS_UNROLL
+    for (int at = 0; at < Codes::VALUES; at += GS_OCTET) {
+        const uint32_t octet = gs_read_octet(&book, CODEBOOKS, block, (first + at) / GS_OCTET);
+        GS_UNROLL
+        for (int i = 0; i < GS_OCTET; i++)
+            set_level(piece, at + i, gs_codebook_level(&book, octet >> gs_code_shift(i)));
+    }
     return piece;
 }
 
@@ -149,6 +191,13 @@ template <> GS_DEVICE Codes decode(gs_type type, const uint8_t *row, int, int in
     case GS_IQ4_NL: return decode_32<GS_IQ4_NL, gs_q4_0>(row, index);
     case GS_IQ4_XS: return decode_iq4_xs(row, index);
     case GS_MXFP4: return decode_mxfp4(row, index);
+    case GS_NVFP4: return decode_nvfp4(row, index);
+    case GS_TQ1_0: return decode_ternary<GS_TQ1_0, gs_tq1_0>(row, index);
+    case GS_TQ2_0: return decode_ternary<GS_TQ2_0, gs_tq2_0>(row, index);
+#define CASE(TYPE)                                                                                                     \
+    case TYPE: return decode_codebook<TYPE>(row, index);
+        GS_EACH_CODEBOOK_TYPE(CASE)
+#undef CASE
     case GS_Q2_K: return decode_q2_k(row, index);
     case GS_Q3_K: return decode_q3_k(row, index);
     case GS_Q4_K: return decode_8x32<GS_Q4_K, gs_q4_k>(row, index);

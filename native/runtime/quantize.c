@@ -1,5 +1,6 @@
 /* The public entry to the chosen variant's quantizers. */
 #include "base/error.h"
+#include "format/codebooks.h"
 #include "ggsmith.h"
 #include "runtime/variants.h"
 
@@ -17,7 +18,7 @@ static bool check_importance(const float *importance, size_t columns) {
 
 bool gs_quantize_weighted(int32_t source_type, const void *source, size_t count, int32_t target_type, void *target,
                           const float *importance, size_t columns) {
-    if (!gs_is_float(source_type) || !gs_layout_of(target_type).values)
+    if (!gs_is_float(source_type) || !gs_layout_of(target_type).values || gs_is_ternary(target_type))
         return gs_fail("type %d cannot be encoded as type %d.", source_type, target_type);
     if (!are_whole_blocks(count, target_type) || !are_whole_blocks(columns, target_type)) return false;
     if (importance && !check_importance(importance, columns)) return false;
@@ -37,6 +38,7 @@ bool gs_quantize(int32_t source_type, const void *source, size_t count, int32_t 
 
 bool gs_round_onto(int32_t type, const float *values, size_t count, void *blocks) {
     if (gs_layout_of(type).values < 2) return gs_fail("type %d has no blocks that we run.", type);
+    if (gs_has_codebook(type) || gs_is_ternary(type)) return gs_fail("type %d has no code for each value.", type);
     if (!are_whole_blocks(count, type)) return false;
     gs_round_onto_blocks(type, values, count, blocks);
     return true;

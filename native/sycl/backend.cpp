@@ -6,6 +6,7 @@
 #include "gpu/backend.h"
 
 #define GS_DEVICE __attribute__((always_inline)) inline
+#define GS_DEVICE_TABLE constexpr
 
 struct gs_queue {
     std::exception_ptr late; /* what work on the queue threw after its call had returned */

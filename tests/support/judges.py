@@ -23,7 +23,7 @@ import ggsmith
 
 from .checkpoints import PROSE
 from .commands import find_tool, output_of
-from .files import metadata_of
+from .files import metadata_of, rewrite, weights_of
 
 # Bounds on logit_error. With F32 weights and an F32 cache, only the order of sums differs from transformers'.
 F16_BOUND, F32_BOUND = 0.01, 3e-5
@@ -92,6 +92,15 @@ def stock_quantized(file, type_name, folder):
     output = folder / f"stock-{type_name}.gguf"
     output_of(stock_tool("llama-quantize"), file, output, type_name)
     return output
+
+
+def assert_runs_as_its_decoded_values(file, folder):
+    """Both engines round activations to 8 bits. Ours may be off by no more than stock llama.cpp is."""
+    own_kernels = ("-fa", "off", "-ub", 16)  # larger batches go to BLAS, as floats
+    decoded = rewrite(file, folder / "f32.gguf", tensors={name: (w, None) for name, w in weights_of(file).items()})
+    (ids, want), (_, stock) = (stock_last_logits(each, PROSE, flags=own_kernels) for each in (decoded, file))
+    assert np.linalg.norm(ggsmith.Model(file).eval(ids)[-1] - want) <= 1.25 * np.linalg.norm(stock - want)
+    assert logit_error(stock, want) < 0.1
 
 
 def assert_both_engines_match(folder, file, text=PROSE * 2):

@@ -78,7 +78,8 @@ def library_objects(project: Project, static: bool = False) -> list[Path]:
 
 
 def _kernel_objects(project: Project, variant: Variant) -> list[Path]:
-    return [project.compile(source, variant, exact=source.stem == "quantize") for source in project.layout.kernels]
+    kernels = project.layout.kernels
+    return [project.compile(source, variant, exact=source.stem.startswith("quantize")) for source in kernels]
 
 
 def _modules(project: Project) -> dict[Variant, Path]:
@@ -87,7 +88,8 @@ def _modules(project: Project) -> dict[Variant, Path]:
     for variant in cpus.libraries(project.system.arch):
         path = _library_path(project, f"ggsmith-{variant.name}")
         if variant in project.variants:
-            objects = [*_kernel_objects(project, variant), project.compile(project.sources / "format/blocks.c")]
+            formats = [project.compile(project.sources / f"format/{name}.c") for name in ("blocks", "codebooks")]
+            objects = [*_kernel_objects(project, variant), *formats]
             _shared(project, project.out / variant.name / path.name, objects, [kernel_table(variant)], [])
             modules[variant] = project.copy(project.out / variant.name / path.name, path)
         elif not GetOption("no_exec"):  # one left from an earlier build may not fit today's library

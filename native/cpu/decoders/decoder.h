@@ -4,11 +4,12 @@
  * as byte codes, with a scale and perhaps a base for each group of 16 or 32:
  *     value = scale * (code - zero) + base
  *
- * For a type T of GS_EACH_QUANTIZED_TYPE, a decoder is these four, of which decode.h selects a type's by name:
+ * For a type T of GS_EACH_SCALAR_TYPE, a decoder is these four, of which decode.h selects a type's by name:
  *     T_DECODER       the constants of `decoder`
  *     read_header_T   once for a block: its scales and bases, and any bits that several pairs of runs share
  *     load_packed_T   for half 0 and then half 1 of each pair: the words that hold its codes
- *     decode_quad_T   four codes out of those words, one to a byte */
+ *     decode_quad_T   four codes out of those words, one to a byte
+ * The other types share the decoders of expanded.h. */
 #pragma once
 
 #include <stddef.h>
@@ -24,10 +25,10 @@ enum { RUN = 32, QUADS = RUN / 4, HALF_QUADS = QUADS / 2, SPAN_RUNS = 8, SPAN = 
 enum { BYTE_ZERO = HAS_VNNI ? 128 : 0 };
 
 typedef struct {
-    gs_type type;
-    int block_bytes;
-    int runs;   /* in a block: 1 or SPAN_RUNS */
-    int groups; /* in a run: 1 or 2 */
+    int id;          /* its type, unless several share it */
+    int block_bytes; /* of the largest of those */
+    int runs;        /* in a block: 1, 2 or SPAN_RUNS */
+    int groups;      /* in a run: 1 or 2 */
     /* Codes are whole bytes, with BYTE_ZERO as their zero, or else narrow: unsigned and of up to 6 bits. Narrow ones
      * add up in int16, half a group to a sum, so |code - zero| may reach 16 in a group of 32 and 32 in one of 16:
      * 16 * 16 * 127 < 32768. */
@@ -50,7 +51,7 @@ typedef struct {
 /* What is decoded ahead of the codes, so that the loop over those stays short. */
 typedef struct {
     run_scales runs[SPAN_RUNS];
-    wide_bits shared[2 * QUADS]; /* the decoder's own */
+    wide_bits shared[SPAN_RUNS * QUADS]; /* the decoder's own */
 } block_header;
 
 /* Sixteen values of each run of a pair. */

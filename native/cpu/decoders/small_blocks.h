@@ -14,8 +14,8 @@ GS_INLINE wide_bits swap_bits(wide_bits v, uint32_t mask, int distance) {
     return v ^ differing ^ differing << distance;
 }
 
-/* Moves value i's fifth bit from bit i into byte i % 4, at a place that depends only on its quad. */
-GS_INLINE wide_bits spread_fifth_bits(wide_bits in_order) {
+/* Moves a bit of value i from bit i into byte i % 4. There quad q has it at bit q % 2 * 4 + q / 2. */
+GS_INLINE wide_bits spread_by_quad(wide_bits in_order) {
     return swap_bits(swap_bits(in_order, 0xcccc, 14), 0xaa00aa, 7);
 }
 
@@ -71,7 +71,7 @@ GS_INLINE void read_header_GS_Q5_0(lane_blocks blocks, block_header *header) {
     load_excerpt(blocks, 0, &start);
     header->runs[0].scale[0] = f16_at(&start, offsetof(gs_q5_0, d));
     const size_t high = offsetof(gs_q5_0, high); /* it lies across two words */
-    header->shared[0] = spread_fifth_bits(bytes_at(&start, high) | bytes_at(&start, high + 2) << 16);
+    header->shared[0] = spread_by_quad(bytes_at(&start, high) | bytes_at(&start, high + 2) << 16);
 }
 
 GS_INLINE void load_packed_GS_Q5_0(half_pair at, packed_quads *to) {
@@ -93,7 +93,7 @@ GS_INLINE void read_header_GS_Q5_1(lane_blocks blocks, block_header *header) {
     header->runs[0].scale[0] = f16_at(&start, offsetof(gs_q5_1, d));
     header->runs[0].base[0] = f16_at(&start, offsetof(gs_q5_1, base));
     make_up_for_five_bit_zero(&header->runs[0]);
-    header->shared[0] = spread_fifth_bits(bytes_at(&start, offsetof(gs_q5_1, high)));
+    header->shared[0] = spread_by_quad(bytes_at(&start, offsetof(gs_q5_1, high)));
 }
 
 GS_INLINE void load_packed_GS_Q5_1(half_pair at, packed_quads *to) {

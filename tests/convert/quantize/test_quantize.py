@@ -9,10 +9,9 @@ import pytest
 import torch
 
 import ggsmith
-from tests.support.checkpoints import PROSE
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
 from tests.support.files import metadata_of, rewrite, types_of, weights_of
-from tests.support.judges import logit_error, source_ids, source_logits, stock_last_logits, stock_tool
+from tests.support.judges import assert_runs_as_its_decoded_values, source_ids, source_logits, stock_tool
 
 
 def test_it_takes_llama_quantizes_arguments_and_gives_converts_bytes(wide_as, tmp_path):
@@ -57,12 +56,7 @@ def test_what_quantize_refuses(wide_as, tmp_path):
 
 @pytest.mark.parametrize("type_name", ["q2_k", "q3_k_m", "iq4_nl", "iq4_xs"])
 def test_both_engines_run_a_type_as_its_decoded_values(wide_as, tmp_path, type_name):
-    """Both round activations to 8 bits. Ours may be off by no more than stock llama.cpp is."""
-    file, own_kernels = wide_as(type_name), ("-fa", "off", "-ub", 16)  # larger batches go to BLAS, as floats
-    decoded = rewrite(file, tmp_path / "f32.gguf", tensors={name: (w, None) for name, w in weights_of(file).items()})
-    (ids, want), (_, stock) = (stock_last_logits(each, PROSE, flags=own_kernels) for each in (decoded, file))
-    assert np.linalg.norm(ggsmith.Model(file).eval(ids)[-1] - want) <= 1.25 * np.linalg.norm(stock - want)
-    assert logit_error(stock, want) < 0.1
+    assert_runs_as_its_decoded_values(wide_as(type_name), tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "format/codebooks.h"
 #include "ggsmith.h"
 #include "model/weights.h"
 #include "plan/indexer.h"
@@ -151,6 +152,28 @@ static gs_low_rank random_term(int matrices, int rows, int columns) {
     return (gs_low_rank){type, rank, scales, a, encoded(type, random_floats(rank * stride), rank * stride), stride};
 }
 
+static bool is_expanded(gs_type type) { return gs_has_codebook(type) || gs_is_ternary(type); }
+
+/* Picks among a few blocks of random bytes whose values are of a usual size. That is quicker than a codebook's search,
+ * and needs no quantizer. */
+static uint8_t *random_blocks(gs_type type, size_t count) {
+    enum { KINDS = 23, MOST_BYTES = 128 };
+    static uint8_t blocks[GS_LAST_TYPE + 1][KINDS][MOST_BYTES];
+    static int made[GS_LAST_TYPE + 1];
+    const gs_layout layout = gs_layout_of(type);
+    while (made[type] < KINDS) {
+        float values[256], sum = 0;
+        for (int i = 0; i < layout.bytes; i++) blocks[type][made[type]][i] = random_below(256);
+        gs_dequantize(type, blocks[type][made[type]], layout.values, values);
+        for (int i = 0; i < layout.values; i++) sum += fabsf(values[i]);
+        made[type] += sum > 32 && sum < 256;
+    }
+    uint8_t *data = malloc(gs_bytes_of(type, count));
+    for (size_t i = 0; i < count / layout.values; i++)
+        memcpy(data + i * layout.bytes, blocks[type][random_below(KINDS)], layout.bytes);
+    return data;
+}
+
 /* Extreme weights have their highest or lowest code nearly everywhere, which is where int16 sums could overflow. */
 static gs_weight random_stack(gs_type type, int matrices, int rows, int columns, bool extreme) {
     const size_t count = (size_t)matrices * rows * columns;
@@ -158,7 +181,8 @@ static gs_weight random_stack(gs_type type, int matrices, int rows, int columns,
     if (extreme)
         for (size_t i = 0; i < count; i++)
             values[i] = (i % 16 && i / columns % 2 ? 1.f : -1.f) * (i / columns % 4 < 2 ? 1 : -1);
-    uint8_t *data = encoded(type, values, count);
+    const bool is_random = gs_is_ternary(type) || (gs_has_codebook(type) && !extreme);
+    uint8_t *data = is_random ? random_blocks(type, count) : encoded(type, values, count);
     if (extreme && type == GS_Q8_0)
         for (size_t i = 0; i < count / 32; i += 3) memset(((gs_q8_0 *)data)[i].codes, -128, 32);
     return (gs_weight){type, matrices, rows, columns, data, .low_rank = random_term(matrices, rows, columns)};
@@ -255,11 +279,13 @@ static void check_products(void) {
     for (int t = 0; t < GS_COUNT(TOKENS); t++)
         for (int i = 0; i < GS_COUNT(TYPES); i++) {
             batch.count = TOKENS[t];
+            /* These share their kernels, so one batch for each kernel is enough. */
+            if (is_expanded(TYPES[i]) && batch.count != 1 && batch.count != 3 && batch.count != 5) continue;
             const int block = gs_layout_of(TYPES[i]).values;
             for (int r = 0; r < GS_COUNT(ROWS); r++)
                 check_product(GS_OP_MATMUL, &TYPES[i], 1, ROWS[r], block * (1 + random_below(600 / block)), false);
             /* Enough rows for whole panels. They are short, and only for few tokens, since the reference is slow. */
-            if (t % 3 == 0) check_product(GS_OP_MATMUL, &TYPES[i], 1, 531, GS_MAX(block, 96), false);
+            if (t % 3 == 0) check_product(GS_OP_MATMUL, &TYPES[i], 1, 531, GS_ROUND_UP(96, block), false);
             check_product(GS_OP_MATMUL, &TYPES[i], 1, 20, 512, true);
             const gs_type mixed[] = {TYPES[i], TYPES[t % 2 ? i : (int)random_below(GS_COUNT(TYPES))],
                                      TYPES[random_below(GS_COUNT(TYPES))]};
@@ -764,6 +790,7 @@ static uint32_t digest_of_quantizers(void) {
     }
     uint64_t digest = 0;
     for (int t = 0; t < GS_COUNT(TYPES); t++) {
+        if (gs_is_ternary(TYPES[t])) continue;
         failures += !gs_quantize(GS_F32, values, COUNT, TYPES[t], bytes);
         for (size_t i = 0; i < gs_bytes_of(TYPES[t], COUNT); i++) digest = gs_mix64(digest + bytes[i]);
     }

@@ -136,7 +136,7 @@ def test_what_is_not_a_file_is_refused(tmp_path, make):
         ({"tokenizer.ggml.pre": "heron"}, {}, 'pre-tokenizer "heron"'),
         ({"tokenizer.ggml.eos_token_id": 448}, {}, "is 448; it must be a whole number from 0 to 447"),
         ({}, {"blk.1.ffn_up.weight": None}, "blk.1.ffn_up.weight is missing"),
-        ({}, {"blk.1.ffn_up.weight": (np.zeros((96, 36), np.uint8), Type.NVFP4)}, "type NVFP4"),
+        ({}, {"blk.1.ffn_up.weight": (np.zeros((96, 64), np.int8), Type.I8)}, "type I8"),
     ],
 )
 def test_a_model_that_we_cannot_run_right_is_refused_by_name(tiny_as, tmp_path, metadata, tensors, cause):
