@@ -24,6 +24,9 @@ class Network:
         self.start, *self.layers, self.end = (list(steps) for _, steps in by_layer)
         # By the layer before. The residual is among them, and so are the angles, shared caches and per-layer inputs.
         self._passed_on = dict(enumerate(needed_later([*self.layers, self.end]), -1))
+        alone = [[step] for layer in self.layers for step in layer]
+        later = iter(needed_later([*alone, self.end])[1:])
+        self.needed_after = [[next(later) | {IDS} for _ in layer] for layer in self.layers]  # each step of each layer
         self.embedding = self.start[0].weights["table"]
         self.output = self.end[-1].weights["first"] if model.handle.purpose == GENERATES else None
         self._pooling, self._type_rows = described["pooling"], described["type_rows"]

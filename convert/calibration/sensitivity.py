@@ -18,6 +18,7 @@ from ..quantize.encoding import quantized
 from ..quantize.importance import relative
 from ..quantize.mixes import FLOATS
 from .feedback import Curvature
+from .moments import Moments
 from .network import Network
 from .ops import IDS, Memory, Values
 from .plan import Part
@@ -67,8 +68,8 @@ class _Survey:
         for part, seen in self._seen.items():
             inputs = torch.cat([own * by_token.sqrt()[:, None] for own, _, by_token in seen])
             by_row = torch.stack([by_row for _, by_row, _ in seen]).sum(0)
-            by_column = (
-                Curvature(inputs.T @ inputs, len(inputs)).costs if self._has_feedback else inputs.square().sum(0)
+            by_column = inputs.square().sum(0) * (
+                Curvature(Moments.of(inputs)).shares_left if self._has_feedback else 1
             )
             self.add(part.name, self._network.weights(part), by_row / by_row.sum().clamp(min=1e-30), by_column)
         self._seen.clear()

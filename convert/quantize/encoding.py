@@ -22,11 +22,14 @@ from ..output import whole_files
 FLOAT_TYPES = {F32: Type.F32, F16: Type.F16, BF16: Type.BF16}
 
 
-def quantized(values: Array, type_: Type, importance: Array | None, origin: str) -> Array:
-    """The bytes of rows of floats. `importance` has a value for each column."""
+def quantized(values: Array, type_: Type, importance: Array | None, origin: str, shares: Array | None = None) -> Array:
+    """The bytes of rows of floats. `importance` has a value for each column, and `shares` are for error feedback."""
     values, blocks = np.ascontiguousarray(values), np.empty(bytes_of(type_, values.size), np.uint8)
     try:
-        arrays.quantize(FLOAT_TYPES[values.dtype], values, type_, blocks, importance)
+        if importance is None or shares is None:
+            arrays.quantize(FLOAT_TYPES[values.dtype], values, type_, blocks, importance)
+        else:
+            arrays.quantize_with_feedback(type_, values, blocks, importance, shares)
     except Error as error:
         raise Error(f"{origin} cannot be stored as {type_.name}: {error}") from None
     return blocks

@@ -21,6 +21,9 @@ from .mixes import is_matrix, output_matrix
 MODEL_KEY = "imatrix.ggsmith.model"
 RECORD_PREFIX = "quantize.imatrix."  # of the keys in which llama-quantize notes what a model was measured on
 CHUNKS_KEY = f"{RECORD_PREFIX}chunks_count"
+# An expert that saw fewer is rounded plainly. Going by 16 tokens gives up to a tenth more error than that, and by one
+# token up to three times as much.
+TRUSTED_TOKENS = 128
 SAMPLED_RUNS, RUN_ROWS = 4, 64
 _REMEDY = "Make one for this model with `ggsmith imatrix`."
 
@@ -109,6 +112,10 @@ def _read(path: Path, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Array], 
             f"To use it anyway, take out its key {MODEL_KEY} with `ggsmith edit`."
         )
     found = {name.removesuffix(".in_sum2"): t.floats() for name, t in file.tensors.items() if name.endswith(".in_sum2")}
+    for name, squares in found.items():
+        counts = file.tensors.get(f"{name}.counts")
+        if counts and counts.size == len(squares) and np.ptp(counts.floats()):  # equal ones may count calls instead
+            found[name] = np.where(counts.floats().reshape(-1, 1) < TRUSTED_TOKENS, np.float32(1), squares)
     datasets, chunks = file.metadata.get("imatrix.datasets"), file.metadata.get("imatrix.chunk_count")
     dataset = str(datasets[0]) if datasets and isinstance(datasets, list) else ""
     return found, dataset, chunks if type(chunks) is int else 0

@@ -12,13 +12,19 @@ from gguf import GGMLQuantizationType as Type
 from ..._errors import Error
 
 FLOATS = (Type.F32, Type.F16, Type.BF16)
-QUANTIZED = (  # from the smallest up
-    *(Type.Q2_K, Type.Q3_K, Type.IQ4_XS, Type.MXFP4, Type.IQ4_NL, Type.Q4_0, Type.Q4_K),
+# Those that are of no use without the columns' importance. Of the codebook types, that leaves IQ3_S.
+NEED_IMPORTANCE = (Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS)
+WITH_CODEBOOK = (*NEED_IMPORTANCE, Type.IQ3_S)
+QUANTIZED = (  # that we write, from the smallest up
+    *(Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.Q2_K, Type.IQ3_XXS, Type.IQ3_S),
+    *(Type.Q3_K, Type.IQ4_XS, Type.MXFP4, Type.NVFP4, Type.IQ4_NL, Type.Q4_0, Type.Q4_K),
     *(Type.Q4_1, Type.Q5_0, Type.Q5_K, Type.Q5_1, Type.Q6_K, Type.Q8_0),
 )
 PER_LAYER_TABLE = "per_layer_token_embd.weight"
+EMBEDDINGS = ("token_embd.weight", PER_LAYER_TABLE)
 # For rows that are not whole blocks of 256. What then is not whole blocks of 32 stays F16.
-_FALLBACKS = {Type.Q2_K: Type.Q4_0, Type.Q3_K: Type.Q4_0, Type.IQ4_XS: Type.IQ4_NL}
+_FALLBACKS = dict.fromkeys((*WITH_CODEBOOK, Type.IQ4_XS, Type.NVFP4), Type.IQ4_NL)
+_FALLBACKS |= {Type.Q2_K: Type.Q4_0, Type.Q3_K: Type.Q4_0}
 _FALLBACKS |= {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
 # Weights of two or more dimensions that stay as they are: they are small, or an engine takes them only as floats.
 _KEPT = re.compile(
@@ -32,7 +38,10 @@ _EXPERTS = re.compile(r"_(ch)?exps\.")
 _PARTS = {
     "attn_v": re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight"),
     "attn_k": re.compile(r"attn_k\.weight"),
+    "attn_q": re.compile(r"attn_q\.weight"),
     "attn_output": re.compile(r"attn_output\.weight"),
+    "ffn_up": re.compile(r"ffn_up"),
+    "ffn_gate": re.compile(r"ffn_gate"),
     "ffn_down": re.compile(r"ffn_down"),
 }
 
@@ -74,6 +83,7 @@ class Place:
     heads_per_kv_head: int
     experts: int
     has_importance: bool
+    index: int = 0  # among the model's matrices of this part
 
     @classmethod
     def of_model(cls, metadata: Mapping[str, Any], has_importance: bool) -> Self:
@@ -89,20 +99,26 @@ class Place:
 
     def of_each(self, part: str, names: Sequence[str]) -> dict[str, Self]:
         """The places of all of a model's matrices of one part."""
-        if part == "ffn_down" and self.experts > 1:  # a layer may then have several
-            return {name: replace(self, layer=_layer_of(name)) for name in names}
+        has_several = part.startswith("ffn_") and self.experts > 1  # in a layer
         ordered = sorted(names, key=lambda name: (_layer_of(name), name))
         layers = len(names) if part == "attn_v" else self.layers
-        return {name: replace(self, layer=index, layers=layers) for index, name in enumerate(ordered)}
+        return {
+            name: replace(self, layer=_layer_of(name) if has_several else index, layers=layers, index=index)
+            for index, name in enumerate(ordered)
+        }
 
     @property
     def is_early(self) -> bool:
         return self.layer < self.layers // 8
 
     @property
+    def is_inner(self) -> bool:
+        return self.layers // 8 <= self.layer < 7 * self.layers // 8
+
+    @property
     def is_favoured(self) -> bool:
         """The outer eighths of the layers, and each third between."""
-        return self.is_early or self.layer >= 7 * self.layers // 8 or (self.layer - self.layers // 8) % 3 == 2
+        return not self.is_inner or (self.layer - self.layers // 8) % 3 == 2
 
 
 Rule = Callable[[Place], Type | None]  # None leaves the usual type
@@ -117,20 +133,26 @@ class Mix:
     file_type: LlamaFileType
     usual: Type
     rules: Mapping[str, Rule] = field(default_factory=dict)
+    output: Type = Type.Q6_K
+    embedding: Type | None = None  # unless it is the output matrix too
+    has_own_rules_only: bool = False
 
     def _in_layer(self, part: str, place: Place) -> Type:
+        wanted = (self.rules[part](place) if part in self.rules else None) or self.usual
+        if self.has_own_rules_only:
+            return wanted
         if place.experts == 8 and part in ("attn_k", "attn_v"):  # Mixtral, where attention is a small share
             return Type.Q8_0
         if place.experts == 8 and part == "attn_output":
-            is_small = self.usual in (Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.IQ4_NL, Type.IQ4_XS)
-            return Type.Q5_K if is_small and self.file_type != LlamaFileType.MOSTLY_Q3_K_L else self.usual
-        wanted = (self.rules[part](place) if part in self.rules else None) or self.usual
+            is_small = self.usual in (*WITH_CODEBOOK, Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.IQ4_NL, Type.IQ4_XS)
+            is_exempt = self.file_type in (LlamaFileType.MOSTLY_Q3_K_L, LlamaFileType.MOSTLY_Q2_K_S)
+            return Type.Q5_K if is_small and not is_exempt else self.usual
         if part == "attn_v" and place.is_70b and wanted in (Type.Q3_K, Type.Q4_K):  # where it is a small share
             return Type.Q5_K
         return wanted
 
-    def types_of(self, matrices: Sequence[str], model: Place) -> dict[str, Type]:
-        """Before any fallback for the rows' length."""
+    def types_of(self, matrices: Mapping[str, int], model: Place) -> dict[str, Type]:
+        """From the length of each matrix's rows, but before any fallback for it."""
         types = dict.fromkeys(matrices, self.usual)
         if self.usual in FLOATS:
             return types
@@ -139,10 +161,14 @@ class Mix:
         for part in _PARTS:
             places = model.of_each(part, [name for name in matrices if _part_of(name) == part])
             types |= {name: self._in_layer(part, place) for name, place in places.items()}
-        if self.usual != Type.Q8_0 and (output := output_matrix(matrices)) in types:
-            types[output] = Type.Q6_K
-            if output == "token_embd.weight" and PER_LAYER_TABLE in types:  # it goes with the embedding
-                types[PER_LAYER_TABLE] = Type.Q6_K
+        types |= {name: self.embedding for name in EMBEDDINGS if name in types and self.embedding}
+        outputs = ("output.weight",) if "output.weight" in matrices else EMBEDDINGS
+        if self.usual != Type.Q8_0:  # Q6_K falls back to Q8_0, as any output matrix must
+            types |= {
+                name: self.output if fits(self.output, matrices[name]) else Type.Q6_K
+                for name in outputs
+                if name in types
+            }
         return types
 
 
@@ -151,6 +177,32 @@ def _mix(name: str, usual: str, **rules: Rule) -> tuple[str, Mix]:
     return name, Mix(file_type, Type[usual], rules)
 
 
+def _below_three_bits(name: str, usual: str, more: Type, attn_output: Type | None = None) -> tuple[str, Mix]:
+    """`more` is for the embedding, and for the parts that gain most from more bits."""
+    _, mix = _mix(
+        name,
+        usual,
+        attn_v=_raised(Type.Q4_K, lambda place: place.heads_per_kv_head >= 4 or place.experts >= 4, more),
+        attn_k=_raised(Type.Q4_K, lambda place: place.experts == 8),
+        attn_output=_raised(Type.Q5_K, lambda place: place.experts == 8, attn_output),
+        ffn_down=_raised(more, lambda place: place.index < place.layers // 8),
+    )
+    return name, replace(mix, output=Type.Q5_K, embedding=more, has_own_rules_only=True)
+
+
+_GROUPED_VALUES = _raised(Type.Q4_K, lambda place: place.heads_per_kv_head >= 4)
+_IQ3_XXS = Mix(
+    LlamaFileType.MOSTLY_IQ3_XXS,
+    Type.IQ3_XXS,
+    {
+        **dict.fromkeys(("attn_q", "attn_k"), _raised(Type.IQ2_S)),
+        "attn_v": lambda place: _GROUPED_VALUES(place) or (None if place.has_importance else Type.IQ3_S),
+        "attn_output": _raised(Type.IQ3_S),
+        "ffn_down": lambda place: None if place.has_importance else Type.Q4_K if place.is_early else Type.Q3_K,
+    },
+    output=Type.Q5_K,
+    embedding=Type.IQ3_S,
+)
 _MEDIUM = dict.fromkeys(("attn_v", "ffn_down"), _raised(Type.Q6_K, lambda place: place.is_favoured))
 _WITH_TABLE = {
     "attn_v": _raised(Type.Q5_K, lambda place: place.heads_per_kv_head >= 4),
@@ -173,6 +225,7 @@ MIXES = dict(
         _mix("q4_0", "Q4_0", ffn_down=_raised(Type.Q4_1, lambda place: place.is_early and place.has_importance)),
         _mix("iq4_nl", "IQ4_NL", **_WITH_TABLE),
         _mix("iq4_xs", "IQ4_XS", **_WITH_TABLE),
+        _mix("nvfp4", "NVFP4"),  # llama-quantize has no such mix
         _mix("mxfp4_moe", "MXFP4"),
         _mix("q3_k_l", "Q3_K", **dict.fromkeys(("attn_v", "attn_output", "ffn_down"), _raised(Type.Q5_K))),
         _mix(
@@ -190,6 +243,28 @@ MIXES = dict(
             attn_output=_raised(Type.Q3_K),
             ffn_down=_raised(Type.Q3_K),
         ),
+        _mix("q2_k_s", "Q2_K", attn_v=_GROUPED_VALUES, ffn_down=_raised(Type.Q4_K, lambda place: place.is_early)),
+        _mix("iq3_s", "IQ3_S", attn_v=_GROUPED_VALUES),
+        _mix(
+            "iq3_m",
+            "IQ3_S",
+            **dict.fromkeys(("attn_v", "attn_output"), _raised(Type.Q4_K)),
+            ffn_down=_raised(Type.Q4_K, lambda place: place.is_early or (place.experts == 8 and place.is_favoured)),
+        ),
+        _mix(
+            "iq3_xs",
+            "IQ3_S",
+            attn_v=_GROUPED_VALUES,
+            **dict.fromkeys(("attn_q", "attn_k"), _raised(Type.IQ3_XXS)),
+            **dict.fromkeys(("ffn_gate", "ffn_up"), _raised(Type.IQ3_XXS, lambda place: place.is_inner)),
+        ),
+        ("iq3_xxs", _IQ3_XXS),
+        _below_three_bits("iq2_m", "IQ2_S", Type.IQ3_S, attn_output=Type.IQ3_S),
+        _below_three_bits("iq2_xs", "IQ2_XS", Type.Q2_K),
+        _below_three_bits("iq2_s", "IQ2_XS", Type.IQ3_S, attn_output=Type.IQ3_S),
+        _below_three_bits("iq2_xxs", "IQ2_XXS", Type.Q2_K),
+        _below_three_bits("iq1_m", "IQ1_M", Type.Q2_K, attn_output=Type.IQ2_XXS),
+        _below_three_bits("iq1_s", "IQ1_S", Type.Q2_K, attn_output=Type.IQ2_XXS),
     ]
 )
 _OTHER_NAMES = {f"q{bits}_k": f"q{bits}_k_m" for bits in (3, 4, 5)}

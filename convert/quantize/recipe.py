@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,23 @@ from ..gguf.writer import Layout, aligned, bytes_of, entry, lay_out
 from ..options import Options, Progress, byte_count
 from .encoding import FLOAT_TYPES
 from .importance import CHUNKS_KEY, guessed_from_columns, guessed_from_gains, read_imatrix, record_of
-from .mixes import FLOATS, MIXES, QUANTIZED, Mix, Place, fits, fitted, is_matrix, output_matrix, tensor_type
+from .mixes import (
+    EMBEDDINGS,
+    FLOATS,
+    MIXES,
+    NEED_IMPORTANCE,
+    QUANTIZED,
+    Mix,
+    Place,
+    fits,
+    fitted,
+    is_matrix,
+    output_matrix,
+    tensor_type,
+)
 
 CALIBRATED_KEY = "quantize.ggsmith.calibrated"
-_FOR_A_SIZE = [type_ for type_ in QUANTIZED if type_ != Type.MXFP4]  # which rounds far worse than others of its size
+_FOR_A_SIZE = [type_ for type_ in QUANTIZED if "FP4" not in type_.name]  # which round worse than others of their size
 
 
 def stored_type(name: str, tensor: Tensor) -> Type:
@@ -67,7 +80,8 @@ class Recipe:
         place = Place.of_model(metadata, bool(options.imatrix or options.calibrate))
         wanted: dict[str, Type] = {}
         if mix:
-            wanted = dict.fromkeys(self.matrices, mix.usual) if options.pure else mix.types_of(self.matrices, place)
+            row_sizes = {name: tensors[name].row_size for name in self.matrices}
+            wanted = dict.fromkeys(self.matrices, mix.usual) if options.pure else mix.types_of(row_sizes, place)
         # A model that comes in MXFP4 was trained for it. Any other type would add either errors or bytes.
         self._in_mxfp4 = {name: Type.MXFP4 for name in self.matrices if self.types[name] == Type.MXFP4}
         # --size measures only the layers, and not an embedder's dense ones after them.
@@ -76,12 +90,28 @@ class Recipe:
         wanted |= self._pinned
         self.types |= {name: fitted(type_, tensors[name].row_size) for name, type_ in wanted.items()}
         self.warnings = fallback_warnings(path, wanted if options.size is None else self._pinned, self.types)
+        self._check_importance(wanted if options.size is None else self._pinned)
         if options.calibrate and options.size is None and not self.quantized_types:
             raise Error(f"{path} would have no quantized tensor to calibrate. Give a type such as q4_k_m.")
         if options.size is not None and (least := self._smallest_size()) > byte_count(options.size):
             raise Error(
                 f"{path} cannot fit in {byte_count(options.size):,} bytes. "
                 f"The smallest file is {least:,} bytes ({math.ceil(least / 1e5) / 10:,.1f} MB). Give a larger --size."
+            )
+
+    def _lacks_importance(self, name: str, type_: Type) -> bool:
+        """As in llama-quantize, the embeddings and the output matrix need none. Nor does a matrix that is copied."""
+        is_q2_k_s = type_ == Type.Q2_K and self._mix is MIXES["q2_k_s"] and self.options.size is None
+        is_exempt = name in (*EMBEDDINGS, self.output_name) or type_ == stored_type(name, self.tensors[name])
+        is_measured = self.options.calibrate or name in self._measured
+        return (type_ in NEED_IMPORTANCE or is_q2_k_s) and not is_exempt and not is_measured
+
+    def _check_importance(self, names: Iterable[str]) -> None:
+        if name := next((name for name in names if self._lacks_importance(name, self.types[name])), None):
+            lack = f"{self.options.imatrix} gives it none" if self.options.imatrix else "there is none"
+            raise Error(
+                f"{self.path}: {name} would be {self.types[name].name}, which needs an importance matrix, and {lack}. "
+                "Pass --calibrate TEXTFILE, or an --imatrix that covers it, or choose a larger type such as iq3_s."
             )
 
     def _types_by_pattern(self) -> dict[str, Type]:
@@ -103,8 +133,12 @@ class Recipe:
 
     def choices(self) -> dict[str, list[Type]]:
         """What --size may give each matrix, from the smallest up. The last keeps 16 bits."""
+
+        def may_be(name: str, type_: Type) -> bool:
+            return fits(type_, self.tensors[name].row_size) and not self._lacks_importance(name, type_)
+
         return {
-            name: [*(type_ for type_ in _FOR_A_SIZE if fits(type_, self.tensors[name].row_size)), self._wide_type(name)]
+            name: [*(type_ for type_ in _FOR_A_SIZE if may_be(name, type_)), self._wide_type(name)]
             for name in self.matrices
             if name not in self._pinned
         }

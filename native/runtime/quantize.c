@@ -1,6 +1,7 @@
 /* The public entry to the chosen variant's quantizers. */
 #include "base/error.h"
 #include "format/codebooks.h"
+#include "format/finite.h"
 #include "ggsmith.h"
 #include "runtime/variants.h"
 
@@ -16,20 +17,32 @@ static bool check_importance(const float *importance, size_t columns) {
     return true;
 }
 
-bool gs_quantize_weighted(int32_t source_type, const void *source, size_t count, int32_t target_type, void *target,
-                          const float *importance, size_t columns) {
+static bool encode(int32_t source_type, const void *source, size_t count, int32_t target_type, void *target,
+                   gs_importance importance) {
     if (!gs_is_float(source_type) || !gs_layout_of(target_type).values || gs_is_ternary(target_type))
         return gs_fail("type %d cannot be encoded as type %d.", source_type, target_type);
-    if (!are_whole_blocks(count, target_type) || !are_whole_blocks(columns, target_type)) return false;
-    if (importance && !check_importance(importance, columns)) return false;
+    if (!are_whole_blocks(count, target_type) || !are_whole_blocks(importance.count, target_type)) return false;
+    if (importance.values && !check_importance(importance.values, importance.count)) return false;
     const gs_kernels *kernels = gs_chosen_kernels();
     if (!kernels) return false;
-    const gs_importance weights = {columns ? importance : NULL, columns};
-    switch (kernels->quantize(source_type, source, count, target_type, target, weights)) {
+    switch (kernels->quantize(source_type, source, count, target_type, target, importance)) {
     case GS_NOT_FINITE: return gs_fail("a value is NaN or infinite. Get or save the weights again.");
     case GS_TOO_LARGE: return gs_fail("a value is too large for this type. Use bf16 or f32.");
     default: return true;
     }
+}
+
+bool gs_quantize_weighted(int32_t source_type, const void *source, size_t count, int32_t target_type, void *target,
+                          const float *importance, size_t columns) {
+    return encode(source_type, source, count, target_type, target,
+                  (gs_importance){columns ? importance : NULL, columns});
+}
+
+bool gs_quantize_with_feedback(int32_t type, const float *values, size_t count, void *blocks, const float *importance,
+                               const float *shares) {
+    if (!gs_has_codebook(type)) return gs_fail("type %d has no codebook.", type);
+    if (!gs_are_finite(shares, GS_CODEBOOK_BLOCK * GS_CODEBOOK_BLOCK)) return gs_fail("a share is NaN or infinite.");
+    return encode(GS_F32, values, count, type, blocks, (gs_importance){importance, GS_CODEBOOK_BLOCK, shares});
 }
 
 bool gs_quantize(int32_t source_type, const void *source, size_t count, int32_t target_type, void *target) {

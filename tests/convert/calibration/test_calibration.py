@@ -4,18 +4,23 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Type
 
 import ggsmith
 from ggsmith._convert import pipeline, requantizing
-from ggsmith._convert.calibration.layers import _Inputs
+from ggsmith._convert.calibration import layers, streams
+from ggsmith._convert.calibration.feedback import Curvature
+from ggsmith._convert.calibration.layers import predictor
+from ggsmith._convert.calibration.moments import Moments
 from ggsmith._convert.calibration.network import Network
-from ggsmith._convert.calibration.plan import Part
 from ggsmith._convert.options import Options
+from ggsmith._convert.quantize.encoding import quantized
+from ggsmith._convert.texts import chunk_length
 from ggsmith._generate.loaded_model import LoadedModel
 from tests.support.checkpoints import PROSE
 from tests.support.commands import output_of
-from tests.support.families import FAMILY_CASES
-from tests.support.files import rewrite, types_of, weights_of
+from tests.support.families import FAMILY_CASES, save_family
+from tests.support.files import metadata_of, rewrite, types_of, weights_of
 from tests.support.judges import logit_error, source_ids, source_logits, stock_last_logits, stock_tool
 
 
@@ -39,7 +44,7 @@ def test_every_family_runs_as_in_transformers_and_gains(family, texts, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("type_name", ["q3_k_m", "iq4_xs"])
+@pytest.mark.parametrize("type_name", ["q3_k_m", "iq4_xs", "iq2_m"])
 def test_calibration_beats_llama_quantize_with_an_imatrix(wide, wide_as, texts, tmp_path, type_name):
     imatrix, peer = ggsmith.imatrix(wide_as("f16"), texts[0], tmp_path / "imatrix.gguf"), tmp_path / "peer.gguf"
     output_of(stock_tool("llama-quantize"), "--imatrix", imatrix, wide_as("f16"), peer, type_name)
@@ -51,13 +56,51 @@ def test_calibration_beats_llama_quantize_with_an_imatrix(wide, wide_as, texts, 
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted([imatrix.name, peer.name, ours.name])
 
 
+@pytest.mark.parametrize("type_", [Type.Q4_0, Type.Q2_K, Type.IQ2_S, Type.IQ3_XXS], ids=lambda type_: type_.name)
+def test_error_feedback_helps_on_unseen_tokens(type_):
+    chance = torch.Generator().manual_seed(0)
+    weights, mixing = torch.randn(64, 512, generator=chance), torch.randn(48, 512, generator=chance)
+    seen, unseen = torch.randn(2, 4096, 48, generator=chance) @ mixing + torch.randn(2, 4096, 512, generator=chance)
+    blocks, values = Curvature(Moments.of(seen), type_).rounded(weights, "it")
+    assert np.allclose(gguf.dequantize(blocks, type_), values, atol=1e-5)
+    plain = torch.tensor(gguf.dequantize(quantized(weights.numpy(), type_, None, "it"), type_)).view(64, 512)
+    assert (unseen @ (values - weights).T).square().sum() < 0.5 * (unseen @ (plain - weights).T).square().sum()
+
+
+def test_an_expert_that_saw_few_tokens_is_rounded_plainly(tmp_path, texts):
+    folder = save_family(tmp_path / "model", "qwen3_moe", num_experts=64, num_experts_per_tok=2, num_hidden_layers=1)
+    source, name = ggsmith.convert(folder, tmp_path, type="f32"), "blk.0.ffn_up_exps.weight"
+    imatrix = ggsmith.imatrix(source, texts[0], tmp_path / "measured.gguf")
+    counts = weights_of(imatrix)[f"{name}.counts"].ravel()
+    rare, common = (counts > 0) & (counts < 64), counts > 256  # with room for routes that rounding changes
+    plain = weights_of(ggsmith.quantize(source, tmp_path / "plain.gguf", "q4_0"))[name]
+    for option, value in (("calibrate", texts[0]), ("imatrix", imatrix)):
+        own = weights_of(ggsmith.quantize(source, tmp_path / f"{option}.gguf", "q4_0", **{option: value}))[name]
+        is_plain = (own == plain).reshape(len(counts), -1).all(1)
+        assert rare.any() and is_plain[rare].all() and common.any() and not is_plain[common].any()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_batches_and_tokens_that_pass_only_the_rounded_model_count(family, texts, tmp_path, monkeypatch, model_type):
+    source, measured = ggsmith.convert(family(model_type), tmp_path, type="f32"), []
+    for name, value in {"BATCH_TOKENS": 1, "PAIRED_TOKENS": 512, "PAIRED_TOKENS_PER_COLUMN": 0}.items():
+        monkeypatch.setattr(streams, name, value)
+    monkeypatch.setattr(layers, "Curvature", lambda own, *rest: measured.append(own.tokens) or Curvature(own, *rest))
+    files = [
+        ggsmith.quantize(source, tmp_path / f"{bool(text)}.gguf", "q4_0", calibrate=text) for text in (None, texts[0])
+    ]
+    plain, calibrated = divergences(source, files, texts[1])
+    tokens = metadata_of(files[1])["quantize.imatrix.chunks_count"] * chunk_length(LoadedModel(source))
+    assert calibrated < plain and measured[0] == measured[-1] == tokens > 512
+
+
 def test_making_up_for_earlier_errors_helps_on_unseen_tokens_when_most_of_them_is_noise():
     """At three tokens for a column, plain least squares would add half of the noise again."""
     chance = torch.Generator().manual_seed(0)
     inputs, noise = torch.randn(2, 2, 768, 256, generator=chance)
     lost = noise + 0.4 * inputs
-    predictor = _Inputs(inputs[0], Part("matrix", 0, 256)).predictor_of(lost[0])
-    assert (lost[1] - inputs[1] @ predictor.T).square().mean() < 0.98 * lost[1].square().mean()
+    matrix = predictor(Moments.of(inputs[0]), inputs[0].T @ lost[0])
+    assert (lost[1] - inputs[1] @ matrix.T).square().mean() < 0.98 * lost[1].square().mean()
 
 
 def test_verify_finds_damage_that_a_calibrated_files_tensors_hide(wide, wide_as, texts, tmp_path):
@@ -67,11 +110,23 @@ def test_verify_finds_damage_that_a_calibrated_files_tensors_hide(wide, wide_as,
     )
     assert not ggsmith.verify(wide, file)["faults"]
     weights, type_ = weights_of(file)[name], gguf.GGMLQuantizationType.Q8_0
-    one_row = np.vstack([-8 * weights[:1], weights[1:]])
-    by_answers = ((damaged, "plain rounding gives") for damaged in (0.8 * weights, one_row))
-    for damaged, fault in (*by_answers, (weights[::-1], f"{name} is off by")):
+    for damaged, fault in ((0.8 * weights, "plain rounding gives"), (weights[::-1], f"{name} is off by")):
         changed = rewrite(file, tmp_path / "changed.gguf", tensors={name: (gguf.quantize(damaged, type_), type_)})
         assert fault in ggsmith.verify(wide, changed)["faults"][0]
+
+
+@pytest.mark.parametrize("type_name", ["q4_0", "iq2_xs"])
+def test_verify_finds_one_damaged_row_of_a_calibrated_file(wide, wide_as, texts, tmp_path, type_name):
+    file = ggsmith.quantize(wide_as("f16"), tmp_path / "m.gguf", type_name, calibrate=texts[0], chunks=2)
+    assert not ggsmith.verify(wide, file)["faults"]
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+    for name in ("blk.1.ffn_up.weight", "blk.2.ffn_down.weight", "output.weight"):
+        for damage in (np.zeros_like, lambda _, name=name: stored[name].data[3]):
+            blocks = stored[name].data.copy()
+            blocks[7] = damage(blocks[7])
+            changed = rewrite(file, tmp_path / "changed.gguf", tensors={name: (blocks, stored[name].tensor_type)})
+            faults = ggsmith.verify(wide, changed, logits=False)["faults"]
+            assert faults == [f"the tensor {name} is wrong in 1 of its rows, from row 7"]
 
 
 def test_verify_allows_for_feedback_in_the_output_matrix_and_still_finds_a_wrong_row(wide, wide_as, texts, tmp_path):

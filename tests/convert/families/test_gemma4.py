@@ -32,6 +32,7 @@ from tests.support.judges import (
     stock_tool,
     with_f32_cache,
 )
+from tests.support.low_bits import LOW_BIT_MIXES, save_even_imatrix
 from tests.support.marks import slow
 
 IDS = list(range(5, 390, 9))
@@ -205,16 +206,20 @@ def wide_gemma(request, tmp_path_factory):
     return ggsmith.convert(folder, folder / "m.gguf", type="f16")
 
 
-def assert_planned_as_by_llama_quantize(source, type_name, *flags, **options):
+def assert_planned_as_by_llama_quantize(source, type_name, *flags, imatrix=None, **options):
+    flags += ("--imatrix", imatrix) if imatrix else ()
     result = run(stock_tool("llama-quantize"), "--dry-run", *flags, source, type_name)
     listed = re.findall(r"\] (\S+) +- \[.*type = +(\w+),.*MiB(?: \((\w+)\))?$", result.stderr + result.stdout, re.M)
-    own = requantizing.plan(source, None, type_name, Options(), **options).text.types
+    own = requantizing.plan(source, None, type_name, Options(imatrix=imatrix), **options).text.types
     assert {name: own[name].name for name in own} == {name: (new or old).upper() for name, old, new in listed}
 
 
-@pytest.mark.parametrize("type_name", [name if name in ("q4_k_m", "q2_k") else slow(name) for name in MIXES])
-def test_every_tensor_gets_llama_quantizes_type(wide_gemma, type_name):
-    assert_planned_as_by_llama_quantize(wide_gemma, type_name)
+@pytest.mark.parametrize(
+    "type_name", [name if name in ("q4_k_m", "q2_k") else slow(name) for name in MIXES if name != "nvfp4"]
+)
+def test_every_tensor_gets_llama_quantizes_type(wide_gemma, type_name, tmp_path):
+    imatrix = save_even_imatrix(wide_gemma, tmp_path / "imatrix.dat") if type_name in LOW_BIT_MIXES else None
+    assert_planned_as_by_llama_quantize(wide_gemma, type_name, imatrix=imatrix)
 
 
 def test_the_embeddings_type_is_that_of_the_per_layer_table_too(wide_gemma):

@@ -38,9 +38,9 @@ def test_what_quantize_refuses(wide_as, tmp_path):
     source, output = wide_as("f16"), tmp_path / "out.gguf"
     for arguments, options, cause in (
         ((wide_as("q8_0"), output, "q4_0"), {}, "quantized already.*--allow-requantize"),
-        ((source, output, "iq2_xxs"), {}, "'iq2_xxs' is not a file type"),
+        ((source, output, "tq2_0"), {}, "'tq2_0' is not a file type"),
         ((source, source), {"force": True}, "one of the inputs"),
-        ((source, output), {"tensor_types": ["ffn_up=iq3_s"]}, "'iq3_s' is not a tensor type"),
+        ((source, output), {"tensor_types": ["ffn_up=tq1_0"]}, "'tq1_0' is not a tensor type"),
         ((source, output), {"tensor_types": ["nothing=q8_0"]}, "matches no matrix"),
         ((source, output), {"tensor_types": ["(=q8_0"]}, "regular expression"),
         ((source, output, "f16"), {"calibrate": source}, "no quantized tensor to calibrate"),
@@ -95,7 +95,8 @@ def test_each_expert_has_its_own_importance(family, texts, tmp_path):
         np.testing.assert_allclose(weights_of(own)[name + suffix].ravel(), stocks[name + suffix].ravel(), rtol=0.1)
     squares = np.zeros_like(weights_of(own)[f"{name}.in_sum2"])
     squares[0, ::8] = squares[1, 1::8] = 1  # the other experts were never used
-    pointed = rewrite_imatrix(own, tmp_path / "pointed.gguf", {f"{name}.in_sum2": squares})
+    counts = 100 * weights_of(own)[f"{name}.counts"]  # enough tokens to go by
+    pointed = rewrite_imatrix(own, tmp_path / "pointed.gguf", {f"{name}.in_sum2": squares, f"{name}.counts": counts})
     got = weights_of(ggsmith.quantize(source, tmp_path / "q.gguf", "q4_0", imatrix=pointed))[name]
     errors = np.square(got - weights_of(source)[name])
     for expert in (0, 1):

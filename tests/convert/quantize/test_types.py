@@ -12,14 +12,16 @@ import ggsmith
 from ggsmith._convert import requantizing
 from ggsmith._convert.options import Options
 from ggsmith._convert.quantize.encoding import quantized
-from ggsmith._convert.quantize.mixes import MIXES, QUANTIZED
+from ggsmith._convert.quantize.mixes import MIXES, QUANTIZED, WITH_CODEBOOK
 from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import GGSMITH, output_of, run
 from tests.support.files import metadata_of, types_of, weights_of
 from tests.support.judges import stock_quantized, stock_tool
+from tests.support.low_bits import LOW_BIT_MIXES, save_even_imatrix
 from tests.support.marks import slow
 
-QUANTIZING = [name for name, mix in MIXES.items() if mix.usual in QUANTIZED]
+# test_codebooks.py has the others.
+QUANTIZING = [name for name, mix in MIXES.items() if mix.usual in QUANTIZED and name not in (*LOW_BIT_MIXES, "nvfp4")]
 
 
 def assert_no_worse_than_llama_quantize(f16, ours, type_name, tmp_path):
@@ -64,12 +66,15 @@ def test_every_mix_is_llama_quantizes_and_q4_k_m_has_no_more_error(tmp_path, con
     folder = save_checkpoint(tmp_path / "model", dtype=torch.float16, **config)
     f16, ours = (ggsmith.convert(folder, tmp_path, type=name) for name in ("f16", "q4_k_m"))
     assert_no_worse_than_llama_quantize(f16, ours, "q4_k_m", tmp_path)
-    for name in QUANTIZING:
+    imatrix = save_even_imatrix(f16, tmp_path / "imatrix.dat")
+    for name in (*QUANTIZING, *LOW_BIT_MIXES):
         if config.get("intermediate_size") == 40 and gguf.GGML_QUANT_SIZES[MIXES[name].usual][0] == 32:
             continue  # llama-quantize has no fallback from these types, and stops
-        printed = run(stock_tool("llama-quantize"), "--dry-run", f16, name).stderr
+        options = Options(imatrix=imatrix if name in LOW_BIT_MIXES else None)
+        flags = ["--imatrix", imatrix] if options.imatrix else []
+        printed = run(stock_tool("llama-quantize"), "--dry-run", *flags, f16, name).stderr
         stock = {tensor: type_.upper() for tensor, type_ in re.findall(r"\] (\S+) +- .* MiB \((\w+)\)", printed)}
-        planned = requantizing.plan(f16, tmp_path / "unwritten.gguf", name, Options()).text.types
+        planned = requantizing.plan(f16, tmp_path / "unwritten.gguf", name, options).text.types
         assert {tensor: type_.name for tensor, type_ in planned.items()} == types_of(f16) | stock, name
 
 
@@ -111,10 +116,19 @@ BLOCKS = {
 @pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.parametrize("type_", QUANTIZED, ids=lambda type_: type_.name)
 def test_degenerate_blocks_come_back_finite_and_close(type_, block):
-    """Within one step of four bits, or of the type's own if it has fewer. MXFP4 has nothing between 8 and 12."""
-    values, steps = BLOCKS[block].astype(np.float32), {"Q2_K": 2, "Q3_K": 4, "MXFP4": 5}.get(type_.name, 8)
+    """Within one step of four bits, or of the type's own if it has fewer. FP4 has nothing between 8 and 12. A
+    codebook lacks most mixes of its levels, so there only the whole block's error has a bound. At two bits no entry
+    comes nearer to a lone outlier than 0.44 of it."""
+    coarser = {"Q2_K": 2, "Q3_K": 4, "MXFP4": 5, "NVFP4": 5}
+    values, steps = BLOCKS[block].astype(np.float32), coarser.get(type_.name, 8)
+    if (type_.name, block) == ("NVFP4", "large"):  # its scales end at 448
+        with pytest.raises(ggsmith.Error, match="too large for this type"):
+            quantized(values, type_, None, "it")
+        return
     plain, weighted = (
         gguf.dequantize(quantized(values, type_, w, "it"), type_) for w in (None, np.zeros(256, np.float32))
     )
-    assert np.abs(plain - values).max() <= max(np.abs(values).max() / steps, 1e-29)
+    if type_ in WITH_CODEBOOK:
+        assert np.linalg.norm(plain - values) <= 0.75 * np.linalg.norm(values)
+    assert np.abs(plain - values).max() <= max(np.abs(values).max() / (1 if type_ in WITH_CODEBOOK else steps), 1e-29)
     assert np.isfinite(weighted).all()

@@ -21,7 +21,6 @@ from .._convert.texts import chunk_length, first_chunks
 from .._errors import Error, check_installed, whole
 from .._generate.scores import log_softmax
 from .._generate.session import Session
-from .copies import runnable
 from .encoder_comparison import compare_encoders
 from .probes import PROSE
 from .report import check_ready
@@ -53,9 +52,8 @@ def _scores(logits: Array, sources_logits: Array, ids: list[int]) -> Array:
 @contextmanager
 def _opened(file: GgufFile, length: int | None, threads: int) -> Iterator[Session]:
     with (
-        runnable(file, threads) as path,
-        Session(path) as plain,
-        Session(path, context=chunk_length(plain, length), threads=threads) as model,
+        Session(file.path) as plain,
+        Session(file.path, context=chunk_length(plain, length), threads=threads) as model,
     ):
         yield model
 

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +14,6 @@ from .._convert.gguf.reader import Encoded, GgufFile, is_models_key
 from .._convert.gguf.splits import Typed
 from .._convert.gguf.writer import bytes_of, lay_out
 from .._convert.quantize.encoding import FLOAT_TYPES, write_file
-from .._convert.quantize.mixes import FLOATS, QUANTIZED
 from .._names import unsplit_name
 
 CONTEXT = 256
@@ -48,20 +47,9 @@ def first_layers(tensors: Mapping[str, Tensor], layers: int) -> Weights:
     }
 
 
-def _is_runnable(tensor: Encoded) -> bool:
-    return tensor.type in FLOATS + QUANTIZED
-
-
-def _runnable_type(stored: Encoded) -> Type:
-    """The quantized types that the engine lacks have 5 bits or fewer, so Q8_0 adds little to their error."""
-    if _is_runnable(stored):
-        return stored.type
-    return Type.Q8_0 if stored.block_size > 1 else Type.F32
-
-
 def _exact_type(stored: Encoded, tensor: Tensor) -> Type:
     if isinstance(tensor, _Zeros):
-        return _runnable_type(stored)
+        return stored.type
     if stored.type == Type.F32 or len(tensor.shape) not in (2, 3) or not stored.name.endswith(".weight"):
         return Type.F32
     return Type.F16 if isinstance(tensor, Encoded) else FLOAT_TYPES[tensor.dtype]
@@ -82,8 +70,8 @@ def exact_copy(file: GgufFile, tensors: Mapping[str, Tensor], threads: int) -> A
 
 
 def rounded_copy(file: GgufFile, tensors: Mapping[str, Tensor], threads: int) -> AbstractContextManager[Path]:
-    """The tensors get the file's types, or Q8_0 for those that the engine lacks, with no calibration."""
-    return _copy(file, [(name, t, _runnable_type(file.tensors[name])) for name, t in tensors.items()], threads)
+    """The tensors get the file's types, with no calibration."""
+    return _copy(file, [(name, t, file.tensors[name].type) for name, t in tensors.items()], threads)
 
 
 @contextmanager
@@ -94,10 +82,3 @@ def _copy(file: GgufFile, tensors: list[Typed], threads: int) -> Iterator[Path]:
         path = Path(folder, unsplit_name(file.path.name))
         write_file(path, layout, threads)
         yield path
-
-
-def runnable(file: GgufFile, threads: int) -> AbstractContextManager[Path]:
-    """A file with types that the engine lacks runs as a decoded copy."""
-    if all(map(_is_runnable, file.tensors.values())):
-        return nullcontext(file.path)
-    return (exact_copy if is_small(file, file.tensors) else rounded_copy)(file, file.tensors, threads)

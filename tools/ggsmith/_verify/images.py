@@ -1,7 +1,6 @@
 """Compares what a projector does with transformers: pixel values, image embeddings, and logits after an image."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -118,17 +117,16 @@ def _logits_after(model: Session, picture: Image.Image) -> tuple[list[int], Arra
 
 
 def check_images(
-    paths: tuple[Path, Path],
     files: tuple[GgufFile, GgufFile],
     checkpoint: Checkpoint,
     reference: Reference,
     threads: int,
     findings: Findings,
 ) -> dict[str, Any]:
-    """Both pairs are the text model, then the projector. Files that are off run again with exact values."""
+    """The files are the text model, then the projector. Files that are off run again with exact values."""
     picture, figures = _picture(*SIZES[0]), dict.fromkeys(("largest_pixel_error", "embedding_error", "logits"))
     inputs = _processed(checkpoint, picture)
-    with Session(paths[0], mmproj=paths[1], threads=threads, device="CPU") as model:
+    with Session(files[0].path, mmproj=files[1].path, threads=threads, device="CPU") as model:
         pixel_error = _pixel_error(model, checkpoint, findings)
         if pixel_error is None:
             return figures

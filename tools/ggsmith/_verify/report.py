@@ -10,7 +10,7 @@ from .._convert.source_model import Checkpoint
 from .._convert.towers.minicpm import MINICPM_V
 from .._errors import Error, check_installed
 from .._generate.session import Session
-from .copies import context_for, runnable
+from .copies import context_for
 from .findings import Findings
 from .keys import check_keys, check_projector_keys
 from .probes import PROSE
@@ -58,10 +58,9 @@ def _check_answers(
     judge = SourceTokenizer(checkpoint.vocabulary.tokenizer)
     with ExitStack() as stack:
         try:
-            path = stack.enter_context(runnable(file, threads))
-            mmproj = stack.enter_context(runnable(projector, threads)) if projector else None
+            mmproj = projector.path if projector else None
             model = stack.enter_context(
-                Session(path, mmproj=mmproj, context=context_for(file), threads=threads, device="CPU")
+                Session(file.path, mmproj=mmproj, context=context_for(file), threads=threads, device="CPU")
             )
         except Error as error:
             findings.add(f"the file cannot be loaded: {error}")
@@ -92,10 +91,8 @@ def _check_answers(
         figures["logits"] = check_logits(model, file, checkpoint, reference, ids, threads, findings)
         if checkpoint.like and not findings.faults:
             check_likeness(model, file, checkpoint, reference, ids, findings)
-        if projector and mmproj and figures["logits"]:
-            figures["images"] = check_images(
-                (path, mmproj), (file, projector), checkpoint, reference, threads, findings
-            )
+        if projector and figures["logits"]:
+            figures["images"] = check_images((file, projector), checkpoint, reference, threads, findings)
     return figures
 
 

@@ -26,14 +26,16 @@ from .layouts import in_layout_of
 TENSOR_LIMIT, ROW_LIMIT = 2, 4
 # Calibration moves a matrix on purpose, to make up for earlier ones: by a fifth of its norm in SmolLM2-135M. With this
 # share it may move by half. Another matrix's values, or its own in another order, are off by more than the norm.
-# A single row has no bound: one in SmolLM2-135M moves by two thirds of its own norm.
 CALIBRATION_SHARE = 0.25
+# A single row may move further, by twice its norm in gpt2, but along itself by little more than its type's error. A row
+# that is lost, negated or another's is off along itself by all of its norm.
+ROW_MOVE, ROW_MOVE_ALONG = 4, 0.25
 # The output matrix is not moved, but each of its values takes on the errors of those rounded before it. In gpt2 that
 # gives 1.6 times the error of rounding alone, and 5 times in the worst row.
 FEEDBACK_GAIN = 3
 F16_FINEST = 2.0**-24  # the step of the smallest F16 values, which scales are stored as too
 MOST_EXPLAINED = 4
-BAND_ROWS = 1 << 24  # whose errors take 400 MB. Only a table of n-grams has more
+BAND_ROWS = 1 << 24  # whose errors take 540 MB. Only a table of n-grams has more
 _OLDER_NAMES = {"ffn_up": "ffn_down", "ffn_down": "ffn_up", "model": "v"}
 
 
@@ -61,6 +63,7 @@ class _Errors:
     found: Array
     expected: Array
     values: Array
+    along: Array  # the mean product of an error and its value
     first_row: int = 0
 
     def relative(self, squares: Array) -> float:
@@ -81,6 +84,14 @@ class _Errors:
         limits = ROW_LIMIT**2 * np.maximum(self.expected, self.expected.mean() / 4)
         return self.first_row + np.flatnonzero(~(self.found <= limits))
 
+    @property
+    def strayed_rows(self) -> Array:
+        """Those that calibration cannot have moved so. A small row may move as far as one of half the usual norm."""
+        sizes = np.maximum(self.values, self.values.mean() / 4)
+        is_near = self.found <= ROW_MOVE**2 * sizes
+        keeps_length = np.abs(self.along) <= (ROW_MOVE_ALONG * sizes**0.5 + self.expected**0.5) * self.values**0.5
+        return self.first_row + np.flatnonzero(~(is_near & keeps_length))
+
 
 def _is_lossless(stored: Encoded, source: Tensor) -> bool:
     return isinstance(source, Mxfp4) and stored.type == source.type
@@ -93,16 +104,17 @@ def _slab_errors(stored: Encoded, source: Tensor, first: int, count: int) -> Arr
         if stored.name == "rope_freqs.weight":  # the divisors of unrotated pairs, 1e30, would hide all other errors
             got, want = got / want, np.ones_like(want)
         steps = np.zeros((count, 1)) if _is_lossless(stored, source) else steps_of(want, stored.type)
-        parts = (got - want, steps / 12**0.5, want)
-        return np.stack([np.einsum("ij,ij->i", part, part, dtype=np.float64) / part.shape[1] for part in parts])
+        errors, expected = got - want, steps / 12**0.5
+        pairs = ((errors, errors), (expected, expected), (want, want), (errors, want))
+        return np.stack([np.einsum("ij,ij->i", a, b, dtype=np.float64) / a.shape[1] for a, b in pairs])
 
 
 def _errors(stored: Encoded, source: Tensor, pool: ThreadPoolExecutor) -> _Errors:
     """A table with very many rows is judged in bands. This gives the first that is unsound, or else the last."""
     for _, band in itertools.groupby(source.slabs(), lambda slab: slab[0] // BAND_ROWS):
         slabs = list(band)
-        found, expected, values = np.hstack(list(pool.map(lambda slab: _slab_errors(stored, source, *slab), slabs)))
-        errors = _Errors(found, expected, values, first_row=slabs[0][0])
+        sums = np.hstack(list(pool.map(lambda slab: _slab_errors(stored, source, *slab), slabs)))
+        errors = replace(_Errors(*sums), first_row=slabs[0][0])
         if not errors.is_sound_overall or len(errors.unsound_rows):
             break
     return errors
@@ -176,10 +188,12 @@ def check_tensors(
             errors, type_name = _errors(stored, source, pool), stored.type.name
             is_calibrated = file.metadata.get(CALIBRATED_KEY) and stored.type not in FLOATS
             is_moved = is_calibrated and name.startswith("blk.") and not _is_lossless(stored, source)
+            rows = errors.unsound_rows
             if is_moved:
-                errors = errors.with_share(CALIBRATION_SHARE)
+                rows, errors = errors.strayed_rows, errors.with_share(CALIBRATION_SHARE)
             elif is_calibrated and name == output_matrix(wanted):
-                errors = errors.with_gain(FEEDBACK_GAIN)
+                rows, errors = errors.strayed_rows, errors.with_gain(FEEDBACK_GAIN)
+                rows = np.union1d(rows, errors.unsound_rows)
             found_error, allowed = errors.relative(errors.found), TENSOR_LIMIT * errors.relative(errors.expected)
             if not np.isfinite(found_error):
                 faults.append(f"the tensor {name} has a value that is not finite, in row {errors.unsound_rows[0]}")
@@ -190,8 +204,7 @@ def check_tensors(
                 faults.append(
                     f"the tensor {name} is off by {found_error:.2%}, where {type_name} explains {allowed:.2%}{cause}"
                 )
-            elif not is_moved and len(errors.unsound_rows):
-                rows = errors.unsound_rows
+            elif len(rows):
                 faults.append(f"the tensor {name} is wrong in {len(rows)} of its rows, from row {rows[0]}")
     if left_out := _mtp_tensors_left_out(file, checkpoint):
         findings.notes.append(f"{len(left_out)} tensors for multi-token prediction were not compared with anything")

@@ -19,7 +19,7 @@ from ggsmith._verify import copies, images, lazy_weights, logits, reference, run
 from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import output_of
 from tests.support.families import EVERY_FEATURE
-from tests.support.judges import source_logits, stock_quantized
+from tests.support.judges import source_logits
 from tests.support.marks import slow
 
 PLAIN_FAMILIES = ("qwen3_moe", "gemma3_text", "gpt2")
@@ -80,11 +80,6 @@ def test_the_first_wrong_layer_is_found_with_no_copy(as_if_large, tmp_path, monk
     with pytest.raises(ggsmith.Error, match="layer 3 is the first to differ"):
         ggsmith.convert(folder, tmp_path, type="q4_0", verify=True)
     assert not as_if_large
-
-
-def test_types_that_the_engine_lacks_are_copied_at_8_bits(wide, wide_as, as_if_large, tmp_path):
-    assert ggsmith.verify(wide, stock_quantized(wide_as("f16"), "IQ3_S", tmp_path))["faults"] == []
-    assert len(as_if_large) == 1 and as_if_large[0] <= wide_as("q8_0").stat().st_size
 
 
 def test_a_picture_runs_again_through_a_copy_of_the_first_layers(vision_model, as_if_large, tmp_path, monkeypatch):
