@@ -46,20 +46,27 @@ class Maker:
             self._file("ggsmith", type_name, *GGSMITH, "quantize"),
         ]
 
-    def calibrated(self, type_name: str) -> list[Path]:
+    def with_imatrix(self, type_name: str) -> list[Path]:
         measuring = [self._peer / "llama-imatrix", "-m", self.source, "-f", self._text, "-c", 512, "--no-ppl", "-o"]
         imatrix = made(self._folder / "imatrix.gguf", lambda out: [*measuring, out])
-        peers = self._file("llama-quantize --imatrix", type_name, self._peer / "llama-quantize", "--imatrix", imatrix)
+        return [
+            self._file("llama-quantize --imatrix", type_name, self._peer / "llama-quantize", "--imatrix", imatrix),
+            self._file("ggsmith --imatrix", type_name, *GGSMITH, "quantize", "--imatrix", imatrix),
+        ]
+
+    def calibrated(self, type_name: str) -> list[Path]:
+        peers, same_imatrix = self.with_imatrix(type_name)
         ours = [*GGSMITH, "quantize", "--calibrate", self._text]
         return [
             peers,
+            same_imatrix,
             self._file("ggsmith --calibrate", type_name, *ours),
             self._file("ggsmith --calibrate --size", type_name, *ours, "--size", peers.stat().st_size),
         ]
 
 
-def own_divergences(args: argparse.Namespace, paths: list[Path]) -> dict[Path, float]:
-    report = ggsmith.compare(args.model, paths, args.text, chunks=args.chunks)
+def own_divergences(args: argparse.Namespace, paths: list[Path], plot: Path | None = None) -> dict[Path, float]:
+    report = ggsmith.compare(args.model, paths, args.text, chunks=args.chunks, plot=plot, force=True)
     return {path: row["kl_divergence"] for path, row in zip(paths, report["files"], strict=True)}
 
 
@@ -98,6 +105,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--types", default=TYPES, help="default: all")
     parser.add_argument("--calibrated-types", default=CALIBRATED_TYPES, help="default %(default)s")
     parser.add_argument("--chunks", type=positive, default=8, help="of 512 tokens to judge by (default %(default)s)")
+    parser.add_argument("--second-judge", action="store_true", help="judge with llama-perplexity too")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="of the files with calibration")
     args = parser.parse_args(arguments)
     maker = Maker(args)
     if plain := {name: maker.plain(name) for name in args.types.split(",") if name}:
@@ -105,8 +114,9 @@ def main(arguments: list[str] | None = None) -> None:
         print_ratios("Without calibration", plain, own_divergences(args, paths))
     if calibrated := {name: maker.calibrated(name) for name in args.calibrated_types.split(",") if name}:
         paths = [path for each in calibrated.values() for path in each]
-        print_ratios("With calibration", calibrated, own_divergences(args, paths))
-        print_ratios("The same by llama-perplexity", calibrated, peers_divergences(args, maker.source, paths))
+        print_ratios("With calibration", calibrated, own_divergences(args, paths, args.plot))
+        if args.second_judge:
+            print_ratios("The same by llama-perplexity", calibrated, peers_divergences(args, maker.source, paths))
 
 
 if __name__ == "__main__":

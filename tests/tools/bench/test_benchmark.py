@@ -79,20 +79,11 @@ def test_both_engines_diverge_alike_from_the_source(wide, wide_as, tmp_path, cap
 
 @pytest.mark.slow
 def test_llama_perplexity_confirms_the_gain_of_calibration(wide, texts, tmp_path, capsys):
-    flags = [
-        "--peer",
-        stock_tool("llama-quantize").parent,
-        "--types",
-        "q4_0",
-        "--calibrated-types",
-        "q4_0",
-        "--chunks",
-        2,
-    ]
-    quality.main(list(map(str, [wide, *texts, tmp_path, *flags])))
+    flags = ["--peer", stock_tool("llama-quantize").parent, "--types=q4_0", "--calibrated-types=q4_0", "--chunks=2"]
+    quality.main(list(map(str, [wide, *texts, tmp_path, *flags, "--second-judge"])))
     rows = (row.split("|")[3:-1] for row in capsys.readouterr().out.splitlines() if row.startswith("| q4_0"))
     (_, plain), own, peers = (list(map(float, row)) for row in rows)
-    assert plain < 1 and max(own[1:]) < 0.75 and peers == pytest.approx(own, rel=0.1)
+    assert plain < 1 and max(own[2:]) < 0.75 and peers == pytest.approx(own, rel=0.1)
 
 
 def test_each_variant_that_runs_here_is_compared_with_the_baseline(tiny_as):
