@@ -51,8 +51,7 @@ typedef enum {
     X(GS_Q4_1)                                                                                                         \
     X(GS_Q5_0)                                                                                                         \
     X(GS_Q5_1)                                                                                                         \
-    X(GS_Q8_0) X(GS_Q2_K) X(GS_Q3_K) X(GS_Q4_K) X(GS_Q5_K) X(GS_Q6_K) X(GS_IQ4_NL) X(GS_IQ4_XS) X(GS_MXFP4)            \
-        X(GS_NVFP4)
+    X(GS_Q8_0) X(GS_Q2_K) X(GS_Q3_K) X(GS_Q4_K) X(GS_Q5_K) X(GS_Q6_K) X(GS_IQ4_NL) X(GS_IQ4_XS) X(GS_MXFP4) X(GS_NVFP4)
 #define GS_EACH_CODEBOOK_TYPE(X)                                                                                       \
     X(GS_IQ1_S) X(GS_IQ1_M) X(GS_IQ2_XXS) X(GS_IQ2_XS) X(GS_IQ2_S) X(GS_IQ3_XXS) X(GS_IQ3_S)
 #define GS_EACH_QUANTIZED_TYPE(X) GS_EACH_SCALAR_TYPE(X) GS_EACH_CODEBOOK_TYPE(X) X(GS_TQ1_0) X(GS_TQ2_0)
