@@ -33,7 +33,8 @@ def failing(build, tmp_path_factory):
         f"-I{CHECKOUT}/native/include",
         f'-DGS_VERSION="{ggsmith.info()["version"]}"',
     ]
-    sources = ["tests/native/runtime/failing_backend.c", "native/plan/reference.c", "native/format/blocks.c"]
+    sources = ["tests/native/runtime/failing_backend.c", "native/plan/reference.c"]
+    sources += ["native/format/blocks.c", "native/format/codebooks.c"]
     output_of(
         "cc", *flags, f"-I{build}/generated", *sources, "-lm", "-o", tree / "lib/libggsmith-cuda.so", cwd=CHECKOUT
     )
