@@ -59,8 +59,9 @@ typedef uint32_t entry_numbers[SPAN / 4][WIDE_LANES];
 
 GS_INLINE void read_numbers(const gs_codebook *book, const block_body *body, entry_numbers numbers) {
     const int in_run = RUN / book->width;
+    const unsigned count = SPAN / book->width;
     GS_LOOP
-    for (unsigned start = 0; start < SPAN / (unsigned)book->width; start += in_run) {
+    for (unsigned start = 0; start < count; start += in_run) {
         GS_UNROLL
         for (int i = 0; i < in_run; i++)
             wide_store(numbers[start + i], field_at(body, book->low, start, i) | field_at(body, book->high, start, i)
