@@ -358,11 +358,12 @@ static vfloat normalize(vfloat *x) {
 
 static void pack_lanes(gs_type type, const encoded *e, vfloat d, int blocks, uint8_t *target) {
     const gs_layout layout = gs_layout_of(type);
+    const int groups = SPAN / layout.group;
     GS_LOOP
     for (int lane = 0; lane < blocks; lane++) {
         gs_codebook_fields fields = {gs_half_from_float(d[lane])};
         GS_LOOP
-        for (int g = 0; g < SPAN / layout.group; g++) fields.multiples[g] = (uint8_t)e->multiples[g][lane];
+        for (int g = 0; g < groups; g++) fields.multiples[g] = (uint8_t)e->multiples[g][lane];
         GS_LOOP
         for (int i = 0; i < GS_COUNT(fields.octets); i++) fields.octets[i] = e->octets[i].codes[lane];
         gs_pack_codebook_block(type, &fields, target + lane * layout.bytes);
