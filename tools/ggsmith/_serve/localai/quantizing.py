@@ -15,7 +15,7 @@ from .protocol import Message, mapping_of, messages
 
 MOST_UNFINISHED, MOST_REMEMBERED = 32, 256
 _ENDS = ("completed", "failed", "stopped")
-_PROGRESS = re.compile(r".+: (\d+)%")
+PROGRESS_LINE = re.compile(r".+: (\d+)%(?:, .+ left)?")
 _LONGEST_LINE = 1 << 20
 
 
@@ -74,7 +74,7 @@ class _Job:
         try:
             async for raw in process.stderr:
                 line = raw.decode(errors="replace").strip()
-                if progress := _PROGRESS.fullmatch(line):
+                if progress := PROGRESS_LINE.fullmatch(line):
                     self.report(status, line, min(int(progress[1]), 99))
                 elif line.startswith("warning: "):
                     warnings.append(line)
