@@ -44,21 +44,27 @@ class CallConstraints:
         return self._grammars.compile_own(call_grammar(self._syntaxes, tools, is_parallel))
 
     def _compile(self, functions: str, is_parallel: bool) -> Constraint:
-        tools = list(map(Tool, json.loads(functions)))
-        enforceable = self._enforceable(tools, is_parallel, time.monotonic() + COMPILE_SECONDS)
+        tools, deadline = list(map(Tool, json.loads(functions))), time.monotonic() + COMPILE_SECONDS
+        try:
+            return self._exactly(tools, is_parallel)
+        except _FAULTS as fault:
+            enforceable = self._mended(tools, is_parallel, fault, deadline)
         try:
             return self._exactly(enforceable, is_parallel)
         except _FAULTS as fault:
             raise Error(f"the tools' schemas cannot be compiled: {cause_and_remedy(fault)}") from None
 
     def _enforceable(self, tools: list[Tool], is_parallel: bool, deadline: float) -> list[Tool]:
-        """Bisects for those that fail, and gives each its outline, unless it is strict."""
         try:
             self._exactly(tools, is_parallel)
-            return tools
         except _FAULTS as fault:
-            if len(tools) == 1 or time.monotonic() > deadline:
-                return self._outlined(tools, is_parallel, fault)
+            return self._mended(tools, is_parallel, fault, deadline)
+        return tools
+
+    def _mended(self, tools: list[Tool], is_parallel: bool, fault: Exception, deadline: float) -> list[Tool]:
+        """Bisects for those that fail, and gives each its outline, unless it is strict."""
+        if len(tools) == 1 or time.monotonic() > deadline:
+            return self._outlined(tools, is_parallel, fault)
         halves = tools[: len(tools) // 2], tools[len(tools) // 2 :]
         return [tool for half in halves for tool in self._enforceable(half, is_parallel, deadline)]
 
