@@ -19,9 +19,8 @@ from .ops import Values
 # Correlations that are measured on few tokens, or on another kind of text, hold only in part. So each input's own
 # square is raised by these shares: one for any text, and one for each column per token.
 DOUBT, DOUBT_PER_SHORTAGE = 0.2, 1
-PRIOR_TOKENS = (
-    256  # with few tokens even the squares are partly chance, so they start as those of this many typical ones
-)
+# With few tokens even the squares are partly chance, so they start as those of this many typical ones.
+PRIOR_TOKENS = 256
 RUN = 32
 
 _LEVELS = dict.fromkeys((Type.IQ4_NL, Type.IQ4_XS), sorted(gguf.quants.IQ4_NL.kvalues))

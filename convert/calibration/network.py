@@ -22,11 +22,11 @@ class Network:
         self._short_context = described["short_context"]
         by_layer = itertools.groupby(read_steps(described), lambda step: step.layer)
         self.start, *self.layers, self.end = (list(steps) for _, steps in by_layer)
-        # By the layer before. The residual is among them, and so are the angles, shared caches and per-layer inputs.
-        self._passed_on = dict(enumerate(needed_later([*self.layers, self.end]), -1))
+        # The residual is among them, and so are the angles, shared caches and per-layer inputs.
         alone = [[step] for layer in self.layers for step in layer]
-        later = iter(needed_later([*alone, self.end])[1:])
-        self.needed_after = [[next(later) | {IDS} for _ in layer] for layer in self.layers]  # each step of each layer
+        needed = (keys | {IDS} for keys in needed_later([*alone, self.end]))
+        self._needed_at_start = next(needed)
+        self.needed_after = [[next(needed) for _ in layer] for layer in self.layers]  # each step of each layer
         self.embedding = self.start[0].weights["table"]
         self.output = self.end[-1].weights["first"] if model.handle.purpose == GENERATES else None
         self._pooling, self._type_rows = described["pooling"], described["type_rows"]
@@ -47,7 +47,8 @@ class Network:
 
     def passed_on(self, memory: Memory, layer: int) -> Memory:
         """What later steps need of the memory after this layer, or with -1 before the first."""
-        return {key: values for key, values in memory.items() if key == IDS or key in self._passed_on[layer]}
+        needed = self._needed_at_start if layer < 0 else self.needed_after[layer][-1]
+        return {key: values for key, values in memory.items() if key in needed}
 
     def begin(self, chunks: list[list[int]], look_up: LookUp | None = None) -> Memory:
         """The memory before the first layer. `look_up` gives a table's rows in place of the file's."""

@@ -108,6 +108,10 @@ class Place:
         }
 
     @property
+    def is_grouped(self) -> bool:
+        return self.heads_per_kv_head >= 4
+
+    @property
     def is_early(self) -> bool:
         return self.layer < self.layers // 8
 
@@ -182,7 +186,7 @@ def _below_three_bits(name: str, usual: str, more: Type, attn_output: Type | Non
     _, mix = _mix(
         name,
         usual,
-        attn_v=_raised(Type.Q4_K, lambda place: place.heads_per_kv_head >= 4 or place.experts >= 4, more),
+        attn_v=_raised(Type.Q4_K, lambda place: place.is_grouped or place.experts >= 4, more),
         attn_k=_raised(Type.Q4_K, lambda place: place.experts == 8),
         attn_output=_raised(Type.Q5_K, lambda place: place.experts == 8, attn_output),
         ffn_down=_raised(more, lambda place: place.index < place.layers // 8),
@@ -190,7 +194,7 @@ def _below_three_bits(name: str, usual: str, more: Type, attn_output: Type | Non
     return name, replace(mix, output=Type.Q5_K, embedding=more, has_own_rules_only=True)
 
 
-_GROUPED_VALUES = _raised(Type.Q4_K, lambda place: place.heads_per_kv_head >= 4)
+_GROUPED_VALUES = _raised(Type.Q4_K, lambda place: place.is_grouped)
 _IQ3_XXS = Mix(
     LlamaFileType.MOSTLY_IQ3_XXS,
     Type.IQ3_XXS,
@@ -205,7 +209,7 @@ _IQ3_XXS = Mix(
 )
 _MEDIUM = dict.fromkeys(("attn_v", "ffn_down"), _raised(Type.Q6_K, lambda place: place.is_favoured))
 _WITH_TABLE = {
-    "attn_v": _raised(Type.Q5_K, lambda place: place.heads_per_kv_head >= 4),
+    "attn_v": _raised(Type.Q5_K, lambda place: place.is_grouped),
     "ffn_down": _raised(Type.Q5_K, lambda place: place.is_early and not place.has_importance),
 }
 
@@ -239,7 +243,7 @@ MIXES = dict(
         _mix(
             "q2_k",
             "Q2_K",
-            attn_v=_raised(Type.Q4_K, lambda place: place.heads_per_kv_head >= 4, Type.Q3_K),
+            attn_v=_raised(Type.Q4_K, lambda place: place.is_grouped, Type.Q3_K),
             attn_output=_raised(Type.Q3_K),
             ffn_down=_raised(Type.Q3_K),
         ),

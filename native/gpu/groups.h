@@ -3,10 +3,10 @@
  * A kernel is a struct of its arguments, with the size of its group as THREADS, the group's memory as Shared, and
  * operator()(Shared &). Groups are made of warps of 32. No kernel uses doubles, which many GPUs lack.
  *
- * Before it includes any of this folder, an API's layer defines GS_DEVICE and GS_DEVICE_TABLE, and in the namespace
- * gpu: thread_index(), group_x(), group_y(), group_z(), sync_group(), shuffle_xor(value, lanes) dot4(a, b, sum) on
- * signed bytes, from_half(bits), to_half(value), and the float forms of <math.h> launch(queue, kernel, groups_x,
- * groups_y, groups_z)                                                          */
+ * Before it includes this folder, an API's layer defines GS_DEVICE and GS_DEVICE_TABLE, and in the namespace gpu:
+ *     thread_index(), group_x(), group_y(), group_z(), sync_group(), shuffle_xor(value, lanes)
+ *     dot4(a, b, sum) on signed bytes, from_half(bits), to_half(value), and the float forms of <math.h>
+ *     launch(queue, kernel, groups_x, groups_y, groups_z)                                                          */
 #pragma once
 
 #include <math.h>

@@ -35,6 +35,9 @@ class Joint(Enum):
     ENDING = 8
 
 
+OPENINGS = (Joint.BEFORE_ONLY_QUESTION, Joint.BEFORE_FIRST_QUESTION, Joint.BEFORE_GREETING)  # of a conversation
+
+
 class Slot(NamedTuple):
     """What varies in a joint: "system", "yesterday" as in ISO 8601, or one of DATE_FIELDS of today."""
 
@@ -134,8 +137,7 @@ class Probe:
 
 def with_system_in_first_question(joints: Joints) -> Joints:
     """For a template that has no place for one."""
-    first = (Joint.BEFORE_ONLY_QUESTION, Joint.BEFORE_FIRST_QUESTION, Joint.BEFORE_GREETING)
-    return {joint: (*text, Slot("system"), "\n\n") if joint in first else text for joint, text in joints.items()}
+    return {joint: (*text, Slot("system"), "\n\n") if joint in OPENINGS else text for joint, text in joints.items()}
 
 
 def reasoning_tags(template: ChatTemplate) -> tuple[str, str] | None:

@@ -7,7 +7,7 @@ from .._binding.handles import GENERATES
 from .._errors import Error
 from .._generate.chat import ChatTemplate
 from .._generate.loaded_model import LoadedModel
-from .chat_format import Joint, Joints, NoFormatError, Probe, reasoning_tags, with_system_in_first_question
+from .chat_format import OPENINGS, Joint, Joints, NoFormatError, Probe, reasoning_tags, with_system_in_first_question
 from .go_template import Case, Formats, go_template
 
 # Ollama's names for these are those of gs_sampling. No file can give -2, which therefore means that it has none.
@@ -40,10 +40,9 @@ def _template_of(model: LoadedModel) -> ChatTemplate:
 
 
 def _without_start(joints: Joints, start: str) -> Joints:
-    first = (Joint.BEFORE_ONLY_QUESTION, Joint.BEFORE_FIRST_QUESTION, Joint.BEFORE_GREETING)
     return {
         joint: (text[0].removeprefix(start), *text[1:])
-        if joint in first and text and isinstance(text[0], str)
+        if joint in OPENINGS and text and isinstance(text[0], str)
         else text
         for joint, text in joints.items()
     }
@@ -68,7 +67,7 @@ def _formats(model: LoadedModel, template: ChatTemplate, notes: list[str]) -> Fo
 
 def _stops(model: LoadedModel, formats: Formats, notes: list[str]) -> list[str]:
     """A format with no token for the end of a reply has only the text that opens the next question."""
-    stops = [_token_text(model, token) for token in sorted(model.vocabulary.ends)]
+    stops = [_token_text(model, token) for token in sorted(model.ends)]
     after_reply = formats[Case(False, None)][Joint.BEFORE_LAST_QUESTION][:1] if formats else ()
     for text in after_reply:
         if isinstance(text, str) and text.strip() and not any(stop and stop in text for stop in stops):

@@ -134,11 +134,10 @@ class ChatFormat:
                 return message | {"content": re.sub(rf"^\s*{re.escape(close)}\s*(?:{opens})?", "", after)}
         return message
 
-    def _instructions(self, definitions: list[Message]) -> Markup:
-        """For a template that writes calls, and leaves it to the system message to list the tools."""
-        listed = self.template.escaped_data([definition["function"] for definition in definitions])
+    def _instructions(self, functions: list[Message]) -> Markup:
+        """For a template that writes calls, and leaves it to the system message to list the (escaped) tools."""
         example = self._conventions.write_calls([("TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})]).strip()
-        lines = "\n".join(json.dumps(function, ensure_ascii=False) for function in listed)
+        lines = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
         return Markup(
             f"## Tools\n\nYou can call these tools:\n\n{lines}\n\nWrite a call in exactly this form:\n\n{example}"
         )
@@ -146,10 +145,10 @@ class ChatFormat:
     def _with_tools(self, messages: list[Message], definitions: list[Message]) -> list[Message]:
         has_system = bool(messages) and messages[0].get("role") == "system"
         system, *others = messages if has_system else [{"role": "system", "content": ""}, *messages]
+        listed = self.template.escaped_data([definition["function"] for definition in definitions])
         if self._conventions.habits.tools_place == "message":
-            listed = self.template.escaped_data([definition["function"] for definition in definitions])
             return [system | {"tools": Markup(json.dumps(listed, ensure_ascii=False))}, *others]
-        texts = (self.template.escaped_data(text_of(system)), self._instructions(definitions))
+        texts = (self.template.escaped_data(text_of(system)), self._instructions(listed))
         return [system | {"content": Markup("\n\n".join(filter(None, texts)))}, *others]
 
     def for_template(self, messages: list[Message], tools: Mapping[str, Tool]) -> tuple[list[Message], dict[str, Any]]:

@@ -106,13 +106,13 @@ class Prediction:
         return self.body.has_pictures or bool(self.images)
 
     @staticmethod
-    def of(options: Message, unknown: set[str]) -> "Prediction":
+    def of(options: Message) -> "Prediction":
         fields = _shared_fields(options)
         if options.Messages and (options.UseTokenizerTemplate or not options.Prompt):
-            return Prediction(ChatBody.checked(fields | _chat_fields(options), unknown))
+            return Prediction(ChatBody.checked(fields | _chat_fields(options), set()))
         fields |= {"prompt": options.Prompt, "logprobs": options.TopLogprobs or options.Logprobs or None}
         images = [ImageUrl(url=_url_of(image)) for image in options.Images]
-        return Prediction(CompletionBody.checked(fields, unknown), images)
+        return Prediction(CompletionBody.checked(fields, set()), images)
 
     def plan(self, served: Served) -> Reply:
         served.desk.check_purpose(GENERATES)

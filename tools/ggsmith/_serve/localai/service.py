@@ -135,7 +135,7 @@ class Service:
     async def _predict(self, call: Call, streams: bool) -> None:
         async with self._admitted(call) as (served, spool):
             desk, start, patience = served.desk, time.monotonic(), served.choices.send_seconds
-            read = _reader(served, messages.PredictOptions, lambda given: Prediction.of(given, set()))
+            read = _reader(served, messages.PredictOptions, Prediction.of)
             reply = await desk.unless_closed(desk.plan(spool, read, lambda prediction: prediction.plan(served)))
             spool.close()
             try:
