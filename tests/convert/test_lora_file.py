@@ -12,7 +12,6 @@ import transformers
 import ggsmith
 from tests.support.adapters import EXPERTS, PEFT_WARNINGS, save_adapter, save_trained
 from tests.support.checkpoints import PROSE, TEMPLATE, VOCAB, edit_json
-from tests.support.commands import output_of
 from tests.support.families import EVERY_FEATURE
 from tests.support.files import metadata_of, types_of
 from tests.support.in_process import in_process
@@ -21,8 +20,8 @@ from tests.support.judges import (
     F32_BOUND,
     logit_error,
     source_ids,
+    stock_completion,
     stock_last_logits,
-    stock_tool,
     with_f32_cache,
 )
 from tests.support.marks import slow
@@ -227,8 +226,7 @@ def test_a_trained_answer_comes_from_the_merged_file_and_from_base_plus_adapter(
     merged = ggsmith.convert(tmp_path / "tuned", tmp_path / "merged.gguf", type="q8_0")
     adapter = ggsmith.convert(tmp_path / "tuned", tmp_path / "adapter.gguf", adapter=True)
     common = ["-p", prompt, "-n", 12, "--temp", 0, "-c", 256]
-    stock = [stock_tool("llama-completion"), "-no-cnv", "--no-display-prompt", "--no-warmup"]
     assert "walrus" not in in_process("run", "-m", base, *common)
     for files in (["-m", merged], ["-m", base, "--lora", adapter]):
         assert in_process("run", *files, *common).strip() == ANSWER
-        assert output_of(*stock, *files, *common).strip().removesuffix("[end of text]").strip() == ANSWER
+        assert stock_completion(*files, *common) == ANSWER

@@ -8,11 +8,10 @@ import numpy as np
 import peft
 import pytest
 import torch
-import transformers
 
 import ggsmith
 
-from .judges import F32_BOUND, delta_rule_token_by_token, logit_error
+from .judges import F32_BOUND, answer_of, logit_error, source_model
 
 PEFT_WARNINGS = pytest.mark.filterwarnings("ignore::Warning:peft", "ignore::UserWarning", "ignore::FutureWarning")
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -33,7 +32,7 @@ def save_trained(model, folder, config=None, saving=None, **options):
 
 def save_adapter(base, folder, resized_to=None, **options):
     """Gives ids, among them the last tokens', and PEFT's logits."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
+    model = source_model(base)
     torch.manual_seed(1)
     if resized_to:
         model.resize_token_embeddings(resized_to, mean_resizing=False)
@@ -41,9 +40,8 @@ def save_adapter(base, folder, resized_to=None, **options):
         options |= {"target_modules": ["in_proj", "q_proj", "o_proj"], "target_parameters": NEMOTRONS_EXPERTS}
     rows = model.get_input_embeddings().num_embeddings
     ids = [*range(5, 390, 9), *range(rows - 4, rows)]
-    with torch.no_grad(), delta_rule_token_by_token(model):
-        before = model(torch.tensor([ids])).logits[0].numpy()
-        after = save_trained(model, folder, **options)(torch.tensor([ids])).logits[0].numpy()
+    before = answer_of(model, ids).numpy()
+    after = answer_of(save_trained(model, folder, **options), ids).numpy()
     assert logit_error(before, after) > 100 * F32_BOUND
     return ids, after
 

@@ -9,7 +9,7 @@ from transformers.modeling_layers import MtpLayer
 
 from .checkpoints import edit_weights
 from .families import save_family
-from .judges import delta_rule_token_by_token
+from .judges import answer_of
 from .qwen import save_as_published
 
 _QWEN_NAMES = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "post_norm"}
@@ -65,10 +65,8 @@ class MtpJudge:
         self._layer = MtpLayer(decoder.config, type(decoder.layers[like]), type(decoder.norm), like).eval()
         self._layer.load_state_dict(_layer_weights(folder, len(decoder.layers)))
 
-    @torch.no_grad()
     def hidden_states(self, ids):
-        with delta_rule_token_by_token(self._model):
-            return self._model.model(torch.tensor([ids])).last_hidden_state
+        return answer_of(self._model.model, ids, "last_hidden_state")[None]
 
     @torch.no_grad()
     def draft(self, ids, hidden, count):

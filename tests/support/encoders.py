@@ -13,8 +13,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 import ggsmith
 
 from .checkpoints import END, PAD, PROSE, QWEN2_PATTERN, START, VOCAB, pieces_tokenizer, split_by, train_tokenizer
-from .commands import output_of
-from .judges import F32_BOUND, logit_error, stock_tool
+from .judges import F32_BOUND, logit_error, stock_run_up_to
 
 QUERY = "who counted storms?"
 TEXTS = ["The keeper didn't count ships.", "Her log reads: naïve façade, 北极星 at 03:15", "a", PROSE]
@@ -157,10 +156,8 @@ def cosines(got, want):
 def _in_stock(file, texts, *flags):
     flags = [*flags, "--embd-separator", "<#>", "--no-escape", "-fa", "off", "-t", 1, "--no-warmup", "-c", 512]
     words = ["-m", file, "-p", "<#>".join(texts), "--embd-output-format", "array", *flags]
-    for _ in range(50):  # it prints from a thread, and on a busy machine may exit before that has finished
-        if whole := re.search(r"\[\[.*\]\]", output_of(stock_tool("llama-embedding"), *words)):
-            return np.array([row.split(",") for row in whole[0][2:-2].split("],[")], float)
-    raise AssertionError("llama-embedding never printed all of its result")
+    rows = re.search(r"\[\[(.*)\]\]", stock_run_up_to(r"\]\]", "llama-embedding", *words).stdout)[1]
+    return np.array([row.split(",") for row in rows.split("],[")], float)
 
 
 def stock_vectors(file, texts=TEXTS):

@@ -2,17 +2,17 @@
 
 import base64
 import contextlib
+import copy
 import http.client
 import io
 import json
 import os
+import re
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
@@ -22,11 +22,12 @@ from tokenizers import Tokenizer
 import ggsmith
 
 from .checkpoints import PROSE
-from .commands import find_tool, output_of
+from .commands import find_tool, output_of, run
 from .files import metadata_of, rewrite, weights_of
 
 # Bounds on logit_error. With F32 weights and an F32 cache, only the order of sums differs from transformers'.
 F16_BOUND, F32_BOUND = 0.01, 3e-5
+F32_CACHE = {"cache_type_k": "f32", "cache_type_v": "f32"}  # with which the CPU rounds no float products either
 UNKNOWN_TO_STOCK = ("qwen4exp",)  # architectures that came after its build
 
 
@@ -41,22 +42,40 @@ def _rotate_in_f64(rope, arguments, named, result):
     return tuple((rope.attention_scaling * part).float() for part in (angles.cos(), angles.sin()))
 
 
-def delta_rule_token_by_token(model):
-    """transformers' form for prompts subtracts long sums of logarithms, and is 6e-5 from its own form for one token."""
-    layer = next((each for each in model.modules() if type(each).__name__.endswith("GatedDeltaNet")), None)
-    if layer is None:
-        return contextlib.nullcontext()
-    module = sys.modules[type(layer).__module__]
-    return mock.patch.object(module, "torch_chunk_gated_delta_rule", module.torch_recurrent_gated_delta_rule)
+class _F64ForF32(torch.overrides.TorchFunctionMode):
+    """transformers casts to F32 in norms, routers and the delta rule, whatever the model's type."""
+
+    def __torch_function__(self, function, types, arguments=(), named=None):
+        def widened(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widened, arguments), **{name: widened(value) for name, value in (named or {}).items()})
 
 
-def source_logits(folder, ids, exact_angles=False, chunked=False):
+@torch.no_grad()
+def answer_of(model, ids, field="logits"):
+    """With the delta rule, F32 moves transformers' own logits by up to 6e-5, and by another amount on each CPU. So such
+    a model judges in F64."""
+    if not any(type(each).__name__.endswith("GatedDeltaNet") for each in model.modules()):
+        return model(torch.tensor([list(ids)]))[field][0]
+    exact = copy.deepcopy(model).double()
+    exact.set_experts_implementation("eager")  # the others have no F64
+    with _F64ForF32():
+        answer = exact(torch.tensor([list(ids)]))[field][0]
+    return answer.float()
+
+
+def source_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def source_logits(folder, ids, exact_angles=False):
     """transformers rounds RoPE's angles to F32, which after 1,000 tokens moves its own logits by F32_BOUND."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = source_model(folder)
     if exact_angles:
         model.model.rotary_emb.register_forward_hook(_rotate_in_f64, with_kwargs=True)
-    with torch.no_grad(), contextlib.nullcontext() if chunked else delta_rule_token_by_token(model):
-        return model(torch.tensor([list(ids)])).logits[0].numpy()
+    return answer_of(model, ids).numpy()
 
 
 def logit_error(got, want):
@@ -66,11 +85,28 @@ def logit_error(got, want):
 
 
 def with_f32_cache(file, **options):
-    return ggsmith.Model(file, cache_type_k="f32", cache_type_v="f32", **options)
+    return ggsmith.Model(file, **F32_CACHE, **options)
 
 
 def stock_tool(name):
     return find_tool(name, os.environ.get("LLAMA_CPP_BIN"))
+
+
+def stock_run_up_to(ending, name, *words):
+    """A run that got as far as printing this pattern. These programs log from a thread, and exit without waiting for
+    it, so on a busy machine one run in four loses the end of what it printed."""
+    for _ in range(50):
+        result = run(stock_tool(name), *words, input="")
+        assert result.returncode == 0, result.stderr
+        if re.search(ending, result.stdout) or re.search(ending, result.stderr):
+            return result
+    raise AssertionError(f"{name} never printed {ending}:\n{result.stdout}\n{result.stderr}")
+
+
+def stock_completion(*flags):
+    flags = [*flags, "-no-cnv", "--no-display-prompt", "--no-warmup"]
+    reply = stock_run_up_to("total time", "llama-completion", *flags).stdout
+    return reply.strip().removesuffix("[end of text]").strip()
 
 
 def stock_ids(file, text):

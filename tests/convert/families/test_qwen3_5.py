@@ -18,8 +18,8 @@ from tests.support.files import metadata_of, rewrite, types_of, weights_of
 from tests.support.judges import (
     F16_BOUND,
     F32_BOUND,
+    answer_of,
     assert_both_engines_match,
-    delta_rule_token_by_token,
     logit_error,
     source_ids,
     source_logits,
@@ -127,8 +127,7 @@ def test_an_adapter_of_the_wrapper_or_of_its_text_model_is_merged(published, tmp
     targets = ["in_proj_qkv", "in_proj_z", "in_proj_a", "out_proj", "q_proj", "shared_expert_gate"]
     model = loader.from_pretrained(folder, dtype=torch.float32)
     model = save_trained(model, tmp_path / "adapter", target_modules=targets)
-    with torch.no_grad(), delta_rule_token_by_token(model):
-        want = model(torch.tensor([IDS])).logits[0].numpy()
+    want = answer_of(model, IDS).numpy()
     file = converted(tmp_path / "adapter", tmp_path)
     assert (
         logit_error(with_f32_cache(file).eval(IDS), want) < F32_BOUND < logit_error(ggsmith.Model(base).eval(IDS), want)

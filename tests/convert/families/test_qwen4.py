@@ -15,7 +15,7 @@ from ggsmith._verify import tensors
 from tests.support.checkpoints import END, TURN, VOCAB, edit_json, edit_weights
 from tests.support.families import rope, save_family
 from tests.support.files import metadata_of, rewrite, types_of, weights_of
-from tests.support.judges import F16_BOUND, F32_BOUND, logit_error, source_logits, with_f32_cache
+from tests.support.judges import F16_BOUND, F32_BOUND, F32_CACHE, logit_error, source_logits, with_f32_cache
 from tests.support.qwen import save_as_published
 from tests.support.vision import F32_VISION_BOUND, MARKER, Source, in_f32, picture, save_vision
 
@@ -69,7 +69,7 @@ def test_other_shapes_match_transformers(tmp_path, changes):
 def test_blocks_are_chosen_alike_across_batches_sequences_cuts_and_copies(copy):
     ids, others = ids_with_ends(600), ids_with_ends(600, seed=1)
     want = source_logits(copy, ids)
-    model = LoadedModel(converted(copy), context=1024, threads=3, cache_type_k="f32", cache_type_v="f32")
+    model = LoadedModel(converted(copy), context=1024, threads=3, **F32_CACHE)
     context = model.new_context(sequences=3)
 
     def assert_goes_on(sequence, start, count, beside=()):

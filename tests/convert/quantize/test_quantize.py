@@ -11,7 +11,13 @@ import torch
 import ggsmith
 from tests.support.commands import GGSMITH, assert_refused, output_of, run
 from tests.support.files import metadata_of, rewrite, types_of, weights_of
-from tests.support.judges import assert_runs_as_its_decoded_values, source_ids, source_logits, stock_tool
+from tests.support.judges import (
+    assert_runs_as_its_decoded_values,
+    source_ids,
+    source_logits,
+    stock_run_up_to,
+    stock_tool,
+)
 
 
 def test_it_takes_llama_quantizes_arguments_and_gives_converts_bytes(wide_as, tmp_path):
@@ -32,6 +38,15 @@ def test_it_takes_llama_quantizes_arguments_and_gives_converts_bytes(wide_as, tm
     output_of(*GGSMITH, "quantize", *flags, source, tmp_path / "own.gguf", "Q3_K_S")
     assert types_of(tmp_path / "own.gguf") == types_of(tmp_path / "stock.gguf")
     assert metadata_of(tmp_path / "own.gguf")["general.name"] == "Own"
+
+
+@pytest.mark.parametrize("type_name", ["f16", "bf16"])
+def test_narrow_floats_give_the_bytes_of_the_same_values_in_f32(wide_as, tmp_path, type_name):
+    narrow = wide_as(type_name)
+    widened = ggsmith.quantize(narrow, tmp_path / "f32.gguf", "f32")
+    np.testing.assert_equal(weights_of(widened), weights_of(narrow))
+    first, second = (ggsmith.quantize(path, tmp_path / f"of-{path.name}", "q4_0") for path in (narrow, widened))
+    assert first.read_bytes() == second.read_bytes()
 
 
 def test_what_quantize_refuses(wide_as, tmp_path):
@@ -165,7 +180,8 @@ def test_compare_gives_torchs_figures_and_llama_perplexitys(wide, wide_as, texts
         rel=1e-4,
     )
     flags = ["-f", texts[1], "--chunks", 1, "-c", 128]
-    stock = re.search(r"PPL = ([\d.]+)", run(stock_tool("llama-perplexity"), "-m", wide_as("f16"), *flags).stderr)
+    logged = stock_run_up_to("PPL = ", "llama-perplexity", "-m", wide_as("f16"), *flags).stderr
+    stock = re.search(r"PPL = ([\d.]+)", logged)
     assert report["perplexity"] == pytest.approx(float(stock[1]), rel=0.01)
     printed = output_of(*GGSMITH, "compare", wide_as("f32"), *files, *flags, "--plot", tmp_path / "plot.svg")
     assert (

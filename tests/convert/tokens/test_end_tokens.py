@@ -9,9 +9,8 @@ from tokenizers import AddedToken
 
 import ggsmith
 from tests.support.checkpoints import END, START, TURN, VOCAB, edit_json, edit_weights, save_checkpoint, train_tokenizer
-from tests.support.commands import output_of
 from tests.support.files import metadata_of, rewrite
-from tests.support.judges import stock_tool
+from tests.support.judges import stock_completion
 from tests.support.servers import serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -62,8 +61,7 @@ def reply_of(file, **options):
 
 
 def stock_reply_of(file):
-    flags = ["-p", "x", "-n", 6, "--temp", 0, "-no-cnv", "--no-display-prompt", "--no-warmup", "-t", 1]
-    return output_of(stock_tool("llama-completion"), "-m", file, *flags, input="").split()[0]
+    return stock_completion("-m", file, "-p", "x", "-n", 6, "--temp", 0, "-t", 1)
 
 
 def without_turn_end(file):

@@ -17,7 +17,7 @@ from tests.support.checkpoints import END, PROSE, VOCAB, edit_json, edit_weights
 from tests.support.commands import output_of
 from tests.support.families import YARN
 from tests.support.files import metadata_of, rewrite, types_of, weights_of
-from tests.support.judges import logit_error, stock_tool, stock_vision_model
+from tests.support.judges import F32_CACHE, logit_error, stock_tool, stock_vision_model
 from tests.support.marks import slow
 from tests.support.vision import (
     F32_VISION_BOUND,
@@ -187,7 +187,7 @@ def test_replays_and_copies_keep_all_of_a_picture(vision_model, kind, tmp_path):
     """Qwen3.5's recurrent states forget, and in Qwen3-VL a window makes the cache a ring that does."""
     made = vision_model(kind)
     text = rewrite(made.text, tmp_path / "m.gguf", {"qwen3vl.attention.sliding_window": 100})
-    model = LoadedModel(text, mmproj=made.mmproj, context=2048, cache_type_k="f32", cache_type_v="f32")
+    model = LoadedModel(text, mmproj=made.mmproj, context=2048, **F32_CACHE)
     context, prompt = model.new_context(2), model.prompt(TEXT, PICTURES)
 
     def last_logits(sequence, ids):

@@ -16,7 +16,7 @@ from tests.support.files import rewrite
 from tests.support.gemma4 import save_size
 from tests.support.gpt_oss import FEW_HEADS, save_gpt_oss
 from tests.support.gpus import ggsmith_in
-from tests.support.judges import logit_error, source_ids, source_logits
+from tests.support.judges import F32_CACHE, logit_error, source_ids, source_logits
 from tests.support.marks import slow
 from tests.support.variants import KERNEL_CHECKS
 from tests.support.vision import embedding_error, picture, save_long_gemma
@@ -141,11 +141,11 @@ def test_experts_split_in_any_way_match_the_cpu(assert_as_the_cpu, family, devic
 )
 def test_pictures_match_the_cpu(in_gpu_process, vision_model, kind, device):
     given = vision_model(kind).text, vision_model(kind).mmproj, [picture(170, 120), picture(30, 50)]
-    want = in_gpu_process(gpus.image_outputs, *given, device="CPU")
+    want = in_gpu_process(gpus.image_outputs, *given, device="CPU", **F32_CACHE)
     # A plain product of F32 weights may give the CPU's very bits. An activation shows that the device ran.
     split = [(-1, r"v\.blk\.1\.|token_embd|ln2=CPU"), (0, r"^(mm|resampler)\.={0};attn_out|post_norm|ffn_up={0}")]
     for placement in placements(device, split)[:: 1 if kind.startswith("qwen") else 3]:
-        embeddings, logits = in_gpu_process(gpus.image_outputs, *given, **placement)
+        embeddings, logits = in_gpu_process(gpus.image_outputs, *given, **placement, **F32_CACHE)
         assert 0 < embedding_error(embeddings, want[0]) < 1e-4, placement
         assert logit_error(np.concatenate(logits), np.concatenate(want[1])) < AS_THE_CPU, placement
 
@@ -154,7 +154,7 @@ def test_a_view_of_several_batches_matches_the_cpu(in_gpu_process, vision_model,
     files = vision_model("qwen2.5-vl")
     rewrite(files.mmproj, large := tmp_path / "large.gguf", {"clip.vision.image_max_pixels": 200_000})
     want, got = (
-        in_gpu_process(gpus.image_outputs, files.text, large, [picture(400, 360)], device=name)[0]
+        in_gpu_process(gpus.image_outputs, files.text, large, [picture(400, 360)], device=name, **F32_CACHE)[0]
         for name in ("CPU", device)
     )
     assert 4 * len(want) > 512 and 0 < embedding_error(got, want) < 1e-4

@@ -9,7 +9,7 @@ import pytest
 import ggsmith
 from tests.support import gpus
 from tests.support.adapters import random_pairs, write_adapter
-from tests.support.judges import F32_BOUND, logit_error
+from tests.support.judges import F32_BOUND, F32_CACHE, logit_error
 
 IDS = list(range(5, 75))
 
@@ -20,7 +20,7 @@ def test_adapters_match_the_cpu_wherever_their_weights_are(gpu_build, device, fa
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), gpus.use_engine, [gpu_build]) as pool:
 
         def logits_of(file, **options):
-            options |= {"cache_type_k": "f32", "cache_type_v": "f32"}
+            options |= F32_CACHE
             return np.concatenate(pool.submit(gpus.logits_of, file, IDS, **options).result())
 
         for model_type in ("phi3", "deepseek_v3"):

@@ -12,6 +12,7 @@ from ggsmith._generate.loaded_model import LoadedModel
 from tests.support.checkpoints import VOCAB
 from tests.support.drafts import MtpJudge, save_with_mtp
 from tests.support.files import metadata_of, rewrite, weights_of
+from tests.support.judges import F32_CACHE
 from tests.support.marks import slow
 
 NGRAMS = {"spec_type": "ngram-simple"}
@@ -167,7 +168,7 @@ def test_a_model_that_drafts_for_itself_foresees_its_likeliest_tokens(converted,
 def test_an_mtp_layer_drafts_what_transformers_does(with_mtp, model_type):
     (folder, file), chance = with_mtp(model_type), np.random.default_rng(0)
     options = {"threads": 2, "spec_type": "draft-mtp", "longest_draft": 3, "shortest_draft": 3}
-    context = context_of(file, cache_type_k="f32", cache_type_v="f32", **options)
+    context = context_of(file, **F32_CACHE, **options)
     append(context, Piece(0, chance.integers(4, 390, 70).tolist(), 1))
     drafts = {}
     for turn in range(24):

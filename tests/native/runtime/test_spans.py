@@ -15,12 +15,11 @@ from ggsmith._generate.context import Piece
 from ggsmith._generate.loaded_model import LoadedModel
 from ggsmith._generate.prompts import bitmap_of
 from tests.support.checkpoints import PROSE, VOCAB
-from tests.support.judges import logit_error
+from tests.support.judges import F32_CACHE, logit_error
 from tests.support.servers import assistant, serving, user
 from tests.support.vision import F32_VISION_BOUND, MARKER, Source, picture, save_long_gemma
 
 LENGTH = 4096  # at which the layers with a window have rings
-F32_CACHE = {"cache_type_k": "f32", "cache_type_v": "f32"}
 TEXT, PICTURES = f"{PROSE} {MARKER} and {MARKER} {PROSE}", [picture(96, 96), picture(70, 70, seed=1)]
 
 

@@ -19,7 +19,7 @@ from ggsmith._verify import copies, images, lazy_weights, logits, reference, run
 from tests.support.checkpoints import save_checkpoint
 from tests.support.commands import output_of
 from tests.support.families import EVERY_FEATURE
-from tests.support.judges import source_logits
+from tests.support.judges import source_model
 from tests.support.marks import slow
 
 PLAIN_FAMILIES = ("qwen3_moe", "gemma3_text", "gpt2")
@@ -48,7 +48,9 @@ def test_weights_on_disk_give_the_logits_of_weights_in_memory(family, as_if_larg
     judge = reference.Reference(Checkpoint(open_source(family(model_type))), with_tower=False)
     assert all(isinstance(each, lazy_weights.LazyWeight) for each in judge._model.parameters() if each.ndim > 1)
     texts = [list(range(first, first + 40)) for first in (5, 100, 300)]
-    want = np.stack([source_logits(family(model_type), ids, chunked=True) for ids in texts])
+    in_memory = source_model(family(model_type))
+    with torch.no_grad():
+        want = np.stack([in_memory(torch.tensor([ids])).logits[0] for ids in texts])
     np.testing.assert_allclose(judge.logits(texts[0]), want[0], atol=1e-4)
     np.testing.assert_allclose(list(judge.last_logits_of_each(texts, 7)), want[:, -7:], atol=1e-4)
 
