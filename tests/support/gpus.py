@@ -12,8 +12,13 @@ from ggsmith._generate.loaded_model import LoadedModel
 
 from .commands import CHECKOUT, find_tool, output_of
 
-# SYCL takes half a minute to compile the kernels for a CPU, so processes share the result.
-os.environ |= {"SYCL_CACHE_PERSISTENT": "1", "SYCL_CACHE_DIR": str(CHECKOUT / "build/sycl-cache")}
+# SYCL compiles the kernels for a CPU when they are first used, so processes share the result. With AVX2's few
+# registers, LLVM's usual allocator takes several minutes for that.
+os.environ |= {
+    "SYCL_CACHE_PERSISTENT": "1",
+    "SYCL_CACHE_DIR": str(CHECKOUT / "build/sycl-cache"),
+    "CL_CONFIG_LLVM_OPTIONS": "-optimize-regalloc=false",
+}
 
 
 def _compiler(name, folder):
