@@ -12,7 +12,8 @@ from .._errors import Error
 FilePath = str | os.PathLike[str]
 Progress = Callable[[str, int, int], None]  # the stage, how much of it is done, and its total
 
-CALIBRATION_CHUNKS, COMPARED_CHUNKS = 64, 16
+COMPARED_CHUNKS = 16
+MOST_USUAL_CHUNKS = 64  # to calibrate on, unless more are asked for
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -24,7 +25,7 @@ class Options:
     included: Sequence[str] = ()  # parts of the names of the tensors that the imatrix is for
     excluded: Sequence[str] = ()
     calibrate: FilePath | None = None
-    chunks: int = CALIBRATION_CHUNKS
+    chunks: int | None = None  # the most to calibrate on; by default as many as the model can use
     parse_special: bool = False  # whether control tokens count as such in the text to calibrate on
     size: str | int | None = None
     split_max_size: str | int | None = None
@@ -41,7 +42,7 @@ class Options:
             raise _conflict("--include-weights", "--exclude-weights")
         if self.parse_special and not self.calibrate:
             raise Error("--parse-special is for the text of --calibrate. Give one, or leave it out.")
-        if self.chunks < 1 or (self.split_max_tensors or 0) < 0:
+        if (self.chunks is not None and self.chunks < 1) or (self.split_max_tensors or 0) < 0:
             raise Error("--chunks and --split-max-tensors cannot be that low. Give 1 or more.")
         for size in (self.size, self.split_max_size):
             byte_count(size or 0)  # which refuses what is not a size

@@ -14,7 +14,7 @@ from .checkpoint.tensor import Array
 from .general_keys import Description
 from .gguf.reader import GgufFile
 from .gguf.writer import Layout
-from .options import FilePath, Options, byte_count
+from .options import MOST_USUAL_CHUNKS, FilePath, Options, byte_count
 from .output import output_path
 from .pipeline import Conversion, Request
 from .quantize.encoding import samples_of
@@ -81,7 +81,7 @@ def _holds(path: Path, layout: Layout, importances: Mapping[str, Array], is_cali
 def _take_measurements(text: Recipe, file: GgufFile) -> None:
     """What only running the model tells, from a file that may have been made so."""
     options, count = text.options, file.metadata.get(CHUNKS_KEY)
-    if options.calibrate and type(count) is int and 0 < count <= options.chunks:
+    if options.calibrate and type(count) is int and 0 < count <= (options.chunks or MOST_USUAL_CHUNKS):
         text.record_chunks(count)
     if (
         options.size

@@ -3,14 +3,16 @@
 The codebook types round several columns as one, so they go a run of 32 at a time.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
 import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from ..._binding.arrays import round_onto
 from ..checkpoint.tensor import Array
-from ..quantize.encoding import quantized
+from ..quantize.encoding import Feedback, quantized
 from ..quantize.importance import relative
 from ..quantize.mixes import WITH_CODEBOOK
 from .moments import Moments
@@ -22,9 +24,7 @@ DOUBT, DOUBT_PER_SHORTAGE = 0.2, 1
 # With few tokens even the squares are partly chance, so they start as those of this many typical ones.
 PRIOR_TOKENS = 256
 RUN = 32
-
-_LEVELS = dict.fromkeys((Type.IQ4_NL, Type.IQ4_XS), sorted(gguf.quants.IQ4_NL.kvalues))
-_LEVELS |= dict.fromkeys((Type.MXFP4, Type.NVFP4), sorted(set(gguf.quants.MXFP4.kvalues)))
+FEWEST_VALUES_FOR_A_THREAD = 1 << 16
 
 
 class Curvature:
@@ -36,82 +36,70 @@ class Curvature:
 
     def __init__(self, moments: Moments, type_: Type = Type.Q4_0, doubt: float = DOUBT) -> None:
         raised = moments.raised(doubt + DOUBT_PER_SHORTAGE * moments.shortage, PRIOR_TOKENS / max(moments.tokens, 1))
-        self._type, self._block, squares = type_, gguf.GGML_QUANT_SIZES[type_][0], raised.diagonal().clone()
-        blocks = torch.arange(len(squares), device=squares.device).split(self._block)
+        squares = raised.diagonal().clone()
+        blocks = torch.arange(len(squares), device=squares.device).split(gguf.GGML_QUANT_SIZES[type_][0])
         blocks = sorted(blocks, key=lambda columns: float(squares[columns].sum()))
         if type_ not in WITH_CODEBOOK:
             blocks = [columns[squares[columns].argsort(stable=True)] for columns in blocks]
-        self._order = torch.cat(blocks)
-        raised = raised[self._order[:, None], self._order]
+        self.order = torch.cat(blocks)
+        raised = raised.index_select(0, self.order)
+        raised = raised.gather(1, self.order.expand_as(raised))
         factor = torch.linalg.cholesky(raised)
         # Of a squared error in each column, once the later columns have made up for it.
-        self.costs = factor.diagonal().double().square()[self._order.argsort()]
+        self.costs = factor.diagonal().double().square()[self.order.argsort()]
         self.shares_left = self.costs / squares  # of what the error would cost without that
-        self._feeds = factor.div_(factor.diagonal().clone())
-
-    def rounded(self, weights: Values, origin: str) -> tuple[Array, Values]:
-        """The blocks, and the values that they hold."""
-        wanted = weights.T[self._order]  # [columns, rows], here and below
-        targets, blocks = wanted.clone(), {}
-        for start in reversed(range(0, len(wanted), self._block)):
-            own = slice(start, start + self._block)
-            blocks[int(self._order[start])] = self._round_block(own, wanted[own], targets[own], origin)
-            targets[:start].addmm_(self._feeds[own, :start].T, wanted[own] - targets[own])
-        return np.hstack([blocks[column] for column in sorted(blocks)]), targets[self._order.argsort()].T.contiguous()
-
-    def _round_block(self, own: slice, wanted: Values, targets: Values, origin: str) -> Array:
-        """Rounds `targets` in place. The scales are chosen only now, for the values that best make up for the earlier
-        blocks: a scale is picked because its own values round luckily, which any later change would undo."""
-        type_, feeds, order = self._type, self._feeds[own, own], self._order[own] % self._block
-        stored = order.argsort()
-        best = (wanted + torch.linalg.solve_triangular(feeds.T, targets - wanted, upper=True))[stored].T
-        costs = self.costs[self._order[own][stored]]
-        if type_ in WITH_CODEBOOK:
-            blocks = _rounded_by_runs(best, feeds, costs, type_, origin)
-            targets.copy_(torch.from_numpy(gguf.dequantize(blocks, type_)).T)
-            return blocks
-        blocks = quantized(best.cpu().numpy(), type_, relative(costs.cpu().numpy()), origin)
-        grid, errors = _Grid(blocks, type_, best, order), torch.empty_like(wanted)
-        for j in reversed(range(self._block)):
-            targets[j] = grid.nearest(j, targets[j].addmv(errors[j + 1 :].T, feeds[j + 1 :, j]))
-            torch.sub(wanted[j], targets[j], out=errors[j])
-        _round_onto(blocks, type_, targets[stored].T.contiguous().cpu().numpy())
-        return blocks.reshape(len(best), -1)
+        self.feeds = factor.div_(factor.diagonal().clone())
 
 
-def _rounded_by_runs(values: Values, feeds: Values, costs: Values, type_: Type, origin: str) -> Array:
-    """One block of each row. No column makes up for another of its own run, so an error costs more than `costs`."""
-    within_runs = torch.block_diag(*(feeds[at : at + RUN, at : at + RUN] for at in range(0, len(feeds), RUN)))
-    shares = -torch.linalg.solve_triangular(feeds, within_runs, upper=False, left=False)
-    importance = relative((within_runs.double().square() @ costs).cpu().numpy())
-    blocks = quantized(values.cpu().numpy(), type_, importance, origin, shares.contiguous().cpu().numpy())
-    return blocks.reshape(len(values), -1)
+class _Block(NamedTuple):
+    columns: slice
+    carried: Values  # [each column of the blocks that are rounded before it, its own]: their errors' shares in it
+    importance: Array
+    feedback: Feedback  # within it
 
 
-def _round_onto(blocks: Array, type_: Type, values: Array) -> None:
-    round_onto(type_, values, blocks)
+class Rounder:
+    """For any rows that multiply the inputs of these moments."""
 
+    def __init__(self, moments: Moments, type_: Type, doubt: float = DOUBT) -> None:
+        curvature, size = Curvature(moments, type_, doubt), gguf.GGML_QUANT_SIZES[type_][0]
+        order, feeds = curvature.order.view(-1, size), curvature.feeds
+        # For each block, the places of its columns in the factor, in the order in which the file has them.
+        places = order.argsort(1) + torch.arange(0, order.numel(), size, device=order.device)[:, None]
+        runs = torch.arange(size, device=order.device) // (RUN if type_ in WITH_CODEBOOK else 1)
+        self._type, self._blocks = type_, []
+        for number in reversed(range(len(order))):
+            own, columns = slice(number * size, (number + 1) * size), order[number]
+            stored, first = columns.argsort(), int(columns.min())
+            below = feeds[:, own][places[number + 1 :].flatten()]
+            # No column makes up for another of its own run, so there an error costs more than the curvature says.
+            within_runs = feeds[own, own] * (runs[:, None] == runs)
+            both = torch.cat([-within_runs[stored], below])
+            both = torch.linalg.solve_triangular(feeds[own, own], both, upper=False, left=False)[:, stored]
+            importance = relative((within_runs.double().square() @ curvature.costs[columns])[stored].cpu().numpy())
+            turns = (columns - first).flip(0).to(torch.uint8)
+            feedback = Feedback(both[:size].contiguous().cpu().numpy(), turns.cpu().numpy())
+            self._blocks.append(_Block(slice(first, first + size), both[size:], importance, feedback))
 
-class _Grid:
-    """The values that each weight can take. Rounding the two infinities onto the blocks shows their ends."""
+    def round(self, weights: Values, origin: str) -> Array:
+        """Gives the blocks, and leaves their values in `weights`."""
+        errors, end, blocks = torch.empty_like(weights), weights.shape[1], {}
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for block in self._blocks:
+                # The scales are chosen only now, for the values that best make up for the earlier blocks: a scale is
+                # picked because its own values round luckily, which any later change would undo.
+                wanted = weights[:, block.columns]
+                values = torch.addmm(wanted, errors[:, end:], block.carried).contiguous().cpu().numpy()
+                blocks[block.columns.start] = self._round_block(block, values, origin, pool)
+                rounded = torch.from_numpy(values).to(weights.device)
+                errors[:, end - values.shape[1] : end] = wanted - rounded
+                wanted.copy_(rounded)
+                end -= values.shape[1]
+        return np.hstack([blocks[column] for column in sorted(blocks)])
 
-    def __init__(self, blocks: Array, type_: Type, like: Values, order: Values) -> None:
-        def end(value: float) -> Values:
-            _round_onto(blocks, type_, np.full(like.shape, value, np.float32))
-            return torch.tensor(gguf.dequantize(blocks, type_), device=like.device).view(like.shape).T[order]
+    def _round_block(self, block: _Block, values: Array, origin: str, pool: ThreadPoolExecutor) -> Array:
+        def encode(rows: Array) -> Array:
+            return quantized(rows, self._type, block.importance, origin, block.feedback).reshape(len(rows), -1)
 
-        low, high, self._levels = end(-np.inf), end(np.inf), None
-        if type_ in _LEVELS:  # no level is farther from zero than the first
-            self._levels = torch.tensor(_LEVELS[type_], dtype=like.dtype, device=like.device)
-            self._middles = (self._levels[1:] + self._levels[:-1]) / 2
-            self._low, self._step = torch.zeros_like(low), low.where(-low >= high, high) / self._levels[0]
-        else:
-            self._last = 254 if type_ == Type.Q8_0 else 2 ** int(type_.name[1]) - 1
-            self._low, self._step = low, (high - low) / self._last
-        self._inverse = self._step.reciprocal().where(self._step != 0, 0)
-
-    def nearest(self, column: int, values: Values) -> Values:
-        values = values.sub_(self._low[column]).mul_(self._inverse[column])
-        if self._levels is None:
-            return self._low[column].addcmul(values.round_().clamp_(0, self._last), self._step[column])
-        return self._levels[torch.bucketize(values, self._middles)] * self._step[column]
+        threads = min(torch.get_num_threads(), values.size // FEWEST_VALUES_FOR_A_THREAD)
+        return np.vstack(list(pool.map(encode, np.array_split(values, threads)))) if threads > 1 else encode(values)

@@ -16,7 +16,7 @@ from ..gguf.writer import bytes_of
 from ..options import Progress
 from ..quantize.encoding import quantized
 from ..quantize.importance import TRUSTED_TOKENS
-from .feedback import DOUBT, Curvature
+from .feedback import DOUBT, Rounder
 from .moments import Moments
 from .network import Network
 from .ops import Values
@@ -64,14 +64,14 @@ class _Calibration:
             file.flush()
             os.fsync(file.fileno())
 
-    def _curvature(self, part: Part, moments: Moments, doubt: float = DOUBT) -> Curvature:
-        return Curvature(_checked(moments, part), self._types[part.name], doubt)
+    def _rounder(self, part: Part, moments: Moments, doubt: float = DOUBT) -> Rounder:
+        return Rounder(_checked(moments, part), self._types[part.name], doubt)
 
-    def _quantize(self, part: Part, weights: Values, curvature: Curvature) -> None:
+    def _quantize(self, part: Part, weights: Values, rounder: Rounder) -> None:
         """In place."""
         step = max(SLAB_VALUES // weights.shape[1], 1)
         for at in range(0, part.rows, step):
-            blocks, weights[at : at + step] = curvature.rounded(weights[at : at + step], part.name)
+            blocks = rounder.round(weights[at : at + step], part.name)
             self._save(part._replace(first=part.first + at), blocks.tobytes())
 
     def table_rows(self, table: Part, numbers: Values) -> Values:
@@ -88,7 +88,7 @@ class _Calibration:
             blocks, weights = _rounded_plainly(weights, self._types[part.name], part.name)
             self._save(part, blocks.tobytes())
         elif part.name in self._types:
-            self._quantize(part, weights, self._curvature(part, Moments.of(inputs)))
+            self._quantize(part, weights, self._rounder(part, Moments.of(inputs)))
         return inputs @ weights.T
 
     def _matrices_of(self, step: Step, parts: list[Part], exact: Stream, rounded: Stream) -> dict[Part, Values]:
@@ -107,10 +107,10 @@ class _Calibration:
         for batch in range(batches, len(rounded.batches)):
             moments.add(rounded.rows(batch, view))
         one_of_each_type = {self._types[part.name]: part for part in parts}
-        curvatures = {type_: self._curvature(part, moments) for type_, part in one_of_each_type.items()}
+        rounders = {type_: self._rounder(part, moments) for type_, part in one_of_each_type.items()}
         for part, weights in matrices.items():
             weights += drift if step.accumulates else weights @ drift
-            self._quantize(part, weights, curvatures[self._types[part.name]])
+            self._quantize(part, weights, rounders[self._types[part.name]])
         return matrices
 
     def run_step(self, step: Step, needed: set[int | str], exact: Stream, rounded: Stream) -> None:
@@ -132,7 +132,7 @@ class _Calibration:
             while rounded.batches:
                 moments.add(network.output_inputs(rounded.batches.pop()))
             doubt = TIED_DOUBT if part == network.embedding else DOUBT
-            self._quantize(part, network.weights(part), self._curvature(part, moments, doubt))
+            self._quantize(part, network.weights(part), self._rounder(part, moments, doubt))
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]

@@ -27,6 +27,7 @@ from ..texts import chunk_length, spread, spread_chunks
 from .layers import blocks_path, quantize_layers
 from .network import Network
 from .sensitivity import best_types, measure_costs
+from .streams import usual_chunks
 
 FEWEST_TOKENS = 1024
 SURVEYED_CHUNKS = 8
@@ -77,7 +78,8 @@ def _specimen(recipe: Recipe, source: Path, threads: int | None, progress: Progr
         network = Network(source, model)
         if options.calibrate:
             text, length = Path(options.calibrate), chunk_length(model)
-            chunks = spread_chunks(model, text, length, FEWEST_TOKENS, options.chunks, options.parse_special)
+            most = options.chunks or usual_chunks(network, length)
+            chunks = spread_chunks(model, text, length, FEWEST_TOKENS, most, options.parse_special)
         elif not network.output:
             raise Error(
                 f"{recipe.path}: --size measures an embedder or a reranker on a text. Give one with --calibrate."

@@ -2,6 +2,7 @@
 
 import torch
 
+from ..options import MOST_USUAL_CHUNKS
 from ..texts import spread
 from .network import Network
 from .ops import IDS, LookUp, Memory, Multiply, Values, read
@@ -9,17 +10,26 @@ from .plan import Step, View
 
 # The buffers of so few tokens are used again by the allocator. Larger ones would come fresh from the system each time.
 BATCH_TOKENS = 2048
-# The exact model only shows how the other drifts from it. More tokens than this gain little there.
-PAIRED_TOKENS, PAIRED_TOKENS_PER_COLUMN = 8192, 5
+# More tokens than these gain little, except that each expert sees only a part of them.
+ENOUGH_TOKENS, ENOUGH_TOKENS_PER_COLUMN = 8192, 5
 
 Batch = list[list[int]]  # of chunks
 
 
-def paired_first(network: Network, chunks: list[list[int]]) -> tuple[list[Batch], list[Batch]]:
-    """The batches that pass the exact model too, and the others."""
+def _enough_tokens(network: Network) -> int:
     products = (step for layer in network.layers for step in layer if step.op in ("matmul", "gated"))
-    tokens = max(PAIRED_TOKENS, PAIRED_TOKENS_PER_COLUMN * max(step.inputs[0].width for step in products))
-    paired, size = spread(chunks, tokens // len(chunks[0])), max(BATCH_TOKENS // len(chunks[0]), 1)
+    return max(ENOUGH_TOKENS, ENOUGH_TOKENS_PER_COLUMN * max(step.inputs[0].width for step in products))
+
+
+def usual_chunks(network: Network, length: int) -> int:
+    has_experts = any(step.op == "experts" for layer in network.layers for step in layer)
+    return MOST_USUAL_CHUNKS if has_experts else min(_enough_tokens(network) // length, MOST_USUAL_CHUNKS)
+
+
+def paired_first(network: Network, chunks: list[list[int]]) -> tuple[list[Batch], list[Batch]]:
+    """The batches that pass the exact model too, which only shows how the other drifts from it, and the others."""
+    length = len(chunks[0])
+    paired, size = spread(chunks, _enough_tokens(network) // length), max(BATCH_TOKENS // length, 1)
     others = [chunk for chunk in chunks if not any(chunk is each for each in paired)]
     first, second = ([own[at : at + size] for at in range(0, len(own), size)] for own in (paired, others))
     return first, second

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -20,16 +21,26 @@ from ..gguf.writer import Layout, bytes_of
 from ..output import whole_files
 
 FLOAT_TYPES = {F32: Type.F32, F16: Type.F16, BF16: Type.BF16}
+FLOAT_DTYPES = {type_: dtype for dtype, type_ in FLOAT_TYPES.items()}
 
 
-def quantized(values: Array, type_: Type, importance: Array | None, origin: str, shares: Array | None = None) -> Array:
-    """The bytes of rows of floats. `importance` has a value for each column, and `shares` are for error feedback."""
+class Feedback(NamedTuple):
+    """For rows of one block."""
+
+    shares: Array  # [column, column]: of the first one's error, which the second gets
+    order: Array  # in which the columns are rounded, as bytes
+
+
+def quantized(
+    values: Array, type_: Type, importance: Array | None, origin: str, feedback: Feedback | None = None
+) -> Array:
+    """The bytes of rows of floats. `importance` has a value for each column. `feedback` rounds the values in place."""
     values, blocks = np.ascontiguousarray(values), np.empty(bytes_of(type_, values.size), np.uint8)
     try:
-        if importance is None or shares is None:
+        if importance is None or feedback is None:
             arrays.quantize(FLOAT_TYPES[values.dtype], values, type_, blocks, importance)
         else:
-            arrays.quantize_with_feedback(type_, values, blocks, importance, shares)
+            arrays.quantize_with_feedback(type_, values, blocks, importance, *feedback)
     except Error as error:
         raise Error(f"{origin} cannot be stored as {type_.name}: {error}") from None
     return blocks
@@ -48,8 +59,11 @@ class Slab:
         tensor = self.tensor
         if isinstance(tensor, Encoded | Mxfp4) and tensor.type == self.type:
             return tensor.blocks(self.first, self.count)
-        with np.errstate(all="ignore"):  # the quantizer refuses what is not finite
-            values = tensor.read(self.first, self.count)
+        if isinstance(tensor, Encoded) and tensor.type in FLOAT_DTYPES:  # the quantizer widens them faster than numpy
+            values = tensor.blocks(self.first, self.count).view(FLOAT_DTYPES[tensor.type]).reshape(self.count, -1)
+        else:
+            with np.errstate(all="ignore"):  # the quantizer refuses what is not finite
+                values = tensor.read(self.first, self.count)
         return quantized(values, self.type, self.importance, tensor.origin)
 
 

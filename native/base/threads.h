@@ -26,6 +26,9 @@ static inline gs_range gs_share(const gs_worker *worker, int items) {
                       (int)((long long)items * (worker->index + 1) / worker->count)};
 }
 
+/* With so many, the last ones to end leave the others idle for only a small part of the time. */
+enum { GS_TASKS_PER_WORKER = 4 };
+
 /* Hands out each of 0 to tasks - 1 once, then -1. There is one such round between two barriers. A worker goes through
  * its own share in order, which keeps its memory stream unbroken, and then helps a few neighbours with theirs. */
 static inline int gs_take_task(gs_worker *worker, int tasks) {

@@ -1,7 +1,7 @@
 /* Rounds a product's input to int8, with the sums that take the weights' zeros and bases into account. */
 #include "cpu/product.h"
 
-static float quantize_run(const float *values, int8_t *codes) {
+static float quantize_run(const float *values, float top, int8_t *codes) {
     vfloat largest = splat(0), poison = splat(0); /* 0 * x keeps a NaN or an infinity from vanishing in the codes */
     GS_UNROLL
     for (int i = 0; i < RUN; i += LANES) {
@@ -9,14 +9,14 @@ static float quantize_run(const float *values, int8_t *codes) {
         poison = multiply_add(load(values + i), splat(0), poison);
     }
     const float limit = largest_lane(largest);
-    const float inverse = limit > 1e-30f ? 127 / limit : 0;
+    const float inverse = limit > 1e-30f ? top / limit : 0;
     for (int at = 0; at < RUN; at += VECTOR_BYTES) {
         vint rounded[4];
         GS_UNROLL
         for (int i = 0; i < 4; i++) rounded[i] = nearest_int(load(values + at + i * LANES) * inverse);
         store_bits(codes + at, narrow_to_bytes(rounded));
     }
-    return limit * (1.f / 127) + sum_of_lanes(poison);
+    return limit * (1 / top) + sum_of_lanes(poison);
 }
 
 /* The dot product of each half of LANES runs with a constant code. */
@@ -46,7 +46,8 @@ GS_INLINE void add_run_sums(const decoder *d, activations *a) {
 
 GS_INLINE void quantize_span(const decoder *weights, const float *values, int runs, activations *a) {
     if (runs < SPAN_RUNS) memset(a, 0, sizeof *a);
-    for (int run = 0; run < runs; run++) a->scale[run] = quantize_run(values + run * RUN, a->codes + run * RUN);
+    const float top = weights->largest_activation ? weights->largest_activation : 127;
+    for (int run = 0; run < runs; run++) a->scale[run] = quantize_run(values + run * RUN, top, a->codes + run * RUN);
     add_run_sums(weights, a);
 }
 

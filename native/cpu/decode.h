@@ -7,8 +7,9 @@
 #include "cpu/decoders/iq4.h"
 #include "cpu/decoders/k_quants.h"
 #include "cpu/decoders/small_blocks.h"
+#include "cpu/prefetch.h"
 
-enum { LARGEST_SPAN_BYTES = SPAN_RUNS * sizeof(gs_q8_0), CACHE_LINE = 64 };
+enum { LARGEST_SPAN_BYTES = SPAN_RUNS * sizeof(gs_q8_0) };
 
 /* Quantized types */
 
@@ -28,7 +29,7 @@ GS_INLINE void read_header(const decoder *d, gs_type type, lane_blocks blocks, b
     case T: read_header_##T(blocks, header); break;
         GS_EACH_SCALAR_TYPE(CASE)
 #undef CASE
-    default: gs_expand(type, blocks, header);
+    default: read_expanded_header(d, type, blocks, header);
     }
 }
 
@@ -38,7 +39,7 @@ GS_INLINE void load_packed(const decoder *d, half_pair at, packed_quads *to) {
     case T: load_packed_##T(at, to); break;
         GS_EACH_SCALAR_TYPE(CASE)
 #undef CASE
-    default: load_expanded(at, to);
+    default: load_expanded(d, at, to);
     }
 }
 

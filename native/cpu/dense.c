@@ -44,6 +44,15 @@ GS_INLINE void prefetch_next_rows(const dense_product *p, tile t, int k) {
         __builtin_prefetch((const void *)(own + r * p->a_stride * sizeof *p->a), 0, 2);
 }
 
+/* The first rows' tiles each fetch their part, a few lines at a time: all at once, they would stall the arithmetic. */
+GS_INLINE void prefetch_next_b(gs_type b_type, const dense_product *p, tile t, int k) {
+    const int width = t.vectors * TILE_LANES, bytes = (int)gs_bytes_of(b_type, LINE_FLOATS * width);
+    const uintptr_t from = (uintptr_t)p->next_b + gs_bytes_of(b_type, t.column * p->depth + k * width);
+    const uintptr_t run = (uintptr_t)p->next_run;
+    if (run) prefetch_across_pages(run, from - run, bytes);
+    else prefetch_lines(from, bytes);
+}
+
 GS_INLINE void add_tile(gs_type b_type, const dense_product *p, tile t) {
     tile_float sums[ROWS * VECTORS];
     GS_UNROLL
@@ -51,14 +60,10 @@ GS_INLINE void add_tile(gs_type b_type, const dense_product *p, tile t) {
         GS_UNROLL
         for (int v = 0; v < t.vectors; v++) sums[r * t.vectors + v] = tile_load(place_in_c(p, t, r, v));
     }
-    int k = 0;
-    while (k < p->depth) {
-        int end = p->depth;
-        if (t.rows == ROWS) { /* the smaller tiles come last */
-            prefetch_next_rows(p, t, k);
-            end = GS_MIN(k + LINE_FLOATS, p->depth);
-        }
-        for (; k < end; k++) add_outer_product(b_type, p, t, k, sums);
+    for (int k = 0; k < p->depth;) {
+        if (t.rows == ROWS) prefetch_next_rows(p, t, k); /* the smaller tiles come last */
+        if (p->next_b && !t.row) prefetch_next_b(b_type, p, t, k);
+        for (const int end = GS_MIN(k + LINE_FLOATS, p->depth); k < end; k++) add_outer_product(b_type, p, t, k, sums);
     }
     GS_UNROLL
     for (int r = 0; r < t.rows; r++) {

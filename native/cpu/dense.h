@@ -14,6 +14,8 @@ typedef struct {
     const void *b;
     size_t c_stride, a_stride, b_stride;
     int depth;
+    const void *next_b;   /* as many bytes as are read of b are fetched from here meanwhile, unless it is NULL */
+    const void *next_run; /* if not NULL, the start of whole groups of pages around those, which are read across */
 } dense_product;
 
 #define gs_multiply_dense PER_VARIANT(gs_multiply_dense)

@@ -33,7 +33,7 @@ static void sort_visits(const gs_step *step, const gs_frame *frame, visit *visit
     }
 }
 
-/* The experts that run between the same barriers: one with many tokens, or several with few. */
+/* The experts that run between the same barriers: one with very many tokens, or several. */
 typedef struct {
     gs_bundle up[MOST_BUNDLES], down[MOST_BUNDLES];
     int count, visits;
@@ -51,7 +51,8 @@ static int plan_round(const gs_step *step, const int *starts, int expert, packed
     for (; expert < step->weights[GS_DOWN].count && round->count < MOST_BUNDLES; expert++) {
         const int tokens = starts[expert + 1] - starts[expert], at = round->visits;
         if (!tokens) continue;
-        if (round->count && GS_MAX(tokens, round->up->tokens) > FEW_TOKENS) break;
+        if (round->count && (GS_MAX(tokens, round->up->tokens) > MOST_BUNDLE_TOKENS || at + tokens > GS_MAX_BATCH))
+            break;
         const gs_rows hidden = rows_from(packed.hidden, at);
         round->up[round->count] = (gs_bundle){gs_expert_up(step, expert), rows_from(packed.inputs, at), hidden, tokens};
         round->down[round->count] =

@@ -15,6 +15,8 @@ typedef struct {
     uint8_t *shared_scratch;
     uint8_t *worker_scratch; /* [worker][worker_bytes] */
     size_t worker_bytes;
+    gs_float_rounding float_rounding;
+    bool reads_across_pages; /* this CPU does so faster: see prefetch.h */
 } gs_frame;
 
 static inline gs_rows gs_rows_of(const gs_frame *frame, gs_view view) {

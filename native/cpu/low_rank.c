@@ -19,8 +19,7 @@ void gs_project(const gs_matrix *matrix, const operand *x, gs_range items, float
 void gs_prefetch_low_rank(const gs_low_rank *term, int first, int count) {
     const size_t stride = gs_bytes_of(term->type, term->b_stride), bytes = gs_bytes_of(term->type, count);
     const uint8_t *row = term->b + gs_bytes_of(term->type, first);
-    for (int k = 0; k < term->rank; k++, row += stride)
-        for (size_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(row + at, 0, 2);
+    for (int k = 0; k < term->rank; k++, row += stride) prefetch_range((uintptr_t)row, bytes);
 }
 
 void gs_add_low_rank(const gs_low_rank *term, int first, int count, const float *lows, int tokens,

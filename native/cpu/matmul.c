@@ -6,23 +6,27 @@
 #include "cpu/steps.h"
 
 enum { TOKENS_AHEAD = 4 }; /* of the output, whose rows lie too far apart for the CPU's own prefetcher */
+enum { FEWEST_SLICE_TOKENS = 32 };
 
 /* The variance of a logit that rounding its input may cause. Half of it is the KL divergence that it adds. */
 #define HARMLESS_LOGIT_NOISE 0.008f
 
 typedef struct {
     float sums[2][GS_MAX_BATCH][PANEL_ROWS];
-    activations few[]; /* [part][span][FEW_TOKENS] */
+    activations input[]; /* [part][span][token]: a few tokens, or a bundle's */
 } worker_memory;
 
 gs_scratch gs_product_scratch(const gs_step *step) {
     size_t token_bytes = 0;
     for (const gs_weight *weight = step->weights; weight < step->weights + GS_MAX_MATRICES; weight++) {
         const size_t low_bytes = 2 * weight->low_rank.rank * sizeof(float); /* one matrix may be both gate and up */
-        token_bytes += GS_CEIL_DIV(weight->columns, SPAN) * sizeof(activations) + GS_ROUND_UP(low_bytes, CACHE_LINE);
+        const int span = gs_is_float(weight->type) ? SHORT_SPAN : SPAN;
+        token_bytes += GS_CEIL_DIV(weight->columns, span) * sizeof(activations) + GS_ROUND_UP(low_bytes, CACHE_LINE);
     }
     if (step->args.product.logit_weight_size) token_bytes *= 2; /* for the remainder */
-    return (gs_scratch){GS_MAX_BATCH * token_bytes, sizeof(worker_memory) + FEW_TOKENS * token_bytes};
+    const bool has_bundles = step->weights[0].count > 1 || step->op == GS_OP_EXPERTS;
+    const int own_tokens = has_bundles ? MOST_BUNDLE_TOKENS : FEW_TOKENS;
+    return (gs_scratch){GS_MAX_BATCH * token_bytes, sizeof(worker_memory) + own_tokens * token_bytes};
 }
 
 typedef struct {
@@ -31,6 +35,7 @@ typedef struct {
     gs_rows in, out;
     int tokens;
     bool is_generating; /* the batch has few tokens but for drafts */
+    gs_float_rounding float_rounding;
     operand operands[GS_MAX_MATRICES];
     const float *lows[GS_MAX_MATRICES]; /* [tokens][rank], for a part with a low-rank term */
     operand remainder;                  /* of the first part's rounding; absent unless a token needs it */
@@ -60,22 +65,38 @@ static bool needs_remainder(const job *j) {
     return false;
 }
 
+/* The kernels for floats round differently, so drafts must not decide between them. */
+static bool has_many_tokens(const job *j, gs_type type) {
+    return j->tokens > FEW_TOKENS && !(gs_is_float(type) && j->is_generating);
+}
+
+static bool takes_shorts(const job *j, gs_type type) {
+    const bool may_round = (type == GS_BF16 && j->float_rounding != GS_ROUNDS_NO_FLOATS) ||
+                           (type == GS_F16 && j->float_rounding == GS_ROUNDS_F16_AND_BF16);
+    return may_round && has_many_tokens(j, type);
+}
+
 /* Quantizes the input once for each type among the parts. Returns the memory that it left unused. */
 static void *quantize_input(job *j, bool shared, const gs_frame *frame, gs_worker *worker) {
     const gs_matrix *parts = j->product->parts;
     const int padded = padded_tokens(j->tokens), columns = parts->columns;
     const gs_range mine = shared ? gs_share(worker, padded) : (gs_range){0, padded};
-    activations *unused = shared ? (activations *)frame->shared_scratch : j->own->few;
+    activations *unused = shared ? (activations *)frame->shared_scratch : j->own->input;
     for (int p = 0; p < j->product->part_count; p++) {
         const gs_type type = parts[p].type;
         if (p && type == parts[p - 1].type) {
             j->operands[p] = j->operands[p - 1];
             continue;
         }
-        j->operands[p] = (operand){j->tokens, j->in.first, j->in.stride, unused};
-        if (gs_is_float(type)) continue;
-        for (int t = mine.first; t < mine.end; t++) gs_quantize_token(type, columns, &j->operands[p], t, unused);
-        unused += (size_t)GS_CEIL_DIV(columns, SPAN) * padded;
+        j->operands[p] =
+            (operand){j->tokens, j->in.first, j->in.stride, unused, .reads_across_pages = frame->reads_across_pages};
+        if (!gs_is_float(type)) {
+            for (int t = mine.first; t < mine.end; t++) gs_quantize_token(type, columns, &j->operands[p], t, unused);
+            unused += (size_t)GS_CEIL_DIV(columns, SPAN) * padded;
+        } else if (HAS_SHORT_DOTS && takes_shorts(j, type)) {
+            for (int t = mine.first; t < mine.end; t++) gs_round_to_shorts(columns, &j->operands[p], t, unused);
+            unused += (size_t)GS_CEIL_DIV(columns, SHORT_SPAN) * padded;
+        }
     }
     return quantize_remainder(j, mine, unused);
 }
@@ -93,15 +114,15 @@ static void project_input(job *j, float *unused, gs_range items) {
 }
 
 /* For a few tokens every worker quantizes its own copy, which is quicker than meeting at a barrier. But A is too large
- * for each to read, unless the worker `is_alone` with this product. */
+ * for each to read. A worker that `is_alone` with this product does it all. */
 static void prepare_operands(job *j, bool is_alone, const gs_frame *frame, gs_worker *worker) {
-    const bool has_many = j->tokens > FEW_TOKENS;
-    float *unused = quantize_input(j, has_many, frame, worker);
+    const bool is_shared = j->tokens > FEW_TOKENS && !is_alone;
+    float *unused = quantize_input(j, is_shared, frame, worker);
     int items = 0;
     for (int p = 0; p < j->product->part_count; p++) items += j->tokens * j->product->parts[p].low_rank.rank;
     if (items && is_alone) project_input(j, unused, (gs_range){0, items});
-    else if (items) project_input(j, has_many ? unused : (float *)frame->shared_scratch, gs_share(worker, items));
-    if (has_many || (items && !is_alone)) worker->barrier(worker);
+    else if (items) project_input(j, is_shared ? unused : (float *)frame->shared_scratch, gs_share(worker, items));
+    if (is_shared || (items && !is_alone)) worker->barrier(worker);
     if (!needs_remainder(j)) j->remainder = (operand){0};
 }
 
@@ -109,10 +130,9 @@ static void multiply_part(const job *j, int part, int first, int count, float (*
     const gs_matrix *matrix = &j->product->parts[part];
     const operand *x = &j->operands[part];
     if (matrix->low_rank.rank) gs_prefetch_low_rank(&matrix->low_rank, first, count);
-    /* The two kernels for floats round differently, so drafts must not decide between them. */
     const bool keeps_to_one = matrix->type == GS_F32 && j->product->args.is_batch_invariant;
-    const bool has_many = j->tokens > FEW_TOKENS && !(gs_is_float(matrix->type) && j->is_generating);
-    if (has_many || keeps_to_one) gs_multiply_panel(matrix, first, count, x, sums);
+    if (HAS_SHORT_DOTS && takes_shorts(j, matrix->type)) gs_multiply_shorts(matrix, first, count, x, sums);
+    else if (has_many_tokens(j, matrix->type) || keeps_to_one) gs_multiply_panel(matrix, first, count, x, sums);
     else if (gs_is_float(matrix->type)) gs_multiply_rows(matrix, first, count, x, sums);
     else gs_multiply_lanes(matrix, first, count, x, sums);
     if (matrix->low_rank.rank) gs_add_low_rank(&matrix->low_rank, first, count, j->lows[part], j->tokens, sums);
@@ -152,57 +172,102 @@ static void compute_rows(const job *j, int part, int column, int first, int coun
     }
 }
 
-/* Panels shrink until each worker can expect four. */
-static int panel_rows(int all_rows, const gs_worker *worker) {
-    return GS_MIN(GS_MAX(all_rows / TILE_ROWS / (4 * worker->count), 1) * TILE_ROWS, PANEL_ROWS);
+/* Panels shrink until each worker can expect enough of them. */
+static int panel_rows(int all_rows, int tokens, const gs_worker *worker) {
+    const int least = tokens > FEW_TOKENS ? TILE_ROWS : WIDE_LANES;
+    return GS_MIN(GS_MAX(all_rows / least / (GS_TASKS_PER_WORKER * worker->count), 1) * least, PANEL_ROWS);
 }
 
-void gs_multiply(const gs_product *p, const gs_frame *frame, gs_worker *worker, gs_rows in, gs_rows out, int tokens) {
-    job j = {p, gs_own_scratch(frame, worker), in, out, tokens};
-    j.is_generating = frame->batch->draft_count && frame->batch->count - frame->batch->draft_count <= FEW_TOKENS;
+/* Where even the smallest are too few, the tokens are shared out too. Each slice unpacks its panel again. */
+static int token_slices(int panels, int tokens, const gs_worker *worker) {
+    const int wanted = worker->count > 1 ? GS_CEIL_DIV(GS_TASKS_PER_WORKER * worker->count, panels) : 1;
+    return GS_MAX(GS_MIN(wanted, tokens / FEWEST_SLICE_TOKENS), 1);
+}
+
+static operand part_of_operand(operand x, gs_range tokens) {
+    const int count = tokens.end - tokens.first;
+    return (operand){count, x.values ? x.values + tokens.first * x.stride : NULL, x.stride, x.quantized + tokens.first,
+                     padded_tokens(x.tokens) - padded_tokens(count)};
+}
+
+/* Slices are whole tiles of tokens. */
+static job slice_of(job j, int slice, int slices) {
+    const int tiles = GS_CEIL_DIV(j.tokens, TILE_TOKENS);
+    const gs_range tokens = {tiles * slice / slices * TILE_TOKENS,
+                             GS_MIN(tiles * (slice + 1) / slices * TILE_TOKENS, j.tokens)};
+    for (int p = 0; p < j.product->part_count; p++) {
+        j.operands[p] = part_of_operand(j.operands[p], tokens);
+        if (j.lows[p]) j.lows[p] += tokens.first * j.product->parts[p].low_rank.rank;
+    }
+    if (j.remainder.tokens) j.remainder = part_of_operand(j.remainder, tokens);
+    j.out.first = gs_row_at(j.out, tokens.first);
+    j.tokens = tokens.end - tokens.first;
+    return j;
+}
+
+static job job_for(const gs_bundle *bundle, const gs_frame *frame, const gs_worker *worker) {
+    const gs_batch *batch = frame->batch;
+    const bool is_generating = batch->draft_count && batch->count - batch->draft_count <= FEW_TOKENS;
+    return (job){&bundle->product, gs_own_scratch(frame, worker), bundle->in, bundle->out, bundle->tokens,
+                 is_generating,    frame->float_rounding};
+}
+
+static void multiply_one(const gs_bundle *bundle, const gs_frame *frame, gs_worker *worker) {
+    job j = job_for(bundle, frame, worker), slice;
     prepare_operands(&j, false, frame, worker);
-    const gs_matrix *parts = p->parts;
-    int rows = 0;
-    for (int part = 0; part < gs_output_parts(p); part++) rows += parts[part].rows;
-    const int size = panel_rows(rows, worker);
-    int tasks = 0;
-    for (int part = 0; part < gs_output_parts(p); part++) tasks += GS_CEIL_DIV(parts[part].rows, size);
-    for (int task; (task = gs_take_task(worker, tasks)) >= 0;) {
-        int part = 0, column = 0, first = task * size;
+    const gs_matrix *parts = j.product->parts;
+    int rows = 0, panels = 0;
+    for (int part = 0; part < gs_output_parts(j.product); part++) rows += parts[part].rows;
+    const int size = panel_rows(rows, j.tokens, worker);
+    for (int part = 0; part < gs_output_parts(j.product); part++) panels += GS_CEIL_DIV(parts[part].rows, size);
+    const int slices = token_slices(panels, j.tokens, worker);
+    for (int task; (task = gs_take_task(worker, panels * slices)) >= 0;) {
+        int part = 0, column = 0, first = task % panels * size;
         while (first >= parts[part].rows) {
             first -= GS_ROUND_UP(parts[part].rows, size);
             column += parts[part].rows;
             part++;
         }
-        compute_rows(&j, part, column, first, GS_MIN(size, parts[part].rows - first));
+        if (slices > 1) slice = slice_of(j, task / panels, slices);
+        compute_rows(slices > 1 ? &slice : &j, part, column, first, GS_MIN(size, parts[part].rows - first));
     }
 }
 
+/* A panel takes this many task numbers, of which only the first has work, so that equal shares take equal time. */
+static int effort_of(const gs_bundle *bundle) { return 1 + bundle->tokens / 8; }
+
 /* A worker's share is then whole matrices, each one long stream from memory. */
 static void multiply_several(const gs_bundle *bundles, int count, const gs_frame *frame, gs_worker *worker) {
-    const int rows = bundles->product.parts->rows, size = panel_rows(count * rows, worker);
+    int most_tokens = 0, effort = 0;
+    for (int i = 0; i < count; i++) {
+        most_tokens = GS_MAX(most_tokens, bundles[i].tokens);
+        effort += effort_of(&bundles[i]);
+    }
+    const int rows = bundles->product.parts->rows, size = panel_rows(count * rows, most_tokens, worker);
     const int panels = GS_CEIL_DIV(rows, size);
     job j = {0};
-    for (int task; (task = gs_take_task(worker, count * panels)) >= 0;) {
-        const gs_bundle *bundle = &bundles[task / panels];
+    for (int task; (task = gs_take_task(worker, effort * panels)) >= 0;) {
+        const gs_bundle *bundle = bundles;
+        while (task >= effort_of(bundle) * panels) task -= effort_of(bundle++) * panels;
+        if (task % effort_of(bundle)) continue;
         if (j.product != &bundle->product) {
-            j = (job){&bundle->product, gs_own_scratch(frame, worker), bundle->in, bundle->out, bundle->tokens};
+            j = job_for(bundle, frame, worker);
             prepare_operands(&j, true, frame, worker);
         }
-        const int first = task % panels * size;
+        const int first = task / effort_of(bundle) * size;
         compute_rows(&j, 0, 0, first, GS_MIN(size, rows - first));
     }
 }
 
 void gs_multiply_bundles(const gs_bundle *bundles, int count, const gs_frame *frame, gs_worker *worker) {
-    if (count == 1) gs_multiply(&bundles->product, frame, worker, bundles->in, bundles->out, bundles->tokens);
+    if (count == 1) multiply_one(bundles, frame, worker);
     else multiply_several(bundles, count, frame, worker);
     worker->barrier(worker);
 }
 
 static void multiply_heads(const gs_step *step, const gs_frame *frame, gs_worker *worker) {
     const gs_weight *stack = step->weights;
-    const int tokens = gs_step_rows(step, frame->batch), together = tokens > FEW_TOKENS ? 1 : MOST_BUNDLES;
+    const int tokens = gs_step_rows(step, frame->batch), together = tokens > MOST_BUNDLE_TOKENS ? 1 : MOST_BUNDLES;
     gs_bundle bundles[MOST_BUNDLES];
     for (int first = 0; first < stack->count; first += together) {
         const int count = GS_MIN(together, stack->count - first);
@@ -217,9 +282,9 @@ static void multiply_heads(const gs_step *step, const gs_frame *frame, gs_worker
 }
 
 static void multiply_step(const gs_step *step, bool is_gated, const gs_frame *frame, gs_worker *worker) {
-    const gs_product p = gs_step_product(step, is_gated);
-    gs_multiply(&p, frame, worker, gs_rows_of(frame, step->in[0]), gs_rows_of(frame, step->out),
-                gs_step_rows(step, frame->batch));
+    const gs_bundle whole = {gs_step_product(step, is_gated), gs_rows_of(frame, step->in[0]),
+                             gs_rows_of(frame, step->out), gs_step_rows(step, frame->batch)};
+    multiply_one(&whole, frame, worker);
 }
 
 static void matmul(const gs_step *step, const gs_frame *frame, gs_worker *worker) {

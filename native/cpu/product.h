@@ -14,11 +14,15 @@
 enum {
     PANEL_ROWS = 64,          /* the most weight rows in one call */
     FEW_TOKENS = TILE_TOKENS, /* up to here, reading the weights in place beats unpacking them */
+    SHORT_SPAN = SPAN / 2,
 };
 
-/* One token's span as int8, with a scale for each run. */
+/* One token's span as int8, with a scale for each run. Or a short span as int16, with one scale. */
 typedef struct {
-    int8_t codes[SPAN];
+    union {
+        int8_t codes[SPAN];
+        int32_t pairs[SHORT_SPAN / 2];
+    };
     float scale[SPAN_RUNS];
     float total[2][SPAN_RUNS];   /* the sum of each group's values, which a weight's base multiplies */
     int32_t start[2][SPAN_RUNS]; /* partials that take the decoder's zero off each group's sum */
@@ -28,7 +32,9 @@ typedef struct {
     int tokens;
     const float *values; /* [tokens][stride], of which the matrix's columns are read */
     size_t stride;
-    const activations *quantized; /* [span][padded_tokens]; only for quantized weights */
+    const activations *quantized; /* [span][padded_tokens + others]; only where weights multiply as integers */
+    int others;                   /* of a batch that these tokens are a slice of */
+    bool reads_across_pages;      /* as in the frame */
 } operand;
 
 GS_INLINE int padded_tokens(int tokens) { return tokens > 1 ? GS_ROUND_UP(tokens, TILE_TOKENS) : tokens; }
@@ -41,6 +47,8 @@ GS_INLINE int run_in_turn(const decoder *d, int turn) {
 #define gs_quantize_token PER_VARIANT(gs_quantize_token)
 #define gs_rounding_squares PER_VARIANT(gs_rounding_squares)
 #define gs_quantize_remainder PER_VARIANT(gs_quantize_remainder)
+#define gs_round_to_shorts PER_VARIANT(gs_round_to_shorts)
+#define gs_multiply_shorts PER_VARIANT(gs_multiply_shorts)
 #define gs_multiply_rows PER_VARIANT(gs_multiply_rows)
 #define gs_multiply_lanes PER_VARIANT(gs_multiply_lanes)
 #define gs_multiply_panel PER_VARIANT(gs_multiply_panel)
@@ -62,3 +70,8 @@ product gs_multiply_rows, gs_multiply_lanes;
 
 /* For prompts, which wait on arithmetic: a panel of rows is unpacked once, for all tokens. */
 product gs_multiply_panel;
+
+/* A quicker one for F16 and BF16, which rounds, in a variant that HAS_SHORT_DOTS. Each token is first rounded into
+ * `all`. */
+void gs_round_to_shorts(int columns, const operand *x, int token, activations *all);
+product gs_multiply_shorts;

@@ -89,9 +89,18 @@ GS_INLINE void add_bases(const decoder *d, const run_scales *scales, int runs, b
     }
 }
 
-/* Memory likes one stream better than a stream for each lane, so the next rows are fetched front to back meanwhile. */
+GS_INLINE void prefetch_rows(const operand *input, uintptr_t ahead, int bytes) {
+    if (input->reads_across_pages) {
+        prefetch_across_pages(PAGE_GROUP, ahead, bytes);
+    } else {
+        prefetch_lines(ahead, bytes);
+        prefetch_lines(ahead + SCOUT_BYTES, 1);
+    }
+}
+
+/* Memory is slow to feed a stream for each lane, so the next rows are fetched meanwhile, as one run. */
 GS_INLINE void multiply_lanes(const decoder *d, int tokens, const gs_matrix *matrix, int first, int count,
-                              const activations *a, wide_float *sums) {
+                              const operand *input, wide_float *sums) {
     const unsigned runs = (unsigned)matrix->columns / RUN;
     const size_t block_bytes = is_shared(d) ? gs_layout_of(matrix->type).bytes : d->block_bytes;
     const size_t row_bytes = runs / d->runs * block_bytes;
@@ -103,14 +112,12 @@ GS_INLINE void multiply_lanes(const decoder *d, int tokens, const gs_matrix *mat
     run_scales small_blocks[SPAN_RUNS]; /* their bases wait for the end of the span */
     for (unsigned run = 0; run < runs; run += d->runs) {
         const lane_blocks blocks = blocks_at(block, row_bytes, count, block_bytes, padded);
-        const block_input x = {a + run / SPAN_RUNS * tokens, tokens, is_small ? run % SPAN_RUNS : 0};
+        const block_input x = {input->quantized + run / SPAN_RUNS * tokens, tokens, is_small ? run % SPAN_RUNS : 0};
         block_header header;
         read_header(d, matrix->type, blocks, &header);
         GS_LOOP
         for (int pair = 0; pair < pairs_per_block(d); pair++) {
-            GS_UNROLL
-            for (int i = 0; i < most_pair_bytes; i += CACHE_LINE) __builtin_prefetch((const void *)(ahead + i), 0, 2);
-            __builtin_prefetch((const void *)(ahead + SCOUT_BYTES), 0, 2);
+            prefetch_rows(input, ahead, most_pair_bytes);
             add_pair(d, blocks, &header, pair, x, sums);
             ahead += WIDE_LANES * block_bytes / pairs_per_block(d);
         }
@@ -130,7 +137,7 @@ GS_INLINE void multiply(const decoder *d, int tokens, const gs_matrix *matrix, i
                         float (*out)[PANEL_ROWS]) {
     for (int row = 0; row < count; row += WIDE_LANES) {
         wide_float sums[FEW_TOKENS] = {0};
-        multiply_lanes(d, tokens, matrix, first + row, count - row, x->quantized, sums);
+        multiply_lanes(d, tokens, matrix, first + row, count - row, x, sums);
         for (int t = 0; t < tokens; t++) wide_store(out[t] + row, (wide_bits)sums[t]);
     }
 }
@@ -143,13 +150,23 @@ GS_INLINE void multiply(const decoder *d, int tokens, const gs_matrix *matrix, i
 #define DEFINE_PRODUCTS(T) DEFINE_PRODUCT(times_one_##T, T, 1) DEFINE_PRODUCT(times_few_##T, T, FEW_TOKENS)
 EACH_DECODER(DEFINE_PRODUCTS)
 
+#define DEFINE_CODEBOOK_PRODUCT(T)                                                                                     \
+    static void times_one_##T(const gs_matrix *matrix, int first, int count, const operand *x,                         \
+                              float (*sums)[PANEL_ROWS]) {                                                             \
+        decoder own = *shared_decoder_of(T);                                                                           \
+        own.looks_up = T;                                                                                              \
+        multiply(&own, 1, matrix, first, count, x, sums);                                                              \
+    }
+GS_EACH_CODEBOOK_TYPE(DEFINE_CODEBOOK_PRODUCT)
+
 #define ROW(T) [T] = {times_one_##T, times_few_##T},
+#define CODEBOOK_ROW(T) [T] = {times_one_##T},
 static const struct {
     product *one_token, *few_tokens;
-} PRODUCTS[] = {EACH_DECODER(ROW)};
+} PRODUCTS[] = {EACH_DECODER(ROW) GS_EACH_CODEBOOK_TYPE(CODEBOOK_ROW)};
 
 void gs_multiply_lanes(const gs_matrix *matrix, int first, int count, const operand *x, float (*sums)[PANEL_ROWS]) {
-    const int id = decoder_of(matrix->type)->id;
+    const int id = x->tokens == 1 && gs_has_codebook(matrix->type) ? (int)matrix->type : decoder_of(matrix->type)->id;
     product *const chosen = x->tokens == 1 ? PRODUCTS[id].one_token : PRODUCTS[id].few_tokens;
     chosen(matrix, first, count, x, sums);
 }

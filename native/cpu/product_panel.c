@@ -6,9 +6,7 @@
 #include "cpu/product.h"
 
 GS_INLINE void prefetch_next_span(const uint8_t *span, int span_bytes) {
-    GS_LOOP
-    for (int at = 0; at < span_bytes; at += CACHE_LINE)
-        __builtin_prefetch((const void *)((uintptr_t)span + span_bytes + at), 0, 2);
+    prefetch_range((uintptr_t)span + span_bytes, span_bytes);
 }
 
 /* Unpacking quantized weights */
@@ -198,7 +196,7 @@ static __attribute__((noinline)) void quantized_panel(const gs_matrix *matrix, i
             kernels.unpack(matrix->type, blocks, runs, panel[row / TILE_ROWS], row % TILE_ROWS);
         }
         kernels.multiply(panel, tiles, runs, a, tokens, sums);
-        a += tokens;
+        a += tokens + x->others;
     }
 }
 

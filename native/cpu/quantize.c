@@ -78,6 +78,39 @@ GS_INLINE moments round_onto(const group *g, grid on) {
     return m;
 }
 
+#if WIDE_LANES > LANES
+/* The same arithmetic, with a grid in each half of a wide vector. It knows no tables. */
+GS_INLINE void round_onto_two(const group *g, const grid on[2], moments m[2]) {
+    const wide_float inverse_scale = wide_join(ratio(splat(1), on[0].scale), ratio(splat(1), on[1].scale));
+    const wide_float min = wide_join(on[0].min, on[1].min);
+    wide_float c = {0}, cc = {0}, cx = {0};
+#pragma GCC unroll 4
+    for (int i = 0; i < g->count; i++) {
+        const wide_float x = wide_load_twice(g->x + i), v = (g->has_min ? x + min : x) * inverse_scale;
+        const wide_float code = wide_clamp(v, g->lowest, g->highest) + ROUNDER - ROUNDER;
+        const wide_float weighted = wide_load_twice(g->w + i) * code;
+        c += weighted;
+        cc += weighted * code;
+        cx += wide_load_twice(g->wx + i) * code;
+    }
+    for (int half = 0; half < 2; half++)
+        m[half] = (moments){wide_half(c, half), wide_half(cc, half), wide_half(cx, half)};
+}
+#endif
+
+GS_INLINE void round_onto_each(const group *g, const grid *on, int count, moments *m) {
+    int done = 0;
+#if WIDE_LANES > LANES
+    GS_LOOP
+    for (; done + 2 <= count; done += 2) {
+        if (g->has_table) break;
+        round_onto_two(g, on + done, m + done);
+    }
+#endif
+    GS_LOOP
+    for (; done < count; done++) m[done] = round_onto(g, on[done]);
+}
+
 /* The weighted squared error of these codes on this grid, less a constant of the group. */
 GS_INLINE vfloat error_of(const group *g, moments m, grid on) {
     vfloat error = on.scale * (on.scale * m.cc - 2 * m.cx);
@@ -101,7 +134,7 @@ GS_INLINE void keep_better(grid *best, vfloat *least, grid candidate, vfloat err
     *least = pick(better, error, *least);
 }
 
-enum { STRETCHES = 8, REFITS = 2 };
+enum { STRETCHES = 8, STRETCHED = 2 * STRETCHES + 1, REFITS = 2 };
 #define STRETCH_IN_CODES 0.15f
 
 /* Stretches the group's range over a little more or less than all the codes, and fits a grid to each rounding. A table
@@ -114,18 +147,24 @@ GS_INLINE grid search_grid(const group *g) {
         high = larger(high, g->x[i]);
     }
     const vfloat range = g->has_min ? high - low : -farther_from_zero(low, high), min = g->has_min ? -low : splat(0);
-    const int stretched = 2 * STRETCHES + 1, refits = g->has_table || g->highest - g->lowest < 8 ? REFITS : 0;
-    grid best = {splat(0), splat(0)};
-    vfloat least = splat(INFINITY);
+    grid stretched[STRETCHED], best = {splat(0), splat(0)};
+    moments of_stretched[STRETCHED];
     GS_LOOP
-    for (int i = 0; i < stretched + refits; i++) {
+    for (int i = 0; i < STRETCHED; i++) {
         const float stretch = (float)(i - STRETCHES) * STRETCH_IN_CODES;
         const float steps = g->has_table ? (float)-gs_table_level(i % 2 * 15) * (1.04f + stretch / 6)
                                          : (float)(g->has_min ? g->highest : -g->lowest) + stretch;
-        const grid tried = i < stretched ? (grid){range / steps, min} : best;
-        const moments m = round_onto(g, tried);
+        stretched[i] = (grid){range / steps, min};
+    }
+    round_onto_each(g, stretched, STRETCHED, of_stretched);
+    const int tries = STRETCHED + (g->has_table || g->highest - g->lowest < 8 ? REFITS : 0);
+    vfloat least = splat(INFINITY);
+    GS_LOOP
+    for (int i = 0; i < tries; i++) {
+        const moments m = i < STRETCHED ? of_stretched[i] : round_onto(g, best);
         const grid fitted = best_grid(g, m);
-        if (i == STRETCHES) keep_better(&best, &least, tried, error_of(g, m, tried)); /* equal values have no fit */
+        if (i == STRETCHES) /* equal values have no fit */
+            keep_better(&best, &least, stretched[i], error_of(g, m, stretched[i]));
         keep_better(&best, &least, fitted, error_of(g, m, fitted));
     }
     return best;
@@ -136,16 +175,18 @@ GS_INLINE grid search_multiples(const group *g, int farthest, grid wanted, grid 
     const float lowest = GS_MIN(farthest, 0), highest = farthest < 0 ? -farthest - 1 : farthest;
     const grid near = {nearest(clamp(ratio(wanted.scale, unit.scale), lowest, highest)),
                        nearest(clamp(ratio(wanted.min, unit.min), 0, highest))};
-    grid best = near;
-    vfloat least = splat(INFINITY);
     const int neighbours = g->has_min ? 9 : 3;
+    grid multiples[9], on[9], best = near;
+    moments m[9];
     GS_LOOP
     for (int i = 0; i < neighbours; i++) {
-        const grid multiples = {clamp(near.scale + (float)(i % 3 - 1), lowest, highest),
-                                clamp(near.min + (float)(i / 3 - 1), 0, highest)};
-        const grid on = {multiples.scale * unit.scale, multiples.min * unit.min};
-        keep_better(&best, &least, multiples, error_of(g, round_onto(g, on), on));
+        multiples[i] = (grid){clamp(near.scale + (float)(i % 3 - 1), lowest, highest),
+                              clamp(near.min + (float)(i / 3 - 1), 0, highest)};
+        on[i] = (grid){multiples[i].scale * unit.scale, multiples[i].min * unit.min};
     }
+    round_onto_each(g, on, neighbours, m);
+    vfloat least = splat(INFINITY);
+    for (int i = 0; i < neighbours; i++) keep_better(&best, &least, multiples[i], error_of(g, m[i], on[i]));
     return best;
 }
 
@@ -197,15 +238,17 @@ static void round_q8_0(const vfloat *x, const vfloat *importance, encoded *e) {
     for (int i = 0; i < RUN; i++) e->codes[i] = nearest_int(clamp(x[i] * inverse_scale, -127, 127));
 }
 
-/* The level nearest to a size. With `as_level` false, its code. */
-GS_INLINE vint nearest_fp4(vfloat size, bool as_level) {
-    vint found = {0};
-    GS_UNROLL
-    for (int i = 1; i < GS_FP4_SIGN; i++) {
-        const int low = gs_fp4_level(i - 1), high = gs_fp4_level(i);
-        found += (size > (float)(low + high) / 2) & (as_level ? high - low : 1);
-    }
-    return found;
+/* The levels 0, 1, 2, 3, 4, 6, 8 and 12 are floats with one bit of fraction. Adding 2^22 times a size's power of two
+ * rounds off the other bits, with ties to even. */
+GS_INLINE vfloat nearest_fp4(vfloat size) {
+    const vfloat bounded = smaller(size, splat(GS_LARGEST_FP4_LEVEL));
+    const vfloat rounder = (vfloat)((vint)larger(bounded, splat(2)) & 0x7f800000) * 0x1p22f;
+    return bounded + rounder - rounder;
+}
+
+/* Levels lie 1 apart up to code 4, then 2 apart up to code 6, and then 4. */
+GS_INLINE vint fp4_code(vfloat level, vint is_negative) {
+    return nearest_int(smaller(level, smaller(level / 2 + 2, level / 4 + 4))) | (is_negative & GS_FP4_SIGN);
 }
 
 /* The inverse of gs_mxfp4_scale, for exponents from 2 to 254. */
@@ -226,7 +269,7 @@ static void round_mxfp4(const vfloat *x, const vfloat *importance, encoded *e) {
         vfloat error = splat(0);
         for (int i = 0; i < RUN; i++) {
             const vfloat size = magnitude(x[i]) * inverse_scale;
-            const vfloat off = (size - to_float(nearest_fp4(size, true))) * in_usual_steps;
+            const vfloat off = (size - nearest_fp4(size)) * in_usual_steps;
             error += importance ? off * off * importance[i] : off * off;
         }
         const vint better = (error < least) & (exponent < 253); /* from there on, a level may be past any float */
@@ -235,8 +278,7 @@ static void round_mxfp4(const vfloat *x, const vfloat *importance, encoded *e) {
     }
     e->unit = e->multiples[0] = (grid){splat(0), splat(0)};
     for (int i = 0; i < RUN; i++)
-        e->codes[i] =
-            nearest_fp4(magnitude(x[i]) * inverse_mxfp4_scale(e->exponent), false) | ((x[i] < 0) & GS_FP4_SIGN);
+        e->codes[i] = fp4_code(nearest_fp4(magnitude(x[i]) * inverse_mxfp4_scale(e->exponent)), x[i] < 0);
 }
 
 /* Of a byte below GS_NVFP4_NAN. */
@@ -263,8 +305,7 @@ static void round_nvfp4(const vfloat *x, const vfloat *importance, encoded *e) {
             vfloat error = splat(0);
             GS_LOOP
             for (int i = at; i < at + 16; i++) {
-                const vfloat size = magnitude(x[i]),
-                             off = size - scale * to_float(nearest_fp4(size * inverse_scale, true));
+                const vfloat size = magnitude(x[i]), off = size - scale * nearest_fp4(size * inverse_scale);
                 error += importance ? off * off * importance[i] : off * off;
             }
             keep_better(&best, &least, (grid){byte, splat(0)}, error);
@@ -273,7 +314,39 @@ static void round_nvfp4(const vfloat *x, const vfloat *importance, encoded *e) {
         const vfloat inverse_scale = ratio(splat(1), nvfp4_scale(nearest_int(best.scale)));
         GS_LOOP
         for (int i = at; i < at + 16; i++)
-            e->codes[i] = nearest_fp4(magnitude(x[i]) * inverse_scale, false) | ((x[i] < 0) & GS_FP4_SIGN);
+            e->codes[i] = fp4_code(nearest_fp4(magnitude(x[i]) * inverse_scale), x[i] < 0);
+    }
+}
+
+/* Gives value i the code that comes nearest under the scales that have been chosen. Returns what it stands for. */
+static vfloat round_again(gs_type type, gs_layout layout, encoded *e, int i, vfloat wanted) {
+    const grid times = e->multiples[i / layout.group];
+    if (type == GS_MXFP4 || type == GS_NVFP4) {
+        const vfloat scale =
+            type == GS_MXFP4 ? 1 / inverse_mxfp4_scale(e->exponent) : nvfp4_scale(nearest_int(times.scale));
+        const vfloat level = nearest_fp4(ratio(magnitude(wanted), scale));
+        e->codes[i] = fp4_code(level, wanted < 0);
+        return level * pick(wanted < 0, -scale, scale);
+    }
+    const vfloat scale = times.scale * e->unit.scale, min = layout.has_mins ? times.min * e->unit.min : splat(0);
+    const vfloat steps = ratio(wanted + min, scale);
+    const int highest = type == GS_Q8_0 ? 127 : (1 << layout.bits) - 1 - layout.zero;
+    const vfloat code = layout.has_table ? search_table(steps, false)
+                                         : nearest(clamp(steps, type == GS_Q8_0 ? -127 : -layout.zero, highest));
+    e->codes[i] = nearest_int(code) + layout.zero;
+    return (layout.has_table ? search_table(steps, true) : code) * scale - min;
+}
+
+static void round_with_feedback(gs_type type, vfloat *x, gs_importance given, encoded *e) {
+    const gs_layout layout = gs_layout_of(type);
+    for (int turn = 0; turn < layout.values; turn++) {
+        const int i = given.order[turn];
+        const vfloat off = x[i] - round_again(type, layout, e, i, x[i]);
+        const float *shares = given.feedback + i * layout.values;
+        for (int later = turn + 1; later < layout.values; later++) {
+            const int to = given.order[later];
+            x[to] += off * shares[to];
+        }
     }
 }
 
@@ -340,6 +413,7 @@ static bool encode_blocks(gs_type type, const float *values, int count, gs_impor
     else if (layout.has_table) search_block(of_kind(layout, true, false), x, w, &e);
     else if (layout.has_mins) search_block(of_kind(layout, false, true), x, w, &e);
     else search_block(of_kind(layout, false, false), x, w, &e);
+    if (importance.feedback) round_with_feedback(type, x, importance, &e);
     return pack_lanes(type, &e, blocks, target);
 }
 

@@ -10,7 +10,8 @@ typedef enum { GS_ENCODED, GS_NOT_FINITE, GS_TOO_LARGE } gs_encoding;
 typedef struct {
     const float *values;
     size_t count;
-    const float *feedback; /* as gs_quantize_with_feedback takes it, or NULL */
+    const float *feedback; /* the shares that gs_quantize_with_feedback takes, or NULL */
+    const uint8_t *order;  /* goes with them */
 } gs_importance;
 
 #ifdef GS_VARIANT

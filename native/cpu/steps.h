@@ -11,7 +11,6 @@ GS_EACH_OP(DECLARE_KERNEL)
 
 #define gs_norm_row PER_VARIANT(gs_norm_row)
 #define gs_dot PER_VARIANT(gs_dot)
-#define gs_multiply PER_VARIANT(gs_multiply)
 #define gs_multiply_bundles PER_VARIANT(gs_multiply_bundles)
 #define gs_product_scratch PER_VARIANT(gs_product_scratch)
 
@@ -26,10 +25,6 @@ void gs_norm_row(const gs_norm *norm, const float *in, float *out, int width);
 
 float gs_dot(const float *a, const float *b, int count);
 
-/* All workers call it. It uses the start of both scratch areas. */
-void gs_multiply(const gs_product *product, const gs_frame *frame, gs_worker *worker, gs_rows in, gs_rows out,
-                 int tokens);
-
 /* One expert's or one head's product, with the tokens that go to it. */
 typedef struct {
     gs_product product;
@@ -37,10 +32,10 @@ typedef struct {
     int tokens;
 } gs_bundle;
 
-enum { MOST_BUNDLES = 32 };
+enum { MOST_BUNDLES = 32, MOST_BUNDLE_TOKENS = 128 };
 
-/* As gs_multiply for each, with a barrier only after the last. Several have one shape, and at most FEW_TOKENS tokens
- * each. */
+/* All workers call it, and it ends with a barrier. It uses the start of both scratch areas. Several bundles have one
+ * shape, and at most MOST_BUNDLE_TOKENS tokens each. */
 void gs_multiply_bundles(const gs_bundle *bundles, int count, const gs_frame *frame, gs_worker *worker);
 
 gs_scratch gs_product_scratch(const gs_step *step);

@@ -240,70 +240,65 @@ static void unpack_nvfp4(const gs_nvfp4 *block, gs_block_fields *fields) {
 
 static void pack_nvfp4(const gs_block_fields *fields, gs_nvfp4 *block) {
     memcpy(block->scales, fields->scales, sizeof block->scales);
-    for (int i = 0; i < 64; i++) block->low[i / 16][i % 8] |= fields->codes[i] << i / 8 % 2 * 4;
+    for (int g = 0; g < 4; g++)
+        for (int i = 0; i < 8; i++) block->low[g][i] = fields->codes[16 * g + i] | fields->codes[16 * g + 8 + i] << 4;
 }
 
-/* Blocks are copied through this, since a caller's bytes may not be aligned. */
-typedef union {
-    gs_q4_0 q4_0;
-    gs_q4_1 q4_1;
-    gs_q5_0 q5_0;
-    gs_q5_1 q5_1;
-    gs_q8_0 q8_0;
-    gs_q2_k q2_k;
-    gs_q3_k q3_k;
-    gs_q4_k q4_k;
-    gs_q5_k q5_k;
-    gs_q6_k q6_k;
-    gs_iq4_xs iq4_xs;
-    gs_mxfp4 mxfp4;
-    gs_nvfp4 nvfp4;
-} any_block;
+/* Blocks are copied, since a caller's bytes may not be aligned. Each type has its own copy: one whose size is not a
+ * constant takes longer than the rest of a small block's work. */
+#define UNPACK(name, bytes, fields)                                                                                    \
+    do {                                                                                                               \
+        gs_##name packed;                                                                                              \
+        memcpy(&packed, bytes, sizeof packed);                                                                         \
+        unpack_##name(&packed, fields);                                                                                \
+    } while (0)
 
 static void unpack_block(gs_type type, const void *bytes, gs_block_fields *fields) {
-    any_block copy = {0};
-    memcpy(&copy, bytes, gs_layout_of(type).bytes);
     *fields = (gs_block_fields){.scales = {1}, .mins = {1}};
     switch (type) {
     case GS_IQ4_NL:
-    case GS_Q4_0: unpack_q4_0(&copy.q4_0, fields); break;
-    case GS_Q4_1: unpack_q4_1(&copy.q4_1, fields); break;
-    case GS_Q5_0: unpack_q5_0(&copy.q5_0, fields); break;
-    case GS_Q5_1: unpack_q5_1(&copy.q5_1, fields); break;
-    case GS_Q8_0: unpack_q8_0(&copy.q8_0, fields); break;
-    case GS_Q2_K: unpack_q2_k(&copy.q2_k, fields); break;
-    case GS_Q3_K: unpack_q3_k(&copy.q3_k, fields); break;
-    case GS_Q4_K: unpack_q4_k(&copy.q4_k, fields); break;
-    case GS_Q5_K: unpack_q5_k(&copy.q5_k, fields); break;
-    case GS_Q6_K: unpack_q6_k(&copy.q6_k, fields); break;
-    case GS_IQ4_XS: unpack_iq4_xs(&copy.iq4_xs, fields); break;
-    case GS_MXFP4: unpack_mxfp4(&copy.mxfp4, fields); break;
-    case GS_NVFP4: unpack_nvfp4(&copy.nvfp4, fields); break;
+    case GS_Q4_0: UNPACK(q4_0, bytes, fields); break;
+    case GS_Q4_1: UNPACK(q4_1, bytes, fields); break;
+    case GS_Q5_0: UNPACK(q5_0, bytes, fields); break;
+    case GS_Q5_1: UNPACK(q5_1, bytes, fields); break;
+    case GS_Q8_0: UNPACK(q8_0, bytes, fields); break;
+    case GS_Q2_K: UNPACK(q2_k, bytes, fields); break;
+    case GS_Q3_K: UNPACK(q3_k, bytes, fields); break;
+    case GS_Q4_K: UNPACK(q4_k, bytes, fields); break;
+    case GS_Q5_K: UNPACK(q5_k, bytes, fields); break;
+    case GS_Q6_K: UNPACK(q6_k, bytes, fields); break;
+    case GS_IQ4_XS: UNPACK(iq4_xs, bytes, fields); break;
+    case GS_MXFP4: UNPACK(mxfp4, bytes, fields); break;
+    case GS_NVFP4: UNPACK(nvfp4, bytes, fields); break;
     default: break;
     }
 }
 
+#define PACK(name, fields, bytes)                                                                                      \
+    do {                                                                                                               \
+        gs_##name packed = {0};                                                                                        \
+        pack_##name(fields, &packed);                                                                                  \
+        memcpy(bytes, &packed, sizeof packed);                                                                         \
+    } while (0)
+
 void gs_pack_block(gs_type type, const gs_block_fields *fields, void *block) {
-    any_block packed;
-    memset(&packed, 0, sizeof packed);
     switch (type) {
     case GS_IQ4_NL:
-    case GS_Q4_0: pack_q4_0(fields, &packed.q4_0); break;
-    case GS_Q4_1: pack_q4_1(fields, &packed.q4_1); break;
-    case GS_Q5_0: pack_q5_0(fields, &packed.q5_0); break;
-    case GS_Q5_1: pack_q5_1(fields, &packed.q5_1); break;
-    case GS_Q8_0: pack_q8_0(fields, &packed.q8_0); break;
-    case GS_Q2_K: pack_q2_k(fields, &packed.q2_k); break;
-    case GS_Q3_K: pack_q3_k(fields, &packed.q3_k); break;
-    case GS_Q4_K: pack_q4_k(fields, &packed.q4_k); break;
-    case GS_Q5_K: pack_q5_k(fields, &packed.q5_k); break;
-    case GS_Q6_K: pack_q6_k(fields, &packed.q6_k); break;
-    case GS_IQ4_XS: pack_iq4_xs(fields, &packed.iq4_xs); break;
-    case GS_MXFP4: pack_mxfp4(fields, &packed.mxfp4); break;
-    case GS_NVFP4: pack_nvfp4(fields, &packed.nvfp4); break;
+    case GS_Q4_0: PACK(q4_0, fields, block); break;
+    case GS_Q4_1: PACK(q4_1, fields, block); break;
+    case GS_Q5_0: PACK(q5_0, fields, block); break;
+    case GS_Q5_1: PACK(q5_1, fields, block); break;
+    case GS_Q8_0: PACK(q8_0, fields, block); break;
+    case GS_Q2_K: PACK(q2_k, fields, block); break;
+    case GS_Q3_K: PACK(q3_k, fields, block); break;
+    case GS_Q4_K: PACK(q4_k, fields, block); break;
+    case GS_Q5_K: PACK(q5_k, fields, block); break;
+    case GS_Q6_K: PACK(q6_k, fields, block); break;
+    case GS_IQ4_XS: PACK(iq4_xs, fields, block); break;
+    case GS_MXFP4: PACK(mxfp4, fields, block); break;
+    case GS_NVFP4: PACK(nvfp4, fields, block); break;
     default: break;
     }
-    memcpy(block, &packed, gs_layout_of(type).bytes);
 }
 
 static float scale_of(gs_type type, const gs_block_fields *fields, int group) {

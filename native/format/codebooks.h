@@ -34,7 +34,7 @@ GS_ANYWHERE gs_field gs_even_field(int bits, int first, int step) { return (gs_f
 GS_ANYWHERE gs_codebook gs_codebook_of(gs_type type) {
     const uint64_t ones[2] = {0x0901f9, 0x07fff7};                     /* -7, 1, 9 and -9, -1, 7 */
     const uint64_t twos[2] = {0x2b1908, 0xd5e7f8};                     /* 8, 25, 43 */
-    const uint64_t wide[2] = {0x3e342c241c140c04, 0xc2ccd4dce4ecf4fc}; /* 4, 12, ... 52, 62 */
+    const uint64_t wide[2] = {0x1f1a16120e0a0602, 0xe1e6eaeef2f6fafe}; /* 2, 6, ... 26, 31 */
     const uint64_t odd[2] = {0x0f0d0b0907050301, 0xf1f3f5f7f9fbfdff};  /* 1, 3, ... 15 */
     const gs_field d = gs_even_field(4, 0, 4), bytes = gs_even_field(8, 16, 8), none = {0};
     /* clang-format off */
@@ -49,7 +49,7 @@ GS_ANYWHERE gs_codebook gs_codebook_of(gs_type type) {
         gs_even_field(9, 16, 16), none, gs_even_field(7, 16 + 9, 16), gs_even_field(4, 66 * 8, 4)};
     case GS_IQ2_S: return (gs_codebook){2816, 1024, 8, 3, {twos[0], twos[1]}, 0.125f, d,
         bytes, gs_even_field(2, 66 * 8, 2), gs_even_field(8, 34 * 8, 8), gs_even_field(4, 74 * 8, 4)};
-    case GS_IQ3_XXS: return (gs_codebook){3840, 256, 4, 8, {wide[0], wide[1]}, 0.25f, d,
+    case GS_IQ3_XXS: return (gs_codebook){3840, 256, 4, 8, {wide[0], wide[1]}, 0.5f, d,
         bytes, none, {7, 66 * 8, 7, 32}, gs_even_field(4, 66 * 8 + 28, 32)};
     case GS_IQ3_S: return (gs_codebook){4096, 512, 4, 8, {odd[0], odd[1]}, 1, d,
         bytes, gs_even_field(1, 66 * 8, 1), gs_even_field(8, 74 * 8, 8), gs_even_field(4, 106 * 8, 4)};

@@ -14,7 +14,7 @@ typedef struct {
 
 /* What one step works on. The step's weights are the device's too. */
 typedef struct {
-    const gs_row *rows, *host_rows; /* the same rows, on the device and on the host */
+    const gs_row *rows, *host_rows; /* the step's rows, on the device and on the host */
     const int *selected;            /* on the device */
     int count;                      /* of the step's rows, in all batches together */
     float **buffers;                /* this array and the next are the host's, with the device's addresses */

@@ -376,10 +376,11 @@ GS_API bool gs_quantize(int32_t source_type, const void *source, size_t count, i
 GS_API bool gs_quantize_weighted(int32_t source_type, const void *source, size_t count, int32_t target_type,
                                  void *target, const float *importance, size_t columns);
 
-/* The same for a codebook type, IQ1_S to IQ3_S, and rows of 256 values. It rounds 32 columns at a time, from the last
- * to the first, and then adds shares[i * 256 + j] of the error of each such column i to each earlier column j. */
-GS_API bool gs_quantize_with_feedback(int32_t type, const float *values, size_t count, void *blocks,
-                                      const float *importance, const float *shares);
+/* The same with error feedback, for rows of one block of n values, which become those that the blocks hold. It rounds
+ * the columns in the given order, and adds shares[i * n + j] of the error of column i to each column j that is left. A
+ * codebook type, IQ1_S to IQ3_S, has an order of its own: 32 columns at a time, from the last to the first. */
+GS_API bool gs_quantize_with_feedback(int32_t type, float *values, size_t count, void *blocks, const float *importance,
+                                      const float *shares, const uint8_t *order);
 
 /* Keeps the scales that the blocks have, and gives them the codes that come nearest to these values. Fails for the
  * codebook and the ternary types. */

@@ -143,12 +143,21 @@ static lifetime *lifetimes_of(gs_builder *b) {
     return b->file->failed ? NULL : lifetimes;
 }
 
+/* The last step with state in the last layer that writes any. Later layers may still read caches, as Gemma 4's do. */
+static int last_step_for_all_rows(const gs_plan *plan) {
+    const gs_step *steps = plan->steps;
+    int last = plan->step_count - 1;
+    while (last > 0 && (!steps[last].state || steps[last].op == GS_OP_ATTENTION)) last--;
+    for (int i = last + 1; i < plan->step_count && steps[i].layer == steps[last].layer; i++)
+        if (steps[i].state) last = i;
+    return last;
+}
+
 void gs_drop_unwanted_rows(gs_builder *b) {
     gs_plan *plan = b->plan;
     const lifetime *lifetimes = lifetimes_of(b);
     if (!lifetimes) return;
-    int cut = plan->step_count - 1;
-    while (cut > 0 && !plan->steps[cut].state) cut--;
+    const int cut = last_step_for_all_rows(plan);
     for (int i = cut + 1; i < plan->step_count; i++) plan->steps[i].selected = true;
     for (int value = 0; value < plan->buffer_count; value++) {
         if (lifetimes[value].first > cut || lifetimes[value].last <= cut) continue;

@@ -42,7 +42,7 @@ gs_value gs_scaled(gs_builder *b, gs_value y, float scale);
 void gs_add(gs_builder *b, gs_value x, gs_value y);    /* x += y */
 void gs_assign(gs_builder *b, gs_value x, gs_value y); /* x = y */
 
-/* Past the last step with state, no token affects another. From there on, only the rows that are wanted go on. */
+/* Once all state is written, no token affects another. From there on, only the rows that are wanted go on. */
 void gs_drop_unwanted_rows(gs_builder *b);
 
 /* Values that are not needed at the same time then share a buffer. The output must be the last step's. */

@@ -54,8 +54,15 @@ typedef struct {
     bool has_adapters; /* so that its weights may have low-rank terms */
 } gs_plan;
 
+/* The float weights whose products with many tokens may be rounded to int16, for speed. */
+typedef enum { GS_ROUNDS_NO_FLOATS, GS_ROUNDS_BF16, GS_ROUNDS_F16_AND_BF16 } gs_float_rounding;
+
 static inline int gs_step_rows(const gs_step *step, const gs_batch *batch) {
     return step->selected ? batch->selected_count : batch->count;
+}
+
+static inline const gs_row *gs_step_row(const gs_step *step, const gs_batch *batch, int number) {
+    return &batch->rows[step->selected ? batch->selected[number] : number];
 }
 
 /* What stands for a step's result in this row, or NULL. */

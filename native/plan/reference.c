@@ -430,7 +430,7 @@ static void (*const OPS[])(const task *) = {GS_EACH_OP(ROW)};
 
 void gs_reference_step(const gs_reference *memory, const gs_step *step, const gs_batch *batch) {
     for (int number = 0; number < gs_step_rows(step, batch); number++) {
-        task t = {memory, step, batch, number, &batch->rows[number]};
+        task t = {memory, step, batch, number, gs_step_row(step, batch, number)};
         for (int i = 0; i < GS_MAX_INPUTS; i++) t.in[i] = gs_rows_in(memory->buffers, step->in[i], number).first;
         t.out = gs_rows_in(memory->buffers, step->out, number).first;
         OPS[step->op](&t);

@@ -46,6 +46,8 @@ static bool take_memory(gs_context *context) {
         !find_cache_type(options->value_type, &extent.cache_types.of[GS_VALUES]))
         return false;
     context->has_narrow_cache = extent.cache_types.of[GS_KEYS] != GS_F32 || extent.cache_types.of[GS_VALUES] != GS_F32;
+    /* An F32 cache asks for exact results. F16 files always get them, since other files are judged against those. */
+    extent.float_rounding = context->has_narrow_cache ? GS_ROUNDS_BF16 : GS_ROUNDS_NO_FLOATS;
     const gs_model *model = context->model;
     if (!gs_adapt_plan(model, options->adapters, options->adapter_count, &context->plan, &context->arena)) return false;
     const gs_placed *placed = placement ? &placement->text : NULL;

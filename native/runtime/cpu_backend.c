@@ -1,5 +1,6 @@
 #include "runtime/cpu_backend.h"
 
+#include "runtime/processor.h"
 #include "runtime/variants.h"
 
 enum { CACHE_LINE = 64 };
@@ -24,7 +25,11 @@ bool gs_cpu_open(gs_cpu_backend *cpu, const gs_plan *plan, gs_team *team, gs_ext
     if (!buffers || !cpu->kernels) return false;
     cpu->plan = plan;
     cpu->team = team;
-    cpu->frame = (gs_frame){.buffers = buffers, .states = states, .cache_types = extent.cache_types};
+    cpu->frame = (gs_frame){.buffers = buffers,
+                            .states = states,
+                            .cache_types = extent.cache_types,
+                            .float_rounding = extent.float_rounding,
+                            .reads_across_pages = gs_is_intel()};
     for (int i = 0; i < plan->buffer_count; i++) {
         if (i == plan->output) continue;
         buffers[i] = GS_NEW(&cpu->arena, float, (size_t)extent.rows * plan->buffers[i].width);

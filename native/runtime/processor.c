@@ -1,6 +1,5 @@
 #include "runtime/processor.h"
 
-#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -33,6 +32,14 @@ gs_processor_name gs_name_processor(void) {
 gs_processor_name gs_name_processor(void) { return (gs_processor_name){"aarch64"}; }
 
 #endif
+
+bool gs_is_intel(void) {
+#ifdef __x86_64__
+    return cpuid(0, 0, EBX) == signature_INTEL_ebx;
+#else
+    return false;
+#endif
+}
 
 uint64_t gs_usable_features(void) {
 #define IS_USABLE(name, ...) has(__VA_ARGS__),

@@ -1,6 +1,7 @@
 /* What this CPU is, and which of the table's features both it and the OS support. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* Bit i stands for the i-th row of GS_EACH_FEATURE. */
@@ -12,3 +13,4 @@ typedef struct {
 } gs_processor_name;
 
 gs_processor_name gs_name_processor(void);
+bool gs_is_intel(void);

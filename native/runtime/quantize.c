@@ -38,11 +38,25 @@ bool gs_quantize_weighted(int32_t source_type, const void *source, size_t count,
                   (gs_importance){columns ? importance : NULL, columns});
 }
 
-bool gs_quantize_with_feedback(int32_t type, const float *values, size_t count, void *blocks, const float *importance,
-                               const float *shares) {
-    if (!gs_has_codebook(type)) return gs_fail("type %d has no codebook.", type);
-    if (!gs_are_finite(shares, GS_CODEBOOK_BLOCK * GS_CODEBOOK_BLOCK)) return gs_fail("a share is NaN or infinite.");
-    return encode(GS_F32, values, count, type, blocks, (gs_importance){importance, GS_CODEBOOK_BLOCK, shares});
+static bool check_order(const uint8_t *order, int columns) {
+    bool is_taken[UINT8_MAX + 1] = {0};
+    for (int i = 0; i < columns; i++) {
+        if (order[i] >= columns || is_taken[order[i]]) return gs_fail("the order must name each column once.");
+        is_taken[order[i]] = true;
+    }
+    return true;
+}
+
+bool gs_quantize_with_feedback(int32_t type, float *values, size_t count, void *blocks, const float *importance,
+                               const float *shares, const uint8_t *order) {
+    const int columns = gs_layout_of(type).values;
+    if (columns < 2) return gs_fail("type %d has no blocks that we run.", type);
+    if (!gs_are_finite(shares, columns * columns)) return gs_fail("a share is NaN or infinite.");
+    if (!check_order(order, columns) ||
+        !encode(GS_F32, values, count, type, blocks, (gs_importance){importance, columns, shares, order}))
+        return false;
+    gs_dequantize(type, blocks, count, values);
+    return true;
 }
 
 bool gs_quantize(int32_t source_type, const void *source, size_t count, int32_t target_type, void *target) {

@@ -35,7 +35,7 @@ static bool is_used_on_device(const gs_runner *r, int buffer) {
 
 static bool open_device(gs_runner *r, gs_extent extent) {
     const gs_plan *plan = r->plan;
-    const int rows = GS_MAX(extent.rows, GS_MAX_BATCH); /* a batch may select more rows than it has */
+    const int rows = extent.rows + GS_MAX_BATCH;
     float **buffers = GS_NEW(&r->cpu.arena, float *, plan->buffer_count);
     r->contents = GS_NEW(&r->cpu.arena, contents, plan->buffer_count);
     r->rows = GS_NEW(&r->cpu.arena, gs_row, rows);
@@ -53,7 +53,7 @@ static bool open_device(gs_runner *r, gs_extent extent) {
     frame->scratch = gs_device_alloc(&r->memory, device_scratch_bytes(r));
     for (int i = 0; i < plan->buffer_count; i++)
         if (is_used_on_device(r, i)) buffers[i] = gs_device_alloc(&r->memory, bytes_of(r, i, extent.rows));
-    frame->rows = gs_device_alloc(&r->memory, sizeof(gs_row) * rows);
+    r->device_rows = gs_device_alloc(&r->memory, sizeof(gs_row) * rows);
     frame->selected = gs_device_alloc(&r->memory, sizeof(int) * GS_MAX_BATCH);
     return gs_device_had_room(&r->memory, "the KV cache and the working memory",
                               "Set a smaller context with -c, or put fewer layers on it with -ngl.");
@@ -120,10 +120,12 @@ static bool send_embeddings(gs_runner *r, const gs_step *step, int rows) {
     return true;
 }
 
-static bool run_on_device(gs_runner *r, const gs_step *step, int rows) {
+static bool run_on_device(gs_runner *r, const gs_step *step, int first_row, int rows) {
     if (!prepare_buffers(r, step, DEVICE, rows)) return false;
     if (step->takes_embeddings && !send_embeddings(r, step, rows)) return false;
     const gs_device *device = r->placed->device;
+    r->frame.rows = r->device_rows + first_row;
+    r->frame.host_rows = r->rows + first_row;
     r->frame.count = rows;
     return gs_device_did(device, device->backend->run(r->memory.queue, step, &r->frame));
 }
@@ -132,14 +134,14 @@ static bool run_on_device(gs_runner *r, const gs_step *step, int rows) {
 static int start_pass(gs_runner *r, const gs_batch *batches, int count) {
     int rows = 0;
     for (const gs_batch *batch = batches; batch < batches + count; batch++) {
-        memcpy(r->rows + rows, batch->rows, GS_MAX(batch->count, batch->selected_count) * sizeof *r->rows);
+        memcpy(r->rows + rows, batch->rows, batch->count * sizeof *r->rows);
         rows += batch->count;
     }
     for (int i = 0; i < r->plan->buffer_count; i++) r->contents[i] = (contents){HOST, rows};
     const int selected = batches->selected_count;
-    const bool done =
-        gs_device_copy(&r->memory, (void *)r->frame.rows, r->rows, GS_MAX(rows, selected) * sizeof *r->rows) &&
-        gs_device_copy(&r->memory, (void *)r->frame.selected, batches->selected, selected * sizeof(int));
+    for (int i = 0; i < selected; i++) r->rows[rows + i] = batches->rows[batches->selected[i]];
+    const bool done = gs_device_copy(&r->memory, r->device_rows, r->rows, (rows + selected) * sizeof *r->rows) &&
+                      gs_device_copy(&r->memory, (void *)r->frame.selected, batches->selected, selected * sizeof(int));
     return done ? rows : -1;
 }
 
@@ -163,7 +165,7 @@ bool gs_runner_run_steps(gs_runner *r, gs_range steps, const gs_batch *batches, 
         if (r->placed->on_device[i]) {
             gs_cpu_run(&r->cpu, (gs_range){first_waiting, i}, batches, count);
             first_waiting = i + 1;
-            if (rows && !run_on_device(r, step, rows)) return false;
+            if (rows && !run_on_device(r, step, step->selected ? all_rows : 0, rows)) return false;
         } else if (rows && !prepare_buffers(r, step, HOST, rows)) {
             return false;
         }

@@ -11,7 +11,8 @@ typedef struct {
     const gs_placed *placed; /* NULL if all runs on the CPU */
     gs_device_arena memory;
     gs_device_frame frame;
-    gs_row *rows;                 /* of all batches in one array, on their way to the device */
+    gs_row *rows;                 /* of all batches in one array, and then the selected ones again */
+    gs_row *device_rows;          /* their copy */
     struct gs_contents *contents; /* of each buffer */
 } gs_runner;
 

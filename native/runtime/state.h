@@ -14,6 +14,7 @@ typedef struct {
     gs_cache_types cache_types;
     int draft_rows; /* how many of a sequence's latest draft rows can be taken back with no replay */
     bool is_packed; /* many share the pages of one sequence: the number of each is that of its first page */
+    gs_float_rounding float_rounding;
 } gs_extent;
 
 /* Starts as {0}. */

@@ -9,6 +9,7 @@ import pytest
 
 import ggsmith
 from ggsmith._cli.main import _parser
+from ggsmith._convert.quantize.mixes import MIXES
 from ggsmith._toolchain.patching import cli as prepare
 from tests.docs.manual import COMMANDS, PAGES, flags_in
 from tests.support.commands import CHECKOUT, GGSMITH, output_of
@@ -119,6 +120,14 @@ def test_help_lists_every_flag_that_is_not_hidden(capsys):
         shown = [action for action in parser._actions if action.help != argparse.SUPPRESS]
         assert flags_in(capsys.readouterr().out) >= {flag for action in shown for flag in action.option_strings}
     assert "--n-depth" in output_of(*GGSMITH, "bench", "--help")
+
+
+@pytest.mark.parametrize("name", ["convert", "quantize"])
+def test_help_lists_every_file_type(name):
+    text = subcommands_of(_parser())[name].format_help()
+    lists = re.findall(r"(\w+_)(\w+(?:/\w+)+)", text)  # such as q3_k_s/m/l
+    shown = {*re.findall(r"\w+", text), *(stem + ending for stem, endings in lists for ending in endings.split("/"))}
+    assert MIXES.keys() - shown == set()
 
 
 def test_every_program_gives_the_same_version(build):

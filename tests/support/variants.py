@@ -16,4 +16,4 @@ def name_of(variant):
     return variant.name
 
 
-KERNEL_CHECKS = 1400  # that check-steps makes, so that none is lost unseen
+KERNEL_CHECKS = 1470  # that check-steps makes, so that none is lost unseen

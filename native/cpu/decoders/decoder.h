@@ -34,8 +34,10 @@ typedef struct {
      * 16 * 16 * 127 < 32768. */
     bool whole_bytes;
     int zero;
+    int largest_activation; /* if the sums need it to be below 127 */
     bool has_bases;
     bool pairs_skip_a_run; /* the pairs are runs 0 and 2, 1 and 3, and so on, in place of 0 and 1, 2 and 3 */
+    gs_type looks_up;      /* a codebook type that a shared decoder decodes in place of expand.c, or 0 */
 } decoder;
 
 /* WIDE_LANES blocks. */
@@ -51,7 +53,7 @@ typedef struct {
 /* What is decoded ahead of the codes, so that the loop over those stays short. */
 typedef struct {
     run_scales runs[SPAN_RUNS];
-    wide_bits shared[SPAN_RUNS * QUADS]; /* the decoder's own */
+    wide_bits shared[SPAN_RUNS * (QUADS + 1)]; /* the decoder's own */
 } block_header;
 
 /* Sixteen values of each run of a pair. */
@@ -80,6 +82,15 @@ GS_INLINE void load_16_bytes(lane_blocks blocks, size_t offset, wide_bits words[
 GS_INLINE void load_32_bytes(lane_blocks blocks, size_t offset, wide_bits words[8]) {
     load_16_bytes(blocks, offset, words);
     load_16_bytes(blocks, offset + 16, words + 4);
+}
+
+/* Loads the words from byte `first` to byte `end`. The last load goes back over the one before, to stay inside. */
+GS_INLINE void load_all_words(lane_blocks blocks, int first, int end, wide_bits *words) {
+    GS_UNROLL
+    for (int at = 0; at < end - first; at += 16) {
+        const int inside = GS_MIN(at, end - first - 16);
+        load_16_bytes(blocks, first + inside, words + inside / 4);
+    }
 }
 
 /* Sixteen bytes of each block, from which its small fields are picked. */

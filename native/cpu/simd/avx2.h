@@ -51,6 +51,38 @@ GS_INLINE vint look_up(uint64_t low, uint64_t high, vint nibbles) {
     return AVX2(shuffle_epi8, _mm256_set_epi64x(high, low, high, low), nibbles);
 }
 
+/* The instruction takes only a literal, and the compilers do not find it from a constant mask. */
+GS_INLINE vint pick_lane(int lane, vint one, vint others) {
+    switch (lane) {
+    case 1: return (vint)_mm256_blend_epi32((__m256i)others, (__m256i)one, 1 << 1);
+    case 2: return (vint)_mm256_blend_epi32((__m256i)others, (__m256i)one, 1 << 2);
+    case 3: return (vint)_mm256_blend_epi32((__m256i)others, (__m256i)one, 1 << 3);
+    case 4: return (vint)_mm256_blend_epi32((__m256i)others, (__m256i)one, 1 << 4);
+    case 5: return (vint)_mm256_blend_epi32((__m256i)others, (__m256i)one, 1 << 5);
+    case 6: return (vint)_mm256_blend_epi32((__m256i)others, (__m256i)one, 1 << 6);
+    case 7: return (vint)_mm256_blend_epi32((__m256i)others, (__m256i)one, 1 << 7);
+    default: return one;
+    }
+}
+
+/* Loads limit this, so one brings four numbers. A broadcast and a blend leave the shuffle units free. */
+GS_INLINE void look_up_words(const uint32_t *table, const uint8_t *numbers, vint v[4]) {
+    GS_UNROLL
+    for (int lane = 0; lane < LANES; lane++) {
+        size_t left = (uint32_t)load_word(numbers + 4 * lane);
+        GS_UNROLL
+        for (int j = 0; j < 4; j++) {
+            vint word = (vint)_mm256_set1_epi32(table[j == 3 ? left >> 8 : left >> j % 2 * 8 & 255]);
+            PIN(word);
+            v[j] = lane ? pick_lane(lane, word, v[j]) : word; /* which is not set before lane 0 */
+            PIN(v[j]);
+            if (j != 1) continue;
+            left >>= 16;
+            __asm__("" : "+Q"(left)); /* a register whose second byte has a name */
+        }
+    }
+}
+
 GS_INLINE vint low_sides(vint a, vint b) {
     return (vint)_mm256_inserti128_si256((__m256i)a, _mm256_castsi256_si128((__m256i)b), 1);
 }
@@ -72,6 +104,15 @@ GS_INLINE void transpose(vint v[LANES]) {
         v[i] = low_sides(quads[i], quads[i + 4]);
         v[i + 4] = high_sides(quads[i], quads[i + 4]);
     }
+}
+
+/* Adds the two products of int16 in each lane. */
+GS_INLINE vint add_dot2(vint sum, vint a, vint b) {
+#if HAS_VNNI && defined(__AVXVNNI__)
+    return (vint)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+#else
+    return sum + AVX2(madd_epi16, a, b);
+#endif
 }
 
 /* Dot products of bytes */

@@ -14,13 +14,37 @@ GS_INLINE wide_float wide_low_halves(wide_bits words) {
 GS_INLINE wide_bits wide_look_up(uint64_t low, uint64_t high, wide_bits nibbles) {
     return (wide_bits)_mm512_shuffle_epi8(_mm512_set4_epi64(high, low, high, low), (__m512i)nibbles);
 }
+GS_INLINE void wide_look_up_words(const uint32_t *table, const uint8_t *numbers, wide_int v[4]) {
+    vint low[4], high[4];
+    look_up_words(table, numbers, low);
+    look_up_words(table, numbers + VECTOR_BYTES, high);
+    GS_UNROLL
+    for (int j = 0; j < 4; j++)
+        v[j] = (wide_int)_mm512_inserti64x4(_mm512_castsi256_si512((__m256i)low[j]), (__m256i)high[j], 1);
+}
 GS_INLINE wide_float wide_multiply_add(wide_float a, wide_float b, wide_float c) { return _mm512_fmadd_ps(a, b, c); }
+
+/* Only this instruction set has these: a wide vector as two of simd.h's. */
+GS_INLINE wide_float wide_join(vfloat low, vfloat high) {
+    return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
+}
+GS_INLINE wide_float wide_load_twice(const vfloat *from) { return _mm512_broadcast_f32x8(*from); }
+GS_INLINE vfloat wide_half(wide_float v, int half) { return load((const float *)&v + half * LANES); }
+GS_INLINE wide_float wide_clamp(wide_float v, float lowest, float highest) {
+    return _mm512_min_ps(_mm512_max_ps(v, wide_broadcast(lowest)), wide_broadcast(highest));
+}
 
 GS_INLINE __m512i wide_add_pairs(__m512i v) { return _mm512_madd_epi16(v, _mm512_set1_epi16(1)); }
 
 GS_INLINE wide_float wide_finish(wide_int sum, bool bytes) {
     return wide_to_float(is_paired(bytes) ? (wide_int)wide_add_pairs((__m512i)sum) : sum);
 }
+
+#if HAS_SHORT_DOTS
+GS_INLINE wide_int wide_add_dot2(wide_int sum, wide_bits a, wide_bits b) {
+    return (wide_int)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+#endif
 
 GS_INLINE wide_int wide_add_dot4(wide_int partials, wide_bits codes, wide_bits activations, bool bytes) {
     const __m512i c = (__m512i)codes, a = (__m512i)activations;

@@ -10,6 +10,12 @@ GS_INLINE float largest_lane(vfloat v) {
 
 GS_INLINE vint load_quarters(const uint8_t *from, size_t stride) { return (void)stride, load_bits(from); }
 
+GS_INLINE void look_up_words(const uint32_t *table, const uint8_t *numbers, vint v[4]) {
+    GS_UNROLL
+    for (int j = 0; j < 4; j++)
+        v[j] = (vint)(vuint){table[numbers[j]], table[numbers[4 + j]], table[numbers[8 + j]], table[numbers[12 + j]]};
+}
+
 GS_INLINE void transpose(vint v[LANES]) {
     vint a = SHUFFLE(v[0], v[1], 0, 4, 1, 5), b = SHUFFLE(v[0], v[1], 2, 6, 3, 7);
     vint c = SHUFFLE(v[2], v[3], 0, 4, 1, 5), d = SHUFFLE(v[2], v[3], 2, 6, 3, 7);

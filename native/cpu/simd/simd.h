@@ -99,6 +99,7 @@ GS_INLINE void store_halves(gs_half *to, vfloat v);
 GS_INLINE vint load_quarters(const uint8_t *from, size_t stride);  /* 16 bytes from each stride, to fill a vector */
 GS_INLINE vint narrow_to_bytes(const vint v[4]);                   /* values within int8, in order */
 GS_INLINE vint look_up(uint64_t low, uint64_t high, vint nibbles); /* each byte picks one of the 16 in two words */
+GS_INLINE void look_up_words(const uint32_t *table, const uint8_t *numbers, vint v[4]); /* v[j][i] by byte 4i + j */
 GS_INLINE void transpose(vint v[LANES]); /* lane j of v[i] trades places with lane i of v[j] */
 
 /* Primitives: dot products of bytes

@@ -11,6 +11,9 @@
 #define WIDE_LANES LANES
 #endif
 
+/* Whether products of int16 beat those of floats. With AVX-512, that takes VNNI. */
+#define HAS_SHORT_DOTS (WIDE_LANES == 8 || HAS_VNNI)
+
 typedef float wide_float __attribute__((vector_size(4 * WIDE_LANES)));
 typedef int32_t wide_int __attribute__((vector_size(4 * WIDE_LANES)));
 typedef uint32_t wide_bits __attribute__((vector_size(4 * WIDE_LANES)));
@@ -40,12 +43,19 @@ GS_INLINE wide_float wide_low_halves(wide_bits words) { return low_halves((vint)
 GS_INLINE wide_bits wide_look_up(uint64_t low, uint64_t high, wide_bits nibbles) {
     return (wide_bits)look_up(low, high, (vint)nibbles);
 }
+GS_INLINE void wide_look_up_words(const uint32_t *table, const uint8_t *numbers, wide_int v[4]) {
+    look_up_words(table, numbers, v);
+}
 GS_INLINE wide_float wide_multiply_add(wide_float a, wide_float b, wide_float c) { return multiply_add(a, b, c); }
 GS_INLINE wide_float wide_finish(wide_int sum, bool bytes) { return to_float(finish_partial(sum, bytes)); }
 
 GS_INLINE wide_int wide_add_dot4(wide_int sum, wide_bits codes, wide_bits activations, bool bytes) {
     return add_dot4(sum, (vint)codes, (vint)activations, bytes);
 }
+
+#if HAS_SHORT_DOTS
+GS_INLINE wide_int wide_add_dot2(wide_int sum, wide_bits a, wide_bits b) { return add_dot2(sum, (vint)a, (vint)b); }
+#endif
 
 #endif
 

@@ -69,6 +69,7 @@ static bool run(const encoder *e, gs_runner *runner, int rows, float *output) {
         e->batches[i].count = GS_MIN(rows - i * GS_MAX_BATCH, GS_MAX_BATCH);
         e->batches[i].selected_count = i ? 0 : e->processor->queries;
     }
+    for (int i = 0; i < e->processor->queries; i++) e->batches->selected[i] = i;
     return gs_runner_run(runner, e->batches, count, output);
 }
 
@@ -130,8 +131,11 @@ static bool take_memory(encoder *e, gs_context *context) {
     const int tokens = GS_MAX(GS_CEIL_DIV(patches, e->processor->merge * e->processor->merge), e->processor->queries);
     const gs_cache_types types = {{GS_F32, GS_F32}}; /* a tower's keys and values may outgrow F16 */
     const gs_projector *p = e->projector;
-    if (!gs_open_vision(context, p, &p->tower, (gs_extent){1, patches, patches, types}, &e->tower) ||
-        !gs_open_vision(context, p, &p->head, (gs_extent){1, patches, tokens, types}, &e->head))
+    const gs_float_rounding rounding = context->has_narrow_cache ? GS_ROUNDS_F16_AND_BF16 : GS_ROUNDS_NO_FLOATS;
+    if (!gs_open_vision(context, p, &p->tower, (gs_extent){1, patches, patches, types, .float_rounding = rounding},
+                        &e->tower) ||
+        !gs_open_vision(context, p, &p->head, (gs_extent){1, patches, tokens, types, .float_rounding = rounding},
+                        &e->head))
         return false;
     e->patches = gs_runner_input(&e->tower, GS_PATCHES);
     e->batches = GS_NEW(&e->arena, gs_batch, GS_CEIL_DIV(patches, GS_MAX_BATCH));

@@ -7,14 +7,15 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 import ggsmith
+from ggsmith._binding.library import library
 from ggsmith._convert import pipeline, requantizing
-from ggsmith._convert.calibration import layers, streams
-from ggsmith._convert.calibration.feedback import Curvature
+from ggsmith._convert.calibration import feedback, layers, streams
+from ggsmith._convert.calibration.feedback import Rounder
 from ggsmith._convert.calibration.layers import predictor
 from ggsmith._convert.calibration.moments import Moments
 from ggsmith._convert.calibration.network import Network
 from ggsmith._convert.options import Options
-from ggsmith._convert.quantize.encoding import quantized
+from ggsmith._convert.quantize.encoding import Feedback, quantized
 from ggsmith._convert.texts import chunk_length
 from ggsmith._generate.loaded_model import LoadedModel
 from tests.support.checkpoints import PROSE
@@ -56,12 +57,40 @@ def test_calibration_beats_llama_quantize_with_an_imatrix(wide, wide_as, texts, 
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted([imatrix.name, peer.name, ours.name])
 
 
+SCALAR_TYPES = [Type.Q4_0, Type.Q5_1, Type.Q8_0, Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q6_K, Type.IQ4_NL, Type.IQ4_XS]
+SCALAR_TYPES += [Type.MXFP4, Type.NVFP4]
+
+
+@pytest.mark.parametrize("type_", SCALAR_TYPES, ids=lambda type_: type_.name)
+def test_feedback_rounds_each_column_with_the_errors_of_those_before_it(type_):
+    size, chance = gguf.GGML_QUANT_SIZES[type_][0], np.random.default_rng(0)
+    given, order = chance.normal(size=(9, size)).astype("f4"), chance.permutation(size).astype("u1")
+    shares, importance = np.zeros((size, size), "f4"), np.ones(size, "f4")
+    shares[order[: size // 2], order[size // 2 :]] = 2
+    blocks = quantized(values := given.copy(), type_, importance, "it", Feedback(shares, order))
+    moved, expected = given + (given - values) @ shares, quantized(given, type_, importance, "it")
+    assert library().gs_round_onto(type_, moved.ctypes, moved.size, expected.ctypes)
+    assert np.array_equal(values, gguf.dequantize(expected, type_).reshape(values.shape))
+    assert np.array_equal(values, gguf.dequantize(blocks, type_).reshape(values.shape))
+    with pytest.raises(ggsmith.Error, match="each column once"):
+        quantized(values, type_, importance, "it", Feedback(shares, order // 2))
+
+
+def test_threads_that_share_a_block_round_it_as_one_does(monkeypatch):
+    inputs, weights = torch.randn(2, 70, 512, generator=torch.Generator().manual_seed(0))
+    rounder = Rounder(Moments.of(inputs), Type.Q4_K)
+    blocks = rounder.round(values := weights.clone(), "it")
+    monkeypatch.setattr(feedback, "FEWEST_VALUES_FOR_A_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert np.array_equal(rounder.round(weights, "it"), blocks) and torch.equal(weights, values)
+
+
 @pytest.mark.parametrize("type_", [Type.Q4_0, Type.Q2_K, Type.IQ2_S, Type.IQ3_XXS], ids=lambda type_: type_.name)
 def test_error_feedback_helps_on_unseen_tokens(type_):
     chance = torch.Generator().manual_seed(0)
     weights, mixing = torch.randn(64, 512, generator=chance), torch.randn(48, 512, generator=chance)
     seen, unseen = torch.randn(2, 4096, 48, generator=chance) @ mixing + torch.randn(2, 4096, 512, generator=chance)
-    blocks, values = Curvature(Moments.of(seen), type_).rounded(weights, "it")
+    blocks = Rounder(Moments.of(seen), type_).round(values := weights.clone(), "it")
     assert np.allclose(gguf.dequantize(blocks, type_), values, atol=1e-5)
     plain = torch.tensor(gguf.dequantize(quantized(weights.numpy(), type_, None, "it"), type_)).view(64, 512)
     assert (unseen @ (values - weights).T).square().sum() < 0.5 * (unseen @ (plain - weights).T).square().sum()
@@ -83,15 +112,18 @@ def test_an_expert_that_saw_few_tokens_is_rounded_plainly(tmp_path, texts):
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])
 def test_batches_and_tokens_that_pass_only_the_rounded_model_count(family, texts, tmp_path, monkeypatch, model_type):
     source, measured = ggsmith.convert(family(model_type), tmp_path, type="f32"), []
-    for name, value in {"BATCH_TOKENS": 1, "PAIRED_TOKENS": 512, "PAIRED_TOKENS_PER_COLUMN": 0}.items():
+    for name, value in {"BATCH_TOKENS": 1, "ENOUGH_TOKENS": 512, "ENOUGH_TOKENS_PER_COLUMN": 0}.items():
         monkeypatch.setattr(streams, name, value)
-    monkeypatch.setattr(layers, "Curvature", lambda own, *rest: measured.append(own.tokens) or Curvature(own, *rest))
+    monkeypatch.setattr(layers, "Rounder", lambda own, *rest: measured.append(own.tokens) or Rounder(own, *rest))
     files = [
-        ggsmith.quantize(source, tmp_path / f"{bool(text)}.gguf", "q4_0", calibrate=text) for text in (None, texts[0])
+        ggsmith.quantize(source, tmp_path / f"{bool(text)}.gguf", "q4_0", calibrate=text, chunks=64)
+        for text in (None, texts[0])
     ]
     plain, calibrated = divergences(source, files, texts[1])
     tokens = metadata_of(files[1])["quantize.imatrix.chunks_count"] * chunk_length(LoadedModel(source))
     assert calibrated < plain and measured[0] == measured[-1] == tokens > 512
+    ggsmith.quantize(source, tmp_path / "usual.gguf", "q4_0", calibrate=texts[0])
+    assert measured[-1] == (tokens if model_type == "mixtral" else 512)
 
 
 def test_making_up_for_earlier_errors_helps_on_unseen_tokens_when_most_of_them_is_noise():

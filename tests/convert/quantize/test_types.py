@@ -102,6 +102,22 @@ def test_every_thread_count_writes_the_same_bytes(smol, smol_as, tmp_path, threa
     assert ggsmith.convert(smol, tmp_path, threads=threads).read_bytes() == smol_as("q4_k_m").read_bytes()
 
 
+@pytest.mark.parametrize(("type_name", "scale_bytes"), [("MXFP4", 1), ("NVFP4", 4)])
+def test_fp4_takes_the_nearest_level_under_its_scale(type_name, scale_bytes):
+    """Eighths hold every tie between two levels."""
+    type_, random = gguf.GGMLQuantizationType[type_name], np.random.default_rng(0)
+    values = np.concatenate([random.standard_normal(4096), random.integers(-128, 128, 4096) / 8]).astype(np.float32)
+    blocks = quantized(values, type_, None, "it").reshape(-1, gguf.GGML_QUANT_SIZES[type_][1])
+
+    def errors():
+        return np.abs(gguf.dequantize(blocks, type_).ravel() - values)
+
+    own = errors()
+    for code in range(16):
+        blocks[:, scale_bytes:] = code << 4 | code
+        assert (own <= errors()).all(), code
+
+
 BLOCKS = {
     "zeros": np.zeros(256),
     "1e-30": np.linspace(-1e-30, 1e-30, 256),

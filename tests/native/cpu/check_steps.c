@@ -20,6 +20,7 @@ static gs_batch batch;
 static int checks, failures;
 static const gs_device *device;
 static gs_cache_types cache_types;
+static gs_float_rounding float_rounding;
 static bool has_adapters; /* most new matrices then get a low-rank term */
 
 static void require(bool succeeded) {
@@ -90,7 +91,7 @@ static void open_pair(pair *p) {
     memset(p->placed.on_device, true, plan->step_count);
     require(!device || (gs_device_open(&p->weights, device) && gs_upload_plan(plan, &p->placed, &p->weights, &arena)));
     gs_team *team = gs_team_create(1 + random_below(6));
-    const gs_extent extent = {SEQUENCES, LENGTH, GS_MAX_BATCH, cache_types};
+    const gs_extent extent = {SEQUENCES, LENGTH, GS_MAX_BATCH, cache_types, .float_rounding = float_rounding};
     require(team && gs_runner_open(&p->runner, plan, &p->placed, team, extent, NULL));
     p->reference =
         (gs_reference){GS_NEW(&arena, float *, MOST_BUFFERS), GS_NEW(&arena, float *, 1), LENGTH, cache_types};
@@ -174,6 +175,11 @@ static uint8_t *random_blocks(gs_type type, size_t count) {
     return data;
 }
 
+/* F16 and BF16 may multiply as int16, whose steps are powers of two. At these sizes none is coarser than this grid. */
+static float on_short_grid(float value) {
+    return float_rounding == GS_ROUNDS_NO_FLOATS ? value : roundf(value * 2048) / 2048;
+}
+
 /* Extreme weights have their highest or lowest code nearly everywhere, which is where int16 sums could overflow. */
 static gs_weight random_stack(gs_type type, int matrices, int rows, int columns, bool extreme) {
     const size_t count = (size_t)matrices * rows * columns;
@@ -181,6 +187,7 @@ static gs_weight random_stack(gs_type type, int matrices, int rows, int columns,
     if (extreme)
         for (size_t i = 0; i < count; i++)
             values[i] = (i % 16 && i / columns % 2 ? 1.f : -1.f) * (i / columns % 4 < 2 ? 1 : -1);
+    for (size_t i = 0; i < count && (type == GS_F16 || type == GS_BF16); i++) values[i] = on_short_grid(values[i]);
     const bool is_random = gs_is_ternary(type) || (gs_has_codebook(type) && !extreme);
     uint8_t *data = is_random ? random_blocks(type, count) : encoded(type, values, count);
     if (extreme && type == GS_Q8_0)
@@ -196,16 +203,21 @@ static void free_matrices(const gs_step *step) {
     }
 }
 
+/* Some codebook types have fewer steps than 127. A run's peak and zero are exact with any number of them. */
+typedef enum { ANY_CODES, PEAKS_AND_ZEROS, EQUAL_PEAKS } code_kind;
+
 /* The reference gets values that int8 holds exactly. Kernels that quantize get them off by under half a step, and
  * must round back to them. A low-rank term takes them unrounded. */
-static void fill_with_steps(pair *p, gs_view in, bool quantizes, bool extreme) {
+static void fill_with_steps(pair *p, gs_view in, bool quantizes, code_kind kind) {
     const int columns = in.width;
     for (int t = 0; t < batch.count; t++)
         for (int first = 0; first < columns; first += 32) {
-            const float step = (1.5f + random_real()) / 127;
+            const float step = on_short_grid((1.5f + random_real()) / 127);
             const int peak = (int)random_below(32);
             for (int i = 0; i < GS_MIN(32, columns - first); i++) {
-                const float code = extreme || i == peak ? (t % 2 ? -127 : 127) : (float)random_below(253) - 126;
+                const float code = kind == EQUAL_PEAKS || i == peak ? (t % 2 ? -127 : 127)
+                                   : kind == PEAKS_AND_ZEROS        ? ((float)random_below(3) - 1) * 127
+                                                                    : (float)random_below(253) - 126;
                 const float noise = quantizes && !has_adapters && fabsf(code) < 127 ? 0.45f * random_real() : 0;
                 reference_row(p, in, t)[first + i] = code * step;
                 tested_row(p, in, t)[first + i] = (code + noise) * step;
@@ -233,13 +245,14 @@ static void check_product(gs_op op, const gs_type *types, int count, int rows, i
     if (op == GS_OP_GATED) step.args.product.activation = random_below(2) ? GS_SILU : GS_GELU;
     else if (!step.accumulates && !extreme) step.args.product.activation = OF_MATMUL[random_below(GS_COUNT(OF_MATMUL))];
     int width = 0;
-    bool quantizes = true;
+    bool quantizes = true, has_codebook = false;
     for (int i = 0; i < count; i++) {
         const int own_rows = op == GS_OP_GATED ? rows : rows + 5 * i;
         step.weights[i] = random_stack(types[i], 1, own_rows, columns, extreme);
         if (random_below(2)) step.weights[GS_BIASES + i] = random_vector(own_rows);
         if (!i || op == GS_OP_MATMUL) width += own_rows;
         quantizes &= !gs_is_float(types[i]);
+        has_codebook |= gs_has_codebook(types[i]);
     }
     char what[64];
     snprintf(what, sizeof what, "%s%s of type %d", extreme ? "extreme " : "", gs_op_name(op), *types);
@@ -248,7 +261,7 @@ static void check_product(gs_op op, const gs_type *types, int count, int rows, i
     step.out = new_view(p, width);
     add_step(p, step);
     open_pair(p);
-    fill_with_steps(p, step.in[0], quantizes, extreme);
+    fill_with_steps(p, step.in[0], quantizes, extreme ? EQUAL_PEAKS : has_codebook ? PEAKS_AND_ZEROS : ANY_CODES);
     run_both(p);
     judge(p, what, step.out, batch.count, 2e-5);
     if (!device && quantizes && !step.accumulates && batch.count > 1) compare_with_one_token(p, what);
@@ -264,9 +277,38 @@ static void check_head_products(gs_type type, int tokens, int heads, int rows, i
     step.weights[0] = random_stack(type, heads, rows, columns, false);
     add_step(p, step);
     open_pair(p);
-    fill_with_steps(p, step.in[0], !gs_is_float(type), false);
+    fill_with_steps(p, step.in[0], !gs_is_float(type), ANY_CODES);
     run_both(p);
     judge(p, "a product for each head", step.out, tokens, 2e-5);
+    close_pair(p);
+    free_matrices(&step);
+}
+
+typedef enum { OFF_THE_GRID, WITH_OUTLIERS, LONGEST_CODES, TINY_AND_HUGE } short_case;
+
+/* Rounding to int16 must cost no more than rounding to F16 may: 2^-11. */
+static void check_short_product(gs_type type, short_case kind) {
+    enum { ROWS = 70, COLUMNS = 300, COUNT = ROWS * COLUMNS };
+    const float longest = 0.703125f; /* 128 of them are just shorter than a power of two */
+    batch.count = 9;
+    float *weights = random_floats(COUNT);
+    for (int i = 0; i < COUNT && kind == LONGEST_CODES; i++) weights[i] = i / COLUMNS % 2 ? longest : -longest;
+    for (int i = 0; i < COUNT && kind == TINY_AND_HUGE; i++) weights[i] *= 1e4f;
+    pair *p = new_pair();
+    gs_step step = {GS_OP_MATMUL, .in = {new_view(p, COLUMNS)}};
+    step.out = new_view(p, ROWS);
+    step.weights[0] = (gs_weight){type, 1, ROWS, COLUMNS, encoded(type, weights, COUNT)};
+    add_step(p, step);
+    open_pair(p);
+    for (int t = 0; t < batch.count; t++)
+        for (int i = 0; i < COLUMNS; i++) {
+            float value = kind == LONGEST_CODES ? longest : random_real();
+            if (kind == WITH_OUTLIERS && i % 200 == t) value = t % 2 ? 1023.9f : -1023.9f;
+            if (kind == TINY_AND_HUGE) value *= i < 128 ? 1e-25f : 1e-9f;
+            reference_row(p, step.in[0], t)[i] = tested_row(p, step.in[0], t)[i] = value;
+        }
+    run_both(p);
+    judge(p, "a product of any floats", step.out, batch.count, 0x1p-11);
     close_pair(p);
     free_matrices(&step);
 }
@@ -312,7 +354,8 @@ static void add_expert_biases(gs_step *step) {
     step->args.product = (gs_product_args){GS_CLAMPED_SWIGLU, 3};
 }
 
-/* With a quantized type, the second product rounds what the first gave to 8 bits, which the reference does not. */
+/* The second product rounds what the first gave, which the reference does not: to 8 bits with a quantized type, and
+ * to 15 or 16 where floats may be rounded. */
 static void check_experts(gs_type type, int tokens, int experts, int used, bool accumulates, int features) {
     const int width = gs_is_float(type) ? 45 : 256, hidden = gs_is_float(type) ? 19 : 256;
     batch.count = tokens;
@@ -333,11 +376,31 @@ static void check_experts(gs_type type, int tokens, int experts, int used, bool 
     add_step(p, route);
     add_step(p, step);
     open_pair(p);
-    fill_with_steps(p, in, !gs_is_float(type), false);
+    fill_with_steps(p, in, !gs_is_float(type), ANY_CODES);
     run_both(p);
-    judge(p, "experts", out, tokens, gs_is_float(type) ? 2e-5 : 2.0 / 127);
+    const bool is_exact = gs_is_float(type) && float_rounding == GS_ROUNDS_NO_FLOATS;
+    judge(p, "experts", out, tokens, is_exact ? 2e-5 : 2.0 / (gs_is_float(type) ? 16383 : 127));
     close_pair(p);
     free_matrices(&step);
+}
+
+static void check_short_products(void) {
+    static const int TOKENS[] = {5, 23, 200};
+    static const gs_type SHORT_TYPES[] = {GS_F16, GS_BF16};
+    float_rounding = GS_ROUNDS_F16_AND_BF16;
+    for (const gs_type *type = SHORT_TYPES; type < SHORT_TYPES + GS_COUNT(SHORT_TYPES); type++) {
+        for (int t = 0; t < GS_COUNT(TOKENS); t++) {
+            batch.count = TOKENS[t];
+            check_product(GS_OP_MATMUL, type, 1, t ? 61 : 531, 1 + random_below(300), false);
+            check_product(GS_OP_MATMUL, type, 1, 20, 256, true);
+            check_product(GS_OP_MATMUL, (gs_type[]){*type, GS_Q8_0, GS_F16}, 3, 7, 160, false);
+            check_product(GS_OP_GATED, (gs_type[]){*type, GS_BF16}, 2, 13, 129, false);
+        }
+        for (short_case kind = OFF_THE_GRID; kind <= TINY_AND_HUGE; kind++) check_short_product(*type, kind);
+        check_head_products(*type, 7, 5, 13, 21);
+        check_experts(*type, 70, 6, 3, false, 0);
+    }
+    float_rounding = GS_ROUNDS_NO_FLOATS;
 }
 
 /* The tolerance goes by the shares, since the experts' numbers are far larger. */
@@ -496,6 +559,13 @@ static void check_attentions(void) {
     for (int i = 0; i < GS_COUNT(OF_KEYS); i++)
         check_attention((attention_case){5, 1, 43, 37, 3, 0.4f, .types = {{OF_KEYS[i], GS_F16}}, .has_only_keys = true},
                         FEW);
+    static const int SEVERAL_STRANDS[] = {GS_MAX_BATCH, 1, 8, 3, 0};
+    check_attention(
+        (attention_case){3, 1, 4, 4, 2, 2.0f, .types = {{GS_F16, GS_Q8_0}}, .is_gated = true, .has_sinks = true},
+        SEVERAL_STRANDS);
+    check_attention(
+        (attention_case){2, 1, 4, 4, 2, 2.0f, .types = {{GS_F16, GS_F16}}, .chosen_blocks = 70, .block_tokens = 4},
+        SEVERAL_STRANDS);
     check_attention((attention_case){2, 2, 4, 4, 2, 2.0f, 66, .types = {{GS_F16, GS_F16}}}, TWICE_AROUND_A_RING);
     check_attention((attention_case){6, 2, 20, 20, 4, 0.5f, .types = {{GS_F16, GS_F32}}, .is_gated = true,
                                      .chosen_blocks = 18, .block_tokens = 4},
@@ -819,6 +889,8 @@ static void check_adapters(void) {
         check_experts(GS_F16, TOKENS[t], 3, 2, false, t % 2 ? HAS_NO_GATE : IS_FUSED);
         check_row_steps(t % 2 ? GS_F16 : GS_Q4_K, TOKENS[t]);
     }
+    batch.count = 71; /* in slices */
+    check_product(GS_OP_MATMUL, (gs_type[]){GS_Q4_0, GS_F16}, 2, 7, 288, false);
     has_adapters = false;
 }
 
@@ -834,6 +906,7 @@ int main(int argc, char **argv) {
     check_experts(GS_F32, 70, 9, 9, false, 0);
     check_experts(GS_F32, 9, 4, 2, false, IS_FUSED | HAS_BIASES);
     check_experts(GS_BF16, 4, 300, 7, true, IS_FUSED);
+    check_experts(GS_F16, 260, 6, 3, false, 0); /* about as many tokens each as a bundle may have */
     check_experts(GS_Q4_K, 1, 3, 1, false, 0);
     check_experts(GS_Q6_K, 3, 4, 3, false, IS_FUSED);
     check_experts(GS_Q8_0, 17, 3, 2, true, IS_FUSED);
@@ -852,6 +925,7 @@ int main(int argc, char **argv) {
     for (int i = 0; i < GS_COUNT(TYPES); i++) check_row_steps(TYPES[i], 1 + 3 * i);
     const unsigned digest = digest_of_quantizers();
     check_adapters();
+    check_short_products();
     printf("%s: %d checks, %d failed, quantizers %08x\n", device ? device->name : gs_variant(), checks, failures,
            digest);
     return failures > 0;

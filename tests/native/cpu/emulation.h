@@ -13,10 +13,16 @@ OUT_OF_LINE simde__m512i emulated_dot_512(simde__m512i sum, simde__m512i a, simd
     return simde_mm512_dpbusd_epi32(sum, a, b);
 }
 
+OUT_OF_LINE simde__m512i emulated_short_dot_512(simde__m512i sum, simde__m512i a, simde__m512i b) {
+    return simde_mm512_dpwssd_epi32(sum, a, b);
+}
+
 #ifdef EMULATE_AVXVNNI
 #define __AVXVNNI__ 1
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 emulated_dot_256
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 #endif
 
 #ifdef EMULATE_AVX512VNNI
@@ -25,6 +31,8 @@ OUT_OF_LINE simde__m512i emulated_dot_512(simde__m512i sum, simde__m512i a, simd
 #define _mm256_dpbusd_epi32 emulated_dot_256
 #undef _mm512_dpbusd_epi32
 #define _mm512_dpbusd_epi32 emulated_dot_512
+#undef _mm512_dpwssd_epi32
+#define _mm512_dpwssd_epi32 emulated_short_dot_512
 #endif
 
 #ifdef EMULATE_AVX512BW

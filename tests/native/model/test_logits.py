@@ -1,13 +1,14 @@
 """Whole models, judged by transformers and stock llama.cpp."""
 
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 
 import ggsmith
-from tests.support.checkpoints import PROSE
+from tests.support.checkpoints import PROSE, save_checkpoint
 from tests.support.commands import output_of
 from tests.support.judges import logit_error, source_ids, source_logits, stock_last_logits, stock_quantized
 from tests.support.marks import slow
@@ -74,6 +75,23 @@ def test_logits_do_not_depend_on_the_thread_count(smol_as, truth):
     for ids in (truth[0], [5]):
         first, *others = (model.eval(ids) for model in models)
         assert all(np.array_equal(first, other) for other in others)
+
+
+@pytest.mark.slow
+def test_threads_that_share_a_long_context_give_the_bits_of_one(tmp_path):
+    """It is long enough for attention's strands to come round a second time."""
+    shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    save_checkpoint(folder := tmp_path / "long", max_position_embeddings=8600, **shape)
+    ids = np.random.default_rng(0).integers(0, 400, 8600).tolist()
+    exact, rounded = (ggsmith.convert(folder, tmp_path, type=name) for name in ("f32", "q8_0"))
+    want = source_logits(folder, ids, exact_angles=True)
+    assert logit_error(ggsmith.Model(exact, context=8600).eval(ids), want) < 0.01
+    whole, model = (
+        ggsmith.Model(rounded, context=8600, threads=1).eval(ids),
+        ggsmith.Model(rounded, context=8600, threads=5),
+    )
+    ends = [300, 301, 304, 8190, 8195, 8599, 8600]
+    assert np.array_equal(np.vstack([model.eval(ids[start:end]) for start, end in pairwise([0, *ends])]), whole)
 
 
 @pytest.mark.slow

@@ -140,3 +140,20 @@ def test_values_that_overflow_the_cache_are_told_from_damaged_weights(tiny_as, t
     damaged = rewrite(tiny_as("f32"), tmp_path / "damaged.gguf", tensors={values: (weights[values] * np.nan, None)})
     with pytest.raises(ggsmith.Error, match=f"{values} is damaged"):
         ggsmith.Model(damaged).eval(IDS)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["blk.0.ffn_down.weight", "output_norm.weight"])
+def test_a_prompt_does_not_round_one_damaged_value_away(tiny_as, tmp_path, name, value):
+    weights = weights_of(tiny_as("bf16"))[name].copy()
+    weights.flat[3] = value
+    stored = (weights, gguf.GGMLQuantizationType.BF16 if weights.ndim > 1 else None)
+    damaged = rewrite(tiny_as("bf16"), tmp_path / "damaged.gguf", tensors={name: stored})
+    with pytest.raises(ggsmith.Error, match=f"{name} is damaged"):
+        ggsmith.Model(damaged).eval(IDS * 3)
+
+
+def test_a_bf16_prompt_is_exact_with_an_f32_cache(tiny_as, tmp_path):
+    file = tiny_as("bf16")
+    widened = rewrite(file, tmp_path / "f32.gguf", tensors={name: (w, None) for name, w in weights_of(file).items()})
+    assert np.array_equal(with_f32_cache(file).eval(IDS * 9), with_f32_cache(widened).eval(IDS * 9))

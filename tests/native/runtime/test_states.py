@@ -13,7 +13,7 @@ from tests.support.checkpoints import VOCAB
 from tests.support.commands import output_of
 from tests.support.families import save_family
 from tests.support.files import rewrite, weights_of
-from tests.support.judges import F16_BOUND, logit_error, source_logits
+from tests.support.judges import F16_BOUND, F32_CACHE, logit_error, source_logits
 from tests.support.servers import serving
 from tests.support.vision import picture
 
@@ -102,7 +102,7 @@ def test_a_failed_call_that_overwrote_the_ring_changes_no_sequence(windowed):
 def test_a_replay_has_the_pictures_and_their_positions(vision_model, tmp_path):
     files = vision_model("qwen2-vl")
     text = rewrite(files.text, tmp_path / "m.gguf", {"qwen2vl.attention.sliding_window": 100})
-    model = LoadedModel(text, mmproj=files.mmproj, context=2048, cache_type_k="f32", cache_type_v="f32")
+    model = LoadedModel(text, mmproj=files.mmproj, context=2048, **F32_CACHE)
     context, prompt = model.new_context(2), model.prompt("a <__media__> b", [picture(170, 120)])
     context.append_part(0, prompt, range(len(prompt.keys)), 0, np.empty((0, VOCAB), np.float32))
     want = last_logits(context, 0, [9])
@@ -141,3 +141,20 @@ def test_mostly_windowed_layers_hold_16000_tokens_in_under_a_third_of_the_memory
     grown = int(output_of(sys.executable, "-c", program, ggsmith.convert(folder, tmp_path, type="q8_0")))
     full_layer = 16000 * 2 * 256 * 4
     assert full_layer < grown < 6 * full_layer / 3
+
+
+def test_layers_that_share_a_cache_run_only_the_wanted_rows_and_give_the_same_bits(tmp_path):
+    folder = save_family(tmp_path / "model", "gemma4_text", max_position_embeddings=LENGTH)
+    file = ggsmith.convert(folder, tmp_path, type="q8_0")
+    texts, wanted = [random_ids(1300), random_ids(90, seed=1)], [{0, 63, 300, 301, 511, 1299}, {17, 89}]
+    want = [
+        ggsmith.Model(file, context=LENGTH).eval(ids)[sorted(rows)] for ids, rows in zip(texts, wanted, strict=True)
+    ]
+    pieces = [Piece(s, [id_], int(i in wanted[s])) for s, ids in enumerate(texts) for i, id_ in enumerate(ids)]
+    got = np.empty((8, VOCAB), np.float32)
+    with LoadedModel(file, context=LENGTH) as model:
+        model.new_context(2).append(pieces, got)
+        steps = model.handle.describe_plan()["steps"]
+    assert np.array_equal(got, np.vstack(want))
+    ops = [step["op"] for step in steps]
+    assert ops[ops.index("select") :].count("attention") == 2

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._convert.options import CALIBRATION_CHUNKS, COMPARED_CHUNKS, Options
+from .._convert.options import COMPARED_CHUNKS, Options
 from .._errors import Error, naming_files
 from .._names import find_projector
 from .arguments import listed
@@ -99,7 +99,7 @@ def convert(
     tensor_types: str | Sequence[str] = (),
     imatrix: str | os.PathLike[str] | None = None,
     calibrate: str | os.PathLike[str] | None = None,
-    chunks: int = CALIBRATION_CHUNKS,
+    chunks: int | None = None,
     parse_special: bool = False,
     size: str | int | None = None,
     split_max_size: str | int | None = None,
@@ -188,7 +188,7 @@ def quantize(
     tensor_types: str | Sequence[str] = (),
     imatrix: str | os.PathLike[str] | None = None,
     calibrate: str | os.PathLike[str] | None = None,
-    chunks: int = CALIBRATION_CHUNKS,
+    chunks: int | None = None,
     parse_special: bool = False,
     size: str | int | None = None,
     split_max_size: str | int | None = None,

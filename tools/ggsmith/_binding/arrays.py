@@ -49,13 +49,13 @@ def quantize(
 
 
 def quantize_with_feedback(
-    type_: int, values: "NDArray[Any]", blocks: "NDArray[Any]", importance: "NDArray[Any]", shares: "NDArray[Any]"
+    type_: int,
+    values: "NDArray[Any]",
+    blocks: "NDArray[Any]",
+    importance: "NDArray[Any]",
+    shares: "NDArray[Any]",
+    order: "NDArray[Any]",
 ) -> None:
-    """Fills `blocks` from contiguous floats: rows of 256, an importance for each column, and 256 by 256 shares."""
-    weighting = importance.ctypes, shares.ctypes
+    """Fills `blocks` and rounds `values`. All the arrays are contiguous."""
+    weighting = importance.ctypes, shares.ctypes, order.tobytes()
     checked(library().gs_quantize_with_feedback(type_, values.ctypes, values.size, blocks.ctypes, *weighting))
-
-
-def round_onto(type_: int, values: "NDArray[Any]", blocks: "NDArray[Any]") -> None:
-    """Keeps the blocks' scales, and gives them the codes that come nearest to these contiguous floats."""
-    checked(library().gs_round_onto(type_, values.ctypes, values.size, blocks.ctypes))

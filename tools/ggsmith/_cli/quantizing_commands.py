@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from .._convert.lora_file import LoraConversion
     from .._convert.pipeline import Conversion
 
+# Written out, since --help should not wait for the converter's imports.
 TYPE_NAMES = (
-    "f32, f16, bf16, q8_0, q6_k, q5_k_s/m, q5_0/1, q4_k_s/m, q4_0/1, iq4_nl, iq4_xs, q3_k_s/m/l, q2_k, mxfp4_moe"
+    "f32, f16, bf16, q8_0, q6_k, q5_k_s/m, q5_0/1, q4_k_s/m, q4_0/1, iq4_nl/xs, nvfp4, mxfp4_moe, q3_k_s/m/l, "
+    "iq3_xxs/xs/s/m, q2_k, q2_k_s, iq2_xxs/xs/s/m, iq1_s/m"
 )
 
 
@@ -37,7 +39,7 @@ def add_quantizing_options(command: argparse.ArgumentParser) -> None:
     add("--imatrix", metavar="FILE", help="an importance matrix")
     add("--calibrate", metavar="TEXTFILE", help="carry each rounding error into the weights left; also JSONL chats")
     _add_parse_special(command)
-    add("--chunks", type=int, metavar="N", help="the most chunks of 512 tokens to calibrate on (default 64)")
+    add("--chunks", type=int, metavar="N", help="the most chunks of 512 tokens to calibrate on (default: 16 to 64)")
     add("--size", metavar="SIZE", help="choose each matrix's type for the best model that fits, such as 900MB")
     add("--split-max-size", metavar="SIZE", help="write parts of at most this size")
     add("--split-max-tensors", type=int, metavar="N", help="or of at most this many tensors")
