@@ -225,7 +225,9 @@ SHORTER = {
     "tool_calls": "--rounds 1 --generate 4 --threads 1",
     "speculation": "--rounds 1 --tokens 4",
     "conversion": "",
-    "quality": "--types q4_0 --calibrated-types= --chunks 1",
+    "quality": "--types q4_0 --imatrix-types= --calibrated-types= --chunks 1",
+    "autoround": "--types q4_0 --chunks 1",
+    "calibration_memory": "--width 256 --vocab 49152",
     "images": "--rounds 1",
     "embedding": "--rounds 1 --texts 8 --types q8_0 --onnx-files",
     "scaling": "--rounds 1 --width 64 --layers 2",
@@ -239,7 +241,8 @@ SHORTER = {
 
 @pytest.fixture
 def peers(folder):
-    """Stock llama.cpp stands in for ik_llama.cpp, whose -rtr and llama-sweep-bench it lacks."""
+    """Stock llama.cpp stands in for ik_llama.cpp, whose -rtr and llama-sweep-bench it lacks. Plain rounding
+    stands in for AutoRound."""
     (folder / "PATH").mkdir()
     (folder / "PATH/bin").symlink_to(stock_tool("llama-bench").parent)
     for name in ("llama-quantize", "llama-perplexity"):
@@ -248,6 +251,8 @@ def peers(folder):
     write_program(folder / "PATH/llama-cli", 'exec PATH/bin/llama-completion -no-cnv "$@"')
     write_program(folder / "PATH/llama-sweep-bench", """echo '{"speed_pp": 1e0, "speed_tg": 1.0}' >&2""")
     command = [*GGSMITH, "convert"]
+    plain_rounding = f'while [ "$1" != --model ]; do shift; done; exec {shlex.join(command)} "$2" --type "${{4#gguf:}}"'
+    write_program(folder / "PATH/auto-round", f'{plain_rounding} -o "$6/model.gguf"')
     (folder / "PATH/convert_hf_to_gguf.py").write_text(
         f"import os, sys\nos.execv({command[0]!r}, {command} + sys.argv[1:])"
     )
@@ -268,7 +273,8 @@ def test_a_benchmark_prints_its_figures(peers, line, monkeypatch):
     if "--peer-types" in words:
         assert {name.split()[1][:-1] for name in rows if name.startswith("transformers ")} == {words[-1]}
     if "--peer-sweep" in words:  # whose rates are 1
-        assert rows["MODEL: generation after 4096 / peer's"] == rows["MODEL: generation after 4096, tokens/s"]
+        generation = f"MODEL: generation after {words[words.index('--depth') + 1]}"
+        assert rows[f"{generation} / peer's"] == rows[f"{generation}, tokens/s"]
 
 
 @pytest.mark.parametrize("line", lines_of("prepare"))

@@ -26,19 +26,25 @@ Figures = dict[str, float]
 class Work:
     """What one token costs in the weight matrices. Attention is left out, so shares of a ceiling are lower bounds."""
 
-    prompt_multiply_adds: int
-    generation_bytes: int
+    prompt_multiply_adds: float
+    generation_bytes: float
 
 
 def work_per_token(file: dict[str, Any]) -> Work:
-    tensors = {tensor["name"]: tensor for tensor in file["tensors"]}
-    last = file["metadata"][f"{file['metadata']['general.architecture']}.block_count"] - 1
+    tensors, metadata = {tensor["name"]: tensor for tensor in file["tensors"]}, file["metadata"]
+    prefix = metadata["general.architecture"]
+    last = metadata[f"{prefix}.block_count"] - 1
     skipped = (f"blk.{last}.attn_output", f"blk.{last}.ffn_")  # a prompt needs these for its final token alone
-    matrices = [t for name, t in tensors.items() if name.startswith("blk.") and len(t["shape"]) == 2]
+    matrices = [t for name, t in tensors.items() if name.startswith("blk.") and len(t["shape"]) > 1]
     output = tensors.get("output.weight", tensors["token_embd.weight"])
+
+    def share(tensor: dict[str, Any]) -> float:
+        is_stack = "_exps." in tensor["name"]
+        return float(metadata[f"{prefix}.expert_used_count"] / metadata[f"{prefix}.expert_count"]) if is_stack else 1
+
     return Work(
-        sum(math.prod(t["shape"]) for t in matrices if not t["name"].startswith(skipped)),
-        sum(t["bytes"] for t in [*matrices, output]),
+        sum(share(t) * math.prod(t["shape"]) for t in matrices if not t["name"].startswith(skipped)),
+        sum(share(t) * t["bytes"] for t in [*matrices, output]),
     )
 
 

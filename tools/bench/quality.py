@@ -16,6 +16,7 @@ import ggsmith
 from .rounds import GGSMITH, positive, run
 
 TYPES = "q2_k,q3_k_s,q3_k_m,q3_k_l,iq4_xs,iq4_nl,q4_0,q4_k_s,q4_k_m,q4_1,q5_0,q5_k_s,q5_k_m,q5_1,q6_k,q8_0"
+IMATRIX_TYPES = "iq1_s,iq1_m,iq2_xxs,iq2_xs,iq2_s,iq2_m,q2_k_s,iq3_xxs,iq3_xs,iq3_s,iq3_m"
 CALIBRATED_TYPES = "q3_k_m,q4_0,q4_k_m"
 
 Files = dict[str, list[Path]]  # for each type, the peer's file and then ours
@@ -25,9 +26,13 @@ def made(path: Path, command: Callable[[Path], list[object]]) -> Path:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(".unfinished.gguf")
-        run(*command(unfinished))
+        path.with_suffix(".seconds").write_text(str(run(*command(unfinished)).seconds))
         unfinished.replace(path)
     return path
+
+
+def seconds_for(path: Path) -> float:
+    return float(path.with_suffix(".seconds").read_text())
 
 
 class Maker:
@@ -56,7 +61,7 @@ class Maker:
 
     def calibrated(self, type_name: str) -> list[Path]:
         peers, same_imatrix = self.with_imatrix(type_name)
-        ours = [*GGSMITH, "quantize", "--calibrate", self._text]
+        ours = [*GGSMITH, "quantize", "--calibrate", self._text, "--chunks", 64]
         return [
             peers,
             same_imatrix,
@@ -68,6 +73,15 @@ class Maker:
 def own_divergences(args: argparse.Namespace, paths: list[Path], plot: Path | None = None) -> dict[Path, float]:
     report = ggsmith.compare(args.model, paths, args.text, chunks=args.chunks, plot=plot, force=True)
     return {path: row["kl_divergence"] for path, row in zip(paths, report["files"], strict=True)}
+
+
+def _printed_divergence(command: list[object]) -> float:
+    """The peer logs from a thread and exits without waiting for it, so on a busy machine a run may lose its result."""
+    for _ in range(10):
+        done = run(*command)
+        if found := re.search(r"Mean +KLD: +(\S+)", done.output + done.log):
+            return float(found[1])
+    raise SystemExit(f"error: {command[0]} printed no KL divergence:\n{done.log[-2000:]}")
 
 
 def peers_divergences(args: argparse.Namespace, source: Path, paths: list[Path]) -> dict[Path, float]:
@@ -82,8 +96,7 @@ def peers_divergences(args: argparse.Namespace, source: Path, paths: list[Path])
             logits.name,
         ]
         run(*command, "-m", source, "-f", args.text)
-        runs = {path: run(*command, "-m", path, "--kl-divergence") for path in paths}
-    return {path: float(re.findall(r"Mean +KLD: +(\S+)", each.output + each.log)[0]) for path, each in runs.items()}
+        return {path: _printed_divergence([*command, "-m", path, "--kl-divergence"]) for path in paths}
 
 
 def print_ratios(title: str, files: Files, divergences: dict[Path, float]) -> None:
@@ -95,6 +108,13 @@ def print_ratios(title: str, files: Files, divergences: dict[Path, float]) -> No
         print(f"| {type_name} | {peers.stat().st_size / 1e6:.1f} | {divergences[peers]:.3g} | {ratios} |", flush=True)
 
 
+def print_speeds(files: Files) -> None:
+    print("\n| Type | llama-quantize, s | Speed / that | Bytes more |\n|---|---:|---:|---:|")
+    for type_name, (peers, ours) in files.items():
+        speed, more = seconds_for(peers) / seconds_for(ours), ours.stat().st_size - peers.stat().st_size
+        print(f"| {type_name} | {seconds_for(peers):.1f} | {speed:.1f} | {more} |", flush=True)
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", metavar="MODEL", help="a folder or a hub id")
@@ -103,6 +123,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--peer", type=Path, required=True, metavar="DIR", help="with llama.cpp's programs")
     parser.add_argument("--types", default=TYPES, help="default: all")
+    parser.add_argument("--imatrix-types", default=IMATRIX_TYPES, help="default: the codebook types, and q2_k_s")
     parser.add_argument("--calibrated-types", default=CALIBRATED_TYPES, help="default %(default)s")
     parser.add_argument("--chunks", type=positive, default=8, help="of 512 tokens to judge by (default %(default)s)")
     parser.add_argument("--second-judge", action="store_true", help="judge with llama-perplexity too")
@@ -112,6 +133,10 @@ def main(arguments: list[str] | None = None) -> None:
     if plain := {name: maker.plain(name) for name in args.types.split(",") if name}:
         paths = [path for each in plain.values() for path in each]
         print_ratios("Without calibration", plain, own_divergences(args, paths))
+    if weighted := {name: maker.with_imatrix(name) for name in args.imatrix_types.split(",") if name}:
+        paths = [path for each in weighted.values() for path in each]
+        print_ratios("With the same imatrix", weighted, own_divergences(args, paths))
+        print_speeds(weighted)
     if calibrated := {name: maker.calibrated(name) for name in args.calibrated_types.split(",") if name}:
         paths = [path for each in calibrated.values() for path in each]
         print_ratios("With calibration", calibrated, own_divergences(args, paths, args.plot))

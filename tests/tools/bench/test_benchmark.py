@@ -80,8 +80,11 @@ def test_both_engines_diverge_alike_from_the_source(wide, wide_as, tmp_path, cap
 @pytest.mark.slow
 def test_llama_perplexity_confirms_the_gain_of_calibration(wide, texts, tmp_path, capsys):
     flags = ["--peer", stock_tool("llama-quantize").parent, "--types=q4_0", "--calibrated-types=q4_0", "--chunks=2"]
-    quality.main(list(map(str, [wide, *texts, tmp_path, *flags, "--second-judge"])))
-    rows = (row.split("|")[3:-1] for row in capsys.readouterr().out.splitlines() if row.startswith("| q4_0"))
+    quality.main(list(map(str, [wide, *texts, tmp_path, *flags, "--imatrix-types=iq3_s", "--second-judge"])))
+    lines = capsys.readouterr().out.splitlines()
+    weighted, speeds = (row.split("|")[2:-1] for row in lines if row.startswith("| iq3_s"))
+    assert float(weighted[-1]) < 1.05 and float(speeds[0]) > 0
+    rows = (row.split("|")[3:-1] for row in lines if row.startswith("| q4_0"))
     (_, plain), own, peers = (list(map(float, row)) for row in rows)
     assert plain < 1 and max(own[2:]) < 0.75 and peers == pytest.approx(own, rel=0.1)
 
