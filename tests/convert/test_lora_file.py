@@ -20,11 +20,11 @@ from tests.support.judges import (
     F32_BOUND,
     logit_error,
     source_ids,
-    stock_completion,
     stock_last_logits,
     with_f32_cache,
 )
 from tests.support.marks import slow
+from tests.support.stock_server import stock_greedy_reply
 
 pytestmark = PEFT_WARNINGS
 
@@ -229,4 +229,4 @@ def test_a_trained_answer_comes_from_the_merged_file_and_from_base_plus_adapter(
     assert "walrus" not in in_process("run", "-m", base, *common)
     for files in (["-m", merged], ["-m", base, "--lora", adapter]):
         assert in_process("run", *files, *common).strip() == ANSWER
-        assert stock_completion(*files, *common) == ANSWER
+        assert stock_greedy_reply(prompt, 12, *files) == ANSWER

@@ -1,7 +1,6 @@
 """Tiny random embedders and rerankers, saved by sentence-transformers itself, and their judges."""
 
 import functools
-import re
 
 import numpy as np
 import torch
@@ -13,7 +12,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 import ggsmith
 
 from .checkpoints import END, PAD, PROSE, QWEN2_PATTERN, START, VOCAB, pieces_tokenizer, split_by, train_tokenizer
-from .judges import F32_BOUND, logit_error, stock_run_up_to
+from .judges import F32_BOUND, logit_error
+from .stock_server import stock_server
 
 QUERY = "who counted storms?"
 TEXTS = ["The keeper didn't count ships.", "Her log reads: naïve façade, 北极星 at 03:15", "a", PROSE]
@@ -153,17 +153,12 @@ def cosines(got, want):
     return (got * want).sum(1) / np.linalg.norm(got, axis=1) / np.linalg.norm(want, axis=1)
 
 
-def _in_stock(file, texts, *flags):
-    flags = [*flags, "--embd-separator", "<#>", "--no-escape", "-fa", "off", "-t", 1, "--no-warmup", "-c", 512]
-    words = ["-m", file, "-p", "<#>".join(texts), "--embd-output-format", "array", *flags]
-    rows = re.search(r"\[\[(.*)\]\]", stock_run_up_to(r"\]\]", "llama-embedding", *words).stdout)[1]
-    return np.array([row.split(",") for row in rows.split("],[")], float)
-
-
 def stock_vectors(file, texts=TEXTS):
-    return _in_stock(file, texts)
+    with stock_server("-m", file, "--embeddings", "-t", 1, "-c", 512) as call:
+        return np.array([each["embedding"] for each in call("/v1/embeddings", {"input": texts})["data"]])
 
 
 def stock_scores(file, query=QUERY, documents=TEXTS):
-    pairs = [f"{query}<|>{each}" for each in documents]
-    return _in_stock(file, pairs, "--embd-normalize", -1, "--cls-separator", "<|>")[:, 0]
+    with stock_server("-m", file, "--reranking", "-t", 1, "-c", 512) as call:
+        ranked = call("/v1/rerank", {"query": query, "documents": documents})["results"]
+    return np.array([each["relevance_score"] for each in sorted(ranked, key=lambda each: each["index"])])

@@ -1,17 +1,10 @@
 """Answers from outside the project: transformers, tokenizers and stock llama.cpp."""
 
-import base64
-import contextlib
 import copy
-import http.client
-import io
 import json
 import os
 import re
-import socket
-import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -92,21 +85,14 @@ def stock_tool(name):
     return find_tool(name, os.environ.get("LLAMA_CPP_BIN"))
 
 
-def stock_run_up_to(ending, name, *words):
-    """A run that got as far as printing this pattern. These programs log from a thread, and exit without waiting for
-    it, so on a busy machine one run in four loses the end of what it printed."""
+def stock_perplexity(file, *flags):
+    """The program logs from a thread and exits without waiting for it, so a run may lose its last lines."""
     for _ in range(50):
-        result = run(stock_tool(name), *words, input="")
+        result = run(stock_tool("llama-perplexity"), "-m", file, *flags)
         assert result.returncode == 0, result.stderr
-        if re.search(ending, result.stdout) or re.search(ending, result.stderr):
-            return result
-    raise AssertionError(f"{name} never printed {ending}:\n{result.stdout}\n{result.stderr}")
-
-
-def stock_completion(*flags):
-    flags = [*flags, "-no-cnv", "--no-display-prompt", "--no-warmup"]
-    reply = stock_run_up_to("total time", "llama-completion", *flags).stdout
-    return reply.strip().removesuffix("[end of text]").strip()
+        if found := re.search(r"PPL = ([\d.]+) ", result.stderr):
+            return float(found[1])
+    raise AssertionError(f"llama-perplexity never printed its result:\n{result.stderr}")
 
 
 def stock_ids(file, text):
@@ -153,53 +139,3 @@ def assert_both_engines_match(folder, file, text=PROSE * 2):
     assert ids_in_stock == ids
     assert logit_error(logits, want[-1]) < F16_BOUND
     return file
-
-
-@contextlib.contextmanager
-def stock_vision_model(text, mmproj):
-    """Gives a function from a prompt and pictures to the next token's log probabilities, in stock llama.cpp."""
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        address = f"{folder}/server.sock"
-        flags = ["-m", text, "--mmproj", mmproj, "--host", address, "-c", 2048, "-np", 1, "-fa", "off", "--no-warmup"]
-        command = [stock_tool("llama-server"), *flags, "--no-webui", "--chat-template", "chatml", "--no-jinja"]
-        server = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
-
-        def call(route, body=None):
-            with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
-                connection.sock = socket.socket(socket.AF_UNIX)
-                connection.sock.connect(address)
-                connection.request("POST" if body else "GET", route, body and json.dumps(body))
-                return json.load(connection.getresponse())
-
-        def ready():
-            assert server.poll() is None, Path(log.name).read_text()
-            with contextlib.suppress(OSError):
-                return call("/props").get("media_marker")
-
-        def next_token(prompt, pictures):
-            files = [io.BytesIO() for _ in pictures]
-            for file, picture in zip(files, pictures, strict=True):
-                picture.save(file, "PNG")
-            data = [base64.b64encode(file.getvalue()).decode() for file in files]
-            given = {"prompt_string": prompt.replace("<__media__>", marker), "multimodal_data": data}
-            answer = call(
-                "/completion",
-                {
-                    "prompt": given,
-                    "n_predict": 1,
-                    "n_probs": 1 << 20,
-                    "cache_prompt": False,
-                    "temperature": 0,
-                    "grammar": "root ::= [a-z]",
-                },
-            )
-            found = answer["completion_probabilities"][0]["top_logprobs"]
-            return np.array([each["logprob"] for each in sorted(found, key=lambda each: each["id"])])
-
-        try:
-            while not (marker := ready()):
-                time.sleep(0.02)
-            yield next_token
-        finally:
-            server.kill()
-            server.wait()

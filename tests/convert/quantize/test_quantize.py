@@ -15,7 +15,7 @@ from tests.support.judges import (
     assert_runs_as_its_decoded_values,
     source_ids,
     source_logits,
-    stock_run_up_to,
+    stock_perplexity,
     stock_tool,
 )
 
@@ -180,9 +180,7 @@ def test_compare_gives_torchs_figures_and_llama_perplexitys(wide, wide_as, texts
         rel=1e-4,
     )
     flags = ["-f", texts[1], "--chunks", 1, "-c", 128]
-    logged = stock_run_up_to("PPL = ", "llama-perplexity", "-m", wide_as("f16"), *flags).stderr
-    stock = re.search(r"PPL = ([\d.]+)", logged)
-    assert report["perplexity"] == pytest.approx(float(stock[1]), rel=0.01)
+    assert report["perplexity"] == pytest.approx(stock_perplexity(wide_as("f16"), *flags), rel=0.01)
     printed = output_of(*GGSMITH, "compare", wide_as("f32"), *files, *flags, "--plot", tmp_path / "plot.svg")
     assert (
         f"{report['files'][0]['kl_divergence']:.3g} |a\n" in printed and ">q2_k<" in (tmp_path / "plot.svg").read_text()

@@ -10,8 +10,8 @@ from tokenizers import AddedToken
 import ggsmith
 from tests.support.checkpoints import END, START, TURN, VOCAB, edit_json, edit_weights, save_checkpoint, train_tokenizer
 from tests.support.files import metadata_of, rewrite
-from tests.support.judges import stock_completion
 from tests.support.servers import serving
+from tests.support.stock_server import stock_greedy_reply
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = ggsmith.Sampling(temperature=0)
@@ -61,7 +61,7 @@ def reply_of(file, **options):
 
 
 def stock_reply_of(file):
-    return stock_completion("-m", file, "-p", "x", "-n", 6, "--temp", 0, "-t", 1)
+    return stock_greedy_reply("x", 6, "-m", file)
 
 
 def without_turn_end(file):

@@ -15,8 +15,9 @@ from ggsmith._verify.images import engine_pixels
 from tests.support.adapters import PEFT_WARNINGS, save_trained
 from tests.support.checkpoints import edit_json, edit_weights
 from tests.support.files import metadata_of, rewrite, weights_of
-from tests.support.judges import F16_BOUND, stock_vision_model
+from tests.support.judges import F16_BOUND
 from tests.support.marks import slow
+from tests.support.stock_server import stock_vision_model
 from tests.support.vision import (
     F32_VISION_BOUND,
     FORMS,

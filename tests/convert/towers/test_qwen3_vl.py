@@ -17,8 +17,9 @@ from tests.support.checkpoints import END, PROSE, VOCAB, edit_json, edit_weights
 from tests.support.commands import output_of
 from tests.support.families import YARN
 from tests.support.files import metadata_of, rewrite, types_of, weights_of
-from tests.support.judges import F32_CACHE, logit_error, stock_tool, stock_vision_model
+from tests.support.judges import F32_CACHE, logit_error, stock_tool
 from tests.support.marks import slow
+from tests.support.stock_server import stock_vision_model
 from tests.support.vision import (
     F32_VISION_BOUND,
     MARKER,

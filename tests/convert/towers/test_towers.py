@@ -9,8 +9,9 @@ from PIL import Image
 import ggsmith
 from tests.support.checkpoints import edit_weights
 from tests.support.files import types_of
-from tests.support.judges import logit_error, stock_vision_model
+from tests.support.judges import logit_error
 from tests.support.marks import slow
+from tests.support.stock_server import stock_vision_model
 from tests.support.vision import (
     F32_VISION_BOUND,
     KINDS,
