@@ -1,13 +1,14 @@
 """Fills a file that has been laid out. Slabs of rows stream through the quantizer, here or on a cluster."""
 
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -22,6 +23,7 @@ from ..output import whole_files
 
 FLOAT_TYPES = {F32: Type.F32, F16: Type.F16, BF16: Type.BF16}
 FLOAT_DTYPES = {type_: dtype for dtype, type_ in FLOAT_TYPES.items()}
+UNSYNCED_BYTES = 32 << 20
 
 
 class Feedback(NamedTuple):
@@ -103,6 +105,26 @@ def samples_of(layout: Layout, importances: Mapping[str, Array], only_floats: bo
             yield offset, slab.encode().tobytes()
 
 
+@contextmanager
+def _syncing_writer(file: BinaryIO) -> Iterator[Callable[[int, Array], None]]:
+    """Writes bytes at an offset. The disk takes them meanwhile, so that little is left for the file's last sync."""
+    syncs: list[Future[None]] = []
+    unsynced = 0
+    with ThreadPoolExecutor(1) as syncer:
+
+        def write(offset: int, content: Array) -> None:
+            nonlocal unsynced
+            file.seek(offset)
+            unsynced += file.write(content.data)
+            if unsynced >= UNSYNCED_BYTES and (not syncs or syncs[-1].done()):
+                syncs.append(syncer.submit(os.fsync, file.fileno()))
+                unsynced = 0
+
+        yield write
+    for sync in syncs:
+        sync.result()  # the system reports a failed write only once
+
+
 def fill(
     path: Path,
     layout: Layout,
@@ -113,12 +135,11 @@ def fill(
     """Each slab goes to its final offset, so the bytes cannot depend on who encodes it."""
     slabs = _slabs(layout, importances or {}, workers.slab_values)
     pending: deque[tuple[int, Slab, Future[Array]]] = deque()
-    with path.open("r+b") as file:
+    with path.open("r+b") as file, _syncing_writer(file) as write:
 
         def write_oldest() -> None:
             offset, slab, future = pending.popleft()
-            file.seek(offset)
-            file.write(future.result().data)
+            write(offset, future.result())
             advance(slab.count * slab.tensor.row_size)
 
         file.write(layout.header)

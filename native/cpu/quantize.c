@@ -65,12 +65,15 @@ GS_INLINE vfloat nearest_code(const group *g, int i, vfloat inverse_scale, vfloa
     return g->has_table ? search_table(v, as_level) : nearest(clamp(v, g->lowest, g->highest));
 }
 
-GS_INLINE moments round_onto(const group *g, grid on) {
+/* `raised` may be NULL. Else it has the values plus the grid's min, none of them negative, which saves two steps. */
+GS_INLINE moments round_onto(const group *g, grid on, const vfloat *raised) {
     const vfloat inverse_scale = ratio(splat(1), on.scale);
     moments m = {0};
 #pragma GCC unroll 4
     for (int i = 0; i < g->count; i++) {
-        const vfloat code = nearest_code(g, i, inverse_scale, on.min, true), weighted = g->w[i] * code;
+        const vfloat code = raised ? nearest(smaller(raised[i] * inverse_scale, splat(g->highest)))
+                                   : nearest_code(g, i, inverse_scale, on.min, true);
+        const vfloat weighted = g->w[i] * code;
         m.c += weighted;
         m.cc += weighted * code;
         m.cx += g->wx[i] * code;
@@ -80,14 +83,15 @@ GS_INLINE moments round_onto(const group *g, grid on) {
 
 #if WIDE_LANES > LANES
 /* The same arithmetic, with a grid in each half of a wide vector. It knows no tables. */
-GS_INLINE void round_onto_two(const group *g, const grid on[2], moments m[2]) {
+GS_INLINE void round_onto_two(const group *g, const grid on[2], const vfloat *raised, moments m[2]) {
     const wide_float inverse_scale = wide_join(ratio(splat(1), on[0].scale), ratio(splat(1), on[1].scale));
     const wide_float min = wide_join(on[0].min, on[1].min);
     wide_float c = {0}, cc = {0}, cx = {0};
 #pragma GCC unroll 4
     for (int i = 0; i < g->count; i++) {
-        const wide_float x = wide_load_twice(g->x + i), v = (g->has_min ? x + min : x) * inverse_scale;
-        const wide_float code = wide_clamp(v, g->lowest, g->highest) + ROUNDER - ROUNDER;
+        const wide_float x = wide_load_twice((raised ? raised : g->x) + i);
+        const wide_float v = (g->has_min && !raised ? x + min : x) * inverse_scale;
+        const wide_float code = wide_smaller(raised ? v : wide_larger(v, g->lowest), g->highest) + ROUNDER - ROUNDER;
         const wide_float weighted = wide_load_twice(g->w + i) * code;
         c += weighted;
         cc += weighted * code;
@@ -98,17 +102,17 @@ GS_INLINE void round_onto_two(const group *g, const grid on[2], moments m[2]) {
 }
 #endif
 
-GS_INLINE void round_onto_each(const group *g, const grid *on, int count, moments *m) {
+GS_INLINE void round_onto_each(const group *g, const grid *on, int count, const vfloat *raised, moments *m) {
     int done = 0;
 #if WIDE_LANES > LANES
     GS_LOOP
     for (; done + 2 <= count; done += 2) {
         if (g->has_table) break;
-        round_onto_two(g, on + done, m + done);
+        round_onto_two(g, on + done, raised, m + done);
     }
 #endif
     GS_LOOP
-    for (; done < count; done++) m[done] = round_onto(g, on[done]);
+    for (; done < count; done++) m[done] = round_onto(g, on[done], raised);
 }
 
 /* The weighted squared error of these codes on this grid, less a constant of the group. */
@@ -156,12 +160,14 @@ GS_INLINE grid search_grid(const group *g) {
                                          : (float)(g->has_min ? g->highest : -g->lowest) + stretch;
         stretched[i] = (grid){range / steps, min};
     }
-    round_onto_each(g, stretched, STRETCHED, of_stretched);
+    vfloat raised[RUN];
+    for (int i = 0; i < g->count; i++) raised[i] = g->x[i] + min;
+    round_onto_each(g, stretched, STRETCHED, g->has_min ? raised : NULL, of_stretched);
     const int tries = STRETCHED + (g->has_table || g->highest - g->lowest < 8 ? REFITS : 0);
     vfloat least = splat(INFINITY);
     GS_LOOP
     for (int i = 0; i < tries; i++) {
-        const moments m = i < STRETCHED ? of_stretched[i] : round_onto(g, best);
+        const moments m = i < STRETCHED ? of_stretched[i] : round_onto(g, best, NULL);
         const grid fitted = best_grid(g, m);
         if (i == STRETCHES) /* equal values have no fit */
             keep_better(&best, &least, stretched[i], error_of(g, m, stretched[i]));
@@ -184,7 +190,7 @@ GS_INLINE grid search_multiples(const group *g, int farthest, grid wanted, grid 
                               clamp(near.min + (float)(i / 3 - 1), 0, highest)};
         on[i] = (grid){multiples[i].scale * unit.scale, multiples[i].min * unit.min};
     }
-    round_onto_each(g, on, neighbours, m);
+    round_onto_each(g, on, neighbours, NULL, m);
     vfloat least = splat(INFINITY);
     for (int i = 0; i < neighbours; i++) keep_better(&best, &least, multiples[i], error_of(g, m[i], on[i]));
     return best;
@@ -376,10 +382,14 @@ static bool pack_lanes(gs_type type, const encoded *e, int blocks, uint8_t *targ
     return true;
 }
 
-/* Puts a block in each lane, from value `first` on. The values repeat after `period`. */
+/* Puts a block in each lane, from value `first` on. The values repeat after `period`, which is whole blocks. */
 static void into_lanes(const float *values, size_t first, size_t period, int size, int blocks, vfloat *x) {
     const float *starts[LANES];
-    for (int lane = 0; lane < LANES; lane++) starts[lane] = values + (first + GS_MIN(lane, blocks - 1) * size) % period;
+    size_t start = first % period;
+    for (int lane = 0; lane < LANES; lane++) {
+        starts[lane] = values + start;
+        if (lane + 1 < blocks) start = start + size < period ? start + size : 0;
+    }
     for (int at = 0; at < size; at += LANES) {
         vint v[LANES];
         for (int lane = 0; lane < LANES; lane++) v[lane] = load_bits(starts[lane] + at);
@@ -436,18 +446,29 @@ GS_INLINE bool encode_shorts(gs_type type, const float *values, int count, uint8
     return !infinite;
 }
 
+/* Returns whether all are finite. Zeros fill the last vector. */
+GS_INLINE bool widen_as(gs_type type, const void *source, int count, float *values) {
+    const int exponent = 0x7f800000, whole = count / LANES * LANES;
+    for (int i = 0; i < whole; i += LANES) store(values + i, decode_floats(type, source, i));
+    if (whole < count) store(values + whole, decode_some_floats(type, source, whole, count - whole));
+    vint faults = {0};
+    for (int i = 0; i < count; i += LANES) faults |= (load_bits(values + i) & exponent) == exponent;
+    return sum_of_lanes(to_float(faults)) == 0;
+}
+
+static bool widen(gs_type type, const void *source, int count, float *values) {
+    if (type == GS_F32) return widen_as(GS_F32, source, count, values);
+    return type == GS_F16 ? widen_as(GS_F16, source, count, values) : widen_as(GS_BF16, source, count, values);
+}
+
 gs_encoding gs_encode(gs_type source_type, const void *source, size_t count, gs_type target_type, void *target,
                       gs_importance importance) {
     const size_t stride = LANES * (gs_is_float(target_type) ? SPAN : gs_layout_of(target_type).values);
     for (size_t at = 0; at < count; at += stride) {
         const int taken = (int)GS_MIN(stride, count - at);
         float values[LANES * SPAN];
-        vfloat poison = splat(0); /* 0 * x is 0 only for a finite x */
-        for (int i = 0; i < taken; i += LANES) {
-            store(values + i, decode_some_floats(source_type, source, at + i, taken - i));
-            poison += load(values + i) * 0;
-        }
-        if (sum_of_lanes(poison) != 0) return GS_NOT_FINITE;
+        if (!widen(source_type, (const uint8_t *)source + gs_bytes_of(source_type, at), taken, values))
+            return GS_NOT_FINITE;
         uint8_t *to = (uint8_t *)target + gs_bytes_of(target_type, at);
         bool fits = true;
         switch (target_type) {

@@ -228,7 +228,7 @@ static void unpack_mxfp4(const gs_mxfp4 *block, gs_block_fields *fields) {
     unpack_nibbles(block->low, fields->codes);
 }
 
-static void pack_mxfp4(const gs_block_fields *fields, gs_mxfp4 *block) {
+static void pack_mxfp4(const gs_block_fields *fields, gs_mxfp4 *restrict block) {
     block->exponent = fields->exponent;
     pack_nibbles(fields->codes, block->low);
 }
@@ -238,7 +238,7 @@ static void unpack_nvfp4(const gs_nvfp4 *block, gs_block_fields *fields) {
     for (int i = 0; i < 64; i++) fields->codes[i] = block->low[i / 16][i % 8] >> i / 8 % 2 * 4 & 15;
 }
 
-static void pack_nvfp4(const gs_block_fields *fields, gs_nvfp4 *block) {
+static void pack_nvfp4(const gs_block_fields *fields, gs_nvfp4 *restrict block) {
     memcpy(block->scales, fields->scales, sizeof block->scales);
     for (int g = 0; g < 4; g++)
         for (int i = 0; i < 8; i++) block->low[g][i] = fields->codes[16 * g + i] | fields->codes[16 * g + 8 + i] << 4;
@@ -295,8 +295,8 @@ void gs_pack_block(gs_type type, const gs_block_fields *fields, void *block) {
     case GS_Q5_K: PACK(q5_k, fields, block); break;
     case GS_Q6_K: PACK(q6_k, fields, block); break;
     case GS_IQ4_XS: PACK(iq4_xs, fields, block); break;
-    case GS_MXFP4: PACK(mxfp4, fields, block); break;
-    case GS_NVFP4: PACK(nvfp4, fields, block); break;
+    case GS_MXFP4: pack_mxfp4(fields, block); break; /* these two are all bytes, so any address suits them */
+    case GS_NVFP4: pack_nvfp4(fields, block); break;
     default: break;
     }
 }

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from types import SimpleNamespace
 
@@ -164,4 +165,18 @@ def test_a_failed_write_has_the_remedy_for_its_cause(tiny, tmp_path, monkeypatch
     with pytest.raises(ggsmith.Error, match=f"{os.strerror(number)}.*{remedy}") as raised:
         ggsmith.convert(tiny, tmp_path)
     assert ("Free some space" in str(raised.value)) == (number == errno.ENOSPC)
+    assert not names_in(tmp_path)
+
+
+def test_a_failure_that_only_an_early_sync_hears_of_leaves_no_file(tiny, tmp_path, monkeypatch):
+    failures = [OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))]
+
+    def fail_once_beside_the_writer(descriptor):
+        if failures and threading.current_thread() is not threading.main_thread():
+            raise failures.pop()
+
+    monkeypatch.setattr(os, "fsync", fail_once_beside_the_writer)
+    monkeypatch.setattr("ggsmith._convert.quantize.encoding.UNSYNCED_BYTES", 10_000)
+    with pytest.raises(ggsmith.Error, match="Free some space"):
+        ggsmith.convert(tiny, tmp_path)
     assert not names_in(tmp_path)

@@ -30,9 +30,8 @@ GS_INLINE wide_float wide_join(vfloat low, vfloat high) {
 }
 GS_INLINE wide_float wide_load_twice(const vfloat *from) { return _mm512_broadcast_f32x8(*from); }
 GS_INLINE vfloat wide_half(wide_float v, int half) { return load((const float *)&v + half * LANES); }
-GS_INLINE wide_float wide_clamp(wide_float v, float lowest, float highest) {
-    return _mm512_min_ps(_mm512_max_ps(v, wide_broadcast(lowest)), wide_broadcast(highest));
-}
+GS_INLINE wide_float wide_larger(wide_float v, float bound) { return _mm512_max_ps(v, wide_broadcast(bound)); }
+GS_INLINE wide_float wide_smaller(wide_float v, float bound) { return _mm512_min_ps(v, wide_broadcast(bound)); }
 
 GS_INLINE __m512i wide_add_pairs(__m512i v) { return _mm512_madd_epi16(v, _mm512_set1_epi16(1)); }
 
