@@ -7,11 +7,10 @@
 #include "cpu/decoders/iq4.h"
 #include "cpu/decoders/k_quants.h"
 #include "cpu/decoders/small_blocks.h"
+#include "cpu/floats.h"
 #include "cpu/prefetch.h"
 
 enum { LARGEST_SPAN_BYTES = SPAN_RUNS * sizeof(gs_q8_0) };
-
-/* Quantized types */
 
 #define EACH_DECODER(X) GS_EACH_SCALAR_TYPE(X) EACH_SHARED_DECODER(X)
 
@@ -68,28 +67,4 @@ GS_INLINE lane_blocks blocks_at(const uint8_t *first, size_t stride, int count, 
     GS_LOOP
     for (int i = 0; i < count; i++) memcpy(padded + i * bytes, first + i * stride, bytes);
     return (lane_blocks){padded, bytes};
-}
-
-/* Float types */
-
-/* LANES values of a float type, from value `at` on. */
-GS_INLINE vfloat decode_floats(gs_type type, const void *values, size_t at) {
-    if (type == GS_F32) return load((const float *)values + at);
-    const uint16_t *shorts = (const uint16_t *)values + at;
-    return type == GS_F16 ? load_halves(shorts) : (vfloat)shift_left(widen_shorts(shorts), 16);
-}
-
-/* The same at the end of an array: only `count` are read, and zeros follow. */
-GS_INLINE vfloat decode_some_floats(gs_type type, const void *values, size_t at, int count) {
-    if (count >= LANES) return decode_floats(type, values, at);
-    float padded[LANES] = {0};
-    memcpy(padded, (const uint8_t *)values + gs_bytes_of(type, at), gs_bytes_of(type, count));
-    return decode_floats(type, padded, 0);
-}
-
-GS_INLINE vfloat load_some(const float *from, int count) { return decode_some_floats(GS_F32, from, 0, count); }
-
-GS_INLINE void store_some(float *to, vfloat v, int count) {
-    if (count >= LANES) store(to, v);
-    else memcpy(to, &(vfloat[]){v}, count * sizeof *to);
 }

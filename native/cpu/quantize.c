@@ -1,7 +1,6 @@
 /* Encodes floats as any type that we write, and has the searches of the scalar types. */
 #include <float.h>
 
-#include "cpu/decode.h"
 #include "cpu/quantize_lanes.h"
 #include "format/codebooks.h"
 
@@ -81,40 +80,6 @@ GS_INLINE moments round_onto(const group *g, grid on, const vfloat *raised) {
     return m;
 }
 
-#if WIDE_LANES > LANES
-/* The same arithmetic, with a grid in each half of a wide vector. It knows no tables. */
-GS_INLINE void round_onto_two(const group *g, const grid on[2], const vfloat *raised, moments m[2]) {
-    const wide_float inverse_scale = wide_join(ratio(splat(1), on[0].scale), ratio(splat(1), on[1].scale));
-    const wide_float min = wide_join(on[0].min, on[1].min);
-    wide_float c = {0}, cc = {0}, cx = {0};
-#pragma GCC unroll 4
-    for (int i = 0; i < g->count; i++) {
-        const wide_float x = wide_load_twice((raised ? raised : g->x) + i);
-        const wide_float v = (g->has_min && !raised ? x + min : x) * inverse_scale;
-        const wide_float code = wide_smaller(raised ? v : wide_larger(v, g->lowest), g->highest) + ROUNDER - ROUNDER;
-        const wide_float weighted = wide_load_twice(g->w + i) * code;
-        c += weighted;
-        cc += weighted * code;
-        cx += wide_load_twice(g->wx + i) * code;
-    }
-    for (int half = 0; half < 2; half++)
-        m[half] = (moments){wide_half(c, half), wide_half(cc, half), wide_half(cx, half)};
-}
-#endif
-
-GS_INLINE void round_onto_each(const group *g, const grid *on, int count, const vfloat *raised, moments *m) {
-    int done = 0;
-#if WIDE_LANES > LANES
-    GS_LOOP
-    for (; done + 2 <= count; done += 2) {
-        if (g->has_table) break;
-        round_onto_two(g, on + done, raised, m + done);
-    }
-#endif
-    GS_LOOP
-    for (; done < count; done++) m[done] = round_onto(g, on[done], raised);
-}
-
 /* The weighted squared error of these codes on this grid, less a constant of the group. */
 GS_INLINE vfloat error_of(const group *g, moments m, grid on) {
     vfloat error = on.scale * (on.scale * m.cc - 2 * m.cx);
@@ -162,7 +127,8 @@ GS_INLINE grid search_grid(const group *g) {
     }
     vfloat raised[RUN];
     for (int i = 0; i < g->count; i++) raised[i] = g->x[i] + min;
-    round_onto_each(g, stretched, STRETCHED, g->has_min ? raised : NULL, of_stretched);
+    GS_LOOP
+    for (int i = 0; i < STRETCHED; i++) of_stretched[i] = round_onto(g, stretched[i], g->has_min ? raised : NULL);
     const int tries = STRETCHED + (g->has_table || g->highest - g->lowest < 8 ? REFITS : 0);
     vfloat least = splat(INFINITY);
     GS_LOOP
@@ -190,7 +156,8 @@ GS_INLINE grid search_multiples(const group *g, int farthest, grid wanted, grid 
                               clamp(near.min + (float)(i / 3 - 1), 0, highest)};
         on[i] = (grid){multiples[i].scale * unit.scale, multiples[i].min * unit.min};
     }
-    round_onto_each(g, on, neighbours, NULL, m);
+    GS_LOOP
+    for (int i = 0; i < neighbours; i++) m[i] = round_onto(g, on[i], NULL);
     vfloat least = splat(INFINITY);
     for (int i = 0; i < neighbours; i++) keep_better(&best, &least, multiples[i], error_of(g, m[i], on[i]));
     return best;
@@ -363,6 +330,7 @@ static bool pack_lanes(gs_type type, const encoded *e, int blocks, uint8_t *targ
         vint words[LANES];
         for (int i = 0; i < LANES; i++) {
             words[i] = (vint){0};
+            if (at + 4 * i >= layout.values) continue; /* a block may have fewer values than a vector has bytes */
             for (int byte = 0; byte < 4; byte++) words[i] |= shift_left(e->codes[at + 4 * i + byte] & 255, 8 * byte);
         }
         transpose(words);

@@ -1,5 +1,4 @@
 /* Encodes floats as a codebook type. For each scale that it tries, it finds the best of all the codebook's entries. */
-#include "cpu/decoders/decoder.h"
 #include "cpu/quantize_lanes.h"
 #include "format/codebooks.h"
 

@@ -2,8 +2,11 @@
  * no fused multiply-add and no fast math either, every variant rounds alike and writes the same bytes. */
 #pragma once
 
+#define WIDEST_LANES
+
+#include "cpu/floats.h"
 #include "cpu/quantize.h"
-#include "cpu/simd/simd.h"
+#include "cpu/spans.h"
 
 GS_INLINE vfloat nearest(vfloat v) { return v + ROUNDER - ROUNDER; }
 GS_INLINE vfloat ratio(vfloat a, vfloat b) { return pick(b != 0, a / b, splat(0)); }

@@ -45,8 +45,10 @@ static void pack_8x32(const gs_block_fields *fields, uint8_t packed[12], uint8_t
         packed[g + 4] = fields->mins[g] | fields->mins[g + 4] >> 4 << 6;
         packed[g + 8] = (fields->scales[g + 4] & 15) | fields->mins[g + 4] << 4;
     }
-    for (int g = 0; g < 8; g++)
-        for (int i = 0; i < 32; i++) low[g / 2][i] |= (fields->codes[g * 32 + i] & 15) << g % 2 * 4;
+    for (int pair = 0; pair < 4; pair++) {
+        const int8_t *codes = fields->codes + pair * 64;
+        for (int i = 0; i < 32; i++) low[pair][i] = (codes[i] & 15) | (codes[i + 32] & 15) << 4;
+    }
 }
 
 /* Bit r of high[i] is bit `bit` of run r's value i. */

@@ -369,7 +369,8 @@ GS_API int32_t gs_sample(const gs_sampling *sampling, const float *logits, int32
 /* Quantizing */
 
 /* Encodes `count` values, a whole number of blocks. Types are GGUF's numbers; the source is F32 (0), F16 (1) or
- * BF16 (30). Every variant gives the same bytes. Fails on a value that is not finite or that the target cannot hold. */
+ * BF16 (30). Every variant gives the same bytes. Fails on a value that is not finite or that the target cannot hold.
+ * It takes about 100 KB of the caller's stack, and 200 KB for a codebook type. */
 GS_API bool gs_quantize(int32_t source_type, const void *source, size_t count, int32_t target_type, void *target);
 
 /* The same for rows of `columns` values, whose errors count by the column's importance. Its mean should be near 1. */

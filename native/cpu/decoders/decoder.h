@@ -15,11 +15,12 @@
 #include <stddef.h>
 
 #include "cpu/simd/wide.h"
+#include "cpu/spans.h"
 #include "format/blocks.h"
 
-/* A quad is four codes, a run is 32, and a span is 256, or what is left at the end of a row. The runs of a block of 256
- * are decoded in pairs, since two mostly share their bytes. A block of 32 is a pair with only side 0. */
-enum { RUN = 32, QUADS = RUN / 4, HALF_QUADS = QUADS / 2, SPAN_RUNS = 8, SPAN = RUN * SPAN_RUNS };
+/* A quad is four codes. The runs of a block of 256 are decoded in pairs, since two mostly share their bytes. A block of
+ * 32 is a pair with only side 0. */
+enum { QUADS = RUN / 4, HALF_QUADS = QUADS / 2 };
 
 /* VNNI takes its codes unsigned, so there signed bytes have 128 added. */
 enum { BYTE_ZERO = HAS_VNNI ? 128 : 0 };

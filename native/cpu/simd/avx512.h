@@ -24,15 +24,6 @@ GS_INLINE void wide_look_up_words(const uint32_t *table, const uint8_t *numbers,
 }
 GS_INLINE wide_float wide_multiply_add(wide_float a, wide_float b, wide_float c) { return _mm512_fmadd_ps(a, b, c); }
 
-/* Only this instruction set has these: a wide vector as two of simd.h's. */
-GS_INLINE wide_float wide_join(vfloat low, vfloat high) {
-    return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
-}
-GS_INLINE wide_float wide_load_twice(const vfloat *from) { return _mm512_broadcast_f32x8(*from); }
-GS_INLINE vfloat wide_half(wide_float v, int half) { return load((const float *)&v + half * LANES); }
-GS_INLINE wide_float wide_larger(wide_float v, float bound) { return _mm512_max_ps(v, wide_broadcast(bound)); }
-GS_INLINE wide_float wide_smaller(wide_float v, float bound) { return _mm512_min_ps(v, wide_broadcast(bound)); }
-
 GS_INLINE __m512i wide_add_pairs(__m512i v) { return _mm512_madd_epi16(v, _mm512_set1_epi16(1)); }
 
 GS_INLINE wide_float wide_finish(wide_int sum, bool bytes) {

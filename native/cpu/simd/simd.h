@@ -33,7 +33,10 @@
 #define PIN(vector) __asm__("" : "+v"(vector))
 #endif
 
-#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+/* A file that defines WIDEST_LANES before its includes gets 16 with AVX-512, and then only some of the primitives. */
+#if defined(WIDEST_LANES) && defined(__AVX512BW__)
+#define LANES 16
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define LANES 8
 #else
 #define LANES 4
@@ -67,7 +70,7 @@ GS_INLINE int32_t load_word(const void *from) {
 }
 
 GS_INLINE vint lane_numbers(void) {
-    static const int32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7};
+    static const int32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return load_bits(NUMBERS);
 }
 
@@ -82,25 +85,29 @@ GS_INLINE vfloat magnitude(vfloat v) { return (vfloat)((vint)v & INT32_MAX); }
 #define ROUNDER 0x1.8p23f
 GS_INLINE vint nearest_int(vfloat v) { return (vint)((vuint)(v + ROUNDER) - gs_float_bits(ROUNDER)); }
 
-/* Primitives: floats */
+/* Primitives at every width */
 
 GS_INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat c);
 GS_INLINE vfloat larger(vfloat a, vfloat b); /* both give b when either is NaN, or when they are equal */
 GS_INLINE vfloat smaller(vfloat a, vfloat b);
 GS_INLINE float sum_of_lanes(vfloat v);
-GS_INLINE float largest_lane(vfloat v);
-
-/* Primitives: changing widths */
-
 GS_INLINE vint widen_shorts(const void *from); /* LANES 16-bit values, without sign */
-GS_INLINE vfloat low_halves(vint words);       /* the F16 in the low 16 bits of each lane */
 GS_INLINE vfloat load_halves(const void *from);
 GS_INLINE void store_halves(gs_half *to, vfloat v);
-GS_INLINE vint load_quarters(const uint8_t *from, size_t stride);  /* 16 bytes from each stride, to fill a vector */
-GS_INLINE vint narrow_to_bytes(const vint v[4]);                   /* values within int8, in order */
 GS_INLINE vint look_up(uint64_t low, uint64_t high, vint nibbles); /* each byte picks one of the 16 in two words */
-GS_INLINE void look_up_words(const uint32_t *table, const uint8_t *numbers, vint v[4]); /* v[j][i] by byte 4i + j */
 GS_INLINE void transpose(vint v[LANES]); /* lane j of v[i] trades places with lane i of v[j] */
+
+#if LANES == 16
+#include "cpu/simd/sixteen_lanes.h"
+#else
+
+/* Primitives on 4 and 8 lanes */
+
+GS_INLINE float largest_lane(vfloat v);
+GS_INLINE vfloat low_halves(vint words);                          /* the F16 in the low 16 bits of each lane */
+GS_INLINE vint load_quarters(const uint8_t *from, size_t stride); /* 16 bytes from each stride, to fill a vector */
+GS_INLINE vint narrow_to_bytes(const vint v[4]);                  /* values within int8, in order */
+GS_INLINE void look_up_words(const uint32_t *table, const uint8_t *numbers, vint v[4]); /* v[j][i] by byte 4i + j */
 
 /* Primitives: dot products of bytes
  *
@@ -137,6 +144,8 @@ GS_INLINE void sum_halves(const partial pieces[8], bool bytes, partial halves[2]
 GS_INLINE partial dot4(vint codes, vint activations, bool bytes) {
     return add_dot4((partial){0}, codes, activations, bytes);
 }
+
+#endif
 
 GS_INLINE vfloat clamp(vfloat v, float lowest, float highest) {
     return smaller(larger(v, splat(lowest)), splat(highest));

@@ -40,11 +40,19 @@ OUT_OF_LINE simde__m512i emulated_short_dot_512(simde__m512i sum, simde__m512i a
 #define __AVX512VL__ 1
 #define WIDE_PIN(vector) (void)(vector)
 
-/* SIMDe 0.7 gets the first alias wrong, and lacks the conversion. */
+/* SIMDe 0.7 gets the first alias wrong, and lacks the conversions. */
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #undef _mm512_cvtph_ps
 #define _mm512_cvtph_ps(v)                                                                                             \
     simde_mm512_insertf32x8(simde_mm512_castps256_ps512(_mm256_cvtph_ps(_mm256_castsi256_si128(v))),                   \
                             _mm256_cvtph_ps(_mm256_extracti128_si256(v, 1)), 1)
+#undef _mm512_cvtps_ph
+#define _mm512_cvtps_ph(v, rounding)                                                                                   \
+    _mm256_set_m128i(_mm256_cvtps_ph(_mm256_loadu_ps((const float *)&(v) + 8), rounding),                              \
+                     _mm256_cvtps_ph(_mm256_loadu_ps((const float *)&(v)), rounding))
+#undef _mm512_cvtepu16_epi32
+#define _mm512_cvtepu16_epi32(v) __builtin_convertvector((sixteen_shorts)(v), sixteen_words)
+typedef uint16_t sixteen_shorts __attribute__((vector_size(32)));
+typedef int32_t sixteen_words __attribute__((vector_size(64)));
 #endif
