@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import random
 import shutil
 from pathlib import Path
@@ -62,6 +63,10 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: "builds" in item.fixturenames)
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else each full collection walks all of torch and transformers
 
 
 @pytest.fixture(scope="session")
