@@ -108,7 +108,9 @@ enum { STRETCHES = 8, STRETCHED = 2 * STRETCHES + 1, REFITS = 2 };
 
 /* Stretches the group's range over a little more or less than all the codes, and fits a grid to each rounding. A table
  * is not symmetric, so both of its ends are tried. With few codes, the best grid is then rounded onto and fitted again.
- */
+ *
+ * Here and in search_multiples, making the grids, rounding onto them and comparing are three loops. Joined, they are
+ * about a tenth slower. */
 GS_INLINE grid search_grid(const group *g) {
     vfloat low = splat(0), high = splat(0);
     for (int i = 0; i < g->count; i++) {
